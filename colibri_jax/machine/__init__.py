@@ -1,0 +1,1 @@
+"""Probes of memory, cgroups, processors and disks."""

@@ -1,0 +1,28 @@
+"""How many threads are worth running."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from colibri_jax.machine.cgroup import cpu_quota
+from colibri_jax.machine.mounts import ROOT
+
+
+def thread_count(root: Path = ROOT) -> int:
+    """One thread per physical core that this process may use, within its cgroup's quota."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = len({_core_of(cpu, root) for cpu in os.sched_getaffinity(0)})
+    else:
+        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    quota = cpu_quota(root)
+    # Round down: threads that overdraw the quota are all stopped together until the next period.
+    return max(1, cores if quota is None else min(cores, int(quota)))
+
+
+def _core_of(cpu: int, root: Path) -> str:
+    """A name that the hardware threads of one core share. Where the topology is hidden, each is its own core."""
+    try:
+        return (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text().strip()
+    except OSError:
+        return str(cpu)

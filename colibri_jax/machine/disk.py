@@ -1,0 +1,48 @@
+"""The disk under a path, and the page cache over it."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from colibri_jax.errors import MachineError
+from colibri_jax.machine.mounts import ROOT, mounts
+
+
+@dataclass(frozen=True)
+class Disk:
+    device: str
+    filesystem: str
+    mount_point: Path
+    free_bytes: int  # what a user other than root may still write
+
+
+def describe_disk(path: Path | str, root: Path = ROOT) -> Disk:
+    """The disk that holds `path`, or would hold it once created."""
+    try:
+        real = Path(os.path.realpath(path))
+        existing = next(place for place in (real, *real.parents) if place.exists())
+        free_bytes = shutil.disk_usage(existing).free
+    except OSError as error:
+        raise MachineError(f"Cannot examine the disk under {path}: {error.strerror}. Choose another folder.") from error
+    disks = [Disk(mount.device, mount.filesystem, Path(mount.point), free_bytes) for mount in mounts(root)] or [
+        Disk(part.device, part.fstype, Path(part.mountpoint), free_bytes) for part in psutil.disk_partitions(all=True)
+    ]
+    # The deepest mount point wins, and the latest among equals. Inside a chroot there may be none.
+    above = [disk for disk in reversed(disks) if existing.is_relative_to(disk.mount_point)]
+    unknown = Disk("unknown", "unknown", Path(existing.anchor), free_bytes)
+    return max(above, key=lambda disk: len(disk.mount_point.parts), default=unknown)
+
+
+def drop_cached(fd: int, offset: int = 0, length: int = 0) -> None:
+    """Evict a range of a file from the page cache; length 0 means to the end. Dirty pages stay: sync them first."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def user_cache_dir() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    # The XDG specification has an empty or relative value ignored.
+    return (base if base.is_absolute() else Path.home() / ".cache") / "colibri_jax"

@@ -1,0 +1,79 @@
+"""How much memory is free, and how much this process holds."""
+
+import ctypes
+import functools
+import re
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from colibri_jax.errors import MachineError
+from colibri_jax.machine.cgroup import memory_limit
+from colibri_jax.machine.mounts import ROOT
+from colibri_jax.sizes import KIB, format_size
+
+
+@dataclass(frozen=True)
+class Available:
+    nbytes: int
+    origin: str  # for the log: "MemAvailable", "cgroup v1 limit of 3.00 GiB"
+
+
+def available_memory(root: Path = ROOT) -> Available:
+    """What this process could allocate on top of what it holds, without swapping or being killed."""
+    if sys.platform == "linux":
+        available = Available(_proc_bytes(root / "proc/meminfo", "MemAvailable"), "MemAvailable")
+    else:
+        available = Available(psutil.virtual_memory().available, "available system memory")
+    limit = memory_limit(root)
+    if limit and limit.headroom_bytes < available.nbytes:
+        origin = f"cgroup v{limit.version} limit of {format_size(limit.limit_bytes)}"
+        available = Available(limit.headroom_bytes, origin)
+    if available.nbytes <= 0:
+        raise MachineError(f"No memory is free, going by {available.origin}. Free some, or pass --memory.")
+    return available
+
+
+def rss_bytes(root: Path = ROOT) -> int:
+    if sys.platform == "linux":
+        return _proc_bytes(root / "proc/self/status", "VmRSS")
+    return psutil.Process().memory_info().rss
+
+
+def anonymous_rss_bytes(root: Path = ROOT) -> int:
+    """The part of RSS that no file backs, and so `available_memory` has already left out. Off Linux, all of RSS."""
+    if sys.platform == "linux":
+        return _proc_bytes(root / "proc/self/status", "RssAnon")
+    return rss_bytes()
+
+
+def peak_rss_bytes(root: Path = ROOT) -> int:
+    if sys.platform == "linux":
+        # Not ru_maxrss: it survives exec, so the child of a large process would report its parent's peak.
+        return _proc_bytes(root / "proc/self/status", "VmHWM")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+
+
+def trim_heap() -> None:
+    """Hand freed heap pages back to the system. Only glibc keeps them, and only it has the call."""
+    if trim := _malloc_trim():
+        trim(ctypes.c_size_t(0))
+
+
+@functools.cache
+def _malloc_trim() -> Callable[[ctypes.c_size_t], int] | None:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def _proc_bytes(path: Path, key: str) -> int:
+    try:
+        match = re.search(rf"^{key}:\s*(\d+) kB$", path.read_text(errors="replace"), re.MULTILINE)
+    except OSError as error:
+        raise MachineError(f"Cannot read {key} from {path}: {error.strerror}. Is /proc mounted?") from error
+    if not match:
+        raise MachineError(f"{path} does not give {key}. Measuring memory needs Linux 4.5 or later.")
+    return int(match[1]) * KIB
