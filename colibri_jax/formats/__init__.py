@@ -1,0 +1,1 @@
+"""Weight encodings: their byte layouts, and how to dequantize and quantize them."""

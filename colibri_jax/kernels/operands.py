@@ -1,0 +1,60 @@
+"""The values that kernels take and give."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, Float, Int, UInt8
+
+from colibri_jax.formats.packing import Packing
+
+PAGE_TOKENS = 64
+
+Activations = Float[Array, "tokens width"]
+Count = Int[Array, ""]
+Slab = UInt8[Array, "slots slot_bytes"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rows:
+    """Packed rows of a matrix, where they lie: `place` is a slot of the slab and a byte offset into it."""
+
+    slab: Slab
+    place: Int[Array, " 2"]
+    packing: Packing = field(metadata={"static": True})
+
+
+# A matrix is its runs of rows, in order; a large one lies in several blocks.
+Matrix = tuple[Rows, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Experts:
+    """Those of a layer's experts that lie in one slab and are packed alike.
+
+    `places` has a row for every expert of the layer: its slot, or -1 when it is not here, then the byte
+    offsets of its gate, up and down matrices.
+    """
+
+    slab: Slab
+    places: Int[Array, "experts 4"]
+    packings: tuple[Packing, ...] = field(metadata={"static": True})
+
+
+class Routing(NamedTuple):
+    """Each token's experts, best first, and their weights. Padding has expert -1."""
+
+    experts: Int[Array, "tokens top_k"]
+    weights: Float[Array, "tokens top_k"]
+
+
+class Batch(NamedTuple):
+    """One step's flat tokens. The first `count` are real and the rest pad them to a bucket size."""
+
+    count: Count
+    sequences: Int[Array, " tokens"]  # A row of `pages`, and of each recurrent state.
+    positions: Int[Array, " tokens"]
+    pages: Int[Array, "sequences sequence_pages"]  # The page that holds each run of PAGE_TOKENS positions.
+    rotation: Float[Array, "tokens 2 pairs"]  # Cosines and sines.

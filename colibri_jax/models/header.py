@@ -1,0 +1,66 @@
+"""A source's description of its model, read with checks."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from colibri_jax.errors import ModelError
+
+MAX_COUNT = 1 << 26  # Above any width, vocabulary or context in use.
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The keys of a config.json, or of a GGUF's metadata. A null counts as absent."""
+
+    values: Mapping[str, Any]
+    where: str
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, most: int = MAX_COUNT) -> int:
+        return self._checked(
+            key, default, f"a whole number from 1 to {most}", lambda v: type(v) is int and 0 < v <= most
+        )
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._checked(key, default, "a positive number", _is_positive))
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == length and all(map(_is_positive, value))
+
+        return self._checked(key, None, f"a list of {length} positive numbers", valid)
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self._checked(key, {}, "a mapping", lambda v: isinstance(v, dict)), f"{self.where}, {key}")
+
+    def _checked(self, key: str, default: Any, wanted: str, valid: Callable[[Any], bool]) -> Any:
+        value = self.get(key, default)
+        if not valid(value):
+            found = "is missing" if value is None else f"is {value!r:.60}"
+            raise ModelError(f"{self.where}: {key} {found}; it must be {wanted}.")
+        return value
+
+
+@dataclass(frozen=True)
+class GgufHeader:
+    """What a family needs from a GGUF to know its config."""
+
+    fields: Fields  # The keys under the architecture's prefix, without it.
+    shapes: Mapping[str, tuple[int, ...]]  # Every tensor, outermost axis first.
+    read_vector: Callable[[str], list[float]]  # The values of a small tensor.
+
+
+def require(fields: Fields, key: str, supported: Collection[Any]) -> None:
+    """Refuse a variant of the architecture that the engine would compute wrongly."""
+    if (value := fields.get(key)) is not None and value not in supported:
+        choices = " or ".join(map(repr, supported))
+        raise ModelError(f"{fields.where}: {key} = {value!r:.60} is not supported; only {choices} is.")
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf

@@ -1,0 +1,44 @@
+"""The abstract weight tree: names, shapes and origins, with no data. It drives import, planning and loading."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["trunk", "dense", "expert", "embedding", "output"]
+SourceKind = Literal["safetensors", "gguf"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a source keeps a weight: from `first_row` on in `tensor`, seen as `[all leading axes, last axis]`."""
+
+    tensor: str
+    shape: tuple[int, ...]
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One array of a model. Every weight outside the trunk is a matrix of `[outputs, inputs]`."""
+
+    name: str
+    shape: tuple[int, ...]
+    role: Role
+    # For each kind of source, the places to look, in order.
+    origins: Mapping[SourceKind, tuple[Origin, ...]]
+    layer: int | None = None
+    expert: int | None = None
+
+    @property
+    def path(self) -> str:
+        """The name that is unique within the model."""
+        layer = "" if self.layer is None else f"layers.{self.layer}."
+        expert = "" if self.expert is None else f"experts.{self.expert}."
+        return layer + expert + self.name
+
+
+def whole(name: str, shape: tuple[int, ...], role: Role, hf: str, gguf: str, layer: int | None = None) -> Weight:
+    """A weight that is one whole tensor in both kinds of source. A layer's tensor names go without their prefix."""
+    if layer is not None:
+        hf, gguf = f"model.layers.{layer}.{hf}", f"blk.{layer}.{gguf}"
+    return Weight(name, shape, role, {"safetensors": (Origin(hf, shape),), "gguf": (Origin(gguf, shape),)}, layer)

@@ -1,0 +1,1 @@
+"""Models on disk: the manifest, import from safetensors and GGUF, and block readers."""

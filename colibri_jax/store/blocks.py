@@ -1,0 +1,83 @@
+"""Cut a model's matrices into blocks. The cut depends on the model alone, never on a budget."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from colibri_jax.formats.packing import PANEL_ROWS, Packing
+from colibri_jax.models.weights import Role, Weight
+from colibri_jax.sizes import MIB, round_up
+
+ALIGNMENT = 4096  # What direct reads ask of offsets, lengths and addresses.
+PART_ALIGNMENT = 64
+
+# The size past which a block is split by output rows. An embedding's blocks are small because a token needs one
+# row of one of them. An expert is never split: a token needs all of it at once.
+SPLIT_BYTES: dict[Role, int] = {"dense": 96 * MIB, "output": 16 * MIB, "embedding": 1 * MIB}
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows from `first_row` on of the weight called `name`, `offset` bytes into a block."""
+
+    name: str
+    first_row: int
+    offset: int
+    packing: Packing
+
+
+@dataclass(frozen=True)
+class Block:
+    """The unit of placement and of reading. `index` is its place in the model's list of blocks."""
+
+    index: int
+    role: Role
+    layer: int | None
+    expert: int | None
+    nbytes: int  # A multiple of ALIGNMENT.
+    parts: tuple[Part, ...]
+
+    @property
+    def label(self) -> str:
+        if self.expert is not None:
+            return f"block {self.index} (layer {self.layer}, expert {self.expert})"
+        if self.layer is not None:
+            return f"block {self.index} (layer {self.layer}, dense)"
+        return f"block {self.index} ({self.role} rows from {self.parts[0].first_row})"
+
+
+def cut_blocks(matrices: Iterable[tuple[Weight, str]]) -> tuple[Block, ...]:
+    """The blocks for these weights and their encodings, in the order given. Equal `parts` are one shared object."""
+    owners: dict[tuple[Role, int | None, int | None], list[tuple[Weight, str]]] = defaultdict(list)
+    for weight, encoding in matrices:
+        owners[weight.role, weight.layer, weight.expert].append((weight, encoding))
+    blocks: list[Block] = []
+    shared: dict[tuple[Part, ...], tuple[Part, ...]] = {}
+    for (role, layer, expert), owned in owners.items():
+        for parts in _fill(owned, SPLIT_BYTES.get(role)):
+            nbytes = round_up(_end(parts), ALIGNMENT)
+            blocks.append(Block(len(blocks), role, layer, expert, nbytes, shared.setdefault(parts, parts)))
+    return tuple(blocks)
+
+
+def _fill(matrices: Sequence[tuple[Weight, str]], limit_bytes: int | None) -> Iterator[tuple[Part, ...]]:
+    """Fill one block after another with whole panels, up to the limit."""
+    parts: list[Part] = []
+    for weight, encoding in matrices:
+        rows, columns = weight.shape
+        panel_bytes = Packing(encoding, "panels", PANEL_ROWS, columns).nbytes
+        done = 0
+        while done < rows:
+            room = rows if limit_bytes is None else (limit_bytes - _end(parts)) // panel_bytes * PANEL_ROWS
+            if room <= 0 and parts:
+                yield tuple(parts)
+                parts = []
+                continue
+            taken = min(rows - done, max(room, PANEL_ROWS))
+            parts.append(Part(weight.name, done, _end(parts), Packing(encoding, "panels", taken, columns)))
+            done += taken
+    yield tuple(parts)
+
+
+def _end(parts: Sequence[Part]) -> int:
+    return round_up(parts[-1].offset + parts[-1].packing.nbytes, PART_ALIGNMENT) if parts else 0
