@@ -1,0 +1,49 @@
+"""Generated tokens to text that is safe to show at once."""
+
+import codecs
+from collections.abc import Sequence
+
+from colibri_jax.errors import SettingsError
+from colibri_jax.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """One answer. Its pieces add up to the decoded tokens, cut before the first stop string to be completed."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt_ids: Sequence[int] = ()) -> None:
+        self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        if not all(isinstance(text, str) and text for text in self._stops):
+            raise SettingsError(f"Each stop string must be text of at least one character; got {stop!r}.")
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # keeps an unfinished character
+        self._held = ""  # may yet turn out to be the start of a stop string
+        # After a prompt that ends in text a leading space is real; after a special token it is SentencePiece's own.
+        self._first = len(prompt_ids) == 0 or not tokenizer.is_text(prompt_ids[-1])
+
+    def push(self, token_id: int) -> str:
+        """The text that this token makes certain, which may be none."""
+        data = self._tokenizer.token_bytes(token_id, first=self._first)
+        self._first = self._first and not self._tokenizer.is_text(token_id)
+        return self._release(data, final=False)
+
+    def flush(self) -> str:
+        """What is still held back when the answer ends."""
+        return self._release(b"", final=True)
+
+    def _release(self, data: bytes, *, final: bool) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + self._utf8.decode(data, final)
+        # The match that ends first wins, so the result does not depend on where tokens begin and end.
+        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(matches)[1]]
+        certain = len(text) if final else self._possible_stop(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _possible_stop(self, text: str) -> int:
+        """Where the longest tail of `text` that begins a stop string starts."""
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        return next(starts, len(text))

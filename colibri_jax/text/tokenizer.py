@@ -1,0 +1,112 @@
+"""Prompts to token ids, and token ids to bytes and text."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from tokenizers import normalizers
+
+from colibri_jax.errors import PromptError
+from colibri_jax.text.backend import leading_ids, load_backend
+from colibri_jax.text.spec import TextSpec
+
+# Put inside the spelling of a special token, this keeps it from being matched. The normalizer, which runs after
+# matching, takes it out again, so the spelling is tokenized as plain text among its neighbours.
+_WEDGE = "\ufdd0\ufdef\ufdd0"  # Unicode sets these code points aside for a program's internal use
+
+# A byte-level vocabulary spells a printable byte as itself, and the others with the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
+    chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, spec: TextSpec) -> None:
+        self.stop_ids = frozenset(spec.stop_ids)
+        self._template, self._template_tokens = spec.chat_template, spec.special_tokens
+        self._backend = backend = load_backend(spec.tokenizer_json, "The store's tokenizer")
+        unwedge = normalizers.Replace(_WEDGE, "")
+        own = backend.normalizer
+        backend.normalizer = unwedge if own is None else normalizers.Sequence([unwedge, own])
+        self._bos_ids = leading_ids(backend)
+        self._added = backend.get_added_tokens_decoder()
+        # Decoders nest in many ways; what one does is easier to ask than what it is.
+        self._byte_level = self._join("a", "\u0120") == "a "
+        self._byte_fallback = self._join("<0x41>") == "A"
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt, with one BOS if the model wants it. Special tokens may be spelled out in it."""
+        ids = self._encode(text)
+        return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """A conversation, up to where the answer begins. Only the template can write BOS or another special token."""
+        from colibri_jax.text.template import render_chat  # a raw prompt need not wait for Jinja's import
+
+        _check(messages)
+        if not self._template:
+            raise PromptError("This model has no chat template. Pass --raw (raw=True) to have it continue plain text.")
+        plain = [{key: self._as_text(text) for key, text in message.items()} for message in messages]
+        return self._encode(render_chat(self._template, plain, self._template_tokens))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids` without special tokens. Bytes that are not UTF-8 become U+FFFD."""
+        shown = (token_id for token_id in ids if self.is_text(token_id))
+        data = b"".join(self.token_bytes(token_id, first=at == 0) for at, token_id in enumerate(shown))
+        return data.decode(errors="replace")
+
+    def is_text(self, token_id: int) -> bool:
+        """False for a special token, and for an id that only pads the model's output matrix."""
+        return self._spelling(token_id) is not None
+
+    def token_bytes(self, token_id: int, *, first: bool = False) -> bytes:
+        """What a token adds to a text. As the `first` of one it loses the space that SentencePiece put before it."""
+        token = self._spelling(token_id)
+        if token is None:
+            return b""
+        if self._byte_level:
+            if token_id in self._added or not _BYTE_OF.keys() >= set(token):
+                return token.encode()
+            return b"".join(_BYTE_OF[char] for char in token)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        return (self._join(token) if first else self._join("a", token)[1:]).encode()
+
+    def _spelling(self, token_id: int) -> str | None:
+        if added := self._added.get(token_id):
+            return None if added.special else added.content
+        return self._backend.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
+
+    def _join(self, *tokens: str) -> str:
+        decoder = self._backend.decoder
+        return " ".join(tokens) if decoder is None else decoder.decode(list(tokens))
+
+    def _encode(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise PromptError(f"A prompt must be text, not {type(text).__name__}.")
+        if surrogate := re.search(r"[\ud800-\udfff]", text):
+            raise PromptError(f"The prompt is not valid Unicode: it holds {surrogate[0]!a}. Convert it to UTF-8.")
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def _as_text(self, text: str) -> str:
+        return self._special_start.sub(rf"\g<0>{_WEDGE}", text)
+
+    @functools.cached_property
+    def _special_start(self) -> re.Pattern[str]:
+        """Matches the first character of each special token's spelling, even where spellings overlap."""
+        spellings = [token.content for token in self._added.values() if token.special]
+        return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in spellings) or "(?!)")
+
+
+def _check(messages: Sequence[Mapping[str, str]]) -> None:
+    example = '{"role": "user", "content": "Hello"}'
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise PromptError(f"A chat must be a list of one or more messages like {example}.")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not message.get("role") or "content" not in message:
+            raise PromptError(f"Message {number} needs a role and a content, like {example}.")
+        for key, value in message.items():
+            if not isinstance(value, str):
+                raise PromptError(f"The {key} of message {number} must be text, not {type(value).__name__}.")
