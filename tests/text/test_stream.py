@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import SettingsError
@@ -28,6 +28,7 @@ def test_special_tokens_and_ids_past_the_vocabulary_show_nothing(tokenizer):
 
 
 @given(text=st.text("abc é"), stops=st.lists(st.text("abc é", min_size=1, max_size=3), max_size=3))
+@example(text="cab", stops=["cab", "a"])  # one token holds both
 def test_text_ends_before_the_first_stop_string_to_be_completed(tokenizer, text, stops):
     ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
     stream = TextStream(tokenizer, stops)
