@@ -1,0 +1,72 @@
+"""The blocks as zarr3 arrays: one array for each size, one row and one uncompressed chunk for each block."""
+
+import errno
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from colibri_jax.store.blocks import Block
+
+
+class BlockArrays:
+    """Which row of which array holds each block."""
+
+    def __init__(self, store: Path, digest: str, blocks: Sequence[Block]) -> None:
+        # With the digest in the path, a process whose store is imported anew under it meets a missing file,
+        # and never another model's bytes in a block that it has already verified.
+        self.folder = store / f"blocks-{digest}"
+        self.counts = Counter[int]()  # Rows, by block size.
+        self.rows: list[int] = []
+        for block in blocks:
+            self.rows.append(self.counts[block.nbytes])
+            self.counts[block.nbytes] += 1
+
+    def chunk(self, block: Block) -> Path:
+        return self.folder / f"{block.nbytes}/c.{self.rows[block.index]}.0"
+
+    def open(self, *, create: bool = False) -> dict[int, Any]:
+        """Each array as a TensorStore, by block size."""
+        import tensorstore as ts
+
+        context = ts.Context()
+        arrays = {}
+        for nbytes, count in self.counts.items():
+            metadata = {
+                "shape": [count, nbytes],
+                "data_type": "uint8",
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [1, nbytes]}},
+                "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+                "codecs": [{"name": "bytes"}],
+            }
+            spec = {**zarr_spec(self.folder / str(nbytes)), "metadata": metadata}
+            with as_os_error(self.folder / f"{nbytes}/zarr.json"):
+                arrays[nbytes] = ts.open(spec, context=context, open=True, create=create).result()
+        return arrays
+
+
+def zarr_spec(folder: Path) -> dict[str, Any]:
+    return {
+        "driver": "zarr3",
+        "kvstore": {"driver": "file", "path": f"{folder}/"},
+        # Together these tell a block of zeros from a deleted one.
+        "store_data_equal_to_fill_value": True,
+        "fill_missing_data_reads": False,
+    }
+
+
+@contextmanager
+def as_os_error(path: Path) -> Iterator[None]:
+    """TensorStore reports every failure as a ValueError, with the system's code deep in a long message."""
+    try:
+        yield
+    except ValueError as error:
+        message = str(error)
+        if match := re.search(r"os_error_code='(\d+)'", message):
+            raise OSError(int(match[1]), os.strerror(int(match[1])), str(path)) from error
+        if message.startswith("NOT_FOUND"):
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), str(path)) from error
+        raise OSError(errno.EIO, message.partition(" [")[0], str(path)) from error

@@ -1,0 +1,120 @@
+"""Fill a folder with a store: by importing a source, or by copying another store."""
+
+import logging
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from colibri_jax.machine.memory import trim_heap
+from colibri_jax.sizes import MIB, format_size
+from colibri_jax.store.block_writer import BlockWriter, writer_bytes
+from colibri_jax.store.blocks import Block
+from colibri_jax.store.conversion import Conversion, fill_block, trunk_arrays
+from colibri_jax.store.direct_reader import DirectReader
+from colibri_jax.store.extents import Bytes
+from colibri_jax.store.files import checksum, forget_tree, write_file
+from colibri_jax.store.manifest import (
+    TOKENIZER,
+    TRUNK,
+    Identity,
+    Manifest,
+    TextEntry,
+    damaged,
+    digest_of,
+    write_manifest,
+)
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.progress import Progress
+from colibri_jax.store.source import FLOATS, Source
+from colibri_jax.store.store import Store
+from colibri_jax.store.trunk import save_trunk
+
+log = logging.getLogger(__name__)
+
+LIBRARY_BYTES = 72 * MIB  # Orbax, TensorStore and tokenizers, their threads, and the slices being converted.
+COMPILER_BYTES = 128 * MIB  # XLA, when a trunk array has to be dequantized.
+TOKENIZER_FACTOR = 30  # Memory while a tokenizer is built, for each byte of its JSON.
+TRUNK_FACTOR = 4  # The arrays, Orbax's two copies and the page cache.
+
+
+def import_bytes(conversion: Conversion) -> int:
+    """A bound on what an import adds to the process. Its three steps follow one another."""
+    outline = conversion.outline
+    steps = (TOKENIZER_FACTOR * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline))
+    compiles = any(found.tensor.encoding not in FLOATS for found in conversion.trunk.values())
+    return LIBRARY_BYTES + max(steps) + COMPILER_BYTES * compiles
+
+
+def copy_bytes(outline: Outline) -> int:
+    return LIBRARY_BYTES + max(6 * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline))
+
+
+def import_into(folder: Path, source: Source, conversion: Conversion, identity: Identity, progress: Progress) -> None:
+    outline = conversion.outline
+    digest = digest_of(identity, outline)
+    writer = BlockWriter(folder, digest, outline, "import", progress)
+    log.info("Importing %s (%s) into %s.", outline.name, format_size(outline.block_bytes), folder.with_suffix(""))
+    if conversion.kept:
+        log.warning(
+            "%d tensors, %s among them, keep their precision: %s needs rows that are a multiple of 32 long.",
+            *(len(conversion.kept), conversion.kept[0], identity.quantize),
+        )
+    # The blocks come last, so that a tokenizer that is refused costs no wait.
+    text, tokenizer_bytes = _import_text(folder, source)
+    trim_heap()
+    trunk_checksums = _import_trunk(folder, conversion)
+    trim_heap()
+    block_checksums = writer.write(partial(fill_block, conversion))
+    outline = replace(outline, tokenizer_bytes=tokenizer_bytes)
+    write_manifest(folder, Manifest(identity, digest, outline, block_checksums, trunk_checksums, text))
+
+
+def copy_into(folder: Path, store: Store, progress: Progress) -> None:
+    """Every byte is verified as it is read; the trunk, which is copied as files, again where it lands."""
+    outline, reader = store.outline, DirectReader(store.extents)
+    writer = BlockWriter(folder, store.manifest.digest, outline, "copy", progress)
+    log.info("Copying %s (%s) to %s.", store.path, format_size(outline.block_bytes), folder.with_suffix(""))
+
+    def fill(block: Block, buffer: Bytes) -> None:
+        try:
+            for piece in reader.pieces(block.index, buffer):
+                piece.read()
+        except OSError as error:
+            raise damaged(store.path, f"Cannot read {block.label} from {error.filename}: {error.strerror}") from error
+        store.verify(block.index, buffer.data)
+
+    if text := store.text():
+        write_file(folder / TOKENIZER, text.tokenizer_json.encode())
+    del text
+    store.read_trunk()
+    _copy_files(store.path / TRUNK, folder / TRUNK)
+    writer.write(fill)
+    write_manifest(folder, store.manifest)
+    Store(folder).read_trunk()
+
+
+def _import_text(folder: Path, source: Source) -> tuple[TextEntry | None, int]:
+    if (text := source.read_text()) is None:
+        return None, 0
+    tokenizer = text.tokenizer_json.encode()
+    write_file(folder / TOKENIZER, tokenizer)
+    entry = TextEntry(checksum(tokenizer), text.chat_template, dict(text.special_tokens), list(text.stop_ids))
+    return entry, len(tokenizer)
+
+
+def _import_trunk(folder: Path, conversion: Conversion) -> dict[str, str]:
+    trunk = trunk_arrays(conversion)
+    save_trunk(folder / TRUNK, trunk)
+    return {path: checksum(array.data) for path, array in trunk.items()}
+
+
+def _copy_files(original: Path, copy: Path) -> None:
+    """Contents only: `copytree` would carry over read-only modes, and hides a full disk in an error of its own."""
+    for path in original.rglob("*"):
+        if path.is_file():
+            target = copy / path.relative_to(original)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+    forget_tree(original)
+    forget_tree(copy, sync=True)

@@ -1,0 +1,41 @@
+"""Where a block's bytes lie in files, and where they land in a slot."""
+
+import mmap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.sizes import round_up
+from colibri_jax.store.blocks import ALIGNMENT
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Extent:
+    path: Path
+    offset: int
+    length: int
+
+
+class SlotLayout(NamedTuple):
+    nbytes: int
+    data_offsets: tuple[int, ...]  # Where in the slot each extent's first byte lands.
+
+
+def lay_out(extents: Iterable[Extent]) -> SlotLayout:
+    """Put the extents one after another, each rounded outward to what a direct read can fetch."""
+    nbytes, offsets = 0, []
+    for extent in extents:
+        offsets.append(nbytes + extent.offset % ALIGNMENT)
+        nbytes = round_up(offsets[-1] + extent.length, ALIGNMENT)
+    return SlotLayout(nbytes, tuple(offsets))
+
+
+def aligned_zeros(nbytes: int) -> Bytes:
+    """A page-aligned buffer. It bypasses the heap, so the system gets it back as soon as it is dropped."""
+    return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)

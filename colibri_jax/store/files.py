@@ -1,0 +1,46 @@
+"""Reads and writes that leave nothing in the page cache, which counts against the budget."""
+
+import os
+from pathlib import Path
+
+import xxhash
+
+from colibri_jax.machine.disk import drop_cached
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def read_file(path: Path) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        data = file.readall()
+        drop_cached(file.fileno())
+    return data
+
+
+def write_file(path: Path, data: bytes) -> None:
+    path.write_bytes(data)
+    forget(path, sync=True)
+
+
+def forget(path: Path, *, sync: bool = False) -> None:
+    """Drop a file's cached pages. Those just written can go only once they are synced."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        if sync:
+            os.fsync(fd)
+        drop_cached(fd)
+    finally:
+        os.close(fd)
+
+
+def forget_tree(folder: Path, *, sync: bool = False) -> None:
+    for path in folder.rglob("*"):
+        forget(path, sync=sync)
+
+
+def no_read_ahead(fd: int) -> None:
+    """Pages that the kernel reads ahead lie outside the range that the reader drops afterwards."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)

@@ -1,0 +1,68 @@
+"""A GGUF file, or the parts of a split one, as a source."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from colibri_jax.errors import ModelError
+from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.registry import find_family
+from colibri_jax.store.gguf_header import read_gguf
+from colibri_jax.store.source import FLOATS, Source, by_name, read_floats
+from colibri_jax.text.spec import TextSpec
+
+MAX_VECTOR = 1 << 16
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+
+def gguf_files(path: Path) -> list[Path]:
+    """Every part of the model that `path` belongs to, in order."""
+    if not (match := _PART.fullmatch(path.name)):
+        return [path]
+    stem, _, total = match.groups()
+    parts = [path.with_name(f"{stem}-{number:05}-of-{total}.gguf") for number in range(1, int(total) + 1)]
+    for part in parts:
+        if not part.is_file():
+            raise ModelError(f"{part} is missing; the model has {len(parts)} parts. Download it into the same folder.")
+    return parts or [path]
+
+
+def gguf_source(paths: Sequence[Path]) -> Source:
+    files, where = [read_gguf(path) for path in paths], str(paths[0])
+    metadata = files[0].metadata
+    if (parts := metadata.get("split.count") or 1) != len(paths):
+        raise ModelError(
+            f"{where} belongs to a model of {parts!r:.20} parts, but its name says {len(paths)}. "
+            "Keep the parts in one folder, named like model-00001-of-00003.gguf."
+        )
+    family = find_family(metadata.get("general.architecture"), "gguf", where)
+    tensors = by_name(tensor for file in files for tensor in file.tensors)
+
+    def read_vector(name: str) -> list[float]:
+        tensor = tensors.get(name)
+        if not tensor or tensor.encoding not in FLOATS or len(tensor.shape) != 1 or tensor.shape[0] > MAX_VECTOR:
+            raise ModelError(f"{where}: the tensor {name} is missing or is not a short vector. Download it again.")
+        return read_floats(tensor, 0, 1)[0].tolist()
+
+    def read_text() -> TextSpec | None:
+        from colibri_jax.text.from_gguf import text_from_gguf
+
+        return text_from_gguf(read_gguf(paths[0]).metadata)  # Parsed again, so that no source holds a vocabulary.
+
+    prefix = f"{family.gguf_architecture}."
+    fields = Fields({key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}, where)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    config = family.config_from_gguf(GgufHeader(fields, shapes, read_vector))
+    return Source(gguf_name(paths[0]), "gguf", family, config, tensors, _tokenizer_bytes(metadata), read_text)
+
+
+def gguf_name(path: Path) -> str:
+    return f"{match[1]}.gguf" if (match := _PART.fullmatch(path.name)) else path.name
+
+
+def _tokenizer_bytes(metadata: Mapping[str, Any]) -> int:
+    """As JSON, each token and each merge gains some ten bytes of quotes, commas and digits."""
+    lists = (metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "merges"))
+    return sum(len(str(item).encode()) + 10 for items in lists if isinstance(items, list) for item in items)

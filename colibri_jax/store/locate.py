@@ -1,0 +1,183 @@
+"""From what a user calls a model to its store."""
+
+import difflib
+import logging
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from colibri_jax.errors import ModelError, SettingsError
+from colibri_jax.formats.quantize import TARGETS
+from colibri_jax.machine.disk import user_cache_dir
+from colibri_jax.sizes import MIB
+from colibri_jax.store.block_writer import store_bytes
+from colibri_jax.store.building import copy_bytes, copy_into, import_bytes, import_into
+from colibri_jax.store.conversion import plan_conversion
+from colibri_jax.store.files import checksum
+from colibri_jax.store.from_gguf import gguf_files, gguf_name, gguf_source
+from colibri_jax.store.from_safetensors import CONFIG, folder_files, folder_source
+from colibri_jax.store.manifest import MANIFEST, Identity, Manifest, is_store
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.progress import Progress, silent
+from colibri_jax.store.source import Source, stamp
+from colibri_jax.store.staging import build_once
+from colibri_jax.store.store import Store
+
+log = logging.getLogger(__name__)
+
+DOWNLOAD_BYTES = 48 * MIB  # The Hub client's buffers.
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Located:
+    """A model that was found. Nothing has been written, and no weight read."""
+
+    outline: Outline
+    path: Path  # Where the store is, or will be.
+    import_bytes: int  # The most memory that `open` adds to the process; 0 when the store is ready.
+    _open: Callable[[Progress], Store] = field(repr=False)
+
+    def open(self, progress: Progress | None = None) -> Store:
+        """The store, after any download, import or copy that it takes."""
+        return self._open(progress or silent)
+
+
+def locate(model: str | os.PathLike[str], cold_dir: Path | None = None, quantize: str | None = None) -> Located:
+    """Find a Hugging Face name, a folder of safetensors, a GGUF file or a store."""
+    if quantize not in (None, *TARGETS):
+        raise SettingsError(f"Cannot quantize to {quantize!r}. Choose one of {', '.join(TARGETS)}.")
+    if not os.fspath(model):
+        raise ModelError("The model's name is empty. Pass a Hugging Face name, a GGUF file, a folder or a store.")
+    cold = Path(os.path.realpath(os.path.expanduser(cold_dir or user_cache_dir())))  # noqa: PTH111
+    path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
+    try:
+        if is_store(path) and not (path / CONFIG).exists():
+            return _locate_store(Store(path.resolve()), cold if cold_dir else None, quantize)
+        if path.is_dir():
+            return _locate_folder(path.resolve(), cold, quantize)
+        if path.is_file():
+            return _locate_gguf(path.parent.resolve() / path.name, cold, quantize)
+        if isinstance(model, str) and _HUB_NAME.fullmatch(model):
+            place = _place(cold, model, model, quantize)
+            if is_store(place) or not path.parent.is_dir():
+                return _locate_on_hub(model, place, quantize)
+        raise _not_found(os.fspath(model), path)
+    except OSError as error:
+        raise ModelError(f"Cannot examine {error.filename or path}: {error.strerror}. Check the path.") from error
+
+
+def _locate_store(store: Store, cold: Path | None, quantize: str | None) -> Located:
+    if quantize not in (None, store.manifest.source.quantize):
+        raise SettingsError(
+            f"{store.path} is a store, whose encodings are fixed. Leave out --quantize, or pass the original model."
+        )
+    if cold is None or store.path.is_relative_to(cold):
+        return _ready(store)
+    place = _place(cold, store.outline.name, str(store.path), store.manifest.source.quantize)
+
+    def current() -> Store | None:
+        return _existing(place, lambda manifest: manifest.digest == store.manifest.digest)
+
+    def copy(progress: Progress) -> Store:
+        return build_once(place, current, lambda folder: copy_into(folder, store, progress))
+
+    return _ready(found) if (found := current()) else Located(store.outline, place, copy_bytes(store.outline), copy)
+
+
+def _locate_folder(folder: Path, cold: Path, quantize: str | None) -> Located:
+    if not (folder / CONFIG).is_file():
+        gguf = min(folder.glob("*.gguf"), default=None)
+        cure = f"Pass a file in it, such as {gguf}." if gguf else "Pass a folder of safetensors, a GGUF or a store."
+        raise ModelError(f"{folder} holds neither a model's {CONFIG} nor a store's {MANIFEST}. {cure}")
+    return _locate_files(
+        _place(cold, folder.name, str(folder), quantize),
+        lambda: Identity(str(folder), stamp(folder_files(folder)), quantize),
+        lambda: folder_source(folder, folder.name),
+    )
+
+
+def _locate_gguf(path: Path, cold: Path, quantize: str | None) -> Located:
+    if path.suffix == ".safetensors":
+        raise ModelError(f"{path} holds weights only. Pass its folder, which also has {CONFIG} and the tokenizer.")
+    parts = gguf_files(path)
+    return _locate_files(
+        _place(cold, gguf_name(path).removesuffix(".gguf"), str(parts[0]), quantize),
+        lambda: Identity(str(parts[0]), stamp(parts), quantize),
+        lambda: gguf_source(parts),
+    )
+
+
+def _locate_files(place: Path, identify: Callable[[], Identity], read_source: Callable[[], Source]) -> Located:
+    identity = identify()
+
+    def current() -> Store | None:
+        return _existing(place, lambda manifest: manifest.source == identity)
+
+    if store := current():
+        return _ready(store)
+    source = read_source()
+    conversion = plan_conversion(source, identity.quantize)
+
+    def build(folder: Path, progress: Progress) -> None:
+        if is_store(place):
+            log.warning("%s has changed since it was imported; importing it again.", identity.location)
+        import_into(folder, source, conversion, identity, progress)
+        if identify() != identity:
+            raise ModelError(f"{identity.location} changed during the import. Run again once it is complete.")
+
+    def open_store(progress: Progress) -> Store:
+        return build_once(place, current, lambda folder: build(folder, progress))
+
+    return Located(conversion.outline, place, import_bytes(conversion), open_store)
+
+
+def _locate_on_hub(name: str, place: Path, quantize: str | None) -> Located:
+    """A name stands for the revision that was imported: the Hub is not asked again."""
+    if is_store(place):
+        return _ready(Store(place))
+    from colibri_jax.store import hub  # Imports huggingface_hub.
+
+    remote = hub.find(name)
+    expected = plan_conversion(remote.source, quantize)
+
+    def build(folder: Path, progress: Progress) -> None:
+        snapshot = hub.download(remote, place.parent, store_bytes(expected.outline), progress)
+        source, identity = folder_source(snapshot, name), Identity(name, stamp(folder_files(snapshot)), quantize)
+        import_into(folder, source, plan_conversion(source, quantize), identity, progress)
+
+    def open_store(progress: Progress) -> Store:
+        return build_once(place, lambda: _existing(place, lambda _: True), lambda folder: build(folder, progress))
+
+    return Located(expected.outline, place, import_bytes(expected) + DOWNLOAD_BYTES, open_store)
+
+
+def _place(cold: Path, name: str, location: str, quantize: str | None) -> Path:
+    """A folder that people can recognise, and that two models of one name do not share."""
+    readable = re.sub(r"[^\w.-]+", "--", name, flags=re.ASCII).lstrip(".-")[:80] or "model"
+    return cold / "-".join(filter(None, (readable, quantize, checksum(os.fsencode(location))[:8])))
+
+
+def _existing(place: Path, is_current: Callable[[Manifest], bool]) -> Store | None:
+    store = Store(place) if is_store(place) else None
+    return store if store and is_current(store.manifest) else None
+
+
+def _ready(store: Store) -> Located:
+    return Located(store.outline, store.path, 0, lambda progress: store)
+
+
+def _not_found(model: str, path: Path) -> ModelError:
+    if path.exists():
+        return ModelError(f"{path} is neither a regular file nor a folder. Pass a GGUF file, a folder or a store.")
+    names = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    if close := difflib.get_close_matches(path.name, names, n=1):
+        cure = f"Did you mean {path.with_name(close[0])}?"
+    else:
+        cure = "Pass a GGUF file, a folder of safetensors, a store, or a Hugging Face name such as owner/model."
+    if _HUB_NAME.fullmatch(model) and path.parent.is_dir():
+        cure += f" To take it as a Hugging Face name, run from a folder that has no {path.parent.name}/ in it."
+    return ModelError(f"There is no file or folder {path}. {cure}")

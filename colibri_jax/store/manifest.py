@@ -1,0 +1,148 @@
+"""The file that describes a store. checkpoints/README.md documents it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from colibri_jax.errors import StoreError
+from colibri_jax.formats.packing import Packing
+from colibri_jax.models.config import Config
+from colibri_jax.models.registry import find_family
+from colibri_jax.store.blocks import ALIGNMENT, Block, Part
+from colibri_jax.store.files import checksum, read_file, write_file
+from colibri_jax.store.outline import Outline
+
+VERSION = 1
+MANIFEST, TOKENIZER, TRUNK = "manifest.json", "tokenizer.json", "trunk"
+
+# The first line holds the checksum of all that follows it, in every version.
+_FIRST_LINE = '{{"colibri_jax_store": "{}",\n'
+_NAME = re.compile(r"\w[\w.]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a store was made from."""
+
+    location: str  # A Hugging Face name or an absolute path.
+    files: Mapping[str, str]  # A stamp for each file's name.
+    quantize: str | None
+
+
+@dataclass(frozen=True)
+class TextEntry:
+    """A `TextSpec` with its tokenizer, which is large, left in a file beside the manifest."""
+
+    tokenizer_checksum: str
+    chat_template: str | None
+    special_tokens: Mapping[str, str]
+    stop_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: Identity
+    digest: str
+    outline: Outline
+    block_checksums: tuple[str, ...]
+    trunk_checksums: Mapping[str, str]
+    text: TextEntry | None
+
+
+def digest_of(source: Identity, outline: Outline) -> str:
+    """A name for everything that decides the bytes of the blocks."""
+    return checksum(json.dumps([VERSION, asdict(source), _block_tables(outline)]).encode())
+
+
+def is_store(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def damaged(folder: Path, what: str) -> StoreError:
+    return StoreError(f"{what}. The store is damaged: delete {folder} and import or copy the model again.")
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    outline = manifest.outline
+    values = {
+        "version": VERSION,
+        "name": outline.name,
+        "source": asdict(manifest.source),
+        "digest": manifest.digest,
+        "family": outline.family.model_type,
+        "config": outline.config.to_json(),
+        **_block_tables(outline),
+        "block_checksums": manifest.block_checksums,
+        "trunk": outline.trunk,
+        "trunk_checksums": manifest.trunk_checksums,
+        "tokenizer_bytes": outline.tokenizer_bytes,
+        "text": manifest.text and asdict(manifest.text),
+    }
+    body = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in values.items()) + "}\n").encode()
+    write_file(folder / MANIFEST, _FIRST_LINE.format(checksum(body)).encode() + body)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        first_line, newline, body = read_file(path).partition(b"\n")
+    except OSError as error:
+        raise StoreError(f"Cannot read {path}: {error.strerror}. Check the folder and its permissions.") from error
+    if first_line + newline != _FIRST_LINE.format(checksum(body)).encode():
+        raise damaged(folder, f"{path} does not match its checksum")
+    try:
+        values = json.loads(b"{" + body)
+        if values["version"] != VERSION:
+            raise StoreError(
+                f"{folder} is a store of format version {values['version']}; this release reads version {VERSION}. "
+                "Upgrade colibri_jax, or import the model again into another folder."
+            )
+        return _manifest(values, str(folder))
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise damaged(folder, f"{path} is malformed ({error!r})") from error
+
+
+def _block_tables(outline: Outline) -> dict[str, list[Any]]:
+    layouts: dict[tuple[int, tuple[Part, ...]], int] = {}
+    blocks = [
+        (block.role, block.layer, block.expert, layouts.setdefault((block.nbytes, block.parts), len(layouts)))
+        for block in outline.blocks
+    ]
+    return {
+        "layouts": [{"nbytes": nbytes, "parts": list(map(asdict, parts))} for nbytes, parts in layouts],
+        "blocks": blocks,
+    }
+
+
+def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
+    layouts = [_layout(**layout) for layout in values["layouts"]]
+    blocks = tuple(
+        Block(index, role, layer, expert, *layouts[layout])
+        for index, (role, layer, expert, layout) in enumerate(values["blocks"])
+    )
+    trunk = {path: tuple(shape) for path, shape in values["trunk"].items()}
+    for name in (values["digest"], *trunk):
+        if not _NAME.fullmatch(name):  # Each becomes a folder's name.
+            raise ValueError(f"{name:.80} is not a plain name")
+    if len(values["block_checksums"]) != len(blocks) or values["trunk_checksums"].keys() != trunk.keys():
+        raise ValueError("checksums are missing")
+    family, config = find_family(values["family"], "safetensors", where), Config.from_json(values["config"])
+    return Manifest(
+        source=Identity(**values["source"]),
+        digest=values["digest"],
+        outline=Outline(values["name"], family, config, blocks, trunk, values["tokenizer_bytes"]),
+        block_checksums=tuple(values["block_checksums"]),
+        trunk_checksums=values["trunk_checksums"],
+        text=values["text"] and TextEntry(**values["text"]),
+    )
+
+
+def _layout(nbytes: int, parts: list[dict[str, Any]]) -> tuple[int, tuple[Part, ...]]:
+    parsed = tuple(Part(**{**part, "packing": Packing(**part["packing"])}) for part in parts)
+    inside = all(0 <= part.offset < part.offset + part.packing.nbytes <= nbytes for part in parsed)
+    if type(nbytes) is not int or nbytes % ALIGNMENT or not parsed or not inside:
+        raise ValueError("a block's parts do not fit it")
+    return nbytes, parsed

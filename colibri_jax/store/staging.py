@@ -1,0 +1,82 @@
+"""Build a store beside its place, one process at a time, and move it there only when it is whole."""
+
+import errno
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from colibri_jax.errors import StoreError
+from colibri_jax.machine.disk import describe_disk
+from colibri_jax.machine.memory import trim_heap
+from colibri_jax.sizes import format_size
+from colibri_jax.store.files import forget
+from colibri_jax.store.store import Store
+
+log = logging.getLogger(__name__)
+
+
+def build_once(path: Path, ready: Callable[[], Store | None], build: Callable[[Path], None]) -> Store:
+    """The store at `path`. `build` fills a folder, where it may find what an interrupted build left."""
+    partial, replaced, lock = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "replaced", "lock"))
+    with _explained(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(lock):
+            if store := ready():  # Another process built it meanwhile.
+                return store
+            shutil.rmtree(replaced, ignore_errors=True)
+            partial.mkdir(exist_ok=True)
+            try:
+                build(partial)
+            finally:
+                trim_heap()
+                if not any(partial.iterdir()):
+                    partial.rmdir()
+            forget(partial, sync=True)
+            if path.exists():
+                path.rename(replaced)
+            partial.rename(path)
+            forget(path.parent, sync=True)
+            shutil.rmtree(replaced, ignore_errors=True)
+            return Store(path)
+
+
+def require_space(cold_dir: Path, needed_bytes: int) -> None:
+    if (free_bytes := describe_disk(cold_dir).free_bytes) < needed_bytes:
+        raise StoreError(
+            f"cold_dir {cold_dir} has {format_size(free_bytes)} free; the store needs {format_size(needed_bytes)}. "
+            "Free space or pass --cold-dir."
+        )
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        log.warning("Waiting for another process that is writing %s.", path.with_suffix(""))
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _explained(cold_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StoreError(
+                f"The disk under cold_dir {cold_dir} is full. Free space and run again, which resumes, "
+                "or pass --cold-dir."
+            ) from error
+        reason = "a file is in the folder's place" if error.errno == errno.EEXIST else error.strerror or error
+        raise StoreError(
+            f"Cannot write to cold_dir {cold_dir}: {reason}. Pass --cold-dir with a folder that you can write to."
+        ) from error

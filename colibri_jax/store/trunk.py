@@ -1,0 +1,60 @@
+"""The trunk as an Orbax checkpoint. Orbax writes it; TensorStore alone reads it, which spares start-up the import."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.sizes import round_up
+from colibri_jax.store.arrays import as_os_error, zarr_spec
+from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.files import forget_tree
+
+Trunk = dict[str, NDArray[np.float32]]
+
+ARRAY_ALIGNMENT = 64  # At which JAX takes a NumPy array without copying it.
+
+
+def save_trunk(folder: Path, trunk: Trunk) -> None:
+    with _quiet_absl(), as_os_error(folder):
+        import orbax.checkpoint as ocp
+
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, use_compression=False)
+        with ocp.Checkpointer(handler) as checkpointer:
+            checkpointer.save(folder, trunk)
+    forget_tree(folder, sync=True)
+
+
+def load_trunk(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Trunk:
+    import tensorstore as ts
+
+    sizes = {path: round_up(4 * math.prod(shape), ARRAY_ALIGNMENT) for path, shape in shapes.items()}
+    free = aligned_zeros(sum(sizes.values()))
+    context = ts.Context()
+    trunk = {}
+    for path, shape in shapes.items():
+        trunk[path], free = np.ndarray(shape, np.float32, free), free[sizes[path] :]
+        with as_os_error(folder / path):
+            stored = ts.open(zarr_spec(folder / path), context=context, dtype=ts.float32, shape=shape).result()
+            ts.array(trunk[path], copy=False, write=True).write(stored).result()
+    forget_tree(folder)
+    return trunk
+
+
+@contextmanager
+def _quiet_absl() -> Iterator[None]:
+    """Orbax logs every step through absl, which gives the root logger a handler if it finds none."""
+    import absl.logging
+
+    logger, placeholder = absl.logging.get_absl_logger(), logging.NullHandler()
+    was_disabled, logger.disabled = logger.disabled, True
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+        logger.disabled = was_disabled
