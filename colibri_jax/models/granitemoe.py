@@ -8,7 +8,7 @@ from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import layers
 from colibri_jax.models.config import MAX_EXPERTS, Config, config_from_gguf, config_from_hf
 from colibri_jax.models.family import Family, LayerOutput, Params, Routed, StateArrays
-from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.state import State
 from colibri_jax.models.weights import Origin, Weight, whole
 
@@ -27,7 +27,6 @@ def from_hf(fields: Fields) -> Config:
 
 def from_gguf(header: GgufHeader) -> Config:
     config, fields = config_from_gguf(header), header.fields
-    require(fields, "rope.scaling.finetuned", (True,))  # In Granite's GGUF files, false means no rotation at all.
     return replace(
         config,
         experts=fields.count("expert_count", most=MAX_EXPERTS),

@@ -1,0 +1,142 @@
+// Attention for one tile of queries: all scores, their softmax, then the weighted values.
+//
+// A position that a row may not see gets the weight zero, which leaves its sums as they are, and a lane of
+// the softmax's sum always holds the same positions. So a row's result does not depend on its tile.
+#pragma once
+
+namespace colibri {
+namespace {
+
+COLIBRI_INLINE F32 load_cached(const float* from, int count) { return load_first<F32>(from, count); }
+COLIBRI_INLINE F32 load_cached(const uint16_t* from, int count) { return from_half(load_first<U16>(from, count)); }
+
+template <typename Cached>
+COLIBRI_INLINE void store_cached(const float* from, int count, Cached* to, int stride) {
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 values = load_first<F32>(from + i, count - i);
+    const U16 halves = to_half(smaller(larger(values, splat(-65504)), splat(65504)));
+    for (int lane = 0; lane < kLanes && i + lane < count; ++lane) {
+      if constexpr (sizeof(Cached) == 2) {
+        to[(i + lane) * stride] = halves[lane];
+      } else {
+        to[(i + lane) * stride] = values[lane];
+      }
+    }
+  }
+}
+
+template <typename Cached>
+void store_head(const float* key, const float* value, int head_width, int position, void* keys, void* values) {
+  store_cached(key, head_width, static_cast<Cached*>(keys) + position, kPageTokens);
+  store_cached(value, head_width, static_cast<Cached*>(values) + position * head_width, 1);
+}
+
+// sums[row] += factors[row][i] * cached[i], for each i in order. The last vector has `lanes` values.
+template <int Rows, int Vectors, typename Cached>
+COLIBRI_INLINE void accumulate(F32 (&sums)[Rows][Vectors], const float* const* factors, int count, const Cached* cached,
+                               int stride, int lanes, const Cached* upcoming) {
+  for (int i = 0; i < count; ++i) {
+    F32 vectors[Vectors];
+    COLIBRI_UNROLL for (int v = 0; v < Vectors; ++v) {
+      if (v * kLanes * sizeof(Cached) % 64 == 0) __builtin_prefetch(upcoming + i * stride + v * kLanes);
+      vectors[v] = load_cached(cached + i * stride + v * kLanes, v + 1 < Vectors ? kLanes : lanes);
+    }
+    COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) {
+      const F32 factor = splat(factors[row][i]);
+      COLIBRI_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = multiply_add(vectors[v], factor, sums[row][v]);
+    }
+  }
+}
+
+// The positions that any row of a tile sees, from the start of a page.
+struct Span {
+  int first, end, padded;
+};
+
+template <typename Cached>
+COLIBRI_INLINE const Cached* page_at(const AttentionTile& tile, const void* head, Span span, int position) {
+  const int last = span.end - 1;
+  return static_cast<const Cached*>(head) +
+         tile.pages[(position < last ? position : last) / kPageTokens] * tile.page_stride;
+}
+
+template <int Rows, typename Cached>
+void score(const AttentionTile& tile, Span span) {
+  for (int position = span.first; position < span.end; position += kAttentionVectors * kLanes) {
+    const int within = position % kPageTokens;
+    F32 sums[Rows][kAttentionVectors] = {};
+    accumulate(sums, tile.queries, tile.head_width, page_at<Cached>(tile, tile.keys, span, position) + within,
+               kPageTokens, kLanes, page_at<Cached>(tile, tile.keys, span, position + kPageTokens) + within);
+    COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) {
+      float* scores = tile.scores + row * span.padded + position - span.first;
+      COLIBRI_UNROLL for (int v = 0; v < kAttentionVectors; ++v) store(scores + v * kLanes, sums[row][v] * tile.scale);
+    }
+  }
+}
+
+// Turn the scores from `first` to `end` into unnormalised weights, the rest into zeros, and give their sum.
+float exponentiate(float* scores, int first, int end, int count) {
+  const int padded = (count + kLanes - 1) / kLanes * kLanes;
+  for (int i = 0; i < first; ++i) scores[i] = -__builtin_inff();
+  for (int i = end; i < padded; ++i) scores[i] = -__builtin_inff();
+  F32 peaks = load<F32>(scores), sums{};
+  for (int i = kLanes; i < padded; i += kLanes) peaks = larger(peaks, load<F32>(scores + i));
+  const float peak = largest_lane(peaks);
+  for (int i = 0; i < padded; i += kLanes) {
+    const F32 weights = exponential(load<F32>(scores + i) - peak);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  return sum_of_lanes(sums);
+}
+
+template <int Rows, int Vectors, typename Cached>
+COLIBRI_INLINE void weigh_values(const AttentionTile& tile, Span span, const float* totals, int column, int lanes) {
+  F32 sums[Rows][Vectors] = {};
+  for (int position = span.first; position < span.end; position += kPageTokens) {
+    const float* weights[Rows];
+    COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) weights[row] =
+        tile.scores + row * span.padded + position - span.first;
+    const int count = span.end - position < kPageTokens ? span.end - position : kPageTokens;
+    accumulate(sums, weights, count, page_at<Cached>(tile, tile.values, span, position) + column, tile.head_width,
+               lanes, page_at<Cached>(tile, tile.values, span, position + kPageTokens) + column);
+  }
+  COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) {
+    COLIBRI_UNROLL for (int v = 0; v < Vectors; ++v) {
+      store_first(tile.outputs[row] + column + v * kLanes, sums[row][v] / totals[row], lanes);
+    }
+  }
+}
+
+template <int Rows, typename Cached>
+void attend_rows(const AttentionTile& tile) {
+  Span span{tile.first[0], tile.end[0], 0};
+  for (int row = 1; row < Rows; ++row) {
+    if (tile.first[row] < span.first) span.first = tile.first[row];
+    if (tile.end[row] > span.end) span.end = tile.end[row];
+  }
+  span.first -= span.first % kPageTokens;
+  span.padded = (span.end - span.first + kPageTokens - 1) / kPageTokens * kPageTokens;
+
+  score<Rows, Cached>(tile, span);
+  float totals[Rows];
+  for (int row = 0; row < Rows; ++row) {
+    totals[row] = exponentiate(tile.scores + row * span.padded, tile.first[row] - span.first,
+                               tile.end[row] - span.first, span.end - span.first);
+  }
+  int column = 0;
+  for (; column + kAttentionVectors * kLanes <= tile.head_width; column += kAttentionVectors * kLanes) {
+    weigh_values<Rows, kAttentionVectors, Cached>(tile, span, totals, column, kLanes);
+  }
+  for (; column < tile.head_width; column += kLanes) {
+    weigh_values<Rows, 1, Cached>(tile, span, totals, column, tile.head_width - column);
+  }
+}
+
+template <typename Cached>
+void attend(const AttentionTile& tile) {
+  with_size<kAttentionRows>(tile.rows, [&](auto size) { attend_rows<decltype(size)::value, Cached>(tile); });
+}
+
+}  // namespace
+}  // namespace colibri

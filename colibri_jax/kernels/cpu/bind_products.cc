@@ -1,0 +1,104 @@
+// The handlers that read packed weights from a slab.
+#include <optional>
+
+#include "binding.h"
+#include "products.h"
+
+namespace colibri {
+namespace {
+
+// For each matrix: its GGML type, whether it is in panels, its rows and its columns.
+using Packings = ffi::Span<const int64_t>;
+constexpr int kPackingSize = 4;
+
+std::optional<Matrix> find_matrix(const KernelSet& kernels, const Bytes& slab, int64_t slot, int64_t offset,
+                                  Packings packings, size_t index) {
+  const int64_t* packing = &packings[index * kPackingSize];
+  const Codec* end = kernels.codecs + kernels.codec_count;
+  const Codec* codec = std::find_if(kernels.codecs, end, [&](const Codec& c) { return c.ggml_type == packing[0]; });
+  if (codec == end || slot < 0 || slot >= dimension(slab, 0) || offset < 0) return std::nullopt;
+  const Matrix matrix{codec, slab.typed_data() + slot * dimension(slab, 1) + offset, packing[1] != 0, packing[2],
+                      packing[3]};
+  if (matrix.columns % codec->group_weights || offset + matrix.size_bytes() > dimension(slab, 1)) return std::nullopt;
+  return matrix;
+}
+
+ffi::Error bad_matrix() { return ffi::Error::InvalidArgument("a matrix lies outside its slab or has no kernel"); }
+
+// `parts` is a slab and a place for each run of rows. The runs fill the outputs' columns in order.
+ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, Floats x, Ints count, ffi::RemainingArgs parts,
+                       ffi::RemainingRets outputs) {
+  Team team(threads, kernel_set(isa));
+  const int64_t tokens = real_tokens(count, x);
+  std::vector<Product> products;
+  for (size_t output = 0; output < outputs.size(); ++output) {
+    Floats out = **outputs.get<Floats>(output);
+    for (int64_t column = 0; column < dimension(out, 1); column += products.back().matrix.rows) {
+      const size_t part = products.size();
+      const int32_t* place = parts.get<Ints>(2 * part + 1)->typed_data();
+      const auto matrix = find_matrix(team.kernels, *parts.get<Bytes>(2 * part), place[0], place[1], packings, part);
+      if (!matrix || matrix->columns != dimension(x, 1)) return bad_matrix();
+      products.push_back({*matrix, {out.typed_data() + column, dimension(out, 1), nullptr}});
+    }
+    clear_padding(out, tokens);
+  }
+  linear(team, x.typed_data(), tokens, products);
+  return ffi::Error::Success();
+}
+
+ffi::Error bind_experts(int32_t isa, int32_t threads, Packings packings, Floats, Floats x, Ints chosen, Bytes slab,
+                        Ints places, Out<Floats> outputs) {
+  Team team(threads, kernel_set(isa));
+  std::vector<Expert> experts;
+  std::vector<int32_t> found(dimension(places, 0), -1);
+  const int32_t choices = chosen.element_count(), top_k = dimension(chosen, 1);
+  for (int32_t choice = 0; choice < choices; ++choice) {
+    const int32_t expert = chosen.typed_data()[choice];
+    if (expert < 0 || expert >= dimension(places, 0)) continue;
+    const int32_t* place = places.typed_data() + 4 * expert;
+    if (place[0] < 0) continue;
+    if (found[expert] < 0) {
+      const auto matrix = [&](int which) {
+        return find_matrix(team.kernels, slab, place[0], place[1 + which], packings, which);
+      };
+      const auto gate = matrix(0), up = matrix(1), down = matrix(2);
+      if (!gate || !up || !down || gate->columns != dimension(x, 1)) return bad_matrix();
+      found[expert] = experts.size();
+      experts.push_back({*gate, *up, *down, {}, {}});
+    }
+    experts[found[expert]].tokens.push_back(choice / top_k);
+    experts[found[expert]].outputs.push_back(choice);
+  }
+  run_experts(team, x.typed_data(), experts, outputs->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error bind_embed(int32_t isa, int32_t threads, Packings packings, float scale, Floats, Bytes slab, Ints place,
+                      Ints indices, Out<Floats> x) {
+  Team team(threads, kernel_set(isa));
+  const auto matrix = find_matrix(team.kernels, slab, place.typed_data()[0], place.typed_data()[1], packings, 0);
+  if (!matrix || matrix->columns != dimension(*x, 1)) return bad_matrix();
+  team.for_each(indices.element_count(), [&](int64_t token) {
+    const int64_t row = indices.typed_data()[token];
+    if (row < 0 || row >= matrix->rows) return;
+    float* out = x->typed_data() + token * matrix->columns;
+    decode_row(*matrix, row, out);
+    for (int64_t column = 0; column < matrix->columns; ++column) out[column] *= scale;
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+// clang-format off
+COLIBRI_HANDLER(linear, bind_linear,
+                .Attr<Packings>("packings").Arg<Floats>().Arg<Ints>().RemainingArgs().RemainingRets());
+COLIBRI_HANDLER(experts, bind_experts,
+                .Attr<Packings>("packings").Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Bytes>().Arg<Ints>()
+                .Ret<Floats>());
+COLIBRI_HANDLER(embed, bind_embed,
+                .Attr<Packings>("packings").Attr<float>("scale").Arg<Floats>().Arg<Bytes>().Arg<Ints>().Arg<Ints>()
+                .Ret<Floats>());
+// clang-format on
+
+}  // namespace colibri

@@ -1,0 +1,141 @@
+// How each encoding's panels turn into vectors with one row in each lane.
+#pragma once
+
+namespace colibri {
+namespace {
+
+// One group of a panel, seen from `first_row` on. Offsets are those of a single group in GGUF's layout.
+struct Group {
+  const uint8_t* bytes;
+  int first_row;
+
+  COLIBRI_INLINE U32 word(int offset) const { return load<U32>(bytes + offset * kPanelRows + first_row * 4); }
+  COLIBRI_INLINE U16 halfword(int offset) const { return load<U16>(bytes + offset * kPanelRows + first_row * 2); }
+  COLIBRI_INLINE F32 half(int offset) const { return from_half(halfword(offset)); }
+};
+
+// One run of weights: each is `scale * byte - offset`. An encoding has one scale for the run or one for each half.
+struct Decoded {
+  U32 words[kRun / 4];
+  F32 scale[2];
+  F32 offset[2];
+};
+
+// In each byte of `words`, the `bits` bits from `shift` on.
+COLIBRI_INLINE U32 bits_of(U32 words, int shift, int bits) { return words >> shift & 0x01010101u * ((1 << bits) - 1); }
+
+// The same bits, moved to start at bit 4.
+COLIBRI_INLINE U32 high_bits_of(U32 words, int shift, int bits) {
+  return (shift < 4 ? words << (4 - shift) : words >> (shift - 4)) & 0x10101010u * ((1 << bits) - 1);
+}
+
+template <int Type, int Weights, int Bits, int Scales = 1>
+struct Integers {
+  static constexpr int kType = Type, kWeights = Weights, kBits = Bits, kScales = Scales;
+  static constexpr bool kOffset = Bits < 8 || !kSignedBytes;
+};
+
+struct Q8_0 : Integers<8, 32, 8> {
+  static constexpr Field kFields[2] = {{1, 2}, {8, 4}};
+
+  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
+    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) run.words[i] = group.word(2 + 4 * i) ^ (kOffset ? 0x80808080u : 0);
+    run.scale[0] = group.half(0);
+    run.offset[0] = run.scale[0] * 128;
+  }
+};
+
+struct Q4_0 : Integers<2, 32, 4> {
+  static constexpr Field kFields[2] = {{1, 2}, {4, 4}};
+
+  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
+    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) run.words[i] = bits_of(group.word(2 + i % 4 * 4), i / 4 * 4, 4);
+    run.scale[0] = group.half(0);
+    run.offset[0] = run.scale[0] * 8;
+  }
+};
+
+struct Q5_0 : Integers<6, 32, 5> {
+  static constexpr Field kFields[2] = {{1, 2}, {5, 4}};
+
+  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
+    const U32 fifth_bits = group.word(2);
+    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
+      const U32 spread = (fifth_bits >> 4 * i & 15) * 0x02040810u & 0x10101010u;  // Bit n goes to bit 4 of byte n.
+      run.words[i] = bits_of(group.word(6 + i % 4 * 4), i / 4 * 4, 4) | spread;
+    }
+    run.scale[0] = group.half(0);
+    run.offset[0] = run.scale[0] * 16;
+  }
+};
+
+// Q4_K's and Q5_K's 6-bit scale and minimum of run `index`.
+COLIBRI_INLINE void decode_scale_and_minimum(Group group, int index, Decoded& run) {
+  COLIBRI_UNROLL for (int which = 0; which < 2; ++which) {
+    const U32 own = group.word(4 + 4 * which);
+    const U32 four = index < 4 ? bits_of(own, 0, 6) : bits_of(group.word(12), 4 * which, 4) | high_bits_of(own, 6, 2);
+    (which ? run.offset : run.scale)[0] = group.half(2 * which) * to_float((I32)(four >> index % 4 * 8 & 63));
+  }
+}
+
+struct Q4_K : Integers<12, 256, 4> {
+  static constexpr Field kFields[2] = {{2, 2}, {35, 4}};
+
+  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
+    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
+      run.words[i] = bits_of(group.word(16 + index / 2 * 32 + 4 * i), index % 2 * 4, 4);
+    }
+    decode_scale_and_minimum(group, index, run);
+  }
+};
+
+struct Q5_K : Integers<13, 256, 5> {
+  static constexpr Field kFields[2] = {{2, 2}, {43, 4}};
+
+  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
+    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
+      const U32 low = bits_of(group.word(48 + index / 2 * 32 + 4 * i), index % 2 * 4, 4);
+      run.words[i] = low | high_bits_of(group.word(16 + 4 * i), index, 1);
+    }
+    decode_scale_and_minimum(group, index, run);
+  }
+};
+
+struct Q6_K : Integers<14, 256, 6, 2> {
+  static constexpr Field kFields[2] = {{52, 4}, {1, 2}};
+
+  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
+    const int half = index / 4, quarter = index % 4;
+    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
+      const U32 low = bits_of(group.word(64 * half + quarter % 2 * 32 + 4 * i), quarter / 2 * 4, 4);
+      run.words[i] = low | high_bits_of(group.word(128 + 32 * half + 4 * i), 2 * quarter, 2);
+    }
+    COLIBRI_UNROLL for (int part = 0; part < 2; ++part) {
+      const int byte = 2 * index + part;
+      const I32 scale = (I32)(group.word(192 + byte / 4 * 4) << (24 - byte % 4 * 8)) >> 24;
+      run.scale[part] = group.half(208) * to_float(scale);
+      run.offset[part] = run.scale[part] * 32;
+    }
+  }
+};
+
+template <int Type, int Bytes>
+struct Floats {
+  static constexpr int kType = Type, kWeights = 1;
+  static constexpr Field kFields[2] = {{1, Bytes}, {0, 0}};
+};
+
+struct Float32 : Floats<0, 4> {
+  static COLIBRI_INLINE F32 decode(Group group) { return (F32)group.word(0); }
+};
+
+struct Float16 : Floats<1, 2> {
+  static COLIBRI_INLINE F32 decode(Group group) { return group.half(0); }
+};
+
+struct BFloat16 : Floats<30, 2> {
+  static COLIBRI_INLINE F32 decode(Group group) { return (F32)(widen(group.halfword(0)) << 16); }
+};
+
+}  // namespace
+}  // namespace colibri

@@ -1,0 +1,69 @@
+// AVX2 with FMA and F16C: Haswell, Zen and later.
+#include <immintrin.h>
+
+constexpr int kLanes = 8;
+#include "vectors.h"
+
+namespace colibri {
+namespace {
+
+constexpr int kTileTokens = 6;
+constexpr int kAttentionVectors = 2;
+constexpr bool kSignedBytes = true;  // A pair of products of unsigned 8-bit weights would overflow 16 bits.
+
+COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return _mm256_fmadd_ps(a, b, sum); }
+COLIBRI_INLINE U32 widen(U16 value) { return (U32)_mm256_cvtepu16_epi32((__m128i)value); }
+COLIBRI_INLINE F32 from_half(U16 value) { return _mm256_cvtph_ps((__m128i)value); }
+COLIBRI_INLINE U16 to_half(F32 value) { return (U16)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+
+template <typename Join>
+COLIBRI_INLINE float join_lanes(F32 value, Join join) {
+  value = join(value, _mm256_permute2f128_ps(value, value, 1));
+  value = join(value, _mm256_permute_ps(value, 0b01001110));
+  return join(value, _mm256_permute_ps(value, 0b10110001))[0];
+}
+
+COLIBRI_INLINE float largest_lane(F32 value) {
+  return join_lanes(value, [](F32 a, F32 b) { return larger(a, b); });
+}
+
+COLIBRI_INLINE float sum_of_lanes(F32 value) {
+  return join_lanes(value, [](F32 a, F32 b) { return a + b; });
+}
+
+COLIBRI_INLINE void store_bytes(int8_t* to, I32 value) {
+  const __m128i low = _mm256_castsi256_si128((__m256i)value), high = _mm256_extracti128_si256((__m256i)value, 1);
+  const __m128i shorts = _mm_packs_epi32(low, high);
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+// Sums of neighbouring products, in 16 bits.
+template <int Bits>
+COLIBRI_INLINE __m256i pair_products(__m256i weights, __m256i activations) {
+  if constexpr (Bits < 8) return _mm256_maddubs_epi16(weights, activations);
+  return _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights));
+}
+
+template <int Bits, int Words, int Tokens>
+COLIBRI_INLINE void dot(const U32* weights, const QuantizedRun* runs, int first_word, I32* sums) {
+  constexpr int kFitting = Bits == 8 ? 1 : 128 >> Bits;  // How many pairs of products 16 bits can hold.
+  constexpr int kStep = kFitting < Words ? kFitting : Words;
+  COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
+    sums[t] = I32{};
+    COLIBRI_UNROLL for (int start = first_word; start < first_word + Words; start += kStep) {
+      __m256i pairs = _mm256_setzero_si256();
+      COLIBRI_UNROLL for (int word = start; word < start + kStep; ++word) {
+        const __m256i activations = _mm256_set1_epi32(load<int32_t>(runs[t].values + 4 * word));
+        pairs = _mm256_add_epi16(pairs, pair_products<Bits>((__m256i)weights[word], activations));
+      }
+      sums[t] += (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace colibri
+
+#include "loops.h"
+
+const colibri::KernelSet colibri::kAvx2 = kernel_set();

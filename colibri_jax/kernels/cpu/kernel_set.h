@@ -1,0 +1,89 @@
+// The single-threaded inner loops that each instruction set provides, and the plain data they work on.
+//
+// One order of arithmetic holds throughout. A vector lane is always one output, never a share of one, and
+// each output adds its terms from first to last. So a result cannot depend on how many tokens are in a tile,
+// which thread ran it, or what else was in the batch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace colibri {
+
+constexpr int kPanelRows = 16;   // As formats/packing.py.
+constexpr int kPageTokens = 64;  // As kernels/operands.py.
+constexpr int kRun = 32;         // Columns that share one activation scale.
+constexpr int kAttentionRows = 6;
+
+// A token's activations over one run of columns, as an integer product takes them.
+struct QuantizedRun {
+  int8_t values[kRun];
+  float scale;
+  float sum;  // Of the values times the scale, for encodings that subtract an offset from each weight.
+  float half_sums[2];
+};
+
+struct FloatRun {
+  float values[kRun];
+};
+
+// Rows of floats, `stride` apart: those that `picks` names, or the first ones if it is null.
+template <typename Float>
+struct RowsOf {
+  Float* base;
+  int64_t stride;
+  const int32_t* picks;
+};
+
+struct Field {
+  int count;
+  int unit_bytes;
+};
+
+struct Codec {
+  int ggml_type;
+  int group_weights;
+  Field fields[2];  // As in formats/encoding.py.
+  int run_bytes;
+  // Turn up to kRun activations into the run that `multiply` takes.
+  void (*pack)(const float* values, int count, void* run);
+  // The first `rows` outputs of one panel for one tile of tokens, whose runs are laid out [run][token].
+  void (*multiply)(const uint8_t* panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch,
+                   RowsOf<float> out);
+  void (*decode_row)(const uint8_t* panel, int64_t columns, int row, float* out);
+};
+
+// Queries of one sequence that share one key-value head.
+struct AttentionTile {
+  int rows;
+  const float* queries[kAttentionRows];
+  float* outputs[kAttentionRows];
+  int first[kAttentionRows];  // Each row attends to the positions from `first` up to, not including, `end`.
+  int end[kAttentionRows];
+  const int32_t* pages;
+  const void* keys;    // This head's [head_width][kPageTokens] in page 0.
+  const void* values;  // This head's [kPageTokens][head_width] in page 0.
+  int64_t page_stride;
+  int head_width;
+  float scale;
+  float* scores;  // Scratch: `rows` times the positions in the pages that the tile spans.
+};
+
+struct CacheKernels {
+  // Write one head's key and value at `position` of a page.
+  void (*store)(const float* key, const float* value, int head_width, int position, void* keys, void* values);
+  void (*attend)(const AttentionTile& tile);
+};
+
+struct KernelSet {
+  int tile_tokens;  // The most tokens that `multiply` takes.
+  const Codec* codecs;
+  int codec_count;
+  void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+  CacheKernels float32_cache;
+  CacheKernels float16_cache;
+};
+
+extern const KernelSet kPortable, kAvx2, kAvx512;
+
+}  // namespace colibri

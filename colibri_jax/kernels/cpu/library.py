@@ -1,0 +1,51 @@
+"""Load the compiled kernels and register them with JAX."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import jax
+
+from colibri_jax.errors import MachineError
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+_HANDLERS = (
+    "zeros",
+    "embed",
+    "rms_norm",
+    "linear",
+    "rotate",
+    "attend",
+    "swiglu",
+    "add_scaled",
+    "route",
+    "experts",
+    "combine",
+)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libcolibri.so")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise MachineError(
+            f"The C++ kernels did not load ({error}). Install the package again with a C++17 compiler at hand "
+            "(`pip install -e .` in a checkout), or pass --kernels jax for the much slower plain JAX ones."
+        ) from error
+    for name in _HANDLERS:
+        handler = jax.ffi.pycapsule(getattr(library, f"colibri_{name}"))
+        jax.ffi.register_ffi_target(f"colibri_{name}", handler, platform="cpu")
+    library.colibri_compiler.restype = ctypes.c_char_p
+    return library
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this CPU can run, the fastest last."""
+    return INSTRUCTION_SETS[: _library().colibri_instruction_sets()]
+
+
+def compiler() -> str:
+    return _library().colibri_compiler().decode()

@@ -1,0 +1,206 @@
+#include "products.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace colibri {
+namespace {
+
+// Tokens go through a matrix this many at a time, so that their packed activations stay in cache and scratch
+// stays small. A multiple of every set's tile. As GROUP_TOKENS in ops.py.
+constexpr int64_t kGroupTokens = 192;
+
+template <typename Unit>
+void interleave(const uint8_t* from, int count, uint8_t* to) {
+  for (int i = 0; i < count; ++i)
+    std::memcpy(to + i * kPanelRows * sizeof(Unit), from + i * sizeof(Unit), sizeof(Unit));
+}
+
+// A matrix in GGUF's layout is rearranged one panel at a time, so both layouts give the same bits.
+const uint8_t* panel_of(const Matrix& matrix, int64_t index) {
+  const int64_t row_bytes = matrix.row_bytes();
+  const uint8_t* from = matrix.bytes + index * kPanelRows * row_bytes;
+  if (matrix.in_panels) return from;
+  thread_local std::vector<uint8_t> panel;
+  panel.assign(kPanelRows * row_bytes, 0);
+  for (int64_t row = 0; row < std::min<int64_t>(kPanelRows, matrix.rows - index * kPanelRows); ++row) {
+    for (int64_t offset = 0; offset < row_bytes;) {
+      for (const Field& field : matrix.codec->fields) {
+        uint8_t* to = panel.data() + offset * kPanelRows + row * field.unit_bytes;
+        (field.unit_bytes == 4 ? interleave<uint32_t> : interleave<uint16_t>)(from + row * row_bytes + offset,
+                                                                              field.count, to);
+        offset += field.count * field.unit_bytes;
+      }
+    }
+  }
+  return panel.data();
+}
+
+// Some tokens' activations as a matrix's kernel takes them: [tile][run][token of the tile].
+struct Operand {
+  const Codec* codec;
+  int64_t columns, tokens, tile_tokens;
+  uint8_t* bytes = nullptr;
+
+  Operand(const Team& team, const Matrix& matrix, int64_t tokens)
+      : codec(matrix.codec), columns(matrix.columns), tokens(tokens), tile_tokens(team.kernels.tile_tokens) {}
+
+  int64_t runs() const { return divide_up(columns, kRun); }
+  int64_t size_bytes() const { return tokens * runs() * codec->run_bytes; }
+  bool suits(const Matrix& matrix) const { return codec->pack == matrix.codec->pack; }
+
+  // Pack one token's runs from `first_run` on, out of `count` values.
+  void pack(int64_t token, int64_t first_run, const float* values, int64_t count) const {
+    const int64_t first = token / tile_tokens * tile_tokens, size = std::min(tile_tokens, tokens - first);
+    uint8_t* run = bytes + (first * runs() + first_run * size + token - first) * codec->run_bytes;
+    for (int64_t done = 0; done < count; done += kRun, run += size * codec->run_bytes) {
+      codec->pack(values + done, std::min<int64_t>(kRun, count - done), run);
+    }
+  }
+
+  // One panel's outputs, written from column `column` of `out`.
+  void multiply(const Matrix& matrix, int64_t panel, RowsOf<float> out, int64_t column) const {
+    const uint8_t* weights = panel_of(matrix, panel);
+    const int rows = std::min<int64_t>(kPanelRows, matrix.rows - panel * kPanelRows);
+    for (int64_t first = 0; first < tokens; first += tile_tokens) {
+      const RowsOf<float> tile{out.base + column + (out.picks ? 0 : first * out.stride), out.stride,
+                               out.picks ? out.picks + first : nullptr};
+      matrix.codec->multiply(weights, columns, rows, bytes + first * runs() * codec->run_bytes,
+                             std::min(tile_tokens, tokens - first), first == 0, tile);
+    }
+  }
+};
+
+void allocate(Team& team, std::vector<Operand>& operands) {
+  int64_t total = 0;
+  for (const Operand& operand : operands) total += operand.size_bytes();
+  uint8_t* next = team.scratch(total);
+  for (Operand& operand : operands) operand.bytes = next, next += operand.size_bytes();
+}
+
+// Call `task(item, index)` for each index below `sizes[item]`, all as one job.
+template <typename Task>
+void for_each_of(Team& team, std::vector<int64_t> sizes, const Task& task) {
+  for (size_t item = 1; item < sizes.size(); ++item) sizes[item] += sizes[item - 1];
+  team.for_each(sizes.back(), [&](int64_t index) {
+    const size_t item = std::upper_bound(sizes.begin(), sizes.end(), index) - sizes.begin();
+    task(item, index - (item ? sizes[item - 1] : 0));
+  });
+}
+
+// Some of the tokens that chose one expert.
+struct Share {
+  const Expert* expert;
+  int64_t first, count;
+};
+
+void run_shares(Team& team, const float* x, const std::vector<Share>& shares, float* outputs) {
+  const Expert& model = *shares[0].expert;  // All are packed alike.
+  const int64_t width = model.gate.columns, hidden = model.gate.rows, count = shares.size();
+
+  // For each share: the input to its down matrix, to its gate, and to its up matrix if that needs another form.
+  const bool one_input = Operand(team, model.gate, 0).suits(model.up);
+  const int64_t stride = one_input ? 2 : 3;
+  std::vector<Operand> operands;
+  std::vector<int64_t> tokens;
+  for (const Share& share : shares) {
+    operands.emplace_back(team, model.down, share.count);
+    operands.emplace_back(team, model.gate, share.count);
+    if (!one_input) operands.emplace_back(team, model.up, share.count);
+    tokens.push_back(share.count);
+  }
+  allocate(team, operands);
+
+  for_each_of(team, tokens, [&](size_t item, int64_t token) {
+    const float* row = x + shares[item].expert->tokens[shares[item].first + token] * width;
+    for (int64_t input = 1; input < stride; ++input) operands[item * stride + input].pack(token, 0, row, width);
+  });
+
+  // One run of hidden values at a time, so that they go from the activation function straight into the operand.
+  const int64_t runs = divide_up(hidden, kRun);
+  team.for_each(count * runs, [&](int64_t index) {
+    const Share& share = shares[index / runs];
+    const Operand* own = &operands[index / runs * stride];
+    const int64_t run = index % runs, size = std::min<int64_t>(kRun, hidden - run * kRun);
+    float gate[kGroupTokens][kRun], up[kGroupTokens][kRun];
+    const auto multiply = [&](const Operand& input, const Matrix& matrix, float* out) {
+      for (int64_t row = 0; row < size; row += kPanelRows) {
+        input.multiply(matrix, (run * kRun + row) / kPanelRows, {out, kRun, nullptr}, row);
+      }
+    };
+    multiply(own[1], share.expert->gate, gate[0]);
+    multiply(own[stride - 1], share.expert->up, up[0]);
+    for (int64_t token = 0; token < share.count; ++token) {
+      team.kernels.swiglu(gate[token], up[token], size, gate[token]);
+      own[0].pack(token, run, gate[token], size);
+    }
+  });
+
+  const int64_t panels = divide_up(width, kPanelRows);
+  team.for_each(count * panels, [&](int64_t index) {
+    const Share& share = shares[index / panels];
+    const RowsOf<float> out{outputs, width, share.expert->outputs.data() + share.first};
+    operands[index / panels * stride].multiply(share.expert->down, index % panels, out, index % panels * kPanelRows);
+  });
+}
+
+}  // namespace
+
+int64_t Matrix::row_bytes() const {
+  int64_t group_bytes = 0;
+  for (const Field& field : codec->fields) group_bytes += field.count * field.unit_bytes;
+  return columns / codec->group_weights * group_bytes;
+}
+
+int64_t Matrix::size_bytes() const {
+  return (in_panels ? divide_up(rows, kPanelRows) * kPanelRows : rows) * row_bytes();
+}
+
+void linear(Team& team, const float* x, int64_t tokens, const std::vector<Product>& products) {
+  const int64_t width = products[0].matrix.columns;
+  for (int64_t first = 0; first < tokens; first += kGroupTokens) {
+    const int64_t count = std::min(kGroupTokens, tokens - first);
+    std::vector<Operand> operands;
+    std::vector<int64_t> operand_of, panels;
+    for (const Product& product : products) {
+      const auto suits = [&](const Operand& operand) { return operand.suits(product.matrix); };
+      const size_t found = std::find_if(operands.begin(), operands.end(), suits) - operands.begin();
+      if (found == operands.size()) operands.emplace_back(team, product.matrix, count);
+      operand_of.push_back(found);
+      panels.push_back(divide_up(product.matrix.rows, kPanelRows));
+    }
+    allocate(team, operands);
+    team.for_each(count, [&](int64_t token) {
+      for (const Operand& operand : operands) operand.pack(token, 0, x + (first + token) * width, width);
+    });
+    for_each_of(team, panels, [&](size_t item, int64_t panel) {
+      const auto& [matrix, out] = products[item];
+      operands[operand_of[item]].multiply(matrix, panel, {out.base + first * out.stride, out.stride, nullptr},
+                                          panel * kPanelRows);
+    });
+  }
+}
+
+void run_experts(Team& team, const float* x, const std::vector<Expert>& experts, float* outputs) {
+  std::vector<Share> shares;
+  int64_t held = 0;
+  for (const Expert& expert : experts) {
+    const int64_t tokens = expert.tokens.size();
+    for (int64_t first = 0; first < tokens; first += kGroupTokens) {
+      const int64_t count = std::min(kGroupTokens, tokens - first);
+      if (held + count > kGroupTokens) {
+        run_shares(team, x, shares, outputs);
+        shares.clear(), held = 0;
+      }
+      shares.push_back({&expert, first, count});
+      held += count;
+    }
+  }
+  if (held) run_shares(team, x, shares, outputs);
+}
+
+void decode_row(const Matrix& matrix, int64_t row, float* out) {
+  matrix.codec->decode_row(panel_of(matrix, row / kPanelRows), matrix.columns, row % kPanelRows, out);
+}
+
+}  // namespace colibri

@@ -1,0 +1,70 @@
+"""Builds the C++ kernels, which setup.cfg cannot describe: each instruction set's file has its own flags."""
+
+import importlib.util
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+FOLDER = Path("colibri_jax/kernels/cpu")
+
+# The compiler may not fuse a multiply and an add on its own: the source alone fixes how a result is rounded.
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-DNDEBUG",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+    "-pthread",
+]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+X86_FLAGS = {
+    "isa_avx2.cc": AVX2,
+    "isa_avx512.cc": [*AVX2, *AVX512, "-Wno-uninitialized"],  # GCC 12 warns about its own intrinsics.
+}
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split("."))) + ".so"
+
+    def build_extension(self, extension: Extension) -> None:
+        (jaxlib,) = importlib.util.find_spec("jaxlib").submodule_search_locations
+        flags = [*FLAGS, "-isystem", str(Path(jaxlib, "include"))]
+        on_x86 = platform.machine() == "x86_64"
+        sources = [source for source in extension.sources if on_x86 or Path(source).name not in X86_FLAGS]
+
+        def compile_one(source: str) -> str:
+            own = X86_FLAGS.get(Path(source).name, [])
+            return self.compiler.compile([source], output_dir=self.build_temp, extra_postargs=flags + own)[0]
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+            objects = list(pool.map(compile_one, sources))
+        target = self.get_ext_fullpath(extension.name)
+        self.compiler.link_shared_object(objects, target, extra_postargs=["-pthread"], target_lang="c++")
+
+
+class AnyPythonWheel(bdist_wheel):
+    """The library is loaded with ctypes and uses nothing of Python's, so one wheel serves every version."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "colibri_jax.kernels.cpu.libcolibri",
+            sources=sorted(map(str, FOLDER.glob("*.cc"))),
+            depends=sorted(map(str, FOLDER.glob("*.h"))),
+        )
+    ],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+)

@@ -1,0 +1,135 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from colibri_jax.formats.packing import Packing
+from colibri_jax.formats.registry import ENCODINGS
+from colibri_jax.kernels.cpu.library import instruction_sets
+from colibri_jax.kernels.cpu.ops import CpuOps
+from colibri_jax.kernels.operands import Experts, Rows
+from colibri_jax.kernels.reference import JaxOps
+from tests.matrices import as_rows, exact_activations, laid_out, random_matrix
+
+every_set = pytest.mark.parametrize("isa", instruction_sets())
+every_encoding = pytest.mark.parametrize("name", ENCODINGS)
+
+
+def linear(ops, x, *matrices, count=None):
+    return [np.asarray(y) for y in jax.jit(ops.linear)(x, matrices, np.int32(len(x) if count is None else count))]
+
+
+def odd_columns(name):
+    return 77 if ENCODINGS[name].group_weights == 1 else 3 * ENCODINGS[name].group_weights
+
+
+@every_set
+@every_encoding
+def test_every_encoding_on_every_instruction_set_matches_the_reference(name, isa):
+    rng, columns = np.random.default_rng(1), odd_columns(name)
+    data, weights = random_matrix(rng, name, 37, columns)
+    x, matrix, ops = exact_activations(rng, 203, columns), (as_rows(data, name, columns),), CpuOps(isa, 3)
+    (expected,) = linear(JaxOps(), x, matrix)
+    np.testing.assert_allclose(expected, x.astype(np.float64) @ weights.T, atol=2e-5)
+    np.testing.assert_allclose(linear(ops, x, matrix)[0], expected, atol=3e-5)
+
+    indices = np.array([36, -1, 0, 37, 17], np.int32)
+    wanted = np.stack([2 * weights[36], x[1], 2 * weights[0], x[3], 2 * weights[17]])
+    for embedder in (ops, JaxOps()):
+        embedded = jax.jit(embedder.embed, static_argnums=3)(x[:5], matrix[0], indices, 2.0)
+        np.testing.assert_allclose(embedded, wanted, rtol=1e-6, atol=1e-8)
+
+
+@every_set
+@every_encoding
+def test_a_tokens_product_is_the_same_in_any_batch_layout_and_thread_count(name, isa):
+    rng, columns = np.random.default_rng(2), odd_columns(name)
+    data, _ = random_matrix(rng, name, 37, columns)
+    x, matrix = rng.normal(size=(200, columns)).astype(np.float32), (as_rows(data, name, columns),)
+    (whole,) = linear(CpuOps(isa, 3), x, matrix)
+    product = jax.jit(CpuOps(isa, 1).linear)
+    for count in range(1, 10):
+        (few,) = product(x[190:], [matrix], np.int32(count))
+        np.testing.assert_array_equal(few[:count], whole[190 : 190 + count])
+        assert not np.asarray(few)[count:].any()
+    split = (as_rows(data[:19], name, columns, "rows"), as_rows(data[19:], name, columns))
+    np.testing.assert_array_equal(linear(CpuOps(isa, 2), x, split)[0], whole)
+
+
+@every_set
+@pytest.mark.parametrize("name", [name for name in ENCODINGS if ENCODINGS[name].group_weights > 1])
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_the_largest_products_do_not_overflow(name, isa, byte):
+    encoding = ENCODINGS[name]
+    group = b"".join(
+        np.float16(0.5).tobytes() * n if unit == 2 else bytes([byte] * 4 * n) for n, unit in encoding.fields
+    )
+    matrix = (as_rows(np.frombuffer(group, np.uint8)[None], name, encoding.group_weights),)
+    x = np.array([[1], [-1]], np.float32).repeat(encoding.group_weights, axis=1)
+    np.testing.assert_allclose(linear(CpuOps(isa, 1), x, matrix), linear(JaxOps(), x, matrix), rtol=1e-5, atol=1e-3)
+
+
+def test_one_call_mixes_encodings():
+    rng = np.random.default_rng(3)
+    drawn = {name: random_matrix(rng, name, 5 + index, 256) for index, name in enumerate(ENCODINGS)}
+    x = exact_activations(rng, 3, 256)
+    outputs = linear(CpuOps(instruction_sets()[-1], 2), x, *[(as_rows(d, n, 256),) for n, (d, _) in drawn.items()])
+    for output, (_, weights) in zip(outputs, drawn.values(), strict=True):
+        np.testing.assert_allclose(output, x @ weights.T, atol=3e-5)
+
+
+def test_threads_treat_subnormals_alike():
+    rng = np.random.default_rng(4)
+    data, _ = random_matrix(rng, "f32", 4096, 64)
+    x, matrix = (rng.normal(size=(8, 64)) * 1e-38).astype(np.float32), (as_rows(data, "f32", 64),)
+    isa = instruction_sets()[-1]
+    np.testing.assert_array_equal(linear(CpuOps(isa, 4), x, matrix), linear(CpuOps(isa, 1), x, matrix))
+
+
+@pytest.mark.parametrize("place", [(2, 0), (-1, 0), (0, 7), (0, -1)])
+def test_a_matrix_outside_its_slab_is_refused(place):
+    rows = as_rows(np.zeros((16, 32), np.uint8), "f32", 8)
+    with pytest.raises(Exception, match="outside its slab"):
+        linear(CpuOps("portable", 1), np.ones((1, 8), np.float32), (Rows(rows.slab, jnp.array(place), rows.packing),))
+
+
+@every_set
+@pytest.mark.parametrize(
+    ("names", "width", "hidden", "tolerance"),
+    [
+        (("f32", "bf16", "f16"), 45, 39, 1e-5),
+        (("q4_k", "q5_k", "q6_k"), 256, 256, 0.02),
+        (("bf16", "q4_0", "q8_0"), 96, 64, 0.02),
+    ],
+)
+def test_experts_match_the_reference_in_any_order_of_arrival(isa, names, width, hidden, tolerance):
+    rng, count, tokens = np.random.default_rng(5), 4, 300
+    shapes = (hidden, width), (hidden, width), (width, hidden)
+    drawn = [[random_matrix(rng, n, *shape) for n, shape in zip(names, shapes, strict=True)] for _ in range(count)]
+    packings = tuple(Packing(n, "panels", *shape) for n, shape in zip(names, shapes, strict=True))
+    slab = np.stack(
+        [np.concatenate([laid_out(d, n, "panels") for n, (d, _) in zip(names, e, strict=True)]) for e in drawn]
+    )
+    offsets = np.cumsum([0, packings[0].nbytes, packings[1].nbytes])
+    x = exact_activations(rng, tokens, width)
+    chosen = np.stack([rng.permutation(count)[:3] for _ in range(tokens)]).astype(np.int32)
+    chosen[-1] = -1
+
+    def run(ops, waves, rows=slice(None)):
+        outputs, apply = jnp.full((*chosen[rows].shape, width), 7.0), jax.jit(ops.experts)
+        for wave in waves:
+            places = np.array([[count - 1 - e if e in wave else -1, *offsets] for e in range(count)], np.int32)
+            outputs = apply(outputs, x[rows], chosen[rows], Experts(slab[::-1].copy(), places, packings))
+        return np.asarray(outputs)
+
+    gates, ups, downs = (np.stack([expert[which][1] for expert in drawn]) for which in range(3))
+    gate, up = np.einsum("ti,ehi->teh", x, gates), np.einsum("ti,ehi->teh", x, ups)
+    every = np.einsum("teh,eoh->teo", gate / (1 + np.exp(-gate)) * up, downs)
+    expected = np.where(chosen[..., None] < 0, 7, np.take_along_axis(every, chosen[..., None], axis=1))
+
+    ops = CpuOps(isa, 3)
+    whole = run(ops, [range(count)])
+    np.testing.assert_allclose(run(JaxOps(), [[3, 0], [1, 2]]), expected, atol=1e-4)
+    np.testing.assert_allclose(whole, expected, atol=tolerance * np.abs(every).max())
+    np.testing.assert_array_equal(run(ops, [[2], [0, 3], [1]]), whole)
+    np.testing.assert_array_equal(run(ops, [range(count)], slice(5, 6)), whole[5:6])

@@ -1,0 +1,56 @@
+import jax
+import numpy as np
+import psutil
+import pytest
+
+from colibri_jax.errors import MachineError
+from colibri_jax.kernels.cpu.library import instruction_sets
+from colibri_jax.kernels.cpu.ops import CpuOps
+from colibri_jax.kernels.reference import JaxOps
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.normal(size=shape).astype(np.float32)
+
+
+WEIGHT = normal(102)
+OPERATIONS = {
+    "rms_norm": (lambda ops, x: ops.rms_norm(x, WEIGHT, 1e-5), [(102,)]),
+    "swiglu": (lambda ops, gate, up: ops.swiglu(gate * 32, up), [(101,), (101,)]),
+    "add_scaled": (lambda ops, x, y: ops.add_scaled(x, y, 0.22), [(101,), (101,)]),
+    "combine": (lambda ops, x, outputs, weights: ops.combine(x, outputs, weights, 0.22), [(101,), (3, 101), (3,)]),
+    "rotate halves": (lambda ops, *arrays: ops.rotate(*arrays, False), [(66,), (22,), (2, 11)]),
+    "rotate neighbours": (lambda ops, *arrays: ops.rotate(*arrays, True), [(66,), (22,), (2, 11)]),
+    "route, with ties": (lambda ops, scores: ops.route((scores * 4).round() + 9, 5, np.int32(390)), [(37,)]),
+}
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_row_operations_match_the_reference_and_ignore_batch_mates(name, isa):
+    operation, shapes = OPERATIONS[name]
+    arrays = [normal(400, *shape) for shape in shapes]
+
+    def run(ops, rows):
+        return jax.tree.leaves(jax.jit(operation, static_argnums=0)(ops, *(array[rows] for array in arrays)))
+
+    ops = CpuOps(isa, 2)
+    results = run(ops, slice(None)), run(JaxOps(), slice(None)), run(ops, slice(7, 8))
+    for ours, reference, alone in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, reference, rtol=1e-5, atol=1e-6)
+        np.testing.assert_array_equal(alone, ours[7:8])
+
+
+def test_zeros_cost_no_memory_until_written():
+    zeros = jax.jit(CpuOps("portable", 1).zeros, static_argnums=(0, 1))
+    assert not np.asarray(zeros((3, 5000), np.float16)).any()
+    before = psutil.Process().memory_info().rss
+    large = jax.block_until_ready(zeros((256, 1 << 20), np.uint8))
+    assert psutil.Process().memory_info().rss - before < large.nbytes / 4
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused():
+    with pytest.raises(MachineError, match=r"cannot run the sve kernels.*portable"):
+        CpuOps("sve", 1)
