@@ -1,0 +1,72 @@
+"""Pick the subcommand, and turn a user's mistake into one message."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from absl.flags import argparse_flags
+
+from colibri_jax._version import VERSION
+from colibri_jax.errors import ColibriError, MachineError
+
+COMMANDS = {
+    "run": "Answer one prompt.",
+    "chat": "Talk with a model.",
+    "convert": "Import a model into a store ahead of its first use.",
+    "plan": "Show how a model would be placed on this machine.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return _dispatch(argv) or 0
+    except ColibriError as error:
+        print(f"colibri: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(argv: Sequence[str]) -> int | None:
+    parser = argparse_flags.ArgumentParser(
+        prog="colibri", description="Run language models far larger than memory.", inherited_absl_flags=None
+    )
+    parser.add_argument("--version", action="store_true", help="Show the versions of colibri, JAX and the compiler.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, about in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=about, description=about, inherited_absl_flags=None, allow_abbrev=False
+        )
+        if argv and argv[0] == name:  # Only the chosen command is imported.
+            module = importlib.import_module(f"colibri_jax.cli.{name}")
+            module.add_flags(command)
+    arguments = parser.parse_args(argv)
+    if arguments.version:
+        print(_versions())
+        return None
+    if not arguments.command:
+        parser.print_help(sys.stderr)
+        return 2
+    from colibri_jax.cli.process import prepare_process
+
+    prepare_process(quiet=arguments.quiet)
+    return module.main(arguments)
+
+
+def _versions() -> str:
+    import jax
+
+    from colibri_jax.kernels.cpu import library
+
+    try:
+        kernels = f"kernels built with {library.compiler()}, using {library.instruction_sets()[-1]}"
+    except MachineError:
+        kernels = "no C++ kernels"
+    return f"colibri {VERSION} (JAX {jax.__version__}, {kernels})"

@@ -1,0 +1,65 @@
+"""`colibri run`: answer one prompt."""
+
+import argparse
+import json
+import logging
+import sys
+
+from colibri_jax.cli.flags import add_fields, add_model_flags, given
+from colibri_jax.cli.progress import ProgressDisplay
+from colibri_jax.engine.generation import Completion
+from colibri_jax.engine.loading import open_model
+from colibri_jax.engine.sampling import Sampling
+from colibri_jax.errors import PromptError
+from colibri_jax.settings import Settings
+from colibri_jax.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="The text to answer; - reads standard input.")
+    parser.add_argument("--raw", action="store_true", help="Continue the text as it is, without the chat template.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object with the answer and its figures.")
+    add_fields(parser, Sampling, "sampling")
+    add_model_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    settings, options = Settings.parse(given(arguments, Settings)), given(arguments, Sampling)
+    sampling = Sampling.parse(options)
+    prompt = _read_input() if arguments.prompt == "-" else arguments.prompt
+    if not prompt:
+        raise PromptError("The prompt is empty. Give --prompt some text.")
+    with ProgressDisplay() as progress, open_model(arguments.model, settings, progress, whole_process=True) as model:
+        stream = model.stream(prompt, raw=arguments.raw, **options)
+        for piece in stream:
+            if not arguments.json:
+                print(piece, end="", flush=True)
+    assert stream.completion
+    print(json.dumps(stream.completion.to_json()) if arguments.json else "", flush=True)
+    report(stream.completion, sampling)
+
+
+def report(completion: Completion, sampling: Sampling) -> None:
+    if completion.finish_reason == "length" and len(completion.token_ids) != sampling.max_tokens:
+        log.warning("The answer stopped at the end of the context. Raise --context for a longer one.")
+    log.info(
+        "%d prompt tokens at %.1f tok/s, %d generated at %.1f tok/s; hit rate %.0f%%, %s read, peak memory %s",
+        completion.prompt_tokens - completion.cached_tokens,
+        completion.prefill_tok_s or 0,
+        len(completion.token_ids),
+        completion.decode_tok_s or 0,
+        100 * completion.hit_rate,
+        format_size(completion.disk_read_bytes),
+        format_size(completion.peak_rss_bytes),
+    )
+
+
+def _read_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PromptError(
+            f"Standard input is not UTF-8 text (byte {error.start}). Save the prompt as UTF-8."
+        ) from error

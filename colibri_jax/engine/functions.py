@@ -1,0 +1,82 @@
+"""The jitted functions of one model. Layers of the same shape and encodings share one executable."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from colibri_jax.kernels.operands import Batch, Experts, Rows
+from colibri_jax.kernels.ops import Ops
+from colibri_jax.models.config import Config
+from colibri_jax.models.family import Family, LayerOutput, Params, Routed, StateArrays
+from colibri_jax.models.state import State
+
+
+class Functions:
+    """Each method is pure. The attributes of the same names are the methods, jitted."""
+
+    def __init__(self, ops: Ops, family: Family, config: Config) -> None:
+        self._ops, self._family, self._config = ops, family, config
+        on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+        self.zeros = jax.jit(ops.zeros, static_argnums=(0, 1), out_shardings=on_cpu)
+        self.begin = jax.jit(self._begin, out_shardings=on_cpu)
+        self.embed = jax.jit(self._embed, donate_argnames="x")
+        self.layer = jax.jit(self._layer, static_argnames="state", donate_argnames="arrays")
+        self.experts = jax.jit(self._experts, donate_argnames="outputs")
+        self.combine = jax.jit(self._combine)
+        self.resident_layer = jax.jit(
+            self._resident_layer, static_argnames="state", donate_argnames=("arrays", "outputs")
+        )
+        self.head = jax.jit(self._head)
+
+    def _begin(self, batch: Batch) -> tuple[Batch, Array, Array]:
+        """The batch as JAX arrays, and the buffers for its embeddings and for its experts' outputs."""
+        tokens, config = len(batch.positions), self._config
+        x = self._ops.zeros((tokens, config.width), np.float32)
+        return batch, x, self._ops.zeros((tokens, config.top_k, config.width), np.float32)
+
+    def _embed(self, x: Array, rows: Rows, indices: Array) -> Array:
+        return self._ops.embed(x, rows, indices, self._config.embedding_scale)
+
+    def _layer(
+        self, state: State, params: Params, x: Array, arrays: StateArrays, batch: Batch, following: Params | None
+    ) -> tuple[LayerOutput, Array | None]:
+        """All of a layer but its routed experts. With `following`, also a guess at the next layer's experts."""
+        # The barrier keeps XLA from fusing the layer with what comes after it, which would change its rounding.
+        output = jax.lax.optimization_barrier(
+            self._family.layer(self._ops, self._config, state, params, x, arrays, batch)
+        )
+        if following is None or self._family.route is None:
+            return output, None
+        return output, self._family.route(self._ops, self._config, following, output.x, batch).routing.experts
+
+    def _experts(self, outputs: Array, routed: Routed, groups: Sequence[Experts]) -> Array:
+        for experts in groups:
+            outputs = jax.lax.optimization_barrier(
+                self._ops.experts(outputs, routed.x, routed.routing.experts, experts)
+            )
+        return outputs
+
+    def _combine(self, x: Array, outputs: Array, routed: Routed) -> Array:
+        return self._ops.combine(x, outputs, routed.routing.weights, self._config.residual_scale)
+
+    def _resident_layer(
+        self,
+        state: State,
+        params: Params,
+        groups: Sequence[Experts],
+        x: Array,
+        arrays: StateArrays,
+        outputs: Array,
+        batch: Batch,
+    ) -> tuple[Array, StateArrays, Array]:
+        """A layer whose weights are all in place, in one call and with nothing read back."""
+        (x, arrays, routed), _ = self._layer(state, params, x, arrays, batch, None)
+        if routed is not None:
+            outputs = self._experts(outputs, routed, groups)
+            x = self._combine(x, outputs, routed)
+        return x, arrays, outputs
+
+    def _head(self, x: Array, norm: Array, rows: Rows, count: Array) -> Array:
+        return self._ops.linear(self._ops.rms_norm(x, norm, self._config.norm_epsilon), [(rows,)], count)[0]

@@ -1,0 +1,200 @@
+"""One pass over the model: flat tokens in, logits out, each block read at most once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from colibri_jax.engine.cache import Held, StateCache
+from colibri_jax.engine.functions import Functions
+from colibri_jax.engine.weights import Weights
+from colibri_jax.kernels.operands import Batch
+from colibri_jax.models.family import LayerOutput, Routed
+from colibri_jax.models.rope import rotation
+from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
+from colibri_jax.plan.stages import Stages
+from colibri_jax.store.outline import Outline
+from colibri_jax.tiers.tiers import Tiers
+
+Logits = NDArray[np.float32]
+
+DENSE_STAGES_AHEAD = 2  # Two reads in the queue keep the disk busy while one stage is computed.
+
+
+class Feed(NamedTuple):
+    """New tokens for one sequence. The logits of the last `len(logits)` of them are written to `logits`."""
+
+    sequence: Held
+    tokens: Sequence[int]
+    logits: Logits
+
+
+@dataclass
+class Stepper:
+    outline: Outline
+    stages: Stages
+    functions: Functions
+    weights: Weights
+    tiers: Tiers
+    cache: StateCache
+    prefetch: bool
+
+    def __post_init__(self) -> None:
+        # The stages that every pass uses whole and that may be on disk, with the layer they belong to.
+        certain = enumerate([*self.stages.dense, self.stages.output])
+        self._cold_stages = [(index, stage) for index, stage in certain if not self.tiers.resident.issuperset(stage)]
+        self._dense_bytes = [sum(self.outline.blocks[block].nbytes for block in stage) for stage in self.stages.dense]
+
+    def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] | None = None) -> None:
+        """If this fails or `after_layer` raises, the sequences are left as they were, or else empty."""
+        lengths = {feed.sequence: len(feed.sequence.tokens) for feed in feeds}
+        try:
+            tokens, batch = self._batch(feeds)
+            batch, x, outputs = self.functions.begin(batch)
+            x = self._embed(x, tokens)
+            count = sum(len(feed.tokens) for feed in feeds)
+            for index in range(self.outline.config.layers):
+                run = self._resident_layer if index in self.weights.resident_experts else self._streamed_layer
+                x, outputs = run(index, x, outputs, batch, count)
+                if count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
+                    x.block_until_ready()
+                if after_layer:
+                    after_layer(index)
+            self._head(np.asarray(x), feeds)
+        except BaseException:
+            self.cache.recover(lengths)
+            raise
+
+    def _batch(self, feeds: Sequence[Feed]) -> tuple[NDArray[np.int32], Batch]:
+        count = sum(len(feed.tokens) for feed in feeds)
+        tokens, sequences, positions = np.zeros((3, bucket(count)), np.int32)
+        tokens[count:] = -1
+        start = 0
+        for sequence, new, _ in feeds:
+            own = slice(start, start := start + len(new))
+            tokens[own], sequences[own], positions[own] = new, sequence.row, np.arange(len(new)) + len(sequence.tokens)
+            self.cache.extend(sequence, new)
+        turns = rotation(self.outline.config.rope, positions, self.cache.context)
+        arrays: Any = np.int32(count), sequences, positions, self.cache.page_table.copy(), turns
+        return tokens, Batch(*arrays)
+
+    def _embed(self, x: Array, tokens: NDArray[np.int32]) -> Array:
+        stage = self.stages.embedding or self.stages.output
+        rows_each = self.outline.blocks[stage[0]].parts[0].packing.rows
+        real = tokens[tokens >= 0]
+        uses = np.bincount(real // rows_each, minlength=len(stage))
+        if self.stages.embedding and stage[0] not in self.tiers.resident:
+            self.tiers.record(stage, 0.0, uses / len(real), len(real))
+
+        def embed(x: Array, blocks: Sequence[int]) -> Array:
+            for block in blocks:
+                x = self.functions.embed(x, self.weights.rows(block), tokens - (block - stage[0]) * rows_each)
+            return x
+
+        return self.tiers.fold([stage[i] for i in np.flatnonzero(uses)], embed, x, ahead=self._certain_after(-1))
+
+    def _resident_layer(self, index: int, x: Array, outputs: Array, batch: Batch, count: int) -> tuple[Array, Array]:
+        params, experts, state = (
+            self.weights.layer(index),
+            self.weights.resident_experts[index],
+            self.cache.states[index],
+        )
+        x, self.cache.arrays[index], outputs = self.functions.resident_layer(
+            state, params, experts, x, self.cache.arrays[index], outputs, batch
+        )
+        # Nothing is read back, so this takes the tokens to share no expert.
+        stage = self.stages.experts[index]
+        used = min(len(stage), count * self.outline.config.top_k)
+        self.tiers.traffic.used_bytes += self._dense_bytes[index] + (
+            used and used * self.outline.blocks[stage[0]].nbytes
+        )
+        return x, outputs
+
+    def _streamed_layer(self, index: int, x: Array, outputs: Array, batch: Batch, count: int) -> tuple[Array, Array]:
+        following = index + 1
+        guessing = (
+            self.prefetch and following < len(self.stages.dense) and following not in self.weights.resident_experts
+        )
+        router = self.weights.trunk[following] if guessing and self.stages.experts[following] else None
+
+        def run_dense(_: object, blocks: Sequence[int]) -> tuple[LayerOutput, Array | None]:
+            params, state = self.weights.layer(index), self.cache.states[index]
+            output, guess = self.functions.layer(state, params, x, self.cache.arrays[index], batch, router)
+            self.cache.arrays[index] = output.state
+            return output, guess
+
+        dense, experts = self.stages.dense[index], self.stages.experts[index]
+        if self.tiers.resident.issuperset(dense):
+            self.tiers.traffic.used_bytes += self._dense_bytes[index]
+            (x, _, routed), guess = run_dense(None, dense)
+        else:
+            self.tiers.record(dense, self._turn(index), np.ones(len(dense)), count)
+            ahead = [*self.tiers.reading_ahead(experts), *self._certain_after(index)]
+            (x, _, routed), guess = self.tiers.fold(dense, run_dense, None, together=True, ahead=ahead)
+        if routed is None:
+            return x, outputs
+        outputs = self._experts(index, routed, guess, outputs, count)
+        return self.functions.combine(x, outputs, routed), outputs
+
+    def _experts(self, index: int, routed: Routed, guess: Array | None, outputs: Array, count: int) -> Array:
+        stage = self.stages.experts[index]
+        uses = np.bincount(np.asarray(routed.routing.experts)[:count].ravel(), minlength=len(stage))
+        self.tiers.record(stage, self._turn(index + 0.5), uses / count, count)
+        ahead = self._certain_after(index)
+        if guess is not None:
+            # Rank by rank, so the surest guesses are read first; and after the dense part, which is needed sooner.
+            likely = dict.fromkeys((np.asarray(guess)[:count].T.ravel() + self.stages.experts[index + 1][0]).tolist())
+            sooner = sum(block in self.stages.dense[index + 1] for block in ahead)
+            ahead[sooner:sooner] = likely
+
+        def run(outputs: Array, blocks: Sequence[int]) -> Array:
+            return self.functions.experts(outputs, routed, self.weights.experts(blocks))
+
+        return self.tiers.fold((np.flatnonzero(uses) + stage[0]).tolist(), run, outputs, ahead=ahead)
+
+    def _head(self, x: NDArray[np.float32], feeds: Sequence[Feed]) -> None:
+        groups, end = [], 0  # Of at most HEAD_TOKENS tokens: their padded states, and where their logits go.
+        for feed in feeds:
+            end += len(feed.tokens)
+            wanted = x[end - len(feed.logits) : end]
+            for start in range(0, len(wanted), HEAD_TOKENS):
+                states = wanted[start : start + HEAD_TOKENS]
+                padded = np.zeros((bucket(len(states)), x.shape[1]), np.float32)
+                padded[: len(states)] = states
+                groups.append((padded, feed.logits[start : start + HEAD_TOKENS]))
+        if not groups:
+            return
+        stage, norm, scale = (
+            self.stages.output,
+            self.weights.trunk[None]["output_norm"],
+            self.outline.config.logit_scale,
+        )
+
+        def project(_: None, blocks: Sequence[int]) -> None:
+            for block in blocks:
+                rows, first = self.weights.rows(block), self.outline.blocks[block].parts[0].first_row
+                for states, logits in groups:
+                    scores = np.asarray(self.functions.head(states, norm, rows, np.int32(len(logits))))
+                    np.multiply(scores[: len(logits)], scale, out=logits[:, first : first + scores.shape[1]])
+
+        layers = len(self.stages.dense)
+        if not self.tiers.resident.issuperset(stage):
+            self.tiers.record(stage, self._turn(layers), np.ones(len(stage)), len(feeds))
+        self.tiers.fold(stage, project, None, ahead=self._certain_after(layers))
+
+    def _certain_after(self, index: int) -> list[int]:
+        """The blocks of the stages that follow layer `index`, into the next pass, up to the second one on disk."""
+        blocks: list[int] = []
+        if self.prefetch:
+            on_disk = 0
+            for _, stage in sorted(self._cold_stages, key=lambda entry: entry[0] <= index):
+                blocks += (missing := self.tiers.missing(stage))
+                if (on_disk := on_disk + bool(missing)) == DENSE_STAGES_AHEAD:
+                    break
+        return blocks
+
+    def _turn(self, layer: float) -> float:
+        return (layer + 1) / (len(self.stages.dense) + 2)

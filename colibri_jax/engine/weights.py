@@ -1,0 +1,86 @@
+"""A model's weights as the operands of its functions, wherever the tiers have put them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.formats.packing import Packing, to_panels
+from colibri_jax.formats.registry import ENCODINGS
+from colibri_jax.kernels.operands import Experts, Matrix, Rows
+from colibri_jax.models.family import Params
+from colibri_jax.plan.stages import Stages
+from colibri_jax.store.store import Store
+from colibri_jax.tiers.tiers import Tiers
+
+
+class Weights:
+    """Whatever this hands out for a cold block is valid only while that block is leased."""
+
+    def __init__(self, store: Store, stages: Stages, tiers: Tiers) -> None:
+        self._blocks, self._pool, self._stages = store.outline.blocks, tiers.device, stages
+        self._experts = store.outline.config.experts
+        self._device = jax.devices("cpu")[0]
+        self.trunk: dict[int | None, dict[str, Any]] = defaultdict(dict)
+        arrays = store.read_trunk()
+        for path in list(arrays):
+            *prefix, name = path.split(".")
+            self.trunk[int(prefix[1]) if prefix else None][name] = self._operand(arrays.pop(path))
+
+        # What never moves is put together once.
+        lasting = tiers.resident.issuperset
+        layers = range(len(stages.dense))
+        self._lasting_dense = {i: self._put(self._dense(i)) for i in layers if lasting(stages.dense[i])}
+        self._lasting_rows = {b: self._put(self._rows(b)[0]) for b in stages.output if b in tiers.resident}
+        self.resident_experts = {
+            i: self._put(self.experts(stages.experts[i])) for i in layers if lasting(stages.layer(i))
+        }
+
+    def layer(self, index: int) -> Params:
+        """A layer's trunk arrays and dense matrices."""
+        return self._lasting_dense.get(index) or self._dense(index)
+
+    def rows(self, block: int) -> Rows:
+        """A block of the embedding or of the output matrix."""
+        return self._lasting_rows.get(block) or self._rows(block)[0]
+
+    def experts(self, blocks: Sequence[int]) -> list[Experts]:
+        """Some experts of one layer, grouped by how they are packed. Usually all are alike."""
+        groups: dict[int, Experts] = {}
+        for index in blocks:
+            block = self._blocks[index]
+            if (group := groups.get(id(block.parts))) is None:
+                places: Any = np.empty((self._experts, 4), np.int32)
+                places[:] = -1, *(part.offset for part in block.parts)
+                packings = tuple(part.packing for part in block.parts)
+                group = groups[id(block.parts)] = Experts(self._pool.slab(index).array, places, packings)
+            group.places[block.expert, 0] = self._pool.slots[index]
+        return list(groups.values())
+
+    def _dense(self, index: int) -> Params:
+        params = dict(self.trunk[index])
+        for block in self._stages.dense[index]:
+            for part, rows in zip(self._blocks[block].parts, self._rows(block), strict=True):
+                params[part.name] = (*params.get(part.name, ()), rows)
+        return params
+
+    def _rows(self, block: int) -> list[Rows]:
+        slab, slot = self._pool.slab(block).array, self._pool.slots[block]
+        return [Rows(slab, _place(slot, part.offset), part.packing) for part in self._blocks[block].parts]
+
+    def _operand(self, array: NDArray[np.float32]) -> jax.Array | Matrix:
+        """A trunk matrix, such as a router, becomes a slab of its own with one slot."""
+        if array.ndim == 1:
+            return self._put(array)
+        panels: Any = to_panels(array.view(np.uint8), ENCODINGS["f32"])[None]
+        return self._put((Rows(panels, _place(0, 0), Packing("f32", "panels", *array.shape)),))
+
+    def _put(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x, self._device), tree)
+
+
+def _place(slot: int, offset: int) -> Any:
+    return np.array([slot, offset], np.int32)

@@ -1,0 +1,75 @@
+"""The memory that a model takes besides its blocks."""
+
+from colibri_jax.kernels.cpu.ops import GROUP_TOKENS
+from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.models.config import Config
+from colibri_jax.settings import Settings
+from colibri_jax.sizes import MIB, round_up
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.readers import reader_scratch_blocks
+
+# A step is padded to one of these token counts, so that few shapes are compiled.
+BUCKETS = (1, 8, 64, 256, 512, 1024, 2048, 4096)
+SMALL_CHUNK = 64  # The chunk of the smallest budget, and plain JAX's at every budget.
+HEAD_TOKENS = 64  # The output matrix takes at most this many tokens at a time.
+
+# Measured peaks over a run that compiles every bucket, with a margin: XLA's compiler, the executables and the heap.
+COMPILER_BYTES = 64 * MIB
+JAX_KERNELS_COMPILER_BYTES = 448 * MIB
+TOKENIZER_BYTES_PER_JSON_BYTE = 8
+
+
+def bucket(tokens: int) -> int:
+    return next(size for size in BUCKETS if size >= tokens)
+
+
+def read_threads(settings: Settings) -> int:
+    return 2 if reader_scratch_blocks(settings.reader) else 4
+
+
+def kv_dtype(outline: Outline, settings: Settings) -> str:
+    exact = all(part.packing.encoding == "f32" for block in outline.blocks for part in block.parts)
+    return settings.kv_dtype or ("f32" if exact else "f16")
+
+
+def kv_bytes(outline: Outline, context: int, dtype: str) -> int:
+    """For one sequence of `context` tokens."""
+    states = [outline.family.state(outline.config, layer) for layer in range(outline.config.layers)]
+    pages, itemsize = round_up(context, PAGE_TOKENS) // PAGE_TOKENS, 4 if dtype == "f32" else 2
+    return sum(pages * state.page_bytes(itemsize) + state.sequence_bytes for state in states)
+
+
+def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: int) -> int:
+    """What loading and running add for good: compiler, tokenizer, and the kernels' and the readers' own buffers."""
+    config = outline.config
+    total = COMPILER_BYTES + TOKENIZER_BYTES_PER_JSON_BYTE * outline.tokenizer_bytes + 1024 * len(outline.blocks)
+    total += read_threads(settings) * reader_scratch_blocks(settings.reader) * max(b.nbytes for b in outline.blocks)
+    if settings.kernels == "jax":
+        return total + JAX_KERNELS_COMPILER_BYTES
+    packed = 4 * GROUP_TOKENS * (2 * config.width + max(config.hidden_width, config.heads * config.head_width))
+    return total + packed + threads * (MIB // 4 + 48 * context)
+
+
+def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: int) -> int:
+    """The activations of a step of `tokens` tokens, and the sampler's copies of the logits."""
+    config, padded = outline.config, bucket(tokens)
+    head_rows = max(block.parts[0].packing.rows for block in outline.blocks if block.role == "output")
+    floats = padded * _floats_per_token(config) + min(padded, HEAD_TOKENS) * head_rows + 16 * config.vocabulary
+    if settings.kernels == "jax":
+        # Plain JAX may dequantize all of a layer's matrices at once, and widens a sequence's whole KV cache.
+        layers: dict[object, int] = {}
+        for block in outline.blocks:
+            owner = block.layer if block.role == "dense" else -1 - block.index
+            layers[owner] = layers.get(owner, 0) + sum(part.packing.rows * part.packing.columns for part in block.parts)
+        span = round_up(context, PAGE_TOKENS)
+        floats += 2 * max(layers.values()) + 3 * padded * (config.heads * span + config.hidden_width)
+        floats += (4 + 2 * settings.batch_size) * span * config.kv_heads * config.head_width
+    return 4 * floats
+
+
+def _floats_per_token(config: Config) -> int:
+    """As if XLA reused no buffer within a layer, other than the residual stream's."""
+    attention = 3 * (config.heads + config.kv_heads) * config.head_width + 2 * config.head_width
+    if config.experts:
+        return attention + (6 + config.top_k) * config.width + 2 * config.experts + 16 * config.top_k
+    return attention + 5 * config.width + 3 * config.hidden_width

@@ -1,0 +1,1 @@
+"""Moves blocks between disk, host and device, and knows nothing of what is in them."""

@@ -1,0 +1,28 @@
+"""The one account of committed bytes."""
+
+from collections import Counter
+
+from colibri_jax.errors import BudgetError
+from colibri_jax.sizes import format_size
+
+
+class Ledger:
+    """Memory is entered here before it is touched, so the total cannot pass the limit."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.free_bytes = limit_bytes
+        self.accounts: Counter[str] = Counter()
+
+    def draw(self, account: str, nbytes: int) -> None:
+        if nbytes > self.free_bytes:
+            raise BudgetError(
+                f"The budget has {format_size(self.free_bytes)} left and {account} needs {format_size(nbytes)}. "
+                "Raise --memory or shorten --context."
+            )
+        self.accounts[account] += nbytes
+        self.free_bytes -= nbytes
+
+    def repay(self, account: str, nbytes: int) -> None:
+        self.accounts[account] -= nbytes
+        self.free_bytes += nbytes

@@ -1,0 +1,64 @@
+"""Which cached block to give up first.
+
+A pass over the model visits its stages in order. A stage is a range of blocks, such as one layer's experts,
+and time is counted in passes: 7.5 is halfway through the eighth.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.errors import SettingsError
+
+Vector = NDArray[np.float64]
+
+
+class Policy(Protocol):
+    worth: Vector  # Of each block. The lowest is evicted first.
+
+    def record(self, stage: slice, shares: Vector, tokens: int, now: float) -> None:
+        """A stage was visited by `tokens` tokens, of which `shares` used each of its blocks."""
+
+
+class Lru:
+    """The block that was used longest ago."""
+
+    def __init__(self, blocks: int) -> None:
+        self.worth = np.full(blocks, -1.0)
+
+    def record(self, stage: slice, shares: Vector, tokens: int, now: float) -> None:
+        self.worth[stage][shares > 0] = now
+
+
+class Frequency:
+    """The block whose next use is expected last.
+
+    Its chance of use on a visit is a blend of its recent and its lasting frequency, and it cannot be used before
+    its stage comes round again. So a dense model, where every chance is one, gives up the layer it has just run.
+    """
+
+    HALF_LIVES = np.array([[1.5], [48.0]])  # In tokens.
+    BLEND = np.array([0.4, 0.6])
+
+    def __init__(self, blocks: int) -> None:
+        self.worth = np.full(blocks, -np.inf)
+        self._uses = np.zeros((2, blocks))
+        self._visits = np.zeros((2, blocks))
+
+    def record(self, stage: slice, shares: Vector, tokens: int, now: float) -> None:
+        kept = 0.5 ** (tokens / self.HALF_LIVES)
+        uses, visits = self._uses[:, stage], self._visits[:, stage]
+        uses += (1 - kept) * (shares - uses)
+        visits += (1 - kept) * (1 - visits)
+        self.worth[stage] = -(now + 1 / (self.BLEND @ (uses / visits) + 1e-3))
+
+
+POLICIES: dict[str, Callable[[int], Policy]] = {"frequency": Frequency, "lru": Lru}
+
+
+def find_policy(name: str) -> Callable[[int], Policy]:
+    if name not in POLICIES:
+        raise SettingsError(f"There is no policy called {name!r}. These exist: {', '.join(POLICIES)}.")
+    return POLICIES[name]

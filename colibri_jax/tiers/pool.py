@@ -1,0 +1,121 @@
+"""The blocks that one kind of memory holds."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.tiers.ledger import Ledger
+from colibri_jax.tiers.policies import Vector
+from colibri_jax.tiers.slab import Slab
+
+
+class Pool:
+    """A slab for each block size, under one limit. A pinned block keeps its slot; any other may be evicted."""
+
+    def __init__(
+        self,
+        memory_kind: str,
+        block_bytes: Sequence[int],
+        ledger: Ledger,
+        limit_bytes: int,
+        worth: Callable[[], Vector],
+        on_evict: Callable[[int], None] = lambda block: None,
+    ) -> None:
+        self.memory_kind = memory_kind
+        self.committed_bytes = 0
+        self.slabs = {size: Slab(count, size, memory_kind) for size, count in Counter(block_bytes).items()}
+        self.slots: dict[int, int] = {}
+        self.present = np.zeros(len(block_bytes), bool)
+        self._block_bytes = block_bytes
+        self._sizes = np.array(block_bytes)
+        self._pins = [0] * len(block_bytes)
+        self._evictable = np.zeros(len(block_bytes), bool)
+        # Slots that hold no block and are still committed: reusing one saves faulting its pages in again.
+        self._spare: dict[int, list[int]] = {size: [] for size in self.slabs}
+        self._pinned_bytes = 0
+        self._ledger, self._limit_bytes, self._worth, self._on_evict = ledger, limit_bytes, worth, on_evict
+
+    def slab(self, block: int) -> Slab:
+        return self.slabs[self._block_bytes[block]]
+
+    def memory(self, block: int) -> NDArray[np.uint8]:
+        return self.slab(block).rows[self.slots[block]]
+
+    def pin(self, block: int) -> None:
+        if not self._pins[block]:
+            self._evictable[block] = False
+            self._pinned_bytes += self._block_bytes[block]
+        self._pins[block] += 1
+
+    def unpin(self, block: int) -> None:
+        self._pins[block] -= 1
+        if not self._pins[block]:
+            self._evictable[block] = True
+            self._pinned_bytes -= self._block_bytes[block]
+
+    def claim(self, block: int, below: float = np.inf) -> bool:
+        """Give `block` a slot and pin it, if evicting blocks worth at most `below` makes the room."""
+        size = self._block_bytes[block]
+        if self._pinned_bytes + size > self.committed_bytes + self._free_bytes():
+            return False
+        while not self._spare[size] and self._free_bytes() < size:
+            if not (self._release_spare() or self._evict(size, below)):
+                return False
+        if self._spare[size]:
+            self.slots[block] = self._spare[size].pop()
+        else:
+            self._ledger.draw(self.memory_kind, size)
+            self.committed_bytes += size
+            self.slots[block] = self.slabs[size].commit()
+        self.present[block] = True
+        self.pin(block)
+        return True
+
+    def drop(self, block: int) -> None:
+        """Forget a block that is not pinned."""
+        assert not self._pins[block]
+        self.present[block] = self._evictable[block] = False
+        self._spare[self._block_bytes[block]].append(self.slots.pop(block))
+
+    def give_back(self, nbytes: int) -> bool:
+        """Release memory until the ledger has `nbytes` free, if that is possible."""
+        while self._ledger.free_bytes < nbytes:
+            if not (self._release_spare() or self._evict(0, np.inf)):
+                return False
+        return True
+
+    def close(self) -> None:
+        for slab in self.slabs.values():
+            slab.release_all()
+
+    def _free_bytes(self) -> int:
+        return min(self._ledger.free_bytes, self._limit_bytes - self.committed_bytes)
+
+    def _release_spare(self) -> bool:
+        for size, slots in self._spare.items():
+            if slots:
+                self.slabs[size].release(slots.pop())
+                self._ledger.repay(self.memory_kind, size)
+                self.committed_bytes -= size
+                return True
+        return False
+
+    def _evict(self, size: int, below: float) -> bool:
+        """Evict the least worthy block, or one of nearly as little worth whose slot has the wanted size."""
+        candidates = np.flatnonzero(self._evictable)
+        if not len(candidates):
+            return False
+        worth = self._worth()[candidates]
+        victim = worth.argmin()
+        if self._sizes[candidates[victim]] != size and len(fitting := np.flatnonzero(self._sizes[candidates] == size)):
+            nearest = fitting[worth[fitting].argmin()]
+            if np.count_nonzero(worth < worth[nearest]) <= len(candidates) // 16:
+                victim = nearest
+        if worth[victim] > below:
+            return False
+        block = int(candidates[victim])
+        self._on_evict(block)
+        self.drop(block)
+        return True

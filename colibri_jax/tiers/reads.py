@@ -1,0 +1,155 @@
+"""The threads that fill slots from disk: what is needed now first, and the rest only while the disk is idle."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from colibri_jax.errors import StoreError
+from colibri_jax.store.extents import Bytes
+from colibri_jax.store.readers import Piece, Reader
+from colibri_jax.store.store import Store
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 3
+RETRY_PAUSE_S = 0.02
+
+
+class Read:
+    """One block on its way into its slot. Until `done`, a thread may be writing there."""
+
+    def __init__(self, block: int, slot: Bytes, pieces: Iterable[Piece]) -> None:
+        self.block, self.slot = block, slot
+        self.pending = deque(pieces)
+        self.running = 0
+        self.cancelled = False
+        self.error: Exception | None = None
+        self.done = False
+
+    @property
+    def whole(self) -> bool:
+        return self.done and not self.cancelled and self.error is None
+
+
+class ReadQueue:
+    def __init__(self, store: Store, reader: Reader, threads: int) -> None:
+        self.read_bytes = 0
+        self._store, self._reader = store, reader
+        self._verified: set[int] = set()
+        self._urgent: deque[Read] = deque()
+        self._ahead: deque[Read] = deque()
+        self._lock = threading.Lock()
+        self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._closed = False
+        self._threads = [threading.Thread(target=self._serve, name="colibri-read", daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
+
+    def start(self, block: int, slot: Bytes, urgent: bool) -> Read:
+        read = Read(block, slot, self._reader.pieces(block, slot))
+        with self._lock:
+            (self._urgent if urgent else self._ahead).append(read)
+            self._work.notify(len(read.pending))
+        return read
+
+    def hurry(self, read: Read) -> None:
+        with self._lock:
+            if read.pending and read in self._ahead:
+                self._ahead.remove(read)
+                self._urgent.append(read)
+
+    def cancel(self, read: Read) -> None:
+        """Drop the pieces that have not started. If there are none, the read completes."""
+        with self._lock:
+            if read.pending:
+                read.cancelled = True
+                self._abandon(read)
+                read.done = not read.running
+
+    def wait(self, reads: Iterable[Read], until: Callable[[Iterable[bool]], bool] = any) -> None:
+        with self._lock:
+            self._finished.wait_for(lambda: until(read.done for read in reads))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._work.notify_all()
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # The garbage collector may close a model on any thread.
+                thread.join()
+
+    def _abandon(self, read: Read) -> None:
+        if read.pending:
+            (self._urgent if read in self._urgent else self._ahead).remove(read)
+            read.pending.clear()
+
+    def _serve(self) -> None:
+        while job := self._next_piece():
+            read, piece = job
+            error = self._attempt(read, piece.read)
+            with self._lock:
+                read.running -= 1
+                if error:
+                    read.error = error
+                    self._abandon(read)
+                else:
+                    self.read_bytes += piece.nbytes
+                if read.running or read.pending:
+                    continue
+            if not (read.error or read.cancelled or read.block in self._verified):
+                read.error = self._verify(read)
+            with self._lock:
+                read.done = True
+                self._finished.notify_all()
+
+    def _next_piece(self) -> tuple[Read, Piece] | None:
+        with self._lock:
+            self._work.wait_for(lambda: self._closed or self._urgent or self._ahead)
+            if self._closed:
+                return None
+            queue = self._urgent or self._ahead
+            read = queue[0]
+            piece = read.pending.popleft()
+            read.running += 1
+            if not read.pending:
+                queue.popleft()
+            return read, piece
+
+    def _attempt(self, read: Read, action: Callable[[], None]) -> Exception | None:
+        """Errors are returned, for the thread that waits on this read to raise."""
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                action()
+            except OSError as error:
+                failure = error
+                time.sleep(RETRY_PAUSE_S * attempt)
+            except Exception as error:
+                return error
+            else:
+                if attempt > 1:
+                    log.warning("Reading %s took %d attempts: %s", self._label(read), attempt, failure)
+                return None
+        return StoreError(
+            f"Cannot read {self._label(read)} from {failure.filename}: {failure.strerror} ({ATTEMPTS} attempts). "
+            f"Check the disk; if the file is damaged or gone, delete {self._store.path} and import the model again."
+        )
+
+    def _verify(self, read: Read) -> Exception | None:
+        """A bad checksum may come from the transfer and not from the disk, so the block is read once more."""
+
+        def verify() -> None:
+            self._store.verify(read.block, read.slot.data)
+            self._verified.add(read.block)
+
+        def read_again() -> None:
+            for piece in self._reader.pieces(read.block, read.slot):
+                piece.read()
+            verify()
+            log.warning("%s was damaged in one read and whole in the next. Check the disk.", self._label(read))
+
+        return self._attempt(read, verify) and self._attempt(read, read_again)
+
+    def _label(self, read: Read) -> str:
+        return self._store.outline.blocks[read.block].label

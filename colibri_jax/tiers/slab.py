@@ -1,0 +1,51 @@
+"""One array of equally sized blocks, whose rows cost memory only while they are filled."""
+
+import heapq
+import mmap
+import sys
+from contextlib import suppress
+
+import jax
+import numpy as np
+
+from colibri_jax.sizes import round_up
+
+# Python names this flag only from 3.13 on. Without it, Linux refuses a mapping larger than its memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+class Slab:
+    """`array` and `rows` are the same memory: the disk writes into `rows`, and jitted functions read `array`."""
+
+    def __init__(self, slots: int, block_bytes: int, memory_kind: str) -> None:
+        self.block_bytes = block_bytes
+        self._stride = round_up(block_bytes, mmap.PAGESIZE)
+        self._memory = mmap.mmap(-1, slots * self._stride, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        self._advise("MADV_NOHUGEPAGE", 0, slots)
+        whole = np.frombuffer(self._memory, np.uint8).reshape(slots, self._stride)
+        self.rows = whole[:, :block_bytes]
+        sharding = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0], memory_kind=memory_kind)
+        self.array = jax.device_put(whole, sharding, may_alias=True)
+        if self.array.unsafe_buffer_pointer() != whole.ctypes.data:
+            raise RuntimeError(f"JAX {jax.__version__} copied a slab that it must share with the readers.")
+        self._empty = list(range(slots))  # A heap: filled slots stay together, which lets huge pages form.
+
+    def commit(self) -> int:
+        """An empty slot, to be filled."""
+        slot = heapq.heappop(self._empty)
+        # Slot by slot, so that a huge page never covers memory that the ledger does not know of.
+        self._advise("MADV_HUGEPAGE", slot, 1)
+        return slot
+
+    def release(self, slot: int) -> None:
+        """Give a slot's memory back to the system."""
+        self._advise("MADV_NOHUGEPAGE", slot, 1)
+        self._memory.madvise(mmap.MADV_DONTNEED, slot * self._stride, self._stride)
+        heapq.heappush(self._empty, slot)
+
+    def release_all(self) -> None:
+        self._memory.madvise(mmap.MADV_DONTNEED)
+
+    def _advise(self, advice: str, slot: int, slots: int) -> None:
+        with suppress(AttributeError, OSError):  # A system without huge pages has no use for the advice.
+            self._memory.madvise(getattr(mmap, advice), slot * self._stride, slots * self._stride)

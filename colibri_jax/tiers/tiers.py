@@ -1,0 +1,257 @@
+"""Disk, host and device as one source of blocks."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from colibri_jax.store.progress import Progress
+from colibri_jax.store.readers import Reader
+from colibri_jax.store.store import Store
+from colibri_jax.tiers.ledger import Ledger
+from colibri_jax.tiers.placement import Placement
+from colibri_jax.tiers.policies import Policy, Vector
+from colibri_jax.tiers.pool import Pool
+from colibri_jax.tiers.reads import Read, ReadQueue
+
+T = TypeVar("T")
+
+
+@dataclass
+class Traffic:
+    """Running totals. A block that was read ahead for a use still counts as missed."""
+
+    used_bytes: int = 0
+    missed_bytes: int = 0
+    promoted_bytes: int = 0
+    demoted_bytes: int = 0
+    wait_s: float = 0.0
+
+
+class Lease:
+    """The blocks of one `Tiers.fold` that have not been used yet, by how far each has come."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[int] = deque()  # For a slot to be read into.
+        self.reading: list[Read] = []
+        self.staged: deque[int] = deque()  # Pinned in the host tier.
+        self.ready: list[int] = []  # Pinned in the device tier.
+
+
+class Tiers:
+    """Compute reads the `device` pool and the disk fills the `host` pool. Usually they are the same one.
+
+    One thread at a time may call it. The reading threads touch nothing but the slots they are given.
+    """
+
+    def __init__(self, store: Store, reader: Reader, placement: Placement, policy: Policy, ledger: Ledger) -> None:
+        self.ledger, self.traffic = ledger, Traffic()
+        self._placement, self._policy = placement, policy
+        self._sizes = sizes = [block.nbytes for block in store.outline.blocks]
+        if limit := placement.device_limit_bytes:
+            ledger.draw("device", limit)
+            self.device = Pool("device", sizes, Ledger(limit), limit, lambda: policy.worth, self._demote)
+            self.host = Pool("pinned_host", sizes, ledger, placement.host_limit_bytes, self._worth_on_host)
+        else:
+            self.device = self.host = Pool("device", sizes, ledger, placement.host_limit_bytes, lambda: policy.worth)
+        # Hot where compute reads them: these need no lease.
+        self.resident = frozenset(placement.device_hot if limit else placement.host_hot)
+        self.reads = ReadQueue(store, reader, placement.read_threads)
+        self._ahead: dict[int, Read] = {}  # Started before they were asked for. Each holds a pin.
+        self._unwanted: dict[int, Read] = {}  # No longer wanted, but a thread may still be writing.
+        self._now = 0.0
+
+    def load_hot(self, progress: Progress) -> None:
+        hot = self._placement.device_hot + self._placement.host_hot
+        total = sum(self._sizes[block] for block in hot)
+
+        def keep(done: int, blocks: Sequence[int]) -> int:
+            for block in blocks:
+                self.device.pin(block)
+                done += self._sizes[block]
+            progress("load", done, total)
+            return done
+
+        done = self.fold(self._placement.device_hot, keep, 0)
+        # Every slot is claimed before any is filled, so that huge pages span them.
+        if not all(self.host.claim(block) for block in self._placement.host_hot):
+            raise AssertionError("The plan's hot blocks do not fit its own limit.")
+        for read in [self._start(block, urgent=True) for block in self._placement.host_hot]:
+            self.reads.wait([read])
+            if read.error:
+                raise read.error
+            done += self._sizes[read.block]
+            progress("load", done, total)
+
+    def record(self, stage: range, turn: float, shares: Vector, tokens: int) -> None:
+        """Tell the policy which of a stage's blocks are being used. `turn` is the stage's place in a pass, below 1."""
+        self._now = int(self._now) + turn + (turn <= self._now % 1 + 1e-6)
+        self._policy.record(slice(stage.start, stage.stop), shares, tokens, self._now)
+
+    def fold(
+        self,
+        blocks: Sequence[int],
+        step: Callable[[T, Sequence[int]], T],
+        state: T,
+        *,
+        together: bool = False,
+        ahead: Sequence[int] = (),
+    ) -> T:
+        """Lease `blocks` and call `step` on them as they arrive, those in memory first; or once, if `together`.
+
+        Each lease ends when the state that `step` returned is ready, so a slot is never refilled under a reader.
+        `ahead` are the blocks that are likely to be next, soonest first. They are read while the disk is idle.
+        """
+        lease = Lease()
+        try:
+            self._begin(lease, blocks, ahead)
+            remaining = len(blocks)
+            while True:
+                self._advance(lease)
+                if ahead and not lease.waiting:
+                    self._read_ahead(ahead)
+                    ahead = ()
+                if not remaining:
+                    return state
+                if len(lease.ready) >= (remaining if together else 1):
+                    state = jax.block_until_ready(step(state, lease.ready))
+                    remaining -= len(lease.ready)
+                    while lease.ready:
+                        self.device.unpin(lease.ready.pop())
+                elif lease.reading:
+                    started = time.perf_counter()
+                    self.reads.wait(lease.reading)
+                    self.traffic.wait_s += time.perf_counter() - started
+                elif not self._give_up_reading_ahead():
+                    raise AssertionError("The plan's read ring is too small for one lease.")
+        finally:
+            self._end(lease)
+
+    def missing(self, blocks: Iterable[int]) -> list[int]:
+        """Those that would have to come from disk."""
+        slots = self.device.slots, self.host.slots
+        return [block for block in blocks if block in self._ahead or not (block in slots[0] or block in slots[1])]
+
+    def reading_ahead(self, stage: range) -> list[int]:
+        return [block for block in self._ahead if block in stage]
+
+    def draw(self, account: str, nbytes: int) -> None:
+        """Enter memory other than blocks in the ledger, evicting cached blocks to make the room."""
+        while not self.host.give_back(nbytes) and self._give_up_reading_ahead():
+            pass
+        self.ledger.draw(account, nbytes)
+
+    def rest(self) -> None:
+        """Stop reading ahead, and wait until the disk is quiet."""
+        while self._give_up_reading_ahead():
+            pass
+
+    def close(self) -> None:
+        self.reads.close()
+        self.device.close()
+        self.host.close()
+
+    def _begin(self, lease: Lease, blocks: Sequence[int], ahead: Sequence[int]) -> None:
+        expected = {*blocks, *ahead}
+        for block in [block for block in self._ahead if block not in expected]:
+            self._unwant(block)
+        self._sweep(wait_for=expected)
+        for block in blocks:
+            self.traffic.used_bytes += self._sizes[block]
+            if read := self._ahead.pop(block, None):
+                self.reads.hurry(read)
+                lease.reading.append(read)
+            elif block in self.device.slots:
+                self.device.pin(block)
+                lease.ready.append(block)
+                continue
+            elif block in self.host.slots:
+                self.host.pin(block)
+                lease.staged.append(block)
+                continue
+            else:
+                lease.waiting.append(block)
+            self.traffic.missed_bytes += self._sizes[block]
+
+    def _advance(self, lease: Lease) -> None:
+        """Move each block on as far as it can go without waiting."""
+        for read in [read for read in lease.reading if read.done]:
+            if read.error:
+                raise read.error
+            lease.reading.remove(read)
+            (lease.ready if self.host is self.device else lease.staged).append(read.block)
+        while lease.staged and self._promote(lease.staged[0]):
+            lease.ready.append(lease.staged.popleft())
+        while lease.waiting and self.host.claim(lease.waiting[0]):
+            lease.reading.append(self._start(lease.waiting.popleft(), urgent=True))
+
+    def _end(self, lease: Lease) -> None:
+        """After an error or an interrupt, let go of whatever the lease still holds."""
+        for block in lease.ready:
+            self.device.unpin(block)
+        for block in lease.staged:
+            self.host.unpin(block)
+        for read in lease.reading:
+            self.reads.cancel(read)
+            self._unwanted[read.block] = read
+
+    def _start(self, block: int, urgent: bool) -> Read:
+        return self.reads.start(block, self.host.memory(block), urgent)
+
+    def _read_ahead(self, blocks: Sequence[int]) -> None:
+        # Those that are here already are better than any guess, so they are pinned while room is made.
+        here = [block for block in blocks if block in self.host.slots]
+        for block in here:
+            self.host.pin(block)
+        for block in blocks:
+            if block not in self.host.slots and block not in self.device.slots:
+                if not self.host.claim(block):
+                    break
+                self._ahead[block] = self._start(block, urgent=False)
+        for block in here:
+            self.host.unpin(block)
+
+    def _unwant(self, block: int) -> None:
+        self._unwanted[block] = read = self._ahead.pop(block)
+        self.reads.cancel(read)
+
+    def _sweep(self, wait_for: Iterable[int] = ()) -> None:
+        """Unpin the unwanted reads that have ended. Whole blocks stay in the cache."""
+        if awaited := [self._unwanted[block] for block in wait_for if block in self._unwanted]:
+            self.reads.wait(awaited, all)
+        for read in [read for read in self._unwanted.values() if read.done]:
+            del self._unwanted[read.block]
+            self.host.unpin(read.block)
+            if not read.whole:
+                self.host.drop(read.block)
+
+    def _give_up_reading_ahead(self) -> bool:
+        """Free the slots of unwanted reads, or else of the one that is needed last. False if there is none."""
+        if not self._unwanted:
+            if not self._ahead:
+                return False
+            self._unwant(next(reversed(self._ahead)))
+        self._sweep(wait_for=self._unwanted)
+        return True
+
+    def _promote(self, block: int) -> bool:
+        if not self.device.claim(block):
+            return False
+        np.copyto(self.device.memory(block), self.host.memory(block))
+        self.host.unpin(block)
+        self.traffic.promoted_bytes += self._sizes[block]
+        return True
+
+    def _demote(self, block: int) -> None:
+        if block not in self.host.slots and self.host.claim(block, below=self._policy.worth[block]):
+            np.copyto(self.host.memory(block), self.device.memory(block))
+            self.host.unpin(block)
+            self.traffic.demoted_bytes += self._sizes[block]
+
+    def _worth_on_host(self) -> Vector:
+        """A second copy of what the device holds is worth nothing."""
+        return np.where(self.device.present, -np.inf, self._policy.worth)
