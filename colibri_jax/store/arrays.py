@@ -25,14 +25,19 @@ class BlockArrays:
             self.rows.append(self.counts[block.nbytes])
             self.counts[block.nbytes] += 1
 
+    def key(self, block: Block) -> str:
+        """The name of a block's chunk within its array."""
+        return f"c.{self.rows[block.index]}.0"
+
     def chunk(self, block: Block) -> Path:
-        return self.folder / f"{block.nbytes}/c.{self.rows[block.index]}.0"
+        return self.folder / f"{block.nbytes}/{self.key(block)}"
 
     def open(self, *, create: bool = False) -> dict[int, Any]:
         """Each array as a TensorStore, by block size."""
         import tensorstore as ts
 
-        context = ts.Context()
+        # Each thread that copies a chunk keeps about as much heap afterwards, and one copies faster than a disk.
+        context = ts.Context({"data_copy_concurrency": {"limit": 1}})
         arrays = {}
         for nbytes, count in self.counts.items():
             metadata = {

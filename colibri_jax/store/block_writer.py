@@ -4,15 +4,17 @@ import logging
 import re
 import shutil
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from colibri_jax.sizes import MIB
 from colibri_jax.store.arrays import BlockArrays, as_os_error
 from colibri_jax.store.blocks import ALIGNMENT, Block
-from colibri_jax.store.extents import Bytes, aligned_zeros
+from colibri_jax.store.extents import Bytes
 from colibri_jax.store.files import checksum, forget, read_file
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress
@@ -24,6 +26,14 @@ log = logging.getLogger(__name__)
 WINDOW_BYTES = 8 * MIB
 WINDOW_BLOCKS = 8
 
+Fill = Callable[[Block, Bytes], None]
+
+
+class _Write(NamedTuple):
+    block: Block
+    checksum: str
+    future: Any
+
 
 def store_bytes(outline: Outline) -> int:
     """The disk space that a store takes, with room for its manifest and for the trunk's many small files."""
@@ -32,7 +42,7 @@ def store_bytes(outline: Outline) -> int:
 
 
 def writer_bytes(outline: Outline) -> int:
-    """What the blocks in flight take: each is in a buffer, in TensorStore's copy and in the page cache."""
+    """The block being filled, and those in flight: once in TensorStore and once in the page cache."""
     return 3 * max(WINDOW_BYTES, *(block.nbytes for block in outline.blocks))
 
 
@@ -50,31 +60,37 @@ class BlockWriter:
         self._clear(folder)
         require_space(folder.parent, store_bytes(outline) - self._done_bytes)
 
-    def write(self, fill: Callable[[Block, Bytes], None]) -> tuple[str, ...]:
+    def write(self, fill: Fill) -> tuple[str, ...]:
         """Write each missing block as `fill` makes it from zeros. Returns the checksums of all blocks."""
         arrays = self._arrays.open(create=True)
-        flying: deque[tuple[Block, str, Any]] = deque()
+        missing = [block for block in self._blocks if block.index not in self._checksums]
+        flying: deque[_Write] = deque()
         self._progress(self._stage, self._done_bytes, self._total_bytes)
-        with self._journal.open("a", buffering=1) as journal:
-            try:
-                for block in [block for block in self._blocks if block.index not in self._checksums]:
-                    while flying and _crowded([block, *(other for other, *_ in flying)]):
-                        self._land(journal, *flying.popleft())
-                    flying.append((block, *_launch(block, fill, arrays[block.nbytes][self._arrays.rows[block.index]])))
-                while flying:
-                    self._land(journal, *flying.popleft())
-            finally:
-                for *_, write in flying:  # No write may outlive the lock on the folder.
-                    write.exception()
+        try:
+            for block, data in _filled(missing, fill):
+                while flying and _crowded([block, *(write.block for write in flying)]):
+                    self._land(flying.popleft())
+                # A chunk is the block's bytes as they are, so it goes straight to the array's key-value store, which
+                # copies it on this thread. The array would copy it on any of TensorStore's threads, and glibc leaves
+                # each of those a heap as large as its largest copy.
+                future = arrays[block.nbytes].kvstore.write(self._arrays.key(block), data)
+                flying.append(_Write(block, checksum(memoryview(data)), future))
+            while flying:
+                self._land(flying.popleft())
+        finally:
+            for write in flying:  # No write may outlive the lock on the folder.
+                write.future.exception()
         self._journal.unlink()
         return tuple(self._checksums[block.index] for block in self._blocks)
 
-    def _land(self, journal: TextIO, block: Block, block_checksum: str, write: Any) -> None:
-        with as_os_error(self._arrays.chunk(block)):
-            write.result()
-        forget(self._arrays.chunk(block))
-        journal.write(f"{block.index} {block_checksum}\n")
-        self._count(block, block_checksum)
+    def _land(self, write: _Write) -> None:
+        chunk = self._arrays.chunk(write.block)
+        with as_os_error(chunk):
+            write.future.result()
+        forget(chunk)
+        with self._journal.open("a") as journal:
+            journal.write(f"{write.block.index} {write.checksum}\n")
+        self._count(write.block, write.checksum)
 
     def _count(self, block: Block, block_checksum: str) -> None:
         self._checksums[block.index] = block_checksum
@@ -109,7 +125,14 @@ def _crowded(blocks: list[Block]) -> bool:
     return len(blocks) > WINDOW_BLOCKS or sum(block.nbytes for block in blocks) > WINDOW_BYTES
 
 
-def _launch(block: Block, fill: Callable[[Block, Bytes], None], row: Any) -> tuple[str, Any]:
-    buffer = aligned_zeros(block.nbytes)
-    fill(block, buffer)
-    return checksum(buffer.data), row.write(buffer, can_reference_source_data_indefinitely=True)
+def _filled(blocks: Iterable[Block], fill: Fill) -> Iterator[tuple[Block, bytearray]]:
+    """Each block's bytes, valid until the next: a fresh buffer costs more in page faults than filling it does."""
+    data = bytearray()
+    for block in blocks:
+        if len(data) == block.nbytes:
+            np.frombuffer(data, np.uint8).fill(0)
+        else:
+            data.clear()
+            data = bytearray(block.nbytes)
+        fill(block, np.frombuffer(data, np.uint8))
+        yield block, data

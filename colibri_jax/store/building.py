@@ -12,7 +12,7 @@ from colibri_jax.store.block_writer import BlockWriter, writer_bytes
 from colibri_jax.store.blocks import Block
 from colibri_jax.store.conversion import Conversion, fill_block, trunk_arrays
 from colibri_jax.store.direct_reader import DirectReader
-from colibri_jax.store.extents import Bytes
+from colibri_jax.store.extents import Bytes, aligned_zeros
 from colibri_jax.store.files import checksum, forget_tree, write_file
 from colibri_jax.store.manifest import (
     TOKENIZER,
@@ -47,7 +47,10 @@ def import_bytes(conversion: Conversion) -> int:
 
 
 def copy_bytes(outline: Outline) -> int:
-    return LIBRARY_BYTES + max(6 * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline))
+    """The same for a copy, which builds no tokenizer but reads each block into a slot first."""
+    slot_bytes = max(block.nbytes for block in outline.blocks)
+    steps = (6 * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline) + slot_bytes)
+    return LIBRARY_BYTES + max(steps)
 
 
 def import_into(folder: Path, source: Source, conversion: Conversion, identity: Identity, progress: Progress) -> None:
@@ -77,12 +80,14 @@ def copy_into(folder: Path, store: Store, progress: Progress) -> None:
     log.info("Copying %s (%s) to %s.", store.path, format_size(outline.block_bytes), folder.with_suffix(""))
 
     def fill(block: Block, buffer: Bytes) -> None:
+        slot = aligned_zeros(block.nbytes)
         try:
-            for piece in reader.pieces(block.index, buffer):
+            for piece in reader.pieces(block.index, slot):
                 piece.read()
         except OSError as error:
             raise damaged(store.path, f"Cannot read {block.label} from {error.filename}: {error.strerror}") from error
-        store.verify(block.index, buffer.data)
+        store.verify(block.index, slot.data)
+        buffer[:] = slot
 
     if text := store.text():
         write_file(folder / TOKENIZER, text.tokenizer_json.encode())

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -38,4 +39,7 @@ def lay_out(extents: Iterable[Extent]) -> SlotLayout:
 
 def aligned_zeros(nbytes: int) -> Bytes:
     """A page-aligned buffer. It bypasses the heap, so the system gets it back as soon as it is dropped."""
-    return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Fewer page faults, on the systems that have huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

@@ -65,4 +65,5 @@ def gguf_name(path: Path) -> str:
 def _tokenizer_bytes(metadata: Mapping[str, Any]) -> int:
     """As JSON, each token and each merge gains some ten bytes of quotes, commas and digits."""
     lists = (metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "merges"))
-    return sum(len(str(item).encode()) + 10 for items in lists if isinstance(items, list) for item in items)
+    tokens, merges = (sum(len(str(item).encode()) + 10 for item in v) if isinstance(v, list) else 0 for v in lists)
+    return tokens + (merges or 2 * tokens)  # SentencePiece lists no merges; about two are derived for each token.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from colibri_jax.errors import ModelError
+from colibri_jax.machine.disk import drop_cached
 from colibri_jax.models.config import Config
 from colibri_jax.models.family import Family
 from colibri_jax.models.header import Fields
@@ -92,6 +93,7 @@ def read_safetensors(path: Path) -> list[Tensor]:
         if header_bytes > min(MAX_JSON_BYTES, file_bytes - 8):
             raise _damaged(path, "it does not start with a whole safetensors header")
         header = _parse_json(file.read(header_bytes), path)
+        drop_cached(file.fileno(), 0, MAX_JSON_BYTES)
     header.pop("__metadata__", None)
     return [_tensor(name, entry, path, 8 + header_bytes, file_bytes) for name, entry in header.items()]
 

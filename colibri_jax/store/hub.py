@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from colibri_jax.store.files import forget
 from colibri_jax.store.from_safetensors import CONFIG, INDEX, SINGLE, SMALL_FILES, TOKENIZER
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.source import Source, Tensor, by_name
+from colibri_jax.store.staging import require_space
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ def find(name: str) -> Remote:
     if isinstance(cached, str) and _has_weights(snapshot := Path(cached).parent):
         return Remote(folders.folder_source(snapshot, name), snapshot)
     with _explained(name):
-        snapshot = Path(hf.hf_hub_download(name, CONFIG)).parent
+        snapshot = _fetch(name, CONFIG, None).parent
         family, config = folders.read_config(snapshot / CONFIG)
         sizes = _wanted_files(name, snapshot)
     try:
@@ -59,20 +61,26 @@ def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progres
         with _explained(name):
             sizes = _wanted_files(name, snapshot)
     except ModelError as error:
-        if not _has_weights(snapshot):
+        if not (_has_weights(snapshot) and (snapshot / TOKENIZER).is_file()):
             raise
-        log.warning("Importing the files of %s that are in %s: %s", name, snapshot, _brief(error.__cause__ or error))
+        reason = _brief(error.__cause__ or error)
+        log.warning("Cannot ask Hugging Face about %s (%s); importing the files in %s.", name, reason, snapshot)
         return snapshot
     missing = {file: nbytes for file, nbytes in sizes.items() if not (snapshot / file).is_file()}
     if not missing:
         return snapshot
     done, total = 0, sum(missing.values())
-    _require_space(snapshot, total, store_bytes if describe_disk(cold_dir) == describe_disk(snapshot) else 0)
+    _require_space(snapshot, total, cold_dir, store_bytes)
     log.info("Downloading %s of %s into %s.", format_size(total), name, snapshot)
+
+    def report(before: int, count: int) -> None:
+        progress("download", min(before + count, total), total)
+
     for file, nbytes in missing.items():
-        bar = _reporting_bar(done, nbytes, lambda count: progress("download", count, total))
+        if file in _shards(missing)[:1]:
+            remote.source.read_text()  # A tokenizer that is refused should cost no download of weights.
         with _explained(name):
-            hf.hf_hub_download(name, file, revision=snapshot.name, tqdm_class=bar)
+            _fetch(name, file, snapshot.name, partial(report, done))
         forget(snapshot / file, sync=True)
         done += nbytes
         progress("download", done, total)
@@ -88,11 +96,12 @@ def _has_weights(snapshot: Path) -> bool:
 
 def _wanted_files(name: str, snapshot: Path) -> dict[str, int]:
     """The size of each file that an import reads. Repositories often hold the weights in other forms as well."""
-    listed = {entry.path: getattr(entry, "size", 0) for entry in hf.list_repo_tree(name, revision=snapshot.name)}
+    entries = hf.HfApi().list_repo_tree(name, revision=snapshot.name)
+    listed = {entry.path: getattr(entry, "size", 0) for entry in entries}
     if SINGLE in listed:
         shards = [SINGLE]
     elif INDEX in listed:
-        shards = folders.shard_names(Path(hf.hf_hub_download(name, INDEX, revision=snapshot.name)))
+        shards = folders.shard_names(_fetch(name, INDEX, snapshot.name))
     else:
         raise _not_safetensors(name, SINGLE)
     return {file: listed[file] for file in SMALL_FILES if file in listed} | {s: listed.get(s, 0) for s in shards}
@@ -103,7 +112,7 @@ def _shards(sizes: Mapping[str, int]) -> list[str]:
 
 
 def _header(name: str, snapshot: Path, shard: str) -> list[Tensor]:
-    header = hf.parse_safetensors_file_metadata(name, shard, revision=snapshot.name)
+    header = hf.HfApi().parse_safetensors_file_metadata(name, shard, revision=snapshot.name)
     return [
         Tensor(tensor, folders.encoding_of(entry.dtype), tuple(entry.shape), snapshot / shard, 0)
         for tensor, entry in header.tensors.items()
@@ -120,28 +129,36 @@ def _assumed_tensors(family: Family, config: Config, encoding: str, snapshot: Pa
     return {origin.tensor: Tensor(origin.tensor, encoding, origin.shape, snapshot, 0) for origin in origins}
 
 
-def _require_space(cache: Path, download_bytes: int, store_bytes: int) -> None:
-    if (free_bytes := describe_disk(cache).free_bytes) < download_bytes + store_bytes:
-        store = f" and the store, on the same disk, {format_size(store_bytes)}" if store_bytes else ""
+def _require_space(snapshot: Path, download_bytes: int, cold_dir: Path, store_bytes: int) -> None:
+    disk = describe_disk(snapshot)
+    shared_bytes = store_bytes if describe_disk(cold_dir).mount_point == disk.mount_point else 0
+    if disk.free_bytes < download_bytes + shared_bytes:
+        store = f" and the store, on the same disk, {format_size(shared_bytes)}" if shared_bytes else ""
         raise StoreError(
-            f"The Hugging Face cache {cache.parents[2]} has {format_size(free_bytes)} free; the download needs "
-            f"{format_size(download_bytes)}{store}. Free space, or set HF_HOME to a folder on another disk."
+            f"The Hugging Face cache {hf.constants.HF_HUB_CACHE} has {format_size(disk.free_bytes)} free; the download "
+            f"needs {format_size(download_bytes)}{store}. Free space, or set HF_HOME to a folder on another disk."
         )
+    require_space(cold_dir, store_bytes)
 
 
-def _reporting_bar(before_bytes: int, file_bytes: int, report: Callable[[int], None]) -> Any:
-    """A progress bar class for the Hub's client that reports instead of drawing."""
-
+def _fetch(name: str, file: str, revision: str | None, report: Callable[[int], None] = lambda count: None) -> Path:
     class Bar(hf.utils.tqdm):
+        """Reports instead of drawing."""
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **{**kwargs, "disable": True})
             self.done_bytes = kwargs.get("initial", 0)
 
         def update(self, n: float | None = 1) -> None:
             self.done_bytes += int(n or 0)
-            report(before_bytes + min(self.done_bytes, file_bytes))
+            report(self.done_bytes)
 
-    return Bar
+    # The client's other transport, Xet, sizes its buffers by itself, so no budget could allow for them.
+    was_disabled, hf.constants.HF_HUB_DISABLE_XET = hf.constants.HF_HUB_DISABLE_XET, True
+    try:
+        return Path(hf.hf_hub_download(name, file, revision=revision, tqdm_class=Bar))
+    finally:
+        hf.constants.HF_HUB_DISABLE_XET = was_disabled
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from colibri_jax.store.store import Store
 
 log = logging.getLogger(__name__)
 
-DOWNLOAD_BYTES = 48 * MIB  # The Hub client's buffers.
+DOWNLOAD_BYTES = 32 * MIB  # The Hub client's buffers.
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)", re.ASCII)
 
@@ -65,7 +65,7 @@ def locate(model: str | os.PathLike[str], cold_dir: Path | None = None, quantize
             place = _place(cold, model, model, quantize)
             if is_store(place) or not path.parent.is_dir():
                 return _locate_on_hub(model, place, quantize)
-        raise _not_found(os.fspath(model), path)
+        raise _not_found(os.fspath(model), path, cold)
     except OSError as error:
         raise ModelError(f"Cannot examine {error.filename or path}: {error.strerror}. Check the path.") from error
 
@@ -158,7 +158,11 @@ def _locate_on_hub(name: str, place: Path, quantize: str | None) -> Located:
 def _place(cold: Path, name: str, location: str, quantize: str | None) -> Path:
     """A folder that people can recognise, and that two models of one name do not share."""
     readable = re.sub(r"[^\w.-]+", "--", name, flags=re.ASCII).lstrip(".-")[:80] or "model"
-    return cold / "-".join(filter(None, (readable, quantize, checksum(os.fsencode(location))[:8])))
+    return cold / "-".join(filter(None, (readable, quantize, _tag(location))))
+
+
+def _tag(location: str) -> str:
+    return checksum(os.fsencode(location))[:8]
 
 
 def _existing(place: Path, is_current: Callable[[Manifest], bool]) -> Store | None:
@@ -170,11 +174,13 @@ def _ready(store: Store) -> Located:
     return Located(store.outline, store.path, 0, lambda progress: store)
 
 
-def _not_found(model: str, path: Path) -> ModelError:
+def _not_found(model: str, path: Path, cold: Path) -> ModelError:
     if path.exists():
         return ModelError(f"{path} is neither a regular file nor a folder. Pass a GGUF file, a folder or a store.")
     names = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    if close := difflib.get_close_matches(path.name, names, n=1):
+    if store := min(cold.glob(f"*-{_tag(os.path.realpath(path))}"), default=None):
+        cure = f"The store that was made from it is still there: pass {store}."
+    elif close := difflib.get_close_matches(path.name, names, n=1):
         cure = f"Did you mean {path.with_name(close[0])}?"
     else:
         cure = "Pass a GGUF file, a folder of safetensors, a store, or a Hugging Face name such as owner/model."

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from colibri_jax.errors import StoreError
+from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.formats.packing import Packing
 from colibri_jax.models.config import Config
 from colibri_jax.models.registry import find_family
@@ -91,6 +91,8 @@ def read_manifest(folder: Path) -> Manifest:
         first_line, newline, body = read_file(path).partition(b"\n")
     except OSError as error:
         raise StoreError(f"Cannot read {path}: {error.strerror}. Check the folder and its permissions.") from error
+    if b"colibri_jax_store" not in first_line and not any(folder.glob("blocks-*")):
+        raise ModelError(f"{folder} is not a store, and has no config.json. Pass a model's folder, a GGUF or a store.")
     if first_line + newline != _FIRST_LINE.format(checksum(body)).encode():
         raise damaged(folder, f"{path} does not match its checksum")
     try:

@@ -37,8 +37,8 @@ class ReaderKind:
 
 READERS = {
     "direct": ReaderKind(lambda store: DirectReader(store.extents), scratch_blocks=0),
-    # One buffer on the heap, and the file's pages in the cache until the read ends.
-    "tensorstore": ReaderKind(TensorStoreReader, scratch_blocks=2),
+    # A buffer on the heap, the file's pages in the cache until the read ends, and what glibc keeps of earlier buffers.
+    "tensorstore": ReaderKind(TensorStoreReader, scratch_blocks=3),
 }
 
 

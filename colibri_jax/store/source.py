@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import jax
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,6 +19,7 @@ from colibri_jax.machine.disk import drop_cached
 from colibri_jax.models.config import Config
 from colibri_jax.models.family import Family
 from colibri_jax.models.weights import SourceKind
+from colibri_jax.sizes import KIB
 from colibri_jax.store.blocks import ALIGNMENT
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.files import checksum, no_read_ahead
@@ -58,7 +60,8 @@ class Source:
 @contextmanager
 def open_source(path: Path) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=64 * KIB) as file:
+            no_read_ahead(file.fileno())
             yield file
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check the file, or download it again.") from error
@@ -78,7 +81,6 @@ def read_rows(tensor: Tensor, first_row: int, rows: int) -> Bytes:
     """Encoded rows, as `[rows, row bytes]`."""
     offset, nbytes = tensor.offset + first_row * tensor.row_bytes, rows * tensor.row_bytes
     with open_source(tensor.path) as file:
-        no_read_ahead(file.fileno())
         data = os.pread(file.fileno(), nbytes, offset)
         drop_cached(file.fileno(), offset - offset % ALIGNMENT, nbytes + 2 * ALIGNMENT)
     if len(data) < nbytes:
@@ -90,8 +92,6 @@ def read_floats(tensor: Tensor, first_row: int, rows: int) -> NDArray[np.float32
     data = read_rows(tensor, first_row, rows)
     if tensor.encoding in FLOATS:
         return data.view(FLOATS[tensor.encoding]).astype(np.float32)
-    import jax
-
     encoding = ENCODINGS[tensor.encoding]
     return np.array(jax.jit(encoding.dequantize)(data.reshape(rows, -1, encoding.group_bytes))).reshape(rows, -1)
 
@@ -104,7 +104,6 @@ def stamp(paths: Iterable[Path]) -> dict[str, str]:
     stamps = {}
     for path in paths:
         with open_source(path) as file:
-            no_read_ahead(file.fileno())
             status = os.fstat(file.fileno())
             offsets = [status.st_size * sample // STAMP_SAMPLES for sample in range(STAMP_SAMPLES)]
             samples = b"".join(os.pread(file.fileno(), ALIGNMENT, offset) for offset in offsets)

@@ -1,0 +1,81 @@
+"""The header parsers agree with the formats' own packages, and damage never gets past them as a crash."""
+
+import struct
+from contextlib import suppress
+
+import gguf
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from colibri_jax.errors import ModelError
+from colibri_jax.store.from_safetensors import read_safetensors
+from colibri_jax.store.gguf_header import read_gguf
+from colibri_jax.store.locate import locate
+from colibri_jax.store.source import read_floats
+from tests import tiny
+
+
+def test_a_gguf_header_reads_as_the_gguf_package_reads_it(originals):
+    parsed, oracle = read_gguf(originals / "moe.gguf"), gguf.GGUFReader(originals / "moe.gguf")
+    assert parsed.metadata == {key: f.contents() for key, f in oracle.fields.items() if not key.startswith("GGUF.")}
+    assert [(t.name, t.encoding, t.shape, t.offset, t.rows * t.row_bytes) for t in parsed.tensors] == [
+        (t.name, t.tensor_type.name.lower(), tuple(t.shape[::-1]), t.data_offset, t.n_bytes) for t in oracle.tensors
+    ]
+
+
+def test_a_safetensors_header_leads_to_the_values_that_its_package_loads(originals):
+    tensors = read_safetensors(originals / "moe/model.safetensors")
+    assert {t.name: read_floats(t, 0, t.rows).reshape(t.shape).tolist() for t in tensors} == {
+        name: values.tolist() for name, values in tiny.hf_weights(originals / "moe").items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (struct.pack("<IQ", 8, 1 << 62), "runs past the end"),
+        (struct.pack("<IIQ", 9, 0, 1 << 40), "the limit is"),
+        (struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 5000, "at depth 4"),
+    ],
+    ids=["long string", "long array", "deep array"],
+)
+def test_lengths_in_a_gguf_header_are_not_trusted(tmp_path, value, message):
+    (path := tmp_path / "x.gguf").write_bytes(b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k" + value)
+    with pytest.raises(ModelError, match=message):
+        read_gguf(path)
+
+
+@pytest.fixture(scope="module", params=["moe.gguf", "moe/model.safetensors"])
+def victim(request, originals, tmp_path_factory):
+    """A function that locates the model with other bytes in its file, the true bytes, and the header's length."""
+    original, folder = originals / request.param, tmp_path_factory.mktemp("victim")
+    (folder / "config.json").write_bytes((originals / "moe/config.json").read_bytes())
+    is_gguf = original.suffix == ".gguf"
+    tensors = read_gguf(original).tensors if is_gguf else read_safetensors(original)
+
+    def locate_with(data):
+        (folder / original.name).write_bytes(data)
+        return locate(folder / original.name if is_gguf else folder, folder / "cold", None)
+
+    return locate_with, memoryview(original.read_bytes()), min(tensor.offset for tensor in tensors)
+
+
+@given(data=st.data())
+def test_any_truncation_is_refused(victim, data):
+    locate_with, whole, header_bytes = victim
+    length = data.draw(st.integers(0, header_bytes) | st.integers(0, len(whole) - 1))
+    with pytest.raises(ModelError):
+        locate_with(whole[:length])
+
+
+@settings(max_examples=400)
+@given(random=st.randoms(use_true_random=True), mask=st.integers(1, 255))
+def test_any_flipped_header_byte_is_refused_or_harmless_to_the_parser(victim, random, mask):
+    locate_with, whole, header_bytes = victim
+    damaged = bytearray(whole)
+    # The config and the tensors lie at the two ends of a GGUF's header, around the vocabulary.
+    offset = random.choice([random.randrange(header_bytes), random.randrange(-1400, 900) % header_bytes])
+    damaged[offset] ^= mask
+    with suppress(ModelError):
+        assert locate_with(damaged).outline.blocks
