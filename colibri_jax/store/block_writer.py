@@ -13,12 +13,13 @@ import numpy as np
 
 from colibri_jax.sizes import MIB
 from colibri_jax.store.arrays import BlockArrays, as_os_error
-from colibri_jax.store.blocks import ALIGNMENT, Block
+from colibri_jax.store.blocks import Block
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.files import checksum, forget, read_file
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.staging import require_space
+from colibri_jax.store.trunk import ARRAY_OVERHEAD_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class _Write(NamedTuple):
 
 def store_bytes(outline: Outline) -> int:
     """The disk space that a store takes, with room for its manifest and for the trunk's many small files."""
-    overhead = 100 * len(outline.blocks) + 5 * ALIGNMENT * len(outline.trunk) + MIB
+    overhead = 100 * len(outline.blocks) + ARRAY_OVERHEAD_BYTES * len(outline.trunk) + MIB
     return outline.block_bytes + outline.trunk_bytes + outline.tokenizer_bytes + overhead
 
 

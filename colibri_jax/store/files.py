@@ -1,11 +1,15 @@
 """Reads and writes that leave nothing in the page cache, which counts against the budget."""
 
+import errno
 import os
+import tempfile
 from pathlib import Path
 
 import xxhash
 
 from colibri_jax.machine.disk import drop_cached
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -22,6 +26,17 @@ def read_file(path: Path) -> bytes:
 def write_file(path: Path, data: bytes) -> None:
     path.write_bytes(data)
     forget(path, sync=True)
+
+
+def try_space(folder: Path, nbytes: int) -> None:
+    """Raise the OSError that writing this much into `folder` would."""
+    if hasattr(os, "posix_fallocate"):
+        with tempfile.TemporaryFile(dir=folder) as file:
+            try:
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            except OSError as error:
+                if error.errno in DISK_FULL:  # Any other means that this file system cannot tell.
+                    raise
 
 
 def forget(path: Path, *, sync: bool = False) -> None:

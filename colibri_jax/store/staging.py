@@ -13,7 +13,7 @@ from colibri_jax.errors import StoreError
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.machine.memory import trim_heap
 from colibri_jax.sizes import format_size
-from colibri_jax.store.files import forget
+from colibri_jax.store.files import DISK_FULL, forget
 from colibri_jax.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def _explained(cold_dir: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in DISK_FULL:
             raise StoreError(
                 f"The disk under cold_dir {cold_dir} is full. Free space and run again, which resumes, "
                 "or pass --cold-dir."

@@ -9,17 +9,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.sizes import round_up
+from colibri_jax.sizes import KIB, round_up
 from colibri_jax.store.arrays import as_os_error, zarr_spec
 from colibri_jax.store.extents import aligned_zeros
-from colibri_jax.store.files import forget_tree
+from colibri_jax.store.files import forget_tree, try_space
 
 Trunk = dict[str, NDArray[np.float32]]
 
 ARRAY_ALIGNMENT = 64  # At which JAX takes a NumPy array without copying it.
+ARRAY_OVERHEAD_BYTES = 24 * KIB  # On disk: an array's folders, its metadata and its last, partly filled page.
 
 
 def save_trunk(folder: Path, trunk: Trunk) -> None:
+    # Orbax meets a full disk or quota with a traceback from every write in flight, so meet it here first.
+    try_space(folder.parent, sum(array.nbytes + ARRAY_OVERHEAD_BYTES for array in trunk.values()))
     with _quiet_absl(), as_os_error(folder):
         import orbax.checkpoint as ocp
 

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import resource
 import shutil
 import signal
 from dataclasses import replace
@@ -167,12 +168,12 @@ def test_too_little_space_is_refused_before_any_block(originals, cold, monkeypat
 
 
 def test_a_disk_that_fills_up_is_explained_and_the_import_resumes(originals, cold, monkeypatch, caplog):
-    def full(path, *args):
+    def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     located = locate(originals / "moe", cold, None)
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", lambda path, data: full(path))
+        patch.setattr(os, "posix_fallocate", full)
         with pytest.raises(StoreError, match="is full"):
             located.open()
     assert not located.path.exists()
@@ -180,6 +181,16 @@ def test_a_disk_that_fills_up_is_explained_and_the_import_resumes(originals, col
     with caplog.at_level(logging.INFO, "colibri_jax"):
         assert stored_weights(located.open())
     assert "Resuming" in caplog.text
+
+
+def test_a_block_that_cannot_be_written_gives_the_systems_reason(originals, cold):
+    located, limits = locate(originals / "moe", cold, None), resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with pytest.raises(StoreError, match="File too large"):
+            located.open(lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1])))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert stored_weights(located.open())
 
 
 @pytest.mark.parametrize("below", ["", "deeper"])
