@@ -65,7 +65,9 @@ class Engine:
         except BaseException:
             self.tiers.close()
             raise
-        self._stepper = Stepper(outline, stages, functions, weights, self.tiers, self.cache, settings.prefetch)
+        self._stepper = Stepper(
+            outline, stages, functions, weights, self.tiers, self.cache, settings.prefetch, isinstance(ops, CpuOps)
+        )
         trim_heap()
 
     def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] | None = None) -> None:

@@ -1,16 +1,33 @@
 """The jitted functions of one model. Layers of the same shape and encodings share one executable."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from colibri_jax.kernels.operands import Batch, Experts, Rows
+from colibri_jax.kernels.operands import Batch, Experts, Matrix, Rows
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.config import Config
 from colibri_jax.models.family import Family, LayerOutput, Params, Routed, StateArrays
 from colibri_jax.models.state import State
+
+
+class Fixed:
+    """A tree that never changes, as a static argument of a jitted function.
+
+    Dispatch costs by the argument, and a run of layers names a few slabs hundreds of times. So only the distinct
+    JAX arrays are passed, as `operands`; all other leaves are compiled in.
+    """
+
+    def __init__(self, tree: Any) -> None:
+        self._leaves, self._structure = jax.tree.flatten(tree)
+        self.operands = list({id(leaf): leaf for leaf in self._leaves if isinstance(leaf, Array)}.values())
+
+    def tree(self, operands: Sequence[Array]) -> Any:
+        traced = dict(zip(map(id, self.operands), operands, strict=True))
+        return self._structure.unflatten(traced.get(id(leaf), leaf) for leaf in self._leaves)
 
 
 class Functions:
@@ -22,12 +39,11 @@ class Functions:
         self.zeros = jax.jit(ops.zeros, static_argnums=(0, 1), out_shardings=on_cpu)
         self.begin = jax.jit(self._begin, out_shardings=on_cpu)
         self.embed = jax.jit(self._embed, donate_argnames="x")
-        self.layer = jax.jit(self._layer, static_argnames="state", donate_argnames="arrays")
+        self.layer = jax.jit(self._layer, donate_argnames="arrays")
         self.experts = jax.jit(self._experts, donate_argnames="outputs")
         self.combine = jax.jit(self._combine)
-        self.resident_layer = jax.jit(
-            self._resident_layer, static_argnames="state", donate_argnames=("arrays", "outputs")
-        )
+        self.resident_layer = jax.jit(self._resident_layer, donate_argnums=(4, 5))
+        self.resident_run = jax.jit(self._resident_run, static_argnames="run", donate_argnums=(3, 4))
         self.head = jax.jit(self._head)
 
     def _begin(self, batch: Batch) -> tuple[Batch, Array, Array]:
@@ -61,6 +77,14 @@ class Functions:
     def _combine(self, x: Array, outputs: Array, routed: Routed) -> Array:
         return self._ops.combine(x, outputs, routed.routing.weights, self._config.residual_scale)
 
+    def _resident_run(
+        self, run: Fixed, operands: Sequence[Array], x: Array, arrays: list[StateArrays], outputs: Array, batch: Batch
+    ) -> tuple[Array, list[StateArrays], Array]:
+        """Several resident layers in one call. Streaming weights empty the CPU's caches, so each call is slow."""
+        for index, (state, params, groups) in enumerate(run.tree(operands)):
+            x, arrays[index], outputs = self.resident_layer(state, params, groups, x, arrays[index], outputs, batch)
+        return x, arrays, outputs
+
     def _resident_layer(
         self,
         state: State,
@@ -71,12 +95,12 @@ class Functions:
         outputs: Array,
         batch: Batch,
     ) -> tuple[Array, StateArrays, Array]:
-        """A layer whose weights are all in place, in one call and with nothing read back."""
+        """A layer whose weights are all in place, with nothing read back."""
         (x, arrays, routed), _ = self._layer(state, params, x, arrays, batch, None)
         if routed is not None:
             outputs = self._experts(outputs, routed, groups)
             x = self._combine(x, outputs, routed)
         return x, arrays, outputs
 
-    def _head(self, x: Array, norm: Array, rows: Rows, count: Array) -> Array:
-        return self._ops.linear(self._ops.rms_norm(x, norm, self._config.norm_epsilon), [(rows,)], count)[0]
+    def _head(self, x: Array, norm: Array, matrix: Matrix, count: Array) -> Array:
+        return self._ops.linear(self._ops.rms_norm(x, norm, self._config.norm_epsilon), [matrix], count)[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import Held, StateCache
-from colibri_jax.engine.functions import Functions
+from colibri_jax.engine.functions import Fixed, Functions
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import LayerOutput, Routed
@@ -21,6 +22,7 @@ from colibri_jax.tiers.tiers import Tiers
 
 Logits = NDArray[np.float32]
 
+RUN_TOKENS = 1  # A longer step has no use for a run's lower overhead, and would have to compile it.
 DENSE_STAGES_AHEAD = 2  # Two reads in the queue keep the disk busy while one stage is computed.
 
 
@@ -41,12 +43,18 @@ class Stepper:
     tiers: Tiers
     cache: StateCache
     prefetch: bool
+    fuse_runs: bool  # Not for plain JAX, whose whole run would take long to compile.
 
     def __post_init__(self) -> None:
         # The stages that every pass uses whole and that may be on disk, with the layer they belong to.
         certain = enumerate([*self.stages.dense, self.stages.output])
         self._cold_stages = [(index, stage) for index, stage in certain if not self.tiers.resident.issuperset(stage)]
         self._dense_bytes = [sum(self.outline.blocks[block].nbytes for block in stage) for stage in self.stages.dense]
+        self._runs: dict[int, tuple[range, Fixed]] = {}  # Of several resident layers, by the first.
+        for resident, group in groupby(range(len(self.stages.dense)), self.weights.resident_experts.__contains__):
+            if resident and self.fuse_runs and len(layers := list(group)) > 1:
+                run = range(layers[0], layers[-1] + 1)
+                self._runs[run[0]] = run, self.weights.run(run, self.cache.states)
 
     def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] | None = None) -> None:
         """If this fails or `after_layer` raises, the sequences are left as they were, or else empty."""
@@ -56,13 +64,13 @@ class Stepper:
             batch, x, outputs = self.functions.begin(batch)
             x = self._embed(x, tokens)
             count = sum(len(feed.tokens) for feed in feeds)
-            for index in range(self.outline.config.layers):
-                run = self._resident_layer if index in self.weights.resident_experts else self._streamed_layer
-                x, outputs = run(index, x, outputs, batch, count)
+            done = 0
+            while done < self.outline.config.layers:
+                x, outputs, done = self._advance(done, x, outputs, batch, count)
                 if count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
                     x.block_until_ready()
                 if after_layer:
-                    after_layer(index)
+                    after_layer(done - 1)
             self._head(np.asarray(x), feeds)
         except BaseException:
             self.cache.recover(lengths)
@@ -96,22 +104,24 @@ class Stepper:
 
         return self.tiers.fold([stage[i] for i in np.flatnonzero(uses)], embed, x, ahead=self._certain_after(-1))
 
-    def _resident_layer(self, index: int, x: Array, outputs: Array, batch: Batch, count: int) -> tuple[Array, Array]:
-        params, experts, state = (
-            self.weights.layer(index),
-            self.weights.resident_experts[index],
-            self.cache.states[index],
-        )
-        x, self.cache.arrays[index], outputs = self.functions.resident_layer(
-            state, params, experts, x, self.cache.arrays[index], outputs, batch
-        )
-        # Nothing is read back, so this takes the tokens to share no expert.
-        stage = self.stages.experts[index]
-        used = min(len(stage), count * self.outline.config.top_k)
-        self.tiers.traffic.used_bytes += self._dense_bytes[index] + (
-            used and used * self.outline.blocks[stage[0]].nbytes
-        )
-        return x, outputs
+    def _advance(self, index: int, x: Array, outputs: Array, batch: Batch, count: int) -> tuple[Array, Array, int]:
+        """Run layer `index`, or a whole run of resident layers from it, and say which layer is next."""
+        arrays, layers = self.cache.arrays, range(index, index + 1)
+        if index not in self.weights.resident_experts:
+            return *self._streamed_layer(index, x, outputs, batch, count), layers.stop
+        if count <= RUN_TOKENS and index in self._runs:
+            layers, run = self._runs[index]
+            own = slice(layers.start, layers.stop)
+            x, arrays[own], outputs = self.functions.resident_run(run, run.operands, x, arrays[own], outputs, batch)
+        else:
+            weights = self.cache.states[index], self.weights.layer(index), self.weights.resident_experts[index]
+            x, arrays[index], outputs = self.functions.resident_layer(*weights, x, arrays[index], outputs, batch)
+        for layer in layers:  # Nothing was read back, so this takes the tokens to share no expert.
+            used = self.stages.experts[layer][: count * self.outline.config.top_k]
+            self.tiers.traffic.used_bytes += (
+                self._dense_bytes[layer] + len(used) * self.outline.blocks[used.start].nbytes
+            )
+        return x, outputs, layers.stop
 
     def _streamed_layer(self, index: int, x: Array, outputs: Array, batch: Batch, count: int) -> tuple[Array, Array]:
         following = index + 1
@@ -177,7 +187,7 @@ class Stepper:
             for block in blocks:
                 rows, first = self.weights.rows(block), self.outline.blocks[block].parts[0].first_row
                 for states, logits in groups:
-                    scores = np.asarray(self.functions.head(states, norm, rows, np.int32(len(logits))))
+                    scores = np.asarray(self.functions.head(states, norm, (rows,), np.int32(len(logits))))
                     np.multiply(scores[: len(logits)], scale, out=logits[:, first : first + scores.shape[1]])
 
         layers = len(self.stages.dense)

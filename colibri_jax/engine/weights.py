@@ -8,10 +8,12 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_jax.engine.functions import Fixed
 from colibri_jax.formats.packing import Packing, to_panels
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows
 from colibri_jax.models.family import Params
+from colibri_jax.models.state import State
 from colibri_jax.plan.stages import Stages
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.tiers import Tiers
@@ -42,6 +44,10 @@ class Weights:
     def layer(self, index: int) -> Params:
         """A layer's trunk arrays and dense matrices."""
         return self._lasting_dense.get(index) or self._dense(index)
+
+    def run(self, layers: range, states: Sequence[State]) -> Fixed:
+        """Resident layers, as `Functions.resident_run` takes them."""
+        return Fixed([(states[i], self._dense(i), self.experts(self._stages.experts[i])) for i in layers])
 
     def rows(self, block: int) -> Rows:
         """A block of the embedding or of the output matrix."""

@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import jax
+
 from colibri_jax.kernels.operands import PAGE_TOKENS
 
 Shape = tuple[int, ...]
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class State:
     # Arrays with one row of this shape for each page of tokens, in the KV precision. Rolled back by forgetting.
