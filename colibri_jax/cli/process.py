@@ -12,7 +12,7 @@ from absl import logging as absl_logging
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
-class _Handler(absl_logging.PythonHandler):
+class _Handler(absl_logging.PythonHandler):  # type: ignore[type-arg]
     """Short lines, on whatever standard error is at the moment: a progress bar swaps it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -27,7 +27,7 @@ class Fixed:
 
     def tree(self, operands: Sequence[Array]) -> Any:
         traced = dict(zip(map(id, self.operands), operands, strict=True))
-        return self._structure.unflatten(traced.get(id(leaf), leaf) for leaf in self._leaves)
+        return jax.tree.unflatten(self._structure, [traced.get(id(leaf), leaf) for leaf in self._leaves])
 
 
 class Functions:

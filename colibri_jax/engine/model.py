@@ -146,7 +146,7 @@ class Model:
         ids = np.asarray(values, dtype=None if hasattr(values, "dtype") else object)
         if not ids.size:
             raise PromptError("The prompt is empty. Give the model at least one token.")
-        tokens = ids.tolist() if ids.ndim == 1 else [None]
+        tokens: list[Any] = ids.tolist() if ids.ndim == 1 else [None]
         if not all(np.issubdtype(type(token), np.integer) and 0 <= token < self._vocabulary for token in tokens):
             raise PromptError(f"Token ids must be a flat list of whole numbers from 0 to {self._vocabulary - 1}.")
         return list(map(int, tokens))

@@ -143,7 +143,8 @@ class Stepper:
         else:
             self.tiers.record(dense, self._turn(index), np.ones(len(dense)), count)
             ahead = [*self.tiers.reading_ahead(experts), *self._certain_after(index)]
-            (x, _, routed), guess = self.tiers.fold(dense, run_dense, None, together=True, ahead=ahead)
+            nothing: Any = None
+            (x, _, routed), guess = self.tiers.fold(dense, run_dense, nothing, together=True, ahead=ahead)
         if routed is None:
             return x, outputs
         outputs = self._experts(index, routed, guess, outputs, count)

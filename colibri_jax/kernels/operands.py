@@ -51,9 +51,9 @@ class Routing(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One step's flat tokens. The first `count` are real and the rest pad them to a bucket size."""
+    """One step's flat tokens. The real ones come first, and the rest pad them to a bucket size."""
 
-    count: Count
+    real_tokens: Count
     sequences: Int[Array, " tokens"]  # A row of `pages`, and of each recurrent state.
     positions: Int[Array, " tokens"]
     pages: Int[Array, "sequences sequence_pages"]  # The page that holds each run of PAGE_TOKENS positions.

@@ -119,7 +119,7 @@ def _append(cache: tuple[Array, ...], keys: Array, values: Array, batch: Batch) 
     """The cache with the real tokens in it. Values too large for its precision saturate."""
     key_cache, value_cache = cache
     page_count, kv_heads, head_width, _ = key_cache.shape
-    real = jnp.arange(len(keys)) < batch.count
+    real = jnp.arange(len(keys)) < batch.real_tokens
     pages = jnp.where(real, batch.pages[batch.sequences, batch.positions // PAGE_TOKENS], page_count)
     within = batch.positions % PAGE_TOKENS
     largest = float(jnp.finfo(key_cache.dtype).max)

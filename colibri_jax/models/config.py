@@ -51,7 +51,7 @@ class Config:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        rope = {key: tuple(value) if isinstance(value, list) else value for key, value in values["rope"].items()}
+        rope: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in values["rope"].items()}
         return cls(**{**values, "rope": Rope(**rope)})
 
 

@@ -66,8 +66,8 @@ def expert_weights(config: Config, index: int, expert: int) -> Iterator[Weight]:
 
 def route(ops: Ops, config: Config, params: Params, x: Activations, batch: Batch) -> Routed:
     normed = ops.rms_norm(x, params["ffn_norm"], config.norm_epsilon)
-    (scores,) = ops.linear(normed, [params["router"]], batch.count)
-    return Routed(normed, ops.route(scores, config.top_k, batch.count))
+    (scores,) = ops.linear(normed, [params["router"]], batch.real_tokens)
+    return Routed(normed, ops.route(scores, config.top_k, batch.real_tokens))
 
 
 def layer(

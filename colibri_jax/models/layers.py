@@ -34,7 +34,7 @@ def projection_weights(name: str, shape: tuple[int, int], hf: str, layer: int, b
 
 def project(ops: Ops, params: Params, x: Activations, batch: Batch, *names: str) -> list[Activations]:
     """`x` through each named matrix and its bias, if it has one."""
-    outputs = ops.linear(x, [params[name] for name in names], batch.count)
+    outputs = ops.linear(x, [params[name] for name in names], batch.real_tokens)
     biases = [params.get(f"{name}_bias") for name in names]
     return [y if bias is None else y + bias[None] for y, bias in zip(outputs, biases, strict=True)]
 

@@ -86,6 +86,7 @@ class Tiers:
                 raise read.error
             done += self._sizes[read.block]
             progress("load", done, total)
+        self.traffic = Traffic()
 
     def record(self, stage: range, turn: float, shares: Vector, tokens: int) -> None:
         """Tell the policy which of a stage's blocks are being used. `turn` is the stage's place in a pass, below 1."""

@@ -63,7 +63,7 @@ class CpuOps:
         scale: float,
         window: int,
     ) -> tuple[Array, tuple[Array, ...]]:
-        operands = *cache, queries, keys, values, batch.count, batch.sequences, batch.positions, batch.pages
+        operands = *cache, queries, keys, values, batch.real_tokens, batch.sequences, batch.positions, batch.pages
         *new_cache, outputs = self._call(
             "attend", [*cache, queries], *operands, in_place=2, scale=np.float32(scale), window=np.int32(window)
         )

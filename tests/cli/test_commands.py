@@ -1,0 +1,116 @@
+"""The `colibri` command, as a process of its own."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import colibri_jax
+from tests import tiny
+from tests.store.probes import ROOT
+
+RUN_KEYS = (
+    "text prompt_tokens token_ids logprobs load_s ttft_s prefill_tok_s decode_tok_s peak_rss_bytes disk_read_bytes "
+    "hit_rate backend"
+)
+PLAN_KEYS = (
+    "mem_available_bytes reserve_bytes budget_bytes weights_bytes gap_bytes device_bytes host_bytes cold_bytes "
+    "kv_bytes hot_layers predicted_peak_bytes predicted_decode_tok_s verdict"
+)
+
+
+def start(*arguments, module="colibri_jax"):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)], cwd=ROOT, **pipes)
+
+
+def colibri(*arguments, stdin=b"", status=0, **options):
+    process = start(*arguments, **options)
+    out, err = (data.decode() for data in process.communicate(stdin, timeout=300))
+    assert process.returncode == status, err
+    assert "Traceback" not in err
+    return out, err
+
+
+def test_run_gives_the_answer_of_the_library_and_logs_its_placement(moe):
+    out, err = colibri("run", moe, "--prompt", "hello", "--max_tokens=9", "--ignore-eos", "--hot-layers", 2, "--json")
+    result = json.loads(out)
+    with colibri_jax.load(moe) as model:
+        assert result["logprobs"] == model.generate("hello", max_tokens=9, ignore_eos=True).logprobs
+    assert result.keys() >= set(RUN_KEYS.split())
+    assert result["disk_read_bytes"] > 0
+    assert 0 < result["hit_rate"] < 1
+    lines = "budget .* from .*", "weights .*disk.*", "hot layers: 0, 2; cold layers: 1, 3", "reading .* reader direct.*"
+    assert re.search("\n".join([*lines, "back end cpu-.*", "ready in"]), err), err
+
+
+def test_a_prompt_from_standard_input_may_start_with_a_byte_order_mark(moe):
+    out, err = colibri("run", moe, "--prompt", "-", "--raw", "--max-tokens", 5, "--quiet", stdin=b"\xef\xbb\xbfthe dog")
+    with colibri_jax.load(moe) as model:
+        assert (out, err) == (model.generate("the dog", raw=True, max_tokens=5).text + "\n", "")
+
+
+def test_the_smallest_budget_named_holds_for_the_whole_process(tmp_path):
+    tiny.save_hf(tmp_path, "granitemoe", hidden_size=256, intermediate_size=1024, num_local_experts=24)
+    store = colibri("convert", tmp_path)[0].strip()
+    run = "run", store, "--prompt", "the dog " * 50, "--raw", "--ignore-eos", "--json", "--memory"
+    least_mib = int(re.search(r"--memory (\d+)M", colibri(*run, "100M", status=1)[1])[1])
+    result = json.loads(colibri(*run, f"{least_mib}M")[0])
+    assert result["peak_rss_bytes"] <= least_mib << 20
+    assert result["hit_rate"] < 0.9
+
+
+def test_plan_prints_json_and_imports_nothing(dense, tmp_path):
+    arguments = dense, "--memory", "1G", "--hot-layers", 2, "--cold-dir", tmp_path / "cold", "--json"
+    plan = json.loads(colibri(*arguments, module="colibri_jax.plan")[0])
+    assert plan.keys() >= set(PLAN_KEYS.split())
+    assert (plan["verdict"], plan["budget_bytes"], plan["hot_layers"]) == ("tiered", 1 << 30, 2)
+    assert not (tmp_path / "cold").exists()
+
+
+def test_chat_keeps_its_history_and_outlives_a_prompt_that_is_too_long(dense):
+    out, err = colibri("chat", dense, "--max-tokens", 4, stdin=b"one\n" + b"x" * 300 + b"\ntwo\n/clear\none\n")
+    with colibri_jax.load(dense) as model:
+        first = model.generate("one", max_tokens=4).text
+        turns = [
+            {"role": role, "content": text} for role, text in [("user", "one"), ("assistant", first), ("user", "two")]
+        ]
+        assert out == f"{first}\n{model.generate(turns, max_tokens=4).text}\n{first}\n"
+    assert "the context is 256" in err
+
+
+def test_ctrl_c_stops_the_answer_and_not_the_chat(tmp_path):
+    tiny.save_hf(tmp_path, "llama", max_position_embeddings=100_000)
+    process = start("chat", tmp_path, "--ignore-eos", "--context", 100_000)
+    process.stdin.write(b"hello\n")
+    process.stdin.flush()
+    process.stdout.read(1)
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate(b"/help\n", timeout=60)
+    assert process.returncode == 0
+    assert int(re.search(rb"(\d+) generated", err)[1]) < 50_000
+    assert err.count(b"Ctrl-C stops an answer") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--prompt", ""], "The prompt is empty"),
+        (["--prompt", "x" * 300], r"has \d+ tokens, but the context is 256"),
+        (["--prompt", "x", "--memory", "lots"], "memory: 'lots' is not a size"),
+        (["--prompt", "x", "--cold-dir", "/proc/nowhere"], "/proc/nowhere"),
+    ],
+)
+def test_a_mistake_gets_one_message(dense, arguments, message):
+    out, err = colibri("run", dense, "--quiet", *arguments, status=1)
+    assert out == ""
+    assert re.fullmatch(rf"colibri: .*{message}.*\n", err), err
+
+
+def test_version_names_jax_and_the_compiler():
+    out, _ = colibri("--version")
+    assert re.match(rf"colibri {colibri_jax.__version__} \(JAX {jax.__version__}, kernels built with \w+ \d+", out)

@@ -1,0 +1,160 @@
+"""Leases over a real store, with a disk that is slow or failing on request."""
+
+import contextlib
+import errno
+import random
+import threading
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from colibri_jax.errors import BudgetError, StoreError
+from colibri_jax.store.locate import locate
+from colibri_jax.store.progress import silent
+from colibri_jax.store.readers import open_reader
+from colibri_jax.tiers.ledger import Ledger
+from colibri_jax.tiers.placement import Placement
+from colibri_jax.tiers.policies import POLICIES, Lru
+from colibri_jax.tiers.tiers import Tiers
+
+BLOCKS = 37
+
+
+@pytest.fixture(scope="module")
+def store(moe):
+    store = locate(moe).open()
+    assert len(store.outline.blocks) == BLOCKS
+    return store
+
+
+@contextlib.contextmanager
+def open_tiers(store, slots, device_slots=0, hot=(), before_read=lambda block: None, policy=Lru, threads=3):
+    """Room for `slots` of the largest block beside the hot ones. A read spoils its slot first, as a slow disk may."""
+    direct, sizes = open_reader("direct", store), [block.nbytes for block in store.outline.blocks]
+
+    def pieces(block, slot):
+        def read():
+            slot[:] = 0xAA
+            before_read(block)
+            for piece in direct.pieces(block, slot):
+                piece.read()
+
+        return [SimpleNamespace(nbytes=sizes[block], read=read)]
+
+    host, device = slots * max(sizes) + sum(sizes[block] for block in hot), device_slots * max(sizes)
+    placement = Placement(tuple(hot), host, (), device, threads)
+    tiers = Tiers(store, SimpleNamespace(pieces=pieces), placement, policy(BLOCKS), Ledger(host + device))
+    try:
+        tiers.load_hot(silent)
+        yield tiers
+    finally:
+        tiers.close()
+
+
+def use(tiers, store, blocks, ahead=()):
+    """The blocks in their order of arrival, each checked against its file."""
+
+    def check(seen, arrived):
+        for block in arrived:
+            row = np.asarray(tiers.device.slab(block).array)[tiers.device.slots[block]]
+            wanted = store.extents(block)[0].path.read_bytes()
+            assert row[: len(wanted)].tobytes() == wanted
+        return [*seen, *arrived]
+
+    return tiers.fold(blocks, check, [], ahead=ahead)
+
+
+some_blocks = st.lists(st.integers(0, BLOCKS - 1), unique=True, max_size=8)
+
+
+@given(
+    steps=st.lists(st.tuples(some_blocks, some_blocks), max_size=12),
+    slots=st.integers(1, 6),
+    device_slots=st.integers(0, 3),
+    hot=some_blocks,
+    policy=st.sampled_from(list(POLICIES.values())),
+)
+def test_a_lease_always_sees_the_right_bytes_within_the_limit(store, steps, slots, device_slots, hot, policy):
+    pauses = random.Random(0)
+    with open_tiers(store, slots, device_slots, hot, lambda _: time.sleep(pauses.random() / 2000), policy) as tiers:
+        for blocks, ahead in steps:
+            tiers.record(range(BLOCKS), 0.5, np.isin(np.arange(BLOCKS), blocks).astype(float), 1)
+            assert sorted(use(tiers, store, blocks, ahead)) == sorted(blocks)
+            pools = {tiers.host, tiers.device}
+            held = sum(store.outline.blocks[block].nbytes for pool in pools for block in pool.slots)
+            assert held <= sum(pool.committed_bytes for pool in pools) <= tiers.ledger.limit_bytes
+        assert tiers.host.slots.keys() >= set(hot)
+
+
+def test_blocks_in_memory_are_computed_while_the_others_are_read(store):
+    computed = threading.Event()
+    with open_tiers(store, 4, hot=[5], before_read=lambda block: block == 5 or computed.wait(10)) as tiers:
+        assert tiers.fold([6, 5], lambda seen, blocks: computed.set() or [*seen, list(blocks)], []) == [[5], [6]]
+
+
+def test_a_block_read_ahead_is_read_once_and_counts_as_missed(store):
+    reads = []
+    with open_tiers(store, 4, before_read=reads.append, threads=1) as tiers:
+        use(tiers, store, [3], ahead=[4])
+        use(tiers, store, [4])
+        assert reads == [3, 4]
+        assert tiers.traffic.missed_bytes == tiers.traffic.used_bytes
+
+
+def test_a_needed_block_is_read_before_a_guess(store):
+    reads, started, gate = [], threading.Event(), threading.Event()
+
+    def before_read(block):
+        reads.append(block)
+        started.set()
+        gate.wait(10)
+
+    with open_tiers(store, 6, before_read=before_read, threads=1) as tiers:
+        use(tiers, store, [], ahead=[3, 4, 5])
+        started.wait(10)
+        threading.Timer(0.2, gate.set).start()
+        use(tiers, store, [6], ahead=[3, 4, 5])
+        assert reads[:2] == [3, 6]
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_failed_read_is_tried_three_times_and_then_named(store, failures, caplog):
+    left = [OSError(errno.EIO, "Input/output error", "some/chunk")] * failures
+
+    def before_read(block):
+        if block == 3 and left:
+            raise left.pop()
+
+    with open_tiers(store, 1, before_read=before_read) as tiers:
+        if failures == 3:
+            with pytest.raises(StoreError, match=r"block 3 \(layer 0, expert 1\) from some/chunk: Input/output"):
+                use(tiers, store, [2, 3, 4])
+        assert sorted(use(tiers, store, [2, 3, 4])) == [2, 3, 4]
+    assert ("took 3 attempts" in caplog.text) == (failures == 2)
+
+
+def test_other_memory_evicts_cached_blocks_and_never_hot_ones(store):
+    with open_tiers(store, 3, hot=[0]) as tiers:
+        spare = tiers.ledger.free_bytes
+        use(tiers, store, [2, 3], ahead=[4])
+        tiers.draw("KV cache", spare)
+        assert list(tiers.host.slots) == [0]
+        assert not any(slab.rows[1:].any() for slab in tiers.host.slabs.values())  # The system has the pages back.
+        with pytest.raises(BudgetError):
+            tiers.draw("KV cache", 1)
+
+
+def test_a_block_that_leaves_the_device_goes_to_the_host_and_not_back_to_disk(store):
+    reads, blocks = [], list(range(2, 10))
+    with open_tiers(store, 3, device_slots=2, before_read=reads.append) as tiers:
+        for block in blocks * 2:
+            tiers.record(range(block, block + 1), 0.5, np.ones(1), 1)
+            use(tiers, store, [block])
+        assert reads == blocks
+        assert tiers.traffic.demoted_bytes > 0
+        kinds = [pool.slab(2).array.sharding.memory_kind for pool in (tiers.device, tiers.host)]
+        assert kinds == ["device", "pinned_host"]
