@@ -1,7 +1,6 @@
 """A store and a plan, made into something that computes logits."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 
 from colibri_jax.engine.cache import Held, StateCache
 from colibri_jax.engine.functions import Functions
+from colibri_jax.engine.scratch import Scratch
 from colibri_jax.engine.step import Feed, Logits, Stepper
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.cpu.library import instruction_sets
@@ -16,7 +16,7 @@ from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.kernels.reference import JaxOps
 from colibri_jax.machine.memory import trim_heap
-from colibri_jax.plan import Plan, footprint
+from colibri_jax.plan import Plan
 from colibri_jax.plan.stages import find_stages
 from colibri_jax.settings import Settings
 from colibri_jax.store.progress import Progress
@@ -39,17 +39,14 @@ class Engine:
         self.backend = f"cpu-{ops.instruction_set}" if isinstance(ops, CpuOps) else "cpu-jax"
         self.reader = open_reader(settings.reader, store)
         self._device = jax.devices("cpu")[0]
-        self._scratch_bytes = {
-            size: footprint.scratch_bytes(outline, settings, plan.context, size) for size in footprint.BUCKETS
-        }
 
         ledger = Ledger(plan.budget_bytes)
         ledger.draw("runtime", plan.runtime_bytes)
         ledger.draw("trunk", plan.trunk_bytes)
-        ledger.draw("scratch", self._scratch_bytes[1])
         policy = find_policy(settings.policy)(len(outline.blocks))
         self.tiers = Tiers(store, self.reader, plan._placement, policy, ledger)
         try:
+            self._scratch = Scratch(outline, settings, plan.context, self.tiers)
             self.tiers.load_hot(progress)
             stages, functions = find_stages(outline), Functions(ops, outline.family, config)
             weights = Weights(store, stages, self.tiers)
@@ -72,8 +69,8 @@ class Engine:
 
     def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] | None = None) -> None:
         """One pass over at most a chunk of tokens, of any number of sequences."""
-        with self._scratch(sum(len(feed.tokens) for feed in feeds)), jax.default_device(self._device):
-            self._stepper.step(feeds, after_layer)
+        with self._scratch.lend(sum(len(feed.tokens) for feed in feeds)) as tidy, jax.default_device(self._device):
+            self._stepper.step(feeds, tidy, after_layer)
 
     def feed(self, sequence: Held, tokens: Sequence[int], logits: Logits, report: Callable[[float], None]) -> None:
         """Compute `tokens` chunk by chunk, with the logits of the last ones in `logits`.
@@ -95,16 +92,3 @@ class Engine:
         jax.block_until_ready([array for arrays in self.cache.arrays for array in arrays if not array.is_deleted()])
         self.cache.arrays.clear()
         self.tiers.close()
-
-    @contextlib.contextmanager
-    def _scratch(self, tokens: int) -> Iterator[None]:
-        """Borrow a long step's scratch from the cache of blocks, and really free it before it is given back."""
-        extra = self._scratch_bytes[footprint.bucket(tokens)] - self._scratch_bytes[1]
-        if extra:
-            self.tiers.draw("scratch", extra)
-        try:
-            yield
-        finally:
-            if extra:
-                trim_heap()
-                self.tiers.ledger.repay("scratch", extra)

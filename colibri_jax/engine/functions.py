@@ -1,33 +1,17 @@
 """The jitted functions of one model. Layers of the same shape and encodings share one executable."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from colibri_jax.engine.compiling import Fixed, Jitted
 from colibri_jax.kernels.operands import Batch, Experts, Matrix, Rows
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.config import Config
 from colibri_jax.models.family import Family, LayerOutput, Params, Routed, StateArrays
 from colibri_jax.models.state import State
-
-
-class Fixed:
-    """A tree that never changes, as a static argument of a jitted function.
-
-    Dispatch costs by the argument, and a run of layers names a few slabs hundreds of times. So only the distinct
-    JAX arrays are passed, as `operands`; all other leaves are compiled in.
-    """
-
-    def __init__(self, tree: Any) -> None:
-        self._leaves, self._structure = jax.tree.flatten(tree)
-        self.operands = list({id(leaf): leaf for leaf in self._leaves if isinstance(leaf, Array)}.values())
-
-    def tree(self, operands: Sequence[Array]) -> Any:
-        traced = dict(zip(map(id, self.operands), operands, strict=True))
-        return jax.tree.unflatten(self._structure, [traced.get(id(leaf), leaf) for leaf in self._leaves])
 
 
 class Functions:
@@ -37,14 +21,14 @@ class Functions:
         self._ops, self._family, self._config = ops, family, config
         on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
         self.zeros = jax.jit(ops.zeros, static_argnums=(0, 1), out_shardings=on_cpu)
-        self.begin = jax.jit(self._begin, out_shardings=on_cpu)
-        self.embed = jax.jit(self._embed, donate_argnames="x")
-        self.layer = jax.jit(self._layer, donate_argnames="arrays")
-        self.experts = jax.jit(self._experts, donate_argnames="outputs")
-        self.combine = jax.jit(self._combine)
-        self.resident_layer = jax.jit(self._resident_layer, donate_argnums=(4, 5))
-        self.resident_run = jax.jit(self._resident_run, static_argnames="run", donate_argnums=(3, 4))
-        self.head = jax.jit(self._head)
+        self.begin = Jitted(self._begin, out_shardings=on_cpu)
+        self.embed = Jitted(self._embed, donate_argnums=0)
+        self.layer = Jitted(self._layer, donate_argnums=3)
+        self.experts = Jitted(self._experts, donate_argnums=0)
+        self.combine = Jitted(self._combine)
+        self.resident_layer = Jitted(self._resident_layer, donate_argnums=(4, 5))
+        self.resident_run = Jitted(self._resident_run, donate_argnums=(3, 4))
+        self.head = Jitted(self._head)
 
     def _begin(self, batch: Batch) -> tuple[Batch, Array, Array]:
         """The batch as JAX arrays, and the buffers for its embeddings and for its experts' outputs."""
@@ -81,8 +65,9 @@ class Functions:
         self, run: Fixed, operands: Sequence[Array], x: Array, arrays: list[StateArrays], outputs: Array, batch: Batch
     ) -> tuple[Array, list[StateArrays], Array]:
         """Several resident layers in one call. Streaming weights empty the CPU's caches, so each call is slow."""
+        layer = jax.jit(lambda *args: self._resident_layer(*args))  # Traced once for each kind of layer.
         for index, (state, params, groups) in enumerate(run.tree(operands)):
-            x, arrays[index], outputs = self.resident_layer(state, params, groups, x, arrays[index], outputs, batch)
+            x, arrays[index], outputs = layer(state, params, groups, x, arrays[index], outputs, batch)
         return x, arrays, outputs
 
     def _resident_layer(

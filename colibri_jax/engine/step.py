@@ -10,7 +10,8 @@ from jax import Array
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import Held, StateCache
-from colibri_jax.engine.functions import Fixed, Functions
+from colibri_jax.engine.compiling import Fixed
+from colibri_jax.engine.functions import Functions
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import LayerOutput, Routed
@@ -56,8 +57,11 @@ class Stepper:
                 run = range(layers[0], layers[-1] + 1)
                 self._runs[run[0]] = run, self.weights.run(run, self.cache.states)
 
-    def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] | None = None) -> None:
-        """If this fails or `after_layer` raises, the sequences are left as they were, or else empty."""
+    def step(self, feeds: Sequence[Feed], tidy: Callable[[], None], after_layer: Callable[[int], None] | None) -> None:
+        """If this fails or `after_layer` raises, the sequences are left as they were, or else empty.
+
+        `tidy` is called whenever a call has freed its buffers.
+        """
         lengths = {feed.sequence: len(feed.sequence.tokens) for feed in feeds}
         try:
             tokens, batch = self._batch(feeds)
@@ -69,9 +73,10 @@ class Stepper:
                 x, outputs, done = self._advance(done, x, outputs, batch, count)
                 if count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
                     x.block_until_ready()
+                    tidy()
                 if after_layer:
                     after_layer(done - 1)
-            self._head(np.asarray(x), feeds)
+            self._head(np.asarray(x), feeds, tidy)
         except BaseException:
             self.cache.recover(lengths)
             raise
@@ -166,7 +171,7 @@ class Stepper:
 
         return self.tiers.fold((np.flatnonzero(uses) + stage[0]).tolist(), run, outputs, ahead=ahead)
 
-    def _head(self, x: NDArray[np.float32], feeds: Sequence[Feed]) -> None:
+    def _head(self, x: NDArray[np.float32], feeds: Sequence[Feed], tidy: Callable[[], None]) -> None:
         groups, end = [], 0  # Of at most HEAD_TOKENS tokens: their padded states, and where their logits go.
         for feed in feeds:
             end += len(feed.tokens)
@@ -190,6 +195,8 @@ class Stepper:
                 for states, logits in groups:
                     scores = np.asarray(self.functions.head(states, norm, (rows,), np.int32(len(logits))))
                     np.multiply(scores[: len(logits)], scale, out=logits[:, first : first + scores.shape[1]])
+                    del scores
+                    tidy()
 
         layers = len(self.stages.dense)
         if not self.tiers.resident.issuperset(stage):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.engine.functions import Fixed
+from colibri_jax.engine.compiling import Fixed
 from colibri_jax.formats.packing import Packing, to_panels
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows

@@ -2,7 +2,6 @@
 
 from colibri_jax.kernels.cpu.ops import GROUP_TOKENS
 from colibri_jax.kernels.operands import PAGE_TOKENS
-from colibri_jax.models.config import Config
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import MIB, round_up
 from colibri_jax.store.outline import Outline
@@ -14,7 +13,7 @@ SMALL_CHUNK = 64  # The chunk of the smallest budget, and plain JAX's at every b
 HEAD_TOKENS = 64  # The output matrix takes at most this many tokens at a time.
 
 # Measured peaks over a run that compiles every bucket, with a margin: XLA's compiler, the executables and the heap.
-COMPILER_BYTES = 64 * MIB
+COMPILER_BYTES = 88 * MIB
 JAX_KERNELS_COMPILER_BYTES = 448 * MIB
 TOKENIZER_BYTES_PER_JSON_BYTE = 8
 
@@ -53,8 +52,7 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
 def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: int) -> int:
     """The activations of a step of `tokens` tokens, and the sampler's copies of the logits."""
     config, padded = outline.config, bucket(tokens)
-    head_rows = max(block.parts[0].packing.rows for block in outline.blocks if block.role == "output")
-    floats = padded * _floats_per_token(config) + min(padded, HEAD_TOKENS) * head_rows + 16 * config.vocabulary
+    floats = padded * (1 + config.top_k) * config.width + 16 * config.vocabulary
     if settings.kernels == "jax":
         # Plain JAX may dequantize all of a layer's matrices at once, and widens a sequence's whole KV cache.
         layers: dict[object, int] = {}
@@ -64,12 +62,15 @@ def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: in
         span = round_up(context, PAGE_TOKENS)
         floats += 2 * max(layers.values()) + 3 * padded * (config.heads * span + config.hidden_width)
         floats += (4 + 2 * settings.batch_size) * span * config.kv_heads * config.head_width
-    return 4 * floats
+    # Twice: the heap may still hold one call's freed buffers while the next call takes new ones.
+    return 4 * floats + 2 * call_bytes(outline, tokens)
 
 
-def _floats_per_token(config: Config) -> int:
-    """As if XLA reused no buffer within a layer, other than the residual stream's."""
-    attention = 3 * (config.heads + config.kv_heads) * config.head_width + 2 * config.head_width
-    if config.experts:
-        return attention + (6 + config.top_k) * config.width + 2 * config.experts + 16 * config.top_k
-    return attention + 5 * config.width + 3 * config.hidden_width
+def call_bytes(outline: Outline, tokens: int) -> int:
+    """The most that one layer, or one block of the output matrix, allocates for a step of `tokens` tokens."""
+    config, padded = outline.config, bucket(tokens)
+    head_rows = max(block.parts[0].packing.rows for block in outline.blocks if block.role == "output")
+    attention = (2 * config.heads + 3 * config.kv_heads + 2) * config.head_width
+    routing = 2 * config.experts + 16 * config.top_k
+    layer = 3 * config.width + (attention + routing if config.experts else max(attention, 3 * config.hidden_width))
+    return 4 * max(padded * layer, min(padded, HEAD_TOKENS) * head_rows)

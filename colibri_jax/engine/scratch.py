@@ -1,0 +1,45 @@
+"""Keep a step's activations within the memory that the plan gave them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from colibri_jax.machine.memory import rss_bytes, trim_heap
+from colibri_jax.plan.footprint import BUCKETS, bucket, call_bytes, scratch_bytes
+from colibri_jax.settings import Settings
+from colibri_jax.store.outline import Outline
+from colibri_jax.tiers.tiers import Tiers
+
+
+class Scratch:
+    """One token's scratch is held for good. A longer step borrows the rest from the cache of blocks."""
+
+    def __init__(self, outline: Outline, settings: Settings, context: int, tiers: Tiers) -> None:
+        self._tiers = tiers
+        self._step_bytes = {size: scratch_bytes(outline, settings, context, size) for size in BUCKETS}
+        self._call_bytes = {size: call_bytes(outline, size) for size in BUCKETS}
+        tiers.draw("scratch", self._step_bytes[1])
+
+    @contextlib.contextmanager
+    def lend(self, tokens: int) -> Iterator[Callable[[], None]]:
+        """Gives a function to call between layers.
+
+        XLA takes aligned buffers from the heap for every call, and glibc seldom fits one into the hole that the last
+        has left: unchecked, a step grew to three times its live size. Trimming the heap costs page faults, so it is
+        done only when the next call might not fit.
+        """
+        size, ledger = bucket(tokens), self._tiers.ledger
+        if not (extra := self._step_bytes[size] - self._step_bytes[1]):
+            yield lambda: None
+            return
+        self._tiers.draw("scratch", extra)
+        most = rss_bytes() + ledger.free_bytes + extra - self._call_bytes[size]
+
+        def tidy() -> None:
+            if rss_bytes() + ledger.free_bytes > most:
+                trim_heap()
+
+        try:
+            yield tidy
+        finally:
+            trim_heap()
+            ledger.repay("scratch", extra)
