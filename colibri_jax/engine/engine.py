@@ -65,6 +65,8 @@ class Engine:
         self._stepper = Stepper(
             outline, stages, functions, weights, self.tiers, self.cache, settings.prefetch, isinstance(ops, CpuOps)
         )
+        if not plan.cold_bytes:
+            self._warm_up()
         trim_heap()
 
     def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] | None = None) -> None:
@@ -92,3 +94,9 @@ class Engine:
         jax.block_until_ready([array for arrays in self.cache.arrays for array in arrays if not array.is_deleted()])
         self.cache.arrays.clear()
         self.tiers.close()
+
+    def _warm_up(self) -> None:
+        """Compile the decoding step, so that an answer does not stall after its first token."""
+        sequence = self.cache.open()
+        self.step([Feed(sequence, [0], np.empty((1, self.store.outline.config.vocabulary), np.float32))])
+        self.cache.close(sequence)

@@ -16,7 +16,7 @@ from colibri_jax.plan import Machine, Plan, make_plan
 from colibri_jax.plan.machine import probe_machine
 from colibri_jax.plan.plan import spans
 from colibri_jax.settings import Settings
-from colibri_jax.sizes import MIB, format_size
+from colibri_jax.sizes import MIB, format_size, round_up
 from colibri_jax.store.locate import locate
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.store import Store
@@ -71,14 +71,13 @@ def open_model(model: str | os.PathLike[str], settings: Settings, progress: Prog
 def require_budget(plan: Plan, needed_bytes: int, purpose: str) -> None:
     if plan.budget_bytes >= needed_bytes:
         return
-    needed_mib = -(
-        -(needed_bytes + plan.reserve_bytes * (plan.budget_origin == "the memory setting") + JITTER_BYTES) // MIB
-    )
+    needed_bytes = round_up(needed_bytes + JITTER_BYTES, MIB)
     raise BudgetError(
-        f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}); to {purpose} {plan.model} "
-        f"with these settings, the smallest that works is --memory {needed_mib}M. Of that, the KV cache for "
-        f"{plan.context} tokens takes {format_size(plan.kv_bytes)}, which a shorter --context lowers.",
-        needed_mib * MIB,
+        f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}, with "
+        f"{format_size(plan.reserve_bytes)} reserved); to {purpose} {plan.model} with these settings, the smallest "
+        f"that works is --memory {needed_bytes // MIB}M with no --reserve. Of that, the KV cache for {plan.context} "
+        f"tokens takes {format_size(plan.kv_bytes)}, which a shorter --context lowers.",
+        needed_bytes,
     )
 
 

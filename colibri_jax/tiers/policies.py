@@ -39,8 +39,8 @@ class Frequency:
     its stage comes round again. So a dense model, where every chance is one, gives up the layer it has just run.
     """
 
-    HALF_LIVES = np.array([[1.5], [48.0]])  # In tokens.
-    BLEND = np.array([0.4, 0.6])
+    HALF_LIVES = np.array([[0.5], [24.0]])  # In tokens.
+    BLEND = np.array([0.2, 0.8])
 
     def __init__(self, blocks: int) -> None:
         self.worth = np.full(blocks, -np.inf)

@@ -5,7 +5,7 @@ namespace colibri {
 namespace {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 4096;
 
 template <typename E>
 constexpr int kGroupBytes =

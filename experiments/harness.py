@@ -1,0 +1,72 @@
+"""Run a command in a fresh process, with a cold page cache and a limit on its memory."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from colibri_jax.store.files import forget, forget_tree
+from colibri_jax.store.locate import locate
+
+COLIBRI = [sys.executable, "-m", "colibri_jax"]
+
+
+def evict(model: Path) -> None:
+    """Drop a GGUF and its store from the page cache, importing it first if need be."""
+    forget_tree(locate(model).open().path)
+    forget(model)
+
+
+@contextlib.contextmanager
+def _limited(limit_bytes: int | None) -> Iterator[list[str]]:
+    """What to put before a command so that a cgroup limits it, page cache included. Under v1 that needs root."""
+    entries = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+    own = next((path for _, controllers, path in entries if controllers == "memory"), None)
+    if limit_bytes is None:
+        yield []
+    elif own is None:
+        yield ["systemd-run", "--quiet", "--user", "--scope", f"-pMemoryMax={limit_bytes}", "-pMemorySwapMax=0"]
+    else:
+        group = Path(f"/sys/fs/cgroup/memory{own}/colibri-{os.getpid()}")
+        group.mkdir()
+        try:
+            (group / "memory.limit_in_bytes").write_text(str(limit_bytes))
+            yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
+        finally:
+            group.rmdir()
+
+
+def run(command: Sequence[object], limit_bytes: int | None = None) -> subprocess.CompletedProcess[str]:
+    with _limited(limit_bytes) as prefix:
+        words = [*prefix, *map(str, command)]
+        return subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+
+
+def colibri(*arguments: object, limit_bytes: int | None = None) -> dict[str, Any]:
+    """The JSON that a colibri command prints."""
+    done = run([*COLIBRI, *arguments, "--json"], limit_bytes)
+    if done.returncode:
+        sys.exit(f"colibri ended with status {done.returncode}:\n{done.stderr}")
+    return json.loads(done.stdout)
+
+
+def text_of(model: object, tokens: int) -> str:
+    """English prose of this many of the model's tokens: the start of Python's own language reference."""
+    from pydoc_data.topics import topics
+
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(locate(model).open().text().tokenizer_json)
+    prose = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types", "compound")).split())
+    return tokenizer.decode(tokenizer.encode(prose).ids[:tokens]).strip()
+
+
+def print_table(header: Sequence[str], rows: Iterator[Sequence[object]]) -> None:
+    """Markdown, a row at a time as each is measured."""
+    print("|", " | ".join(header), "|\n|" + " --- |" * len(header), flush=True)
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|", flush=True)
