@@ -17,7 +17,7 @@ from experiments import harness
 
 MODELS = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 POSITIONS = 512
-CHUNKS = 8
+CHUNKS = 40
 
 
 def log_probabilities(model: colibri_jax.Model, tokens: list[int]) -> torch.Tensor:

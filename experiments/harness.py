@@ -61,7 +61,8 @@ def text_of(model: object, tokens: int) -> str:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_str(locate(model).open().text().tokenizer_json)
-    prose = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types", "compound")).split())
+    chapters = "execmodel", "objects", "types", "compound", "specialnames"
+    prose = " ".join(word for name in chapters for word in topics[name].split())
     return tokenizer.decode(tokenizer.encode(prose).ids[:tokens]).strip()
 
 
