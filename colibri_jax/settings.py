@@ -1,10 +1,13 @@
-"""Every setting, once. Each is a keyword of `load` and a flag of the command line."""
+"""Every setting, once. Each is a keyword of `load`, a flag, an environment variable and a key of a config file."""
 
 import dataclasses
 import difflib
+import math
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -14,10 +17,35 @@ from colibri_jax.sizes import parse_size
 
 Parser = Callable[[Any], Any]
 
+ALL_LAYERS = 9999  # More than any model may have.
+
 
 def size(value: object) -> int:
     """Bytes from a number of them, or from text such as `1.5G`."""
     return parse_size(value) if isinstance(value, str) else whole(0, 1 << 62)(value)
+
+
+def size_or_share(value: object) -> int | Fraction:
+    if not (isinstance(value, str) and value.strip().endswith("%")):
+        return size(value)
+    if not (match := re.fullmatch(r"\s*(\d{1,3}(?:\.\d{0,9})?)\s*%\s*", value)) or Fraction(match[1]) > 100:
+        raise SettingsError(f"{value!r} is not a percentage from 0% to 100%.")
+    return Fraction(match[1]) / 100
+
+
+def layers(value: object) -> int | tuple[int, ...]:
+    """A count, `all`, or indices: a list, or text such as `0, 4, 8-11` or `[3]`."""
+    text = f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple | range) else str(value).strip().lower()
+    if text == "all" or re.fullmatch(r"\d{1,20}", text):
+        return ALL_LAYERS if text == "all" else min(int(text), ALL_LAYERS)
+    indices: set[int] = set()
+    for item in filter(str.strip, text.removeprefix("[").removesuffix("]").split(",")):
+        if not (span := re.fullmatch(r"\s*(\d{1,4})(?:\s*-\s*(\d{1,4}))?\s*", item)) or (
+            int(span[1]) > int(span[2] or span[1])
+        ):
+            raise SettingsError(f"{value!r:.80} is neither a count, nor all, nor indices such as 0,4,8-11.")
+        indices.update(range(int(span[1]), int(span[2] or span[1]) + 1))
+    return tuple(sorted(indices))
 
 
 def whole(least: int, most: int) -> Callable[[object], int]:
@@ -31,10 +59,23 @@ def whole(least: int, most: int) -> Callable[[object], int]:
     return parse
 
 
+def number(least: float, most: float) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        try:
+            parsed = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            parsed = math.nan
+        if not least <= parsed <= most:
+            raise SettingsError(f"{value!r} is not a number from {least:g} to {most:g}.")
+        return parsed
+
+    return parse
+
+
 def choice(*names: str) -> Parser:
     def parse(value: object) -> str:
         if (name := str(value).strip().lower()) not in names:
-            raise SettingsError(f"{value!r} is not one of {', '.join(names)}.")
+            raise SettingsError(f"{value!r} is not one of {', '.join(names)}.{suggestion(name, names)}")
         return name
 
     return parse
@@ -47,7 +88,15 @@ def switch(value: object) -> bool:
 def folder(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise SettingsError(f"{value!r} is not a path.")
+    if "\0" in os.fspath(value):
+        raise SettingsError(f"{value!r} has a null character, which no path may.")
     return Path(value)
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence to append to a message, or nothing."""
+    close = difflib.get_close_matches(word[:200], list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 def setting(default: Any, parse: Parser, about: str) -> Any:
@@ -62,14 +111,24 @@ class Settings:
     reserve: int | None = setting(None, size, "Free memory to leave to others. Default: 5% of it, from 64M to 2G.")
     context: int | None = setting(None, whole(1, 1 << 26), "The most tokens in prompt and answer. Default: 4096.")
     batch_size: int = setting(1, whole(1, 1024), "How many sequences the KV cache is planned for.")
-    hot_layers: int | None = setting(None, whole(0, 1 << 20), "Keep this many layers in memory and stream the rest.")
-    hot_layer_limit: int | None = setting(None, size, "A ceiling on hot plus cached weights.")
+    tiering: bool = setting(True, switch, "Leave weights on disk when they do not fit.")
+    hot_layers: int | tuple[int, ...] | None = setting(
+        None, layers, "The layers to keep in memory: a count, all, or indices such as 0,4,8-11. The rest stream."
+    )
+    hot_layer_limit: int | Fraction | None = setting(
+        None, size_or_share, "A ceiling on hot plus cached weights, such as 8G or 50%."
+    )
     cache_size: int | None = setting(None, size, "Memory for caching cold blocks, beyond the read ring.")
+    pin: bool = setting(False, switch, "Lock the hot weights in RAM.")
+    preload: bool = setting(False, switch, "Fill the cache before the first request.")
+    gpu_layers: int = setting(0, whole(0, 1 << 20), "Layers on a GPU. Only 0 runs in this version.")
     device_memory: int | None = setting(None, size, "Keep a device tier of this size apart from the host tier.")
     cold_dir: Path | None = setting(None, folder, "Where stores are kept. Default: ~/.cache/colibri_jax.")
     quantize: str | None = setting(None, choice("q8_0", "q4_0"), "Import float weights as q8_0 or q4_0.")
-    kv_dtype: str | None = setting(None, choice("f16", "f32"), "f16 or f32. Default: f32 for f32 weights, else f16.")
-    reader: str = setting("direct", str, "How blocks are read: direct or tensorstore.")
+    kv_dtype: str | None = setting(
+        None, choice("q8", "f16", "f32"), "q8, f16 or f32. Default: f16; f32 for f32 weights."
+    )
+    reader: str = setting("direct", choice("direct", "tensorstore", "mmap"), "direct, tensorstore or mmap.")
     policy: str = setting("frequency", str, "Which cached block goes first: frequency or lru.")
     prefetch: bool = setting(True, switch, "Read blocks ahead of their use.")
     prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with the last request.")
@@ -91,9 +150,8 @@ def parse_fields(schema: type, values: Mapping[str, Any]) -> dict[str, Any]:
     parsed = {}
     for name, value in values.items():
         if name not in parsers:
-            close = difflib.get_close_matches(name, parsers, n=1)
-            cure = f"Did you mean {close[0]}?" if close else f"These exist: {', '.join(parsers)}."
-            raise SettingsError(f"There is no setting called {name}. {cure}")
+            cure = suggestion(name, parsers) or f" These exist: {', '.join(parsers)}."
+            raise SettingsError(f"There is no setting called {name}.{cure}")
         try:
             if value is not None:
                 parsed[name] = parsers[name](value)

@@ -30,5 +30,16 @@ def format_size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
+def exact_size(nbytes: int) -> str:
+    """Text that `parse_size` turns into the same number: `2G`, `1536M`."""
+    units = ((GIB, "G"), (MIB, "M"), (KIB, "K"), (1, ""))
+    return next(f"{nbytes // unit}{name}" for unit, name in units if nbytes % unit == 0)
+
+
+def whole_mib(nbytes: int) -> str:
+    """The least whole number of MiB that holds this much, as a flag takes it."""
+    return f"{-(-nbytes // MIB)}M"
+
+
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple

@@ -16,9 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+
 from colibri_jax.machine.cpu import thread_count
-from colibri_jax.plan.probes import disk_rate, memory_rate
+from colibri_jax.plan.probes import disk_rate, median_s
 from colibri_jax.sizes import MIB
+from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.locate import locate
 from experiments import harness, routing
 
@@ -54,6 +57,14 @@ ROWS = {
     "prompt": Row("moe", prompt_tokens=512),
 }
 HEADER = "row", "colibri_jax, tok/s", "llama.cpp", "ratio", "share of bound", "hit rate", "Belady's", "llama.cpp flags"
+
+
+def memory_rate(threads: int) -> float:
+    """Bytes a second in a plain pass over memory, which owes nothing to either engine."""
+    memory = aligned_zeros(1024 * MIB)
+    memory[:] = 1
+    shares = np.array_split(memory, threads)
+    return len(memory) / median_s(lambda thread: shares[thread].max(), threads, seconds=0.5)
 
 
 def peer_rate(peer: Path, model: Path, row: Row, prompt: str, flags: Sequence[str]) -> float:

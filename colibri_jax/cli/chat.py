@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from colibri_jax.cli.flags import add_fields, add_model_flags, given
+from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.cli.run import report
 from colibri_jax.engine.generation import Completion
@@ -15,7 +15,6 @@ from colibri_jax.engine.loading import open_model
 from colibri_jax.engine.model import Stream
 from colibri_jax.engine.sampling import Sampling
 from colibri_jax.errors import PromptError, StoreError
-from colibri_jax.settings import Settings
 
 HELP = "Ctrl-C stops an answer. /clear forgets the conversation. /exit or Ctrl-D leaves."
 
@@ -27,10 +26,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    settings, options = Settings.parse(given(arguments, Settings)), given(arguments, Sampling)
+    configuration, options = configuration_of(arguments), given(arguments, Sampling)
     sampling = Sampling.parse(options)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    with ProgressDisplay() as progress, open_model(arguments.model, settings, progress, whole_process=True) as model:
+    with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
         print(HELP, file=sys.stderr)
         history = opening
         for line in _lines():

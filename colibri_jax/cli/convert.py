@@ -2,12 +2,11 @@
 
 import argparse
 
-from colibri_jax.cli.flags import add_model_flags, given
+from colibri_jax.cli.flags import add_model_flags, configuration_of
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.engine.loading import require_budget
-from colibri_jax.plan import make_plan
 from colibri_jax.plan.machine import probe_machine
-from colibri_jax.settings import Settings
+from colibri_jax.plan.planner import plan_for
 from colibri_jax.store.locate import locate
 
 
@@ -16,12 +15,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    settings = Settings.parse(given(arguments, Settings))
-    located = locate(arguments.model, settings.cold_dir, settings.quantize)
+    configuration = configuration_of(arguments)
+    settings = configuration.settings
+    machine = probe_machine(whole_process=True)
+    located = locate(configuration.model, settings.cold_dir, settings.quantize)
     if located.import_bytes:
-        machine = probe_machine()
-        require_budget(
-            make_plan(located.outline, machine, settings), machine.process_bytes + located.import_bytes, "import"
-        )
+        plan = plan_for(located.outline, machine, settings)
+        require_budget(plan, machine.process_bytes + located.import_bytes, "import")
     with ProgressDisplay() as progress:
         print(located.open(progress).path)

@@ -5,13 +5,24 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+from colibri_jax.configuration import Configuration, configure
 from colibri_jax.settings import Settings
 
 
 def add_model_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
-    parser.add_argument("model", help="A Hugging Face name, a folder of safetensors, a GGUF file or a store.")
+    parser.add_argument("model", nargs="?", help="A Hugging Face name, a folder of safetensors, a GGUF or a store.")
+    add_setting_flags(parser, only)
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
+    parser.add_argument("--config", metavar="FILE", help="A file of settings. Flags and COLIBRI_* variables win.")
     parser.add_argument("--quiet", action="store_true", help="Log warnings only.")
     add_fields(parser, Settings, "settings", only)
+
+
+def configuration_of(arguments: argparse.Namespace) -> Configuration:
+    named = {"model": getattr(arguments, "model", None), "config": arguments.config}
+    return configure(named | given(arguments, Settings), "the command line")
 
 
 def add_fields(parser: argparse.ArgumentParser, schema: type, title: str, only: Collection[str] = ()) -> None:
@@ -20,20 +31,17 @@ def add_fields(parser: argparse.ArgumentParser, schema: type, title: str, only: 
     for field in dataclasses.fields(schema):
         if only and field.name not in only:
             continue
-        shown, about = field.name.replace("_", "-"), field.metadata["about"].replace("%", "%%")
+        name, dashed, about = field.name, field.name.replace("_", "-"), field.metadata["about"].replace("%", "%%")
         how: dict[str, Any] = {"metavar": "X", "action": "append" if isinstance(field.default, tuple) else "store"}
-        hidden = [f"--{field.name}"] if "_" in field.name else []
+        spellings = {f"--{dashed}": how, f"--{name}": how}
         if isinstance(field.default, bool):
-            how = {"action": "store_const", "const": not field.default}
-            on, off = (f"--{shown}", *hidden), (f"--no-{shown}", f"--no{field.name}")
-            (flag, *hidden), opposite = (off, on) if field.default else (on, off)
-            group.add_argument(*opposite, dest=field.name, help=argparse.SUPPRESS, **{**how, "const": field.default})
-            about = f"Do not {about[0].lower()}{about[1:]}" if field.default else about
-        else:
-            flag = f"--{shown}"
-        group.add_argument(flag, dest=field.name, help=about, **how)
-        if hidden:
-            group.add_argument(*hidden, dest=field.name, help=argparse.SUPPRESS, **how)
+            on, off = ({"action": "store_const", "const": value} for value in (True, False))
+            spellings = dict.fromkeys([*spellings, *(f"{flag}=true" for flag in spellings)], on)
+            spellings |= dict.fromkeys([f"--no-{dashed}", f"--no{name}", f"--{name}=false", f"--{dashed}=false"], off)
+        shown = f"--no-{dashed}" if field.default is True else f"--{dashed}"
+        about = f"Do not {about[0].lower()}{about[1:]}" if field.default is True else about
+        for flag, options in spellings.items():
+            group.add_argument(flag, dest=name, help=about if flag == shown else argparse.SUPPRESS, **options)
 
 
 def given(arguments: argparse.Namespace, schema: type) -> dict[str, Any]:

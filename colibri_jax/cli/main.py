@@ -15,7 +15,9 @@ COMMANDS = {
     "run": "Answer one prompt.",
     "chat": "Talk with a model.",
     "convert": "Import a model into a store ahead of its first use.",
-    "plan": "Show how a model would be placed on this machine.",
+    "plan": "Predict a model's memory and speed, from its headers alone.",
+    "doctor": "Check the install, the back end, a model's store and the machine.",
+    "models": "List the stores, or remove one.",
 }
 
 

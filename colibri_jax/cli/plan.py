@@ -1,25 +1,42 @@
-"""`colibri plan`: how a model would be placed, from its headers alone."""
+"""`colibri plan`: a model's memory and speed on this machine, from its headers alone."""
 
 import argparse
+import gc
 import json
+import logging
+from dataclasses import replace
+from pathlib import Path
 
-import jax
+import colibri_jax.cli.run  # noqa: F401 (The plan counts this process's size, which must be that of a run.)
+from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
+from colibri_jax.configuration import write_config
+from colibri_jax.errors import SettingsError
+from colibri_jax.plan.survey import WhatIf, survey
+from colibri_jax.settings import parse_fields
+from colibri_jax.sizes import MIB
 
-from colibri_jax.cli.flags import add_model_flags, given
-from colibri_jax.plan import make_plan
-from colibri_jax.plan.machine import probe_machine
-from colibri_jax.settings import Settings
-from colibri_jax.store.locate import locate
+log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument(
+        "--write-config", "--write_config", metavar="FILE", type=Path, help="Save this plan's settings for --config."
+    )
+    add_fields(parser, WhatIf, "what if")
     add_model_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
-    settings = Settings.parse(given(arguments, Settings))
-    outline = locate(arguments.model, settings.cold_dir, settings.quantize).outline
-    jax.devices("cpu")
-    plan = make_plan(outline, probe_machine(), settings)
+    gc.disable()  # A large model's outline is very many objects and no garbage, and this process ends soon.
+    configuration = configuration_of(arguments)
+    plan = survey(configuration, WhatIf(**parse_fields(WhatIf, given(arguments, WhatIf))), whole_process=True)
     print(json.dumps(plan.to_json()) if arguments.json else plan)
+    if arguments.write_config:
+        if plan.verdict == "too-small":
+            raise SettingsError(f"{arguments.write_config} was not written, because this plan does not run.")
+        settings = replace(configuration.settings, context=plan.context)
+        if settings.memory is None:  # What is free today may not be tomorrow, and the plan would change with it.
+            settings = replace(settings, memory=plan.budget_bytes // MIB * MIB, reserve=None)
+        write_config(arguments.write_config.expanduser(), configuration.model, settings)
+        log.info("Wrote %s.", arguments.write_config)

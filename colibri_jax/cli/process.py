@@ -1,6 +1,7 @@
 """Settings of the whole process, which a library may not touch and a command may."""
 
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -33,5 +34,6 @@ def prepare_process(quiet: bool) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     if "JAX_PLATFORMS" not in os.environ:
         jax.config.update("jax_platforms", "cpu")
+    gc.freeze()  # What was imported is never garbage, and every full collection would walk it.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)  # Each further arena keeps freed memory of its own.

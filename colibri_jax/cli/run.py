@@ -5,13 +5,12 @@ import json
 import logging
 import sys
 
-from colibri_jax.cli.flags import add_fields, add_model_flags, given
+from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.engine.generation import Completion
 from colibri_jax.engine.loading import open_model
 from colibri_jax.engine.sampling import Sampling
 from colibri_jax.errors import PromptError
-from colibri_jax.settings import Settings
 from colibri_jax.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -26,12 +25,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    settings, options = Settings.parse(given(arguments, Settings)), given(arguments, Sampling)
+    configuration, options = configuration_of(arguments), given(arguments, Sampling)
     sampling = Sampling.parse(options)
     prompt = _read_input() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise PromptError("The prompt is empty. Give --prompt some text.")
-    with ProgressDisplay() as progress, open_model(arguments.model, settings, progress, whole_process=True) as model:
+    with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
         stream = model.stream(prompt, raw=arguments.raw, **options)
         for piece in stream:
             if not arguments.json:

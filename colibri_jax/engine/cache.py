@@ -53,7 +53,7 @@ class StateCache:
         self.is_recurrent = any(state.recurrent for state in states)
         self.page_table: NDArray[np.int32] = np.zeros((sequences, _pages_for(context)), np.int32)
         self._dtype, self._zeros, self._draw = dtype, zeros, draw
-        self._page_bytes = sum(state.page_bytes(np.dtype(dtype).itemsize) for state in states)
+        self._page_bytes = sum(state.page_bytes(dtype) for state in states)
         self._free_pages = list(range(self.page_table.size))  # A heap, so that touched pages are used again first.
         self._touched_pages = 0 if lazy else self.page_table.size
         self._held: dict[int, Held] = {}
@@ -110,7 +110,7 @@ class StateCache:
             self.rollback(held, Snapshot(0 if lost or self.is_recurrent else lengths[held]))
 
     def _allocate(self, state: State) -> StateArrays:
-        paged = (self._zeros((self.page_table.size, *shape), self._dtype) for shape in state.paged)
+        paged = (self._zeros((self.page_table.size, *each.shape_in(self._dtype)), self._dtype) for each in state.paged)
         return (*paged, *(self._zeros((len(self.page_table), *shape), np.float32) for shape in state.recurrent))
 
 

@@ -19,15 +19,15 @@ class Jitted:
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
-        return self.compile(*args)(*args)
-
-    def compile(self, *args: Any) -> jax.stages.Compiled:
         leaves, structure = jax.tree.flatten(args)
         key = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
         if (executable := self._executables.get(key)) is None:
             jitted = jax.jit(lambda *args: self._function(*args), **self._options)
             executable = self._executables[key] = jitted.lower(*args).compile()
-        return executable
+        return executable(*args)
+
+    def forget(self) -> None:
+        self._executables.clear()
 
 
 @jax.tree_util.register_static

@@ -1,6 +1,8 @@
 """A store and a plan, made into something that computes logits."""
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import jax
@@ -8,71 +10,77 @@ import numpy as np
 
 from colibri_jax.engine.cache import Held, StateCache
 from colibri_jax.engine.functions import Functions
+from colibri_jax.engine.routing import RoutingRecorder
 from colibri_jax.engine.scratch import Scratch
 from colibri_jax.engine.step import Feed, Logits, Stepper
 from colibri_jax.engine.weights import Weights
-from colibri_jax.kernels.cpu.library import instruction_sets
 from colibri_jax.kernels.cpu.ops import CpuOps
-from colibri_jax.kernels.ops import Ops
-from colibri_jax.kernels.reference import JaxOps
+from colibri_jax.kernels.registry import choose_ops, describe_ops
 from colibri_jax.machine.memory import trim_heap
+from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.plan import Plan
-from colibri_jax.plan.stages import find_stages
+from colibri_jax.plan.preload import preload_order
 from colibri_jax.settings import Settings
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers import open_reader
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import find_policy
+from colibri_jax.tiers.pressure import Pressure, Watcher
+from colibri_jax.tiers.residence import Residence
 from colibri_jax.tiers.tiers import Tiers
-
-
-def choose_ops(settings: Settings, threads: int) -> Ops:
-    return JaxOps() if settings.kernels == "jax" else CpuOps(settings.kernels or instruction_sets()[-1], threads)
 
 
 class Engine:
     def __init__(self, store: Store, plan: Plan, settings: Settings, progress: Progress) -> None:
         self.store, self.plan, self.settings = store, plan, settings
-        outline, config = store.outline, store.outline.config
-        ops = choose_ops(settings, plan.threads)
-        self.backend = f"cpu-{ops.instruction_set}" if isinstance(ops, CpuOps) else "cpu-jax"
-        self.reader = open_reader(settings.reader, store)
-        self._device = jax.devices("cpu")[0]
+        outline, config, placement = store.outline, store.outline.config, plan._placement
+        ops = choose_ops(settings.kernels, plan.threads)
+        self.backend = describe_ops(ops)
+        self.reader = open_reader(settings.reader, store, frozenset(placement.host_hot))
+        self._device, self._progress = jax.devices("cpu")[0], progress
+        self._turn = threading.Lock()  # Held for a step, and to change which blocks are resident.
 
         ledger = Ledger(plan.budget_bytes)
         ledger.draw("runtime", plan.runtime_bytes)
         ledger.draw("trunk", plan.trunk_bytes)
-        policy = find_policy(settings.policy)(len(outline.blocks))
-        self.tiers = Tiers(store, self.reader, plan._placement, policy, ledger)
-        try:
+        self.tiers = Tiers(store, self.reader, placement, find_policy(settings.policy)(len(outline.blocks)), ledger)
+        with ExitStack() as closing:
+            closing.callback(self.tiers.close)
             self._scratch = Scratch(outline, settings, plan.context, self.tiers)
-            self.tiers.load_hot(progress)
-            stages, functions = find_stages(outline), Functions(ops, outline.family, config)
-            weights = Weights(store, stages, self.tiers)
+            self._residence = Residence(self.tiers, placement)
+            self._residence.load(progress)
+            if settings.pin:
+                self._residence.lock_in_ram()
+            functions, routing = Functions(ops, outline.family, config), RoutingRecorder(store)
             self.cache = StateCache(
-                states=[outline.family.state(config, layer) for layer in range(config.layers)],
+                states=outline.states,
                 sequences=plan.batch_size,
                 context=plan.context,
-                dtype=np.float32 if plan.kv_dtype == "f32" else np.float16,
+                dtype=KV_DTYPES[plan.kv_dtype],
                 zeros=functions.zeros,
                 draw=partial(self.tiers.draw, "KV cache"),
                 lazy=isinstance(ops, CpuOps),
             )
-        except BaseException:
-            self.tiers.close()
-            raise
-        self._stepper = Stepper(
-            outline, stages, functions, weights, self.tiers, self.cache, settings.prefetch, isinstance(ops, CpuOps)
-        )
-        if not plan.cold_bytes:
-            self._warm_up()
+            parts = outline, outline.stages, functions, Weights(store, self.tiers), self.tiers, self.cache, routing
+            self._make_stepper = partial(Stepper, *parts, settings.prefetch, fuse_runs=isinstance(ops, CpuOps))
+            self._stepper = self._make_stepper()
+            self.pressure = Pressure(self._residence, plan.reserve_bytes)
+            closing.callback(Watcher(self.pressure, self._yield_if_idle).stop)
+            closing.callback(routing.save)
+            if settings.preload:
+                self._residence.preload(preload_order(outline, routing.earlier), progress)
+            if not plan.cold_bytes:
+                self._warm_up()
+            self._closing = closing.pop_all()
         trim_heap()
 
     def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] | None = None) -> None:
         """One pass over at most a chunk of tokens, of any number of sequences."""
-        with self._scratch.lend(sum(len(feed.tokens) for feed in feeds)) as tidy, jax.default_device(self._device):
-            self._stepper.step(feeds, tidy, after_layer)
+        with self._turn, jax.default_device(self._device):
+            self._follow_pressure()
+            with self._scratch.lend(sum(len(feed.tokens) for feed in feeds)) as tidy:
+                self._stepper.step(feeds, tidy, after_layer)
 
     def feed(self, sequence: Held, tokens: Sequence[int], logits: Logits, report: Callable[[float], None]) -> None:
         """Compute `tokens` chunk by chunk, with the logits of the last ones in `logits`.
@@ -90,10 +98,28 @@ class Engine:
             self.step([Feed(sequence, chunk, wanted)], after_layer)
 
     def close(self) -> None:
-        # A step that was interrupted may still be reading the slabs.
-        jax.block_until_ready([array for arrays in self.cache.arrays for array in arrays if not array.is_deleted()])
+        self._wait_for_compute()
+        self._closing.close()
         self.cache.arrays.clear()
-        self.tiers.close()
+
+    def _wait_for_compute(self) -> None:
+        """A step that was interrupted may still be reading the slabs."""
+        jax.block_until_ready([array for arrays in self.cache.arrays for array in arrays if not array.is_deleted()])
+
+    def _follow_pressure(self) -> None:
+        """Between steps, let the hot blocks go if the machine needs their memory, or take them back."""
+        residence = self._residence
+        if residence.is_loaded != residence.has_room:
+            self._wait_for_compute()
+            residence.let_go() if residence.is_loaded else residence.load(self._progress)
+            self._stepper = self._make_stepper()
+
+    def _yield_if_idle(self) -> None:
+        if self._residence.is_loaded and not self._residence.has_room and self._turn.acquire(blocking=False):
+            try:
+                self._follow_pressure()
+            finally:
+                self._turn.release()
 
     def _warm_up(self) -> None:
         """Compile the decoding step, so that an answer does not stall after its first token."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,22 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.errors import ModelError, SettingsError
-from colibri_jax.settings import parse_fields, setting, switch, whole
+from colibri_jax.settings import number, parse_fields, setting, switch, whole
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
-
-
-def _number(least: float, most: float) -> Callable[[Any], float]:
-    def parse(value: Any) -> float:
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError):
-            number = math.nan
-        if not least <= number <= most:
-            raise SettingsError(f"{value!r} is not a number from {least:g} to {most:g}.")
-        return number
-
-    return parse
 
 
 def _stops(value: Any) -> tuple[str, ...]:
@@ -40,13 +27,13 @@ class Sampling:
     """The options of one request. Penalties apply first, then temperature, top-k, top-p and min-p."""
 
     max_tokens: int | None = setting(None, whole(1, 1 << 62), "The longest answer. Default: to the context's end.")
-    temperature: float = setting(0.0, _number(0, 100), "0 always takes the likeliest token.")
+    temperature: float = setting(0.0, number(0, 100), "0 always takes the likeliest token.")
     top_k: int = setting(0, whole(0, 1 << 62), "Sample among this many tokens; 0 for all.")
-    top_p: float = setting(1.0, _number(0, 1), "Sample among the likeliest tokens that hold this much probability.")
-    min_p: float = setting(0.0, _number(0, 1), "Drop tokens less likely than this share of the likeliest.")
-    repetition_penalty: float = setting(1.0, _number(0.01, 100), "Divides the logit of a token in prompt or answer.")
-    presence_penalty: float = setting(0.0, _number(-100, 100), "Taken from the logit of a token in the answer.")
-    frequency_penalty: float = setting(0.0, _number(-100, 100), "The same, for each time it is there.")
+    top_p: float = setting(1.0, number(0, 1), "Sample among the likeliest tokens that hold this much probability.")
+    min_p: float = setting(0.0, number(0, 1), "Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: float = setting(1.0, number(0.01, 100), "Divides the logit of a token in prompt or answer.")
+    presence_penalty: float = setting(0.0, number(-100, 100), "Taken from the logit of a token in the answer.")
+    frequency_penalty: float = setting(0.0, number(-100, 100), "The same, for each time it is there.")
     seed: int | None = setting(None, whole(0, (1 << 64) - 1), "The same seed gives the same answer.")
     stop: tuple[str, ...] = setting((), _stops, "End the answer before this text. May be given several times.")
     ignore_eos: bool = setting(False, switch, "Go on past the model's end-of-sequence token.")

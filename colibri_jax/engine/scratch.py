@@ -42,4 +42,4 @@ class Scratch:
             yield tidy
         finally:
             trim_heap()
-            ledger.repay("scratch", extra)
+            self._tiers.repay("scratch", extra)

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from colibri_jax.engine.cache import Held, StateCache
 from colibri_jax.engine.compiling import Fixed
 from colibri_jax.engine.functions import Functions
+from colibri_jax.engine.routing import RoutingRecorder
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import LayerOutput, Routed
 from colibri_jax.models.rope import rotation
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
-from colibri_jax.plan.stages import Stages
 from colibri_jax.store.outline import Outline
+from colibri_jax.store.stages import Stages
 from colibri_jax.tiers.tiers import Tiers
 
 Logits = NDArray[np.float32]
@@ -37,16 +38,21 @@ class Feed(NamedTuple):
 
 @dataclass
 class Stepper:
+    """Good for as long as the same blocks are resident."""
+
     outline: Outline
     stages: Stages
     functions: Functions
     weights: Weights
     tiers: Tiers
     cache: StateCache
+    routing: RoutingRecorder
     prefetch: bool
     fuse_runs: bool  # Not for plain JAX, whose whole run would take long to compile.
 
     def __post_init__(self) -> None:
+        self.weights.set_resident(self.tiers.resident)
+        self.functions.resident_run.forget()
         # The stages that every pass uses whole and that may be on disk, with the layer they belong to.
         certain = enumerate([*self.stages.dense, self.stages.output])
         self._cold_stages = [(index, stage) for index, stage in certain if not self.tiers.resident.issuperset(stage)]
@@ -159,6 +165,7 @@ class Stepper:
         stage = self.stages.experts[index]
         uses = np.bincount(np.asarray(routed.routing.experts)[:count].ravel(), minlength=len(stage))
         self.tiers.record(stage, self._turn(index + 0.5), uses / count, count)
+        self.routing.observe(index, uses, count)
         ahead = self._certain_after(index)
         if guess is not None:
             # Rank by rank, so the surest guesses are read first; and after the dense part, which is needed sooner.
@@ -183,11 +190,8 @@ class Stepper:
                 groups.append((padded, feed.logits[start : start + HEAD_TOKENS]))
         if not groups:
             return
-        stage, norm, scale = (
-            self.stages.output,
-            self.weights.trunk[None]["output_norm"],
-            self.outline.config.logit_scale,
-        )
+        stage, scale = self.stages.output, self.outline.config.logit_scale
+        norm = self.weights.trunk[None]["output_norm"]
 
         def project(_: None, blocks: Sequence[int]) -> None:
             for block in blocks:

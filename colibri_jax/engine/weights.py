@@ -14,7 +14,6 @@ from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows
 from colibri_jax.models.family import Params
 from colibri_jax.models.state import State
-from colibri_jax.plan.stages import Stages
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.tiers import Tiers
 
@@ -22,8 +21,8 @@ from colibri_jax.tiers.tiers import Tiers
 class Weights:
     """Whatever this hands out for a cold block is valid only while that block is leased."""
 
-    def __init__(self, store: Store, stages: Stages, tiers: Tiers) -> None:
-        self._blocks, self._pool, self._stages = store.outline.blocks, tiers.device, stages
+    def __init__(self, store: Store, tiers: Tiers) -> None:
+        self._blocks, self._pool, self._stages = store.outline.blocks, tiers.device, store.outline.stages
         self._experts = store.outline.config.experts
         self._device = jax.devices("cpu")[0]
         self.trunk: dict[int | None, dict[str, Any]] = defaultdict(dict)
@@ -32,11 +31,12 @@ class Weights:
             *prefix, name = path.split(".")
             self.trunk[int(prefix[1]) if prefix else None][name] = self._operand(arrays.pop(path))
 
-        # What never moves is put together once.
-        lasting = tiers.resident.issuperset
+    def set_resident(self, resident: frozenset[int]) -> None:
+        """What does not move is put together once."""
+        stages, lasting = self._stages, resident.issuperset
         layers = range(len(stages.dense))
         self._lasting_dense = {i: self._put(self._dense(i)) for i in layers if lasting(stages.dense[i])}
-        self._lasting_rows = {b: self._put(self._rows(b)[0]) for b in stages.output if b in tiers.resident}
+        self._lasting_rows = {b: self._put(self._rows(b)[0]) for b in stages.output if b in resident}
         self.resident_experts = {
             i: self._put(self.experts(stages.experts[i])) for i in layers if lasting(stages.layer(i))
         }

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, UInt8
 from colibri_jax.formats.packing import Packing
 
 PAGE_TOKENS = 64
+SCALE_BYTES = 4  # In an 8-bit cache, each key and value ends with its scale, a float32.
 
 Activations = Float[Array, "tokens width"]
 Count = Int[Array, ""]

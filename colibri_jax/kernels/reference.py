@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from colibri_jax.formats.packing import Packing, dequantize
-from colibri_jax.kernels.operands import PAGE_TOKENS, Batch, Experts, Matrix, Routing, Rows
+from colibri_jax.kernels.operands import PAGE_TOKENS, SCALE_BYTES, Batch, Experts, Matrix, Routing, Rows
 
 EXACT = jax.lax.Precision.HIGHEST
 
@@ -55,17 +55,17 @@ class JaxOps:
         window: int,
     ) -> tuple[Array, tuple[Array, ...]]:
         key_cache, value_cache = _append(cache, keys, values, batch)
-        _, kv_heads, head_width, _ = key_cache.shape
-        grouped = queries.reshape(len(queries), kv_heads, -1, head_width)
+        kv_heads = key_cache.shape[1]
+        grouped = queries.reshape(len(queries), kv_heads, -1, keys.shape[1] // kv_heads)
         age = batch.positions[:, None] - jnp.arange(batch.pages.shape[1] * PAGE_TOKENS)[None]
         visible = (age >= 0) & (age < window) if window else age >= 0
 
         def add_sequence(sequence: Array, outputs: Array) -> Array:
             pages = batch.pages[sequence]
-            scores = jnp.einsum("thgd,phdk->thgpk", grouped, key_cache[pages].astype(jnp.float32), precision=EXACT)
+            scores = jnp.einsum("thgd,phdk->thgpk", grouped, _widen(key_cache[pages], axis=2), precision=EXACT)
             flat = scores.reshape(*scores.shape[:3], -1) * scale
             weights = jax.nn.softmax(jnp.where(visible[:, None, None], flat, -jnp.inf)).reshape(scores.shape)
-            mixed = jnp.einsum("thgpk,phkd->thgd", weights, value_cache[pages].astype(jnp.float32), precision=EXACT)
+            mixed = jnp.einsum("thgpk,phkd->thgd", weights, _widen(value_cache[pages], axis=3), precision=EXACT)
             return jnp.where((batch.sequences == sequence)[:, None], mixed.reshape(queries.shape), outputs)
 
         outputs = jax.lax.fori_loop(0, len(batch.pages), add_sequence, jnp.zeros_like(queries))
@@ -116,17 +116,32 @@ def _product(x: Array, weights: Array) -> Array:
 
 
 def _append(cache: tuple[Array, ...], keys: Array, values: Array, batch: Batch) -> tuple[Array, Array]:
-    """The cache with the real tokens in it. Values too large for its precision saturate."""
+    """The cache with the real tokens in it."""
     key_cache, value_cache = cache
-    page_count, kv_heads, head_width, _ = key_cache.shape
+    page_count, kv_heads = key_cache.shape[:2]
     real = jnp.arange(len(keys)) < batch.real_tokens
     pages = jnp.where(real, batch.pages[batch.sequences, batch.positions // PAGE_TOKENS], page_count)
     within = batch.positions % PAGE_TOKENS
-    largest = float(jnp.finfo(key_cache.dtype).max)
-    keys, values = (
-        jnp.clip(x, -largest, largest).astype(key_cache.dtype).reshape(-1, kv_heads, head_width) for x in (keys, values)
-    )
+    keys, values = (_narrow(x.reshape(len(x), kv_heads, -1), key_cache.dtype) for x in (keys, values))
     return (
         key_cache.at[pages, :, :, within].set(keys, mode="drop"),
         value_cache.at[pages, :, within].set(values, mode="drop"),
     )
+
+
+def _narrow(vectors: Array, dtype: DTypeLike) -> Array:
+    """Vectors as a cache holds them. Values too large for its precision saturate."""
+    if dtype != jnp.int8:
+        largest = float(jnp.finfo(dtype).max)
+        return jnp.clip(vectors, -largest, largest).astype(dtype)
+    peaks = jnp.abs(vectors).max(-1, keepdims=True)
+    whole = jnp.round(vectors * jnp.where(peaks > 1e-30, 127 / peaks, 0)).astype(dtype)
+    return jnp.concatenate([whole, jax.lax.bitcast_convert_type(peaks[..., 0] * (1 / 127), dtype)], axis=-1)
+
+
+def _widen(cached: Array, axis: int) -> Array:
+    """Cached vectors, which lie along `axis`, as float32."""
+    if cached.dtype != jnp.int8:
+        return cached.astype(jnp.float32)
+    whole, scales = jnp.split(jnp.moveaxis(cached, axis, -1), [cached.shape[axis] - SCALE_BYTES], axis=-1)
+    return jnp.moveaxis(whole * jax.lax.bitcast_convert_type(scales, jnp.float32)[..., None], -1, axis)

@@ -1,6 +1,9 @@
 """How many threads are worth running."""
 
 import os
+import platform
+import re
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -18,6 +21,15 @@ def thread_count(root: Path = ROOT) -> int:
     quota = cpu_quota(root)
     # Round down: threads that overdraw the quota are all stopped together until the next period.
     return max(1, cores if quota is None else min(cores, int(quota)))
+
+
+def cpu_name(root: Path = ROOT) -> str:
+    """Enough to tell one kind of processor from another."""
+    with suppress(OSError):
+        first = (root / "proc/cpuinfo").read_text().partition("\n\n")[0]
+        if names := re.findall(r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", first, re.MULTILINE):
+            return " ".join(names)
+    return f"{platform.node()} {platform.machine()}"
 
 
 def _core_of(cpu: int, root: Path) -> str:

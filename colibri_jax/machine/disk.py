@@ -19,11 +19,16 @@ class Disk:
     free_bytes: int  # what a user other than root may still write
 
 
+def nearest_folder(path: Path | str) -> Path:
+    """`path` if it exists, or else the closest folder above it that does."""
+    real = Path(os.path.realpath(path))
+    return next(place for place in (real, *real.parents) if place.exists())
+
+
 def describe_disk(path: Path | str, root: Path = ROOT) -> Disk:
     """The disk that holds `path`, or would hold it once created."""
     try:
-        real = Path(os.path.realpath(path))
-        existing = next(place for place in (real, *real.parents) if place.exists())
+        existing = nearest_folder(path)
         free_bytes = shutil.disk_usage(existing).free
     except OSError as error:
         raise MachineError(f"Cannot examine the disk under {path}: {error.strerror}. Choose another folder.") from error

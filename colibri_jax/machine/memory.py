@@ -24,38 +24,53 @@ class Available:
 
 
 def available_memory(root: Path = ROOT) -> Available:
-    """What this process could allocate on top of what it holds, without swapping or being killed."""
+    """What this process could allocate on top of what it holds, without swapping or being killed. Never zero."""
+    if (available := headroom(root)).nbytes <= 0:
+        raise MachineError(f"No memory is free, going by {available.origin}. Free some, or pass --memory.")
+    return available
+
+
+def headroom(root: Path = ROOT) -> Available:
+    """The same for a running model, to which zero is news and not a failed probe."""
     if sys.platform == "linux":
-        available = Available(_proc_bytes(root / "proc/meminfo", "MemAvailable"), "MemAvailable")
+        available = Available(proc_bytes(root / "proc/meminfo", "MemAvailable"), "MemAvailable")
     else:
         available = Available(psutil.virtual_memory().available, "available system memory")
     limit = memory_limit(root)
     if limit and limit.headroom_bytes < available.nbytes:
         origin = f"cgroup v{limit.version} limit of {format_size(limit.limit_bytes)}"
         available = Available(limit.headroom_bytes, origin)
-    if available.nbytes <= 0:
-        raise MachineError(f"No memory is free, going by {available.origin}. Free some, or pass --memory.")
     return available
 
 
 def rss_bytes(root: Path = ROOT) -> int:
     if sys.platform == "linux":
-        return _proc_bytes(root / "proc/self/status", "VmRSS")
-    return psutil.Process().memory_info().rss
+        return proc_bytes(root / "proc/self/status", "VmRSS")
+    if not (nbytes := psutil.Process().memory_info().rss):
+        raise MachineError("The system says that this process holds no memory, so a budget cannot be kept here.")
+    return nbytes
 
 
 def anonymous_rss_bytes(root: Path = ROOT) -> int:
     """The part of RSS that no file backs, and so `available_memory` has already left out. Off Linux, all of RSS."""
     if sys.platform == "linux":
-        return _proc_bytes(root / "proc/self/status", "RssAnon")
+        return proc_bytes(root / "proc/self/status", "RssAnon")
     return rss_bytes()
 
 
 def peak_rss_bytes(root: Path = ROOT) -> int:
     if sys.platform == "linux":
         # Not ru_maxrss: it survives exec, so the child of a large process would report its parent's peak.
-        return _proc_bytes(root / "proc/self/status", "VmHWM")
+        return proc_bytes(root / "proc/self/status", "VmHWM")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+
+
+def swapped_bytes(root: Path = ROOT) -> int | None:
+    """How much of this process is in swap. None where the system does not tell."""
+    try:
+        return proc_bytes(root / "proc/self/status", "VmSwap")
+    except MachineError:
+        return None
 
 
 def trim_heap() -> None:
@@ -69,7 +84,7 @@ def _malloc_trim() -> Callable[[ctypes.c_size_t], int] | None:
     return getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-def _proc_bytes(path: Path, key: str) -> int:
+def proc_bytes(path: Path, key: str) -> int:
     try:
         match = re.search(rf"^{key}:\s*(\d+) kB$", path.read_text(errors="replace"), re.MULTILINE)
     except OSError as error:

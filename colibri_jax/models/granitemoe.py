@@ -56,7 +56,7 @@ def expert_weights(config: Config, index: int, expert: int) -> Iterator[Weight]:
     inward = Origin(f"{prefix}.input_linear.weight", (experts, 2 * hidden, width), expert * 2 * hidden)
     for name, shape, hf in (
         ("gate", (hidden, width), inward),
-        ("up", (hidden, width), replace(inward, first_row=inward.first_row + hidden)),
+        ("up", (hidden, width), Origin(inward.tensor, inward.shape, inward.first_row + hidden)),
         ("down", (width, hidden), Origin(f"{prefix}.output_linear.weight", (experts, width, hidden), expert * width)),
     ):
         stacked = Origin(f"blk.{index}.ffn_{name}_exps.weight", (experts, *shape), expert * shape[0])

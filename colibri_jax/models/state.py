@@ -2,26 +2,40 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from numpy.typing import DTypeLike
 
-from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.kernels.operands import PAGE_TOKENS, SCALE_BYTES
 
 Shape = tuple[int, ...]
+
+KV_DTYPES = {"q8": np.int8, "f16": np.float16, "f32": np.float32}
+
+
+class Paged(NamedTuple):
+    shape: Shape  # Of one page.
+    vector_axis: int  # Along which one token's key or value lies.
+
+    def shape_in(self, dtype: DTypeLike) -> Shape:
+        extra = SCALE_BYTES if dtype == np.int8 else 0
+        return tuple(size + extra * (axis == self.vector_axis) for axis, size in enumerate(self.shape))
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class State:
-    # Arrays with one row of this shape for each page of tokens, in the KV precision. Rolled back by forgetting.
-    paged: tuple[Shape, ...] = ()
+    # Arrays with one row for each page of tokens, in the KV precision. Rolled back by forgetting.
+    paged: tuple[Paged, ...] = ()
     # Float32 arrays with one row for each sequence, overwritten by every step. Rolled back from a copy.
     recurrent: tuple[Shape, ...] = ()
     # How many of the latest tokens a token attends to, itself included; 0 for all.
     window: int = 0
 
-    def page_bytes(self, itemsize: int) -> int:
-        return sum(map(math.prod, self.paged)) * itemsize
+    def page_bytes(self, dtype: DTypeLike) -> int:
+        return sum(math.prod(paged.shape_in(dtype)) for paged in self.paged) * np.dtype(dtype).itemsize
 
     @property
     def sequence_bytes(self) -> int:
@@ -30,9 +44,10 @@ class State:
 
 def kv_state(kv_heads: int, head_width: int, window: int = 0) -> State:
     """Keys and values. A page of keys is transposed, so that a vector register holds neighbouring positions."""
-    return State(paged=((kv_heads, head_width, PAGE_TOKENS), (kv_heads, PAGE_TOKENS, head_width)), window=window)
+    keys, values = Paged((kv_heads, head_width, PAGE_TOKENS), 1), Paged((kv_heads, PAGE_TOKENS, head_width), 2)
+    return State(paged=(keys, values), window=window)
 
 
 def latent_state(width: int) -> State:
     """One compressed vector for each token."""
-    return State(paged=((PAGE_TOKENS, width),))
+    return State(paged=(Paged((PAGE_TOKENS, width), 1),))

@@ -1,15 +1,13 @@
 """The abstract weight tree: names, shapes and origins, with no data. It drives import, planning and loading."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Role = Literal["trunk", "dense", "expert", "embedding", "output"]
 SourceKind = Literal["safetensors", "gguf"]
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """Where a source keeps a weight: from `first_row` on in `tensor`, seen as `[all leading axes, last axis]`."""
 
     tensor: str
@@ -17,8 +15,7 @@ class Origin:
     first_row: int = 0
 
 
-@dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     """One array of a model. Every weight outside the trunk is a matrix of `[outputs, inputs]`."""
 
     name: str

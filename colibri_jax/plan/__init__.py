@@ -1,7 +1,6 @@
-"""Decide what sits where, from a model's outline, the machine and the settings."""
+"""Decide what sits where, and predict memory and speed, from a model's headers."""
 
-from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
-from colibri_jax.plan.planner import make_plan
+from colibri_jax.plan.survey import make_plan
 
-__all__ = ["Machine", "Plan", "make_plan"]
+__all__ = ["Plan", "make_plan"]

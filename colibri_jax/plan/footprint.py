@@ -1,11 +1,14 @@
 """The memory that a model takes besides its blocks."""
 
+from collections import Counter
+
 from colibri_jax.kernels.cpu.ops import GROUP_TOKENS
 from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import MIB, round_up
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.readers import reader_scratch_blocks
+from colibri_jax.store.readers import READERS
 
 # A step is padded to one of these token counts, so that few shapes are compiled.
 BUCKETS = (1, 8, 64, 256, 512, 1024, 2048, 4096)
@@ -23,26 +26,30 @@ def bucket(tokens: int) -> int:
 
 
 def read_threads(settings: Settings) -> int:
-    return 2 if reader_scratch_blocks(settings.reader) else 4
+    return 2 if READERS[settings.reader].scratch_blocks else 4
+
+
+def head_rows(outline: Outline) -> int:
+    return outline.blocks[outline.stages.output[0]].parts[0].packing.rows
 
 
 def kv_dtype(outline: Outline, settings: Settings) -> str:
-    exact = all(part.packing.encoding == "f32" for block in outline.blocks for part in block.parts)
-    return settings.kv_dtype or ("f32" if exact else "f16")
+    return settings.kv_dtype or ("f32" if outline.encodings == {"f32"} else "f16")
 
 
 def kv_bytes(outline: Outline, context: int, dtype: str) -> int:
     """For one sequence of `context` tokens."""
-    states = [outline.family.state(outline.config, layer) for layer in range(outline.config.layers)]
-    pages, itemsize = round_up(context, PAGE_TOKENS) // PAGE_TOKENS, 4 if dtype == "f32" else 2
-    return sum(pages * state.page_bytes(itemsize) + state.sequence_bytes for state in states)
+    pages = round_up(context, PAGE_TOKENS) // PAGE_TOKENS
+    return sum(
+        n * (pages * s.page_bytes(KV_DTYPES[dtype]) + s.sequence_bytes) for s, n in Counter(outline.states).items()
+    )
 
 
 def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: int) -> int:
     """What loading and running add for good: compiler, tokenizer, and the kernels' and the readers' own buffers."""
     config = outline.config
     total = COMPILER_BYTES + TOKENIZER_BYTES_PER_JSON_BYTE * outline.tokenizer_bytes + 1024 * len(outline.blocks)
-    total += read_threads(settings) * reader_scratch_blocks(settings.reader) * max(b.nbytes for b in outline.blocks)
+    total += read_threads(settings) * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
     if settings.kernels == "jax":
         return total + JAX_KERNELS_COMPILER_BYTES
     packed = 4 * GROUP_TOKENS * (2 * config.width + max(config.hidden_width, config.heads * config.head_width))
@@ -55,12 +62,10 @@ def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: in
     floats = padded * (1 + config.top_k) * config.width + 16 * config.vocabulary
     if settings.kernels == "jax":
         # Plain JAX may dequantize all of a layer's matrices at once, and widens a sequence's whole KV cache.
-        layers: dict[object, int] = {}
-        for block in outline.blocks:
-            owner = block.layer if block.role == "dense" else -1 - block.index
-            layers[owner] = layers.get(owner, 0) + sum(part.packing.rows * part.packing.columns for part in block.parts)
+        leases = ([outline.blocks[index] for index in stage] for stage in outline.stages.dense)
+        weights = max(sum(b.weights for b in lease) for lease in (*leases, *([b] for b, _ in outline.kinds)))
         span = round_up(context, PAGE_TOKENS)
-        floats += 2 * max(layers.values()) + 3 * padded * (config.heads * span + config.hidden_width)
+        floats += 2 * weights + 3 * padded * (config.heads * span + config.hidden_width)
         floats += (4 + 2 * settings.batch_size) * span * config.kv_heads * config.head_width
     # Twice: the heap may still hold one call's freed buffers while the next call takes new ones.
     return 4 * floats + 2 * call_bytes(outline, tokens)
@@ -69,8 +74,7 @@ def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: in
 def call_bytes(outline: Outline, tokens: int) -> int:
     """The most that one layer, or one block of the output matrix, allocates for a step of `tokens` tokens."""
     config, padded = outline.config, bucket(tokens)
-    head_rows = max(block.parts[0].packing.rows for block in outline.blocks if block.role == "output")
     attention = (2 * config.heads + 3 * config.kv_heads + 2) * config.head_width
     routing = 2 * config.experts + 16 * config.top_k
     layer = 3 * config.width + (attention + routing if config.experts else max(attention, 3 * config.hidden_width))
-    return 4 * max(padded * layer, min(padded, HEAD_TOKENS) * head_rows)
+    return 4 * max(padded * layer, min(padded, HEAD_TOKENS) * head_rows(outline))

@@ -1,9 +1,27 @@
 """What the planner needs to know of a machine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from colibri_jax.machine.cpu import thread_count
+from colibri_jax.machine.disk import Disk
 from colibri_jax.machine.memory import anonymous_rss_bytes, available_memory, rss_bytes
+from colibri_jax.sizes import MIB, round_up
+
+PROCESS_STEP_BYTES = 8 * MIB  # A process's size is rounded up to this, so that its jitter does not reach the plan.
+
+
+@dataclass(frozen=True)
+class Rates:
+    disk_bytes_s: float
+    # By encoding: the weight bytes that one token gets through in a second, and a prompt's multiply-adds.
+    decode_bytes_s: Mapping[str, float]
+    prompt_products_s: Mapping[str, float]
+
+    @property
+    def memory_bytes_s(self) -> float:
+        """Nothing but memory holds the fastest encoding back."""
+        return max(self.decode_bytes_s.values())
 
 
 @dataclass(frozen=True)
@@ -12,9 +30,16 @@ class Machine:
     origin: str  # Of `available_bytes`, for people.
     process_bytes: int  # What the process holds already and the budget must cover.
     threads: int
+    disk: Disk | None = None  # Under the store.
+    rates: Rates | None = None  # Without them, a plan predicts no speed.
+    gpu_bytes: int = 0
 
 
-def probe_machine(outside_bytes: int = 0) -> Machine:
-    """This machine, now. The budget covers this process, less `outside_bytes` that were in use before the model."""
-    available, held = available_memory(), max(rss_bytes() - outside_bytes, 0)
-    return Machine(available.nbytes + min(anonymous_rss_bytes(), held), available.origin, held, thread_count())
+def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:
+    """This machine, now. The budget covers this whole process, or else what it has gained since `outside_bytes`."""
+    available, held = available_memory(), rss_bytes()
+    if whole_process:
+        own, process = anonymous_rss_bytes(), round_up(held, PROCESS_STEP_BYTES)
+    else:
+        own = process = max(held - outside_bytes, 0) if outside_bytes else 0
+    return Machine(available.nbytes + own, available.origin, process, thread_count())

@@ -1,23 +1,26 @@
-"""What the planner decided, and how it is shown."""
+"""What the planner decided."""
 
-import html
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from colibri_jax.sizes import format_size
+from colibri_jax.plan.results import Advice, Speed
+from colibri_jax.sizes import format_size, whole_mib
 from colibri_jax.tiers.placement import Placement
 
+SLOW_TOK_S = 1.0
+
 _JSON_KEYS = (
-    "model verdict mem_available_bytes reserve_bytes budget_bytes least_budget_bytes weights_bytes gap_bytes "
-    "runtime_bytes trunk_bytes kv_bytes scratch_bytes hot_bytes ring_bytes cache_bytes device_bytes host_bytes "
-    "cold_bytes hot_layers hot_layer_indices context chunk_tokens predicted_peak_bytes predicted_decode_tok_s"
+    "model verdict reason mem_available_bytes reserve_bytes budget_bytes least_budget_bytes weights_bytes gap_bytes "
+    "runtime_bytes trunk_bytes kv_bytes scratch_bytes hot_limit_bytes hot_bytes ring_bytes cache_bytes device_bytes "
+    "host_bytes cold_bytes layer_bytes hot_layers hot_layer_indices context batch_size chunk_tokens kv_dtype "
+    "predicted_peak_bytes predicted_decode_tok_s warnings"
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
+    """Prints as a table, in a terminal and in a notebook."""
+
     model: str
     mem_available_bytes: int
     reserve_bytes: int
@@ -41,21 +44,29 @@ class Plan:
     chunk_tokens: int
     kv_dtype: str
     threads: int
+    warnings: tuple[str, ...]
     _placement: Placement = field(repr=False)
-    predicted_decode_tok_s: float | None = None
+    _gpu_bytes: int = 0  # The part of `device_bytes` that is in a GPU's own memory, and so outside the budget.
+    speed: Speed | None = None  # Absent if the machine's rates are not known, or the budget is too small.
+    advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
 
     @property
     def gap_bytes(self) -> int:
         return self.weights_bytes - self.budget_bytes
 
     @property
+    def hot_limit_bytes(self) -> int:
+        """What the budget leaves for blocks."""
+        return self.budget_bytes - self.runtime_bytes - self.trunk_bytes - self.kv_bytes - self.scratch_bytes
+
+    @property
     def host_bytes(self) -> int:
-        return self.trunk_bytes + self.hot_bytes + self.cache_bytes
+        return self.trunk_bytes + self.hot_bytes + self.cache_bytes - self._gpu_bytes
 
     @property
     def cold_bytes(self) -> int:
-        """The weights that are on disk alone once the cache is full."""
-        return self.weights_bytes - self.host_bytes
+        """The weights that are on disk alone once the cache and the context are full."""
+        return self.weights_bytes - self.host_bytes - self._gpu_bytes
 
     @property
     def hot_layers(self) -> int:
@@ -64,39 +75,41 @@ class Plan:
     @property
     def predicted_peak_bytes(self) -> int:
         working = self.runtime_bytes + self.kv_bytes + self.scratch_bytes + self.ring_bytes
-        return working + self.host_bytes + self.device_bytes
+        return working + self.host_bytes + self.device_bytes - self._gpu_bytes
+
+    @property
+    def predicted_decode_tok_s(self) -> float | None:
+        return self.speed.decode_tok_s if self.speed else None
 
     @property
     def verdict(self) -> str:
-        return "too-small" if self.budget_bytes < self.least_budget_bytes else "tiered" if self.cold_bytes else "fits"
+        if self.budget_bytes < self.least_budget_bytes:
+            return "too-small"
+        if self.speed and self.speed.decode_tok_s < SLOW_TOK_S:
+            return "slow"
+        return "tiered" if self.cold_bytes else "fits"
+
+    @property
+    def reason(self) -> str:
+        if self.verdict == "too-small":
+            return f"the least memory that works is --memory {whole_mib(self.least_budget_bytes + self.reserve_bytes)}"
+        if self.speed and self.verdict == "slow":
+            reads = f", from which each token reads {format_size(self.speed.disk_bytes_per_token)}"
+            return f"under {SLOW_TOK_S:g} tok/s, bound by {self.speed.bound}{reads * (self.speed.bound == 'disk')}"
+        if self.cold_bytes:
+            return f"{format_size(self.cold_bytes)} of {format_size(self.weights_bytes)} stream from disk"
+        return "all weights stay in memory, so tiering is not needed"
 
     def to_json(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _JSON_KEYS.split()}
+        parts = {"speed": self.speed and asdict(self.speed), "advice": self.advice and asdict(self.advice)}
+        return {key: getattr(self, key) for key in _JSON_KEYS.split()} | parts
 
-    def __str__(self) -> str:
-        lines = (f"{name:<14}{amount:>10}  {note}".rstrip() for name, amount, note in self._rows())
-        return "\n".join([f"{self.model}: {self.verdict}", *lines])
+    def __repr__(self) -> str:
+        from colibri_jax.plan.display import as_text
+
+        return as_text(self)
 
     def _repr_html_(self) -> str:
-        rows = "".join(f"<tr>{''.join(f'<td>{html.escape(cell)}</td>' for cell in row)}</tr>" for row in self._rows())
-        return f"<table><caption>{html.escape(self.model)}: {self.verdict}</caption>{rows}</table>"
+        from colibri_jax.plan.display import as_html
 
-    def _rows(self) -> list[tuple[str, str, str]]:
-        rows = [
-            ("budget", self.budget_bytes, f"from {self.budget_origin}"),
-            ("runtime", self.runtime_bytes, ""),
-            ("KV cache", self.kv_bytes, f"{self.batch_size} x {self.context} tokens, {self.kv_dtype}"),
-            ("scratch", self.scratch_bytes, f"chunks of {self.chunk_tokens} tokens"),
-            ("read ring", self.ring_bytes, ""),
-            ("weights", self.weights_bytes, ""),
-            ("  device", self.device_bytes, "" if self.device_bytes else "one pool with the host"),
-            ("  host", self.host_bytes, f"hot layers: {spans(self.hot_layer_indices)}"),
-            ("  disk", self.cold_bytes, ""),
-        ]
-        return [(name, format_size(nbytes), note) for name, nbytes, note in rows]
-
-
-def spans(indices: Sequence[int]) -> str:
-    """Ascending numbers as `0-3, 7`."""
-    runs = ([index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
+        return as_html(self)

@@ -1,24 +1,35 @@
 """(model outline, machine, settings) -> Plan, as a pure function."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate
+from itertools import chain
+
+import numpy as np
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.plan import footprint
+from colibri_jax.plan.cautions import cautions
 from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
+from colibri_jax.plan.speed import predict_speed
 from colibri_jax.plan.split import Split, Splitter
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import GIB, MIB, format_size
+from colibri_jax.settings import ALL_LAYERS, Settings
+from colibri_jax.sizes import GIB, MIB, format_size, whole_mib
 from colibri_jax.store.outline import Outline
+from colibri_jax.store.routing import RoutingRecord
 from colibri_jax.tiers.placement import Placement
 
 DEFAULT_CONTEXT = 4096
 RESIDENT_CHUNK = 512  # With no reads to share among tokens, a longer chunk gains nothing.
+LEAST_RESERVE_BYTES = 64 * MIB
+
+_TIERING_KEYS = ("hot_layer_limit", "cache_size", "preload", "prefetch", "policy")
 
 
-def make_plan(outline: Outline, machine: Machine, settings: Settings) -> Plan:
+def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: RoutingRecord | None = None) -> Plan:
     """A budget that is too small gives a plan for the smallest that works, with the verdict `too-small`."""
+    notices = tuple(_leftovers(outline, settings))
+    settings = _effective(outline, settings)
     context, threads = _context(outline, settings), settings.threads or machine.threads
     reserve, budget = _budget(machine, settings)
     kv_dtype = footprint.kv_dtype(outline, settings)
@@ -30,22 +41,21 @@ def make_plan(outline: Outline, machine: Machine, settings: Settings) -> Plan:
         return footprint.scratch_bytes(outline, settings, context, tokens)
 
     splitter = Splitter(outline, settings)
-    device = _device_bytes(splitter, settings)
+    device, gpu = _device_bytes(splitter, settings), min(machine.gpu_bytes, splitter.total_bytes)
     chunks = _chunk_sizes(settings, context)
-    least = fixed + scratch(chunks[0]) + splitter.least_bytes() + device
-    room = max(budget, least) - fixed - device
+    least = fixed + scratch(chunks[0]) + max(splitter.least_bytes() - gpu, splitter.least_ring(()) * bool(gpu)) + device
+    room = max(budget, least) - fixed - device + gpu
 
     # A long chunk reads each cold block for many tokens at once. It may take a third of what the weights can spare.
     resident = splitter.split(room - scratch(chunks[0])).ring_bytes == 0
-    spare = room - scratch(chunks[0]) - (splitter.total_bytes if resident else splitter.least_bytes())
+    spare = room - scratch(chunks[0]) - (splitter.total_bytes if resident else max(splitter.least_bytes(), gpu))
     affordable = [size for size in chunks if scratch(size) - scratch(chunks[0]) <= (spare if resident else spare // 3)]
     chunk = max(size for size in affordable if not resident or size <= max(RESIDENT_CHUNK, chunks[0]))
 
     split = splitter.split(room - scratch(chunk))
-    placement = replace(_place(splitter, split, settings, device), read_threads=footprint.read_threads(settings))
-    hot = set(split.hot)
-    layers, stages = range(outline.config.layers), splitter.stages
-    return Plan(
+    hot, layers, stages = {*split.hot, range(0)}, range(outline.config.layers), outline.stages
+    gpu = min(gpu, splitter.size(split.hot) + split.cache_bytes)
+    plan = Plan(
         model=outline.name,
         mem_available_bytes=machine.available_bytes,
         reserve_bytes=reserve,
@@ -60,17 +70,44 @@ def make_plan(outline: Outline, machine: Machine, settings: Settings) -> Plan:
         hot_bytes=splitter.size(split.hot),
         ring_bytes=split.ring_bytes,
         cache_bytes=split.cache_bytes,
-        device_bytes=device,
-        layer_bytes=tuple(splitter.size(stages.layer(layer)) for layer in layers),
-        hot_layer_indices=tuple(layer for layer in layers if hot.issuperset(stages.layer(layer))),
-        hot_dense_indices=tuple(layer for layer in layers if hot.issuperset(stages.dense[layer])),
+        device_bytes=device + gpu,
+        layer_bytes=tuple(splitter.size([stages.dense[i], stages.experts[i]]) for i in layers),
+        hot_layer_indices=tuple(i for i in layers if stages.dense[i] in hot and stages.experts[i] in hot),
+        hot_dense_indices=tuple(i for i in layers if stages.dense[i] in hot),
         context=context,
         batch_size=settings.batch_size,
         chunk_tokens=chunk,
         kv_dtype=kv_dtype,
         threads=threads,
-        _placement=placement,
+        warnings=notices,
+        _placement=_place(outline, splitter, split, settings, device),
+        _gpu_bytes=gpu,
     )
+    if machine.rates and budget >= least:
+        plan = replace(plan, speed=predict_speed(outline, plan, split, settings, machine.rates, routing))
+    return replace(plan, warnings=(*notices, *cautions(plan, machine, settings)))
+
+
+def _loads_everything(outline: Outline, settings: Settings) -> bool:
+    wanted, layers = settings.hot_layers or 0, outline.config.layers
+    if isinstance(wanted, tuple) and wanted[-1] >= layers:
+        raise SettingsError(f"hot_layers names layer {wanted[-1]}, but {outline.name} has layers 0 to {layers - 1}.")
+    return not settings.tiering or (wanted if isinstance(wanted, int) else len(wanted)) >= layers
+
+
+def _effective(outline: Outline, settings: Settings) -> Settings:
+    if not _loads_everything(outline, settings):
+        return settings
+    return replace(settings, hot_layers=ALL_LAYERS, **{key: getattr(Settings, key) for key in _TIERING_KEYS})
+
+
+def _leftovers(outline: Outline, settings: Settings) -> Iterator[str]:
+    if _loads_everything(outline, settings):
+        keys = _TIERING_KEYS if settings.tiering else ("hot_layers", *_TIERING_KEYS)
+        idle = [key for key in keys if getattr(settings, key) != getattr(Settings, key)]
+        if idle := idle + ["reader = mmap"] * (settings.reader == "mmap"):
+            cause = "Every layer is hot" if settings.tiering else "Tiering is off"
+            yield f"{cause}, so all weights are loaded and these have no effect: {', '.join(idle)}."
 
 
 def _context(outline: Outline, settings: Settings) -> int:
@@ -84,7 +121,7 @@ def _budget(machine: Machine, settings: Settings) -> tuple[int, int]:
     """The reserve and the budget. A stated budget keeps only a stated reserve."""
     if settings.memory is not None:
         return settings.reserve or 0, settings.memory - (settings.reserve or 0)
-    usual = min(max(machine.available_bytes // 20, 64 * MIB), 2 * GIB)
+    usual = min(max(machine.available_bytes // 20, LEAST_RESERVE_BYTES), 2 * GIB)
     reserve = usual if settings.reserve is None else settings.reserve
     return reserve, machine.available_bytes - reserve
 
@@ -98,20 +135,31 @@ def _chunk_sizes(settings: Settings, context: int) -> list[int]:
 
 
 def _device_bytes(splitter: Splitter, settings: Settings) -> int:
-    least = splitter.least_ring(())
-    if settings.device_memory and settings.device_memory < least:
+    if not settings.device_memory:
+        return 0
+    if settings.device_memory < (least := splitter.least_ring(())):
         raise SettingsError(
             f"device_memory is {format_size(settings.device_memory)}, but one layer needs {format_size(least)} there. "
-            f"Raise it to {-(-least >> 20)}M."
+            f"Raise it to {whole_mib(least)}."
         )
-    return min(settings.device_memory or 0, splitter.total_bytes + least)
+    return min(settings.device_memory, splitter.total_bytes + least)
 
 
-def _place(splitter: Splitter, split: Split, settings: Settings, device_bytes: int) -> Placement:
+def _place(outline: Outline, splitter: Splitter, split: Split, settings: Settings, device_bytes: int) -> Placement:
     """The device keeps the first hot blocks, and room for the others to pass through."""
-    limit = splitter.size(split.hot) + split.ring_bytes + split.cache_bytes
+    hot, needed = tuple(chain(*split.hot)), splitter.size(split.hot) + split.ring_bytes
+    limit = needed + split.cache_bytes
     if not splitter.is_capped:  # The cache borrows the KV pages and scratch that are not in use.
-        limit = splitter.total_bytes if settings.hot_layer_limit is None else settings.hot_layer_limit
+        limit = splitter.total_bytes if splitter.limit_bytes is None else splitter.limit_bytes
     lasting = device_bytes - splitter.least_ring(())
-    kept = sum(total <= lasting for total in accumulate(splitter.size([block]) for block in split.hot))
-    return Placement(split.hot[kept:], limit, split.hot[:kept], device_bytes)
+    kept = np.count_nonzero(np.cumsum(outline.sizes[list(hot)]) <= lasting) if device_bytes else 0
+    is_firm = settings.hot_layers is not None or settings.pin or device_bytes
+    return Placement(
+        host_hot=hot[kept:],
+        host_limit_bytes=limit,
+        device_hot=hot[:kept],
+        device_limit_bytes=device_bytes,
+        read_threads=footprint.read_threads(settings),
+        needed_bytes=needed,
+        least_bytes=needed if is_firm else min(splitter.full_ring(()), needed),
+    )

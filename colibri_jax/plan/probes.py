@@ -1,26 +1,34 @@
-"""Measure how fast this machine's disk and memory are."""
+"""Measure how fast this machine reads its disk, and multiplies weights that are in its memory."""
 
 import os
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 
 from colibri_jax.errors import MachineError
+from colibri_jax.formats.packing import PANEL_ROWS, Packing
+from colibri_jax.kernels.cpu.ops import CpuOps
+from colibri_jax.kernels.operands import Rows
+from colibri_jax.kernels.ops import Ops
 from colibri_jax.sizes import MIB
 from colibri_jax.store.direct_reader import PIECE_BYTES, DirectReader
 from colibri_jax.store.extents import Extent, aligned_zeros
 from colibri_jax.store.files import forget
 
-DISK_PROBE_BYTES = 256 * MIB
-MEMORY_PROBE_BYTES = 512 * MIB  # Past the last-level cache of all but the largest servers.
+DISK_PROBE_BYTES = 192 * MIB
+MEMORY_PROBE_BYTES = 128 * MIB  # Past the last-level cache of all but the largest servers.
+COLUMNS, PROMPT_TOKENS = 2048, 64
 READ_THREADS = 4
 
 
-def disk_rate(folder: Path, seconds: float = 1.0) -> float:
+def disk_rate(folder: Path, seconds: float = 0.3) -> float:
     """Bytes a second, read as the engine reads them, from a temporary file in `folder`."""
     try:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".colibri-probe-") as file:
@@ -37,20 +45,45 @@ def disk_rate(folder: Path, seconds: float = 1.0) -> float:
                 for index in range(thread, count, READ_THREADS):
                     reader.pieces(index, slots[thread])[0].read()
 
-            return file.tell() / _median_s(read, READ_THREADS, seconds)
+            return file.tell() / median_s(read, READ_THREADS, seconds)
     except OSError as error:
         raise MachineError(f"Cannot measure the disk under {folder}: {error.strerror}. Pass --disk-rate.") from error
 
 
-def memory_rate(threads: int, seconds: float = 0.5, nbytes: int = MEMORY_PROBE_BYTES) -> float:
-    """Bytes a second that `threads` threads read together."""
-    memory = aligned_zeros(nbytes)
-    memory[:] = 1
-    shares = np.array_split(memory, threads)
-    return nbytes / _median_s(lambda thread: shares[thread].max(), threads, seconds)
+class KernelProbe:
+    """Times the engine's own products on made-up weights, taking at most `most_bytes`."""
+
+    def __init__(self, ops: Ops, most_bytes: int) -> None:
+        self._linear = jax.jit(lambda x, rows, count: ops.linear(x, [(rows,)], count)[0])
+        # Plain JAX widens all the weights first, and is slow wherever they are.
+        self._nbytes = max(min(most_bytes, MEMORY_PROBE_BYTES), MIB) if isinstance(ops, CpuOps) else MIB
+
+    def decode_bytes_s(self, encoding: str) -> float:
+        packing = self._packing(encoding, self._nbytes)
+        return packing.nbytes / self._product_s(packing, 1, seconds=0.08)
+
+    def prompt_products_s(self, encoding: str) -> float:
+        packing = self._packing(encoding, min(self._nbytes, 8 * MIB))
+        return PROMPT_TOKENS * packing.rows * COLUMNS / self._product_s(packing, PROMPT_TOKENS, seconds=0.03)
+
+    @cached_property
+    def _slab(self) -> jax.Array:
+        memory = aligned_zeros(self._nbytes)
+        memory[:] = 0x31  # An ordinary number in every encoding.
+        return jax.device_put(memory[None], jax.devices("cpu")[0], may_alias=True)
+
+    def _packing(self, encoding: str, nbytes: int) -> Packing:
+        panels = nbytes // Packing(encoding, "panels", PANEL_ROWS, COLUMNS).nbytes
+        return Packing(encoding, "panels", panels * PANEL_ROWS, COLUMNS)
+
+    def _product_s(self, packing: Packing, tokens: int, seconds: float) -> float:
+        place: Any = np.zeros(2, np.int32)
+        operands = np.ones((tokens, COLUMNS), np.float32), Rows(self._slab, place, packing), np.int32(tokens)
+        self._linear(*operands).block_until_ready()
+        return median_s(lambda _: self._linear(*operands).block_until_ready(), 1, seconds)
 
 
-def _median_s(work: Callable[[int], object], threads: int, seconds: float) -> float:
+def median_s(work: Callable[[int], object], threads: int, seconds: float) -> float:
     """The time of one round of `work` on every thread, over as many rounds as fit into `seconds`."""
     times: list[float] = []
     with ThreadPoolExecutor(threads) as pool:

@@ -1,18 +1,25 @@
 """Divide the memory that is left for weights into hot blocks, a read ring and a cache."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.plan.stages import find_stages
 from colibri_jax.settings import Settings
-from colibri_jax.sizes import format_size
+from colibri_jax.sizes import format_size, whole_mib
 from colibri_jax.store.outline import Outline
+from colibri_jax.store.readers import READERS
+
+Stages = Sequence[range]  # Blocks are made hot a whole stage at a time.
 
 
 @dataclass(frozen=True)
 class Split:
-    hot: tuple[int, ...]  # Those that every token uses come first.
+    hot: Stages
     ring_bytes: int  # Slots that cold blocks pass through.
     cache_bytes: int  # Beyond the ring, while the KV cache is full and a whole chunk is in flight.
 
@@ -24,72 +31,81 @@ def spread(count: int, among: int) -> list[int]:
 
 class Splitter:
     def __init__(self, outline: Outline, settings: Settings) -> None:
-        self.stages = find_stages(outline)
-        self._outline, self._settings = outline, settings
+        self._outline, self._settings, self._stages = outline, settings, outline.stages
         self._layers = outline.config.layers
-        self._sizes = [block.nbytes for block in outline.blocks]
-        self.total_bytes = sum(self._sizes)
+        self._starts = [0, *np.cumsum(outline.sizes).tolist()]
+        self.total_bytes = outline.block_bytes
+        limit = settings.hot_layer_limit
+        self.limit_bytes = int(limit * self.total_bytes) if isinstance(limit, Fraction) else limit
+        # Whether the cache has a set size, so that it may not grow into memory that is left over.
+        sized = settings.hot_layers is not None or settings.cache_size is not None
+        self.is_capped = sized or READERS[settings.reader].kernel_caches
 
-    def size(self, blocks: Iterable[int]) -> int:
-        return sum(self._sizes[block] for block in blocks)
+    def size(self, stages: Stages) -> int:
+        return sum(self._starts[stage.stop] - self._starts[stage.start] for stage in stages)
 
-    def least_ring(self, hot: Iterable[int]) -> int:
+    def least_ring(self, hot: Stages) -> int:
         """The largest single lease: all of one layer's dense blocks, or any one block."""
-        cold = set(range(len(self._sizes))).difference(hot)
-        layers = [self.size(cold.intersection(stage)) for stage in self.stages.dense]
-        return max([*layers, *(self._sizes[block] for block in cold)])
-
-    def full_ring(self, hot: Sequence[int]) -> int:
-        """Room to read the next layer's blocks while this one's are in use."""
         kept = set(hot)
-        cold = [stage for stage in self.stages.experts if stage and stage[0] not in kept]
-        experts = max((self._sizes[stage[0]] for stage in cold), default=0) * self._outline.config.top_k
-        return min(2 * (self.least_ring(hot) + experts), self.total_bytes - self.size(hot))
+        return max(int(self._cold_sizes(hot).max()), *(self.size([s]) * (s not in kept) for s in self._stages.dense))
+
+    def full_ring(self, hot: Stages) -> int:
+        """Room to read the next layer's blocks while this one's are in use."""
+        sizes = self._cold_sizes(hot)
+        expert = int(max((sizes[stage[0]] for stage in self._stages.experts if stage), default=0))
+        return min(2 * (self.least_ring(hot) + expert * self._outline.config.top_k), int(sizes.sum()))
 
     def least_bytes(self) -> int:
         """The least memory for weights with which the settings can be met."""
         hot = self._requested()
         least = min(self.size(hot) + self.least_ring(hot) + (self._settings.cache_size or 0), self.total_bytes)
-        if (limit := self._settings.hot_layer_limit) is not None and limit < least:
+        if self.limit_bytes is not None and self.limit_bytes < least:
             raise SettingsError(
-                f"hot_layer_limit is {format_size(limit)}, but the hot layers, the cache and the read ring need "
-                f"{format_size(least)}. Raise it to {-(-least >> 20)}M, or ask for less."
+                f"hot_layer_limit is {format_size(self.limit_bytes)}, but the hot layers, the cache and the read ring "
+                f"need {format_size(least)}. Raise it to {whole_mib(least)}, or ask for less."
             )
         return least
 
     def split(self, room_bytes: int) -> Split:
-        settings = self._settings
-        room = room_bytes if settings.hot_layer_limit is None else min(room_bytes, settings.hot_layer_limit)
+        settings, stages = self._settings, self._stages
+        room = room_bytes if self.limit_bytes is None else min(room_bytes, self.limit_bytes)
         granted = settings.cache_size or 0
 
-        def fits(hot: Sequence[int]) -> bool:
+        def fits(hot: Stages) -> bool:
             return min(self.size(hot) + self.full_ring(hot) + granted, self.total_bytes) <= room
 
         hot = self._requested()
-        if fits(extended := [*self.stages.output, *hot]):
+        if stages.output not in hot and fits(extended := [stages.output, *hot]):
             hot = extended
         if settings.hot_layers is None and self.total_bytes <= room:
-            hot += [block for layer in range(self._layers) for block in self.stages.layer(layer)]
+            hot = self._everything()
         elif settings.hot_layers is None:
-            choices = ([*hot, *self._dense(count)] for count in range(self._layers, 0, -1))
-            hot = next(filter(fits, choices), hot)
-        if self.size(hot) + self.size(self.stages.embedding) == self.total_bytes <= room:
-            hot += self.stages.embedding
+            # All dense layers may fit where one fewer does not, since the ring shrinks with the last.
+            first, counts = hot, range(1, self._layers)
+            count = bisect_left(counts, True, key=lambda count: not fits([*first, *self._dense(count)]))
+            hot = every if fits(every := [*first, *self._dense(self._layers)]) else [*first, *self._dense(count)]
 
         left = min(room, self.total_bytes) - self.size(hot)
         ring = min(self.full_ring(hot), max(left - granted, self.least_ring(hot)))
-        cache = min(granted, left - ring) if self.is_capped else left - ring
-        hot.sort(key=lambda block: ("output", "dense", "expert", "embedding").index(self._outline.blocks[block].role))
-        return Split(tuple(hot), ring, cache)
+        return Split(hot, ring, min(granted, left - ring) if self.is_capped else left - ring)
 
-    @property
-    def is_capped(self) -> bool:
-        """Whether the user has sized the cache, so that it may not grow into memory that is left over."""
-        return self._settings.hot_layers is not None or self._settings.cache_size is not None
+    def _requested(self) -> Stages:
+        wanted = self._settings.hot_layers or 0
+        layers = spread(min(wanted, self._layers), self._layers) if isinstance(wanted, int) else wanted
+        if len(layers) == self._layers:
+            return self._everything()
+        return [stage for part in (self._stages.dense, self._stages.experts) for i in layers if (stage := part[i])]
 
-    def _requested(self) -> list[int]:
-        count = min(self._settings.hot_layers or 0, self._layers)
-        return [block for layer in spread(count, self._layers) for block in self.stages.layer(layer)]
+    def _everything(self) -> Stages:
+        """What every token uses comes first."""
+        stages = self._stages
+        return [stage for stage in (stages.output, *stages.dense, *stages.experts, stages.embedding) if stage]
 
-    def _dense(self, count: int) -> list[int]:
-        return [block for layer in spread(count, self._layers) for block in self.stages.dense[layer]]
+    def _dense(self, count: int) -> Stages:
+        return [self._stages.dense[layer] for layer in spread(count, self._layers)]
+
+    def _cold_sizes(self, hot: Stages) -> NDArray[np.int64]:
+        sizes = self._outline.sizes.copy()
+        for stage in hot:
+            sizes[stage.start : stage.stop] = 0
+        return sizes

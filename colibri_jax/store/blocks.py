@@ -1,10 +1,12 @@
 """Cut a model's matrices into blocks. The cut depends on the model alone, never on a budget."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from colibri_jax.formats.packing import PANEL_ROWS, Packing
+from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.models.weights import Role, Weight
 from colibri_jax.sizes import MIB, round_up
 
@@ -14,6 +16,8 @@ PART_ALIGNMENT = 64
 # The size past which a block is split by output rows. An embedding's blocks are small because a token needs one
 # row of one of them. An expert is never split: a token needs all of it at once.
 SPLIT_BYTES: dict[Role, int] = {"dense": 96 * MIB, "output": 16 * MIB, "embedding": 1 * MIB}
+
+_Matrix = tuple[str, tuple[int, ...], str]  # Its name, shape and encoding.
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Part:
     packing: Packing
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Block:
     """The unit of placement and of reading. `index` is its place in the model's list of blocks."""
 
@@ -38,6 +42,10 @@ class Block:
     parts: tuple[Part, ...]
 
     @property
+    def weights(self) -> int:
+        return sum(part.packing.rows * part.packing.columns for part in self.parts)
+
+    @property
     def label(self) -> str:
         if self.expert is not None:
             return f"block {self.index} (layer {self.layer}, expert {self.expert})"
@@ -47,24 +55,41 @@ class Block:
 
 
 def cut_blocks(matrices: Iterable[tuple[Weight, str]]) -> tuple[Block, ...]:
-    """The blocks for these weights and their encodings, in the order given. Equal `parts` are one shared object."""
-    owners: dict[tuple[Role, int | None, int | None], list[tuple[Weight, str]]] = defaultdict(list)
+    """The blocks for these weights and their encodings, in the order given. Owners alike share their `parts`."""
+    owners: dict[tuple[Role, int | None, int | None], list[_Matrix]] = defaultdict(list)
     for weight, encoding in matrices:
-        owners[weight.role, weight.layer, weight.expert].append((weight, encoding))
+        owners[weight.role, weight.layer, weight.expert].append((weight.name, weight.shape, encoding))
     blocks: list[Block] = []
-    shared: dict[tuple[Part, ...], tuple[Part, ...]] = {}
+    cut = functools.cache(
+        lambda owned, role: [(_nbytes(parts), parts) for parts in _fill(owned, SPLIT_BYTES.get(role))]
+    )
     for (role, layer, expert), owned in owners.items():
-        for parts in _fill(owned, SPLIT_BYTES.get(role)):
-            nbytes = round_up(_end(parts), ALIGNMENT)
-            blocks.append(Block(len(blocks), role, layer, expert, nbytes, shared.setdefault(parts, parts)))
+        for nbytes, parts in cut(tuple(owned), role):
+            blocks.append(Block(len(blocks), role, layer, expert, nbytes, parts))
     return tuple(blocks)
 
 
-def _fill(matrices: Sequence[tuple[Weight, str]], limit_bytes: int | None) -> Iterator[tuple[Part, ...]]:
+def reencode(blocks: Iterable[Block], encoding: str) -> tuple[Block, ...]:
+    """The same blocks as they would be in another encoding, where their rows allow it."""
+    converted: dict[int, tuple[int, tuple[Part, ...]]] = {}
+
+    def convert(block: Block) -> Block:
+        if id(block.parts) not in converted:
+            parts: list[Part] = []
+            for part in block.parts:
+                fits = part.packing.columns % ENCODINGS[encoding].group_weights == 0
+                packing = replace(part.packing, encoding=encoding) if fits else part.packing
+                parts.append(replace(part, offset=_end(parts), packing=packing))
+            converted[id(block.parts)] = _nbytes(parts), tuple(parts)
+        return Block(block.index, block.role, block.layer, block.expert, *converted[id(block.parts)])
+
+    return tuple(map(convert, blocks))
+
+
+def _fill(matrices: Sequence[_Matrix], limit_bytes: int | None) -> Iterator[tuple[Part, ...]]:
     """Fill one block after another with whole panels, up to the limit."""
     parts: list[Part] = []
-    for weight, encoding in matrices:
-        rows, columns = weight.shape
+    for name, (rows, columns), encoding in matrices:
         panel_bytes = Packing(encoding, "panels", PANEL_ROWS, columns).nbytes
         done = 0
         while done < rows:
@@ -74,10 +99,14 @@ def _fill(matrices: Sequence[tuple[Weight, str]], limit_bytes: int | None) -> It
                 parts = []
                 continue
             taken = min(rows - done, max(room, PANEL_ROWS))
-            parts.append(Part(weight.name, done, _end(parts), Packing(encoding, "panels", taken, columns)))
+            parts.append(Part(name, done, _end(parts), Packing(encoding, "panels", taken, columns)))
             done += taken
     yield tuple(parts)
 
 
 def _end(parts: Sequence[Part]) -> int:
     return round_up(parts[-1].offset + parts[-1].packing.nbytes, PART_ALIGNMENT) if parts else 0
+
+
+def _nbytes(parts: Sequence[Part]) -> int:
+    return round_up(_end(parts), ALIGNMENT)

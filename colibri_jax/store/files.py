@@ -23,7 +23,7 @@ def read_file(path: Path) -> bytes:
     return data
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: bytes | memoryview) -> None:
     path.write_bytes(data)
     forget(path, sync=True)
 

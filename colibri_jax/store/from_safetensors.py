@@ -17,6 +17,8 @@ from colibri_jax.store.source import FLOATS, Source, Tensor, by_name, open_sourc
 from colibri_jax.text.spec import TextSpec
 
 MAX_JSON_BYTES = 100 * MIB  # The format's own limit on a header, applied to config and index as well.
+TOKENIZER_BYTES_PER_TOKEN = 70  # Of tokenizer.json, about.
+_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 CONFIG, SINGLE, INDEX, TOKENIZER = "config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"
 # All that is ever read from a folder, apart from the weights.
@@ -42,6 +44,25 @@ def folder_source(folder: Path, name: str) -> Source:
     tensors = by_name(tensor for shard in find_shards(folder) for tensor in read_safetensors(shard))
     tokenizer_bytes = (folder / TOKENIZER).stat().st_size if (folder / TOKENIZER).is_file() else 0
     return Source(name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: read_text(folder))
+
+
+def config_source(folder: Path) -> Source:
+    """What a config.json alone tells. Good for planning only."""
+    family, config = read_config(folder / CONFIG)
+    tensors = assumed_tensors(family, config, declared_encoding(folder / CONFIG), folder)
+    tokenizer_bytes = TOKENIZER_BYTES_PER_TOKEN * config.vocabulary
+    return Source(folder.name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: None)
+
+
+def declared_encoding(config: Path) -> str:
+    values = read_json(config)
+    return _DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), "f32")
+
+
+def assumed_tensors(family: Family, config: Config, encoding: str, folder: Path) -> dict[str, Tensor]:
+    origins = (weight.origins["safetensors"][0] for weight in family.weights(config))
+    shapes = {origin.tensor: origin.shape for origin in origins}
+    return {name: Tensor(name, encoding, shape, folder, 0) for name, shape in shapes.items()}
 
 
 def read_text(folder: Path) -> TextSpec | None:

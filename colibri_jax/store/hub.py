@@ -13,8 +13,6 @@ from huggingface_hub import errors as hf_errors
 
 from colibri_jax.errors import ColibriError, ModelError, StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.models.config import Config
-from colibri_jax.models.family import Family
 from colibri_jax.sizes import format_size
 from colibri_jax.store import from_safetensors as folders
 from colibri_jax.store.files import forget
@@ -24,8 +22,6 @@ from colibri_jax.store.source import Source, Tensor, by_name
 from colibri_jax.store.staging import require_space
 
 log = logging.getLogger(__name__)
-
-_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -46,9 +42,9 @@ def find(name: str) -> Remote:
     try:
         tensors = by_name(tensor for shard in _shards(sizes) for tensor in _header(name, snapshot, shard))
     except Exception as error:  # Not every mirror serves ranges, and the client's errors share no base.
-        encoding = _declared_encoding(snapshot / CONFIG)
+        encoding = folders.declared_encoding(snapshot / CONFIG)
         log.warning("Cannot read the headers of %s (%s); planning with its config's %s.", name, _brief(error), encoding)
-        tensors = _assumed_tensors(family, config, encoding, snapshot)
+        tensors = folders.assumed_tensors(family, config, encoding, snapshot)
     tokenizer_bytes = sizes.get(TOKENIZER, 0)
     source = Source(name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: folders.read_text(snapshot))
     return Remote(source, snapshot)
@@ -117,16 +113,6 @@ def _header(name: str, snapshot: Path, shard: str) -> list[Tensor]:
         Tensor(tensor, folders.encoding_of(entry.dtype), tuple(entry.shape), snapshot / shard, 0)
         for tensor, entry in header.tensors.items()
     ]
-
-
-def _declared_encoding(config: Path) -> str:
-    values = folders.read_json(config)
-    return _DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), "f32")
-
-
-def _assumed_tensors(family: Family, config: Config, encoding: str, snapshot: Path) -> dict[str, Tensor]:
-    origins = (weight.origins["safetensors"][0] for weight in family.weights(config))
-    return {origin.tensor: Tensor(origin.tensor, encoding, origin.shape, snapshot, 0) for origin in origins}
 
 
 def _require_space(snapshot: Path, download_bytes: int, cold_dir: Path, store_bytes: int) -> None:

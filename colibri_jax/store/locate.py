@@ -17,7 +17,7 @@ from colibri_jax.store.building import copy_bytes, copy_into, import_bytes, impo
 from colibri_jax.store.conversion import plan_conversion
 from colibri_jax.store.files import checksum
 from colibri_jax.store.from_gguf import gguf_files, gguf_name, gguf_source
-from colibri_jax.store.from_safetensors import CONFIG, folder_files, folder_source
+from colibri_jax.store.from_safetensors import CONFIG, config_source, declared_encoding, folder_files, folder_source
 from colibri_jax.store.manifest import MANIFEST, Identity, Manifest, is_store
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
@@ -46,19 +46,23 @@ class Located:
         return self._open(progress or silent)
 
 
-def locate(model: str | os.PathLike[str], cold_dir: Path | None = None, quantize: str | None = None) -> Located:
-    """Find a Hugging Face name, a folder of safetensors, a GGUF file or a store."""
+def locate(
+    model: str | os.PathLike[str], cold_dir: Path | None = None, quantize: str | None = None, *, to_plan: bool = False
+) -> Located:
+    """Find a Hugging Face name, a folder of safetensors, a GGUF file or a store. `to_plan` needs no weights."""
     if quantize not in (None, *TARGETS):
         raise SettingsError(f"Cannot quantize to {quantize!r}. Choose one of {', '.join(TARGETS)}.")
     if not os.fspath(model):
         raise ModelError("The model's name is empty. Pass a Hugging Face name, a GGUF file, a folder or a store.")
-    cold = Path(os.path.realpath(os.path.expanduser(cold_dir or user_cache_dir())))  # noqa: PTH111
+    cold = cold_folder(cold_dir)
     path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
     try:
         if is_store(path) and not (path / CONFIG).exists():
             return _locate_store(Store(path.resolve()), cold if cold_dir else None, quantize)
         if path.is_dir():
-            return _locate_folder(path.resolve(), cold, quantize)
+            return _locate_folder(path.resolve(), cold, quantize, to_plan)
+        if path.name == CONFIG and path.is_file():
+            return _locate_folder(path.parent.resolve(), cold, quantize, to_plan)
         if path.is_file():
             return _locate_gguf(path.parent.resolve() / path.name, cold, quantize)
         if isinstance(model, str) and _HUB_NAME.fullmatch(model):
@@ -68,6 +72,10 @@ def locate(model: str | os.PathLike[str], cold_dir: Path | None = None, quantize
         raise _not_found(os.fspath(model), path, cold)
     except OSError as error:
         raise ModelError(f"Cannot examine {error.filename or path}: {error.strerror}. Check the path.") from error
+
+
+def cold_folder(cold_dir: Path | None) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(cold_dir or user_cache_dir())))  # noqa: PTH111
 
 
 def _locate_store(store: Store, cold: Path | None, quantize: str | None) -> Located:
@@ -88,16 +96,20 @@ def _locate_store(store: Store, cold: Path | None, quantize: str | None) -> Loca
     return _ready(found) if (found := current()) else Located(store.outline, place, copy_bytes(store.outline), copy)
 
 
-def _locate_folder(folder: Path, cold: Path, quantize: str | None) -> Located:
+def _locate_folder(folder: Path, cold: Path, quantize: str | None, to_plan: bool) -> Located:
     if not (folder / CONFIG).is_file():
         gguf = min(folder.glob("*.gguf"), default=None)
         cure = f"Pass a file in it, such as {gguf}." if gguf else "Pass a folder of safetensors, a GGUF or a store."
         raise ModelError(f"{folder} holds neither a model's {CONFIG} nor a store's {MANIFEST}. {cure}")
-    return _locate_files(
-        _place(cold, folder.name, str(folder), quantize),
-        lambda: Identity(str(folder), stamp(folder_files(folder)), quantize),
-        lambda: folder_source(folder, folder.name),
-    )
+
+    def read_source() -> Source:
+        if not to_plan or any(folder.glob("*.safetensors")):
+            return folder_source(folder, folder.name)
+        log.warning("%s has no weights; planning with its config's %s.", folder, declared_encoding(folder / CONFIG))
+        return config_source(folder)
+
+    place = _place(cold, folder.name, str(folder), quantize)
+    return _locate_files(place, lambda: Identity(str(folder), stamp(folder_files(folder)), quantize), read_source)
 
 
 def _locate_gguf(path: Path, cold: Path, quantize: str | None) -> Located:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -62,7 +63,11 @@ def is_store(path: Path) -> bool:
 
 
 def damaged(folder: Path, what: str) -> StoreError:
-    return StoreError(f"{what}. The store is damaged: delete {folder} and import or copy the model again.")
+    return StoreError(f"{what}. The store is damaged: {repair_cure(folder)}")
+
+
+def repair_cure(folder: Path) -> str:
+    return f"run `colibri doctor --repair {shlex.quote(str(folder))}`, or delete {folder} and import the model again."
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

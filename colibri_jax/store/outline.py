@@ -1,12 +1,19 @@
 """All that headers tell about a model: enough to plan it, with no weights read."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from colibri_jax.models.config import Config
 from colibri_jax.models.family import Family
+from colibri_jax.models.state import State
 from colibri_jax.store.blocks import Block
+from colibri_jax.store.stages import Stages, find_stages
 
 
 @dataclass(frozen=True)
@@ -18,10 +25,35 @@ class Outline:
     trunk: Mapping[str, tuple[int, ...]]  # The shape of each float32 trunk array, by `Weight.path`.
     tokenizer_bytes: int  # The length of the tokenizer's JSON, from which its memory is estimated.
 
+    @cached_property
+    def stages(self) -> Stages:
+        return find_stages(self.blocks, self.config.layers)
+
+    @cached_property
+    def states(self) -> list[State]:
+        return [self.family.state(self.config, layer) for layer in range(self.config.layers)]
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        """The bytes of each block."""
+        return np.array([block.nbytes for block in self.blocks], np.int64)
+
+    @cached_property
+    def kinds(self) -> list[tuple[Block, int]]:
+        """One block of each arrangement and role, with how many there are. A large model has few of these."""
+        alike: dict[tuple[int, str], list[Block]] = defaultdict(list)
+        for block in self.blocks:
+            alike[id(block.parts), block.role].append(block)
+        return [(blocks[0], len(blocks)) for blocks in alike.values()]
+
     @property
+    def encodings(self) -> set[str]:
+        return {part.packing.encoding for block, _ in self.kinds for part in block.parts}
+
+    @cached_property
     def trunk_bytes(self) -> int:
         return 4 * sum(map(math.prod, self.trunk.values()))
 
     @property
     def block_bytes(self) -> int:
-        return sum(block.nbytes for block in self.blocks)
+        return int(self.sizes.sum())

@@ -1,12 +1,12 @@
 """Every way to get a block from disk into a slot, by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from colibri_jax.errors import SettingsError
 from colibri_jax.store.direct_reader import DirectReader
 from colibri_jax.store.extents import Bytes
+from colibri_jax.store.mapped_reader import MappedReader
 from colibri_jax.store.store import Store
 from colibri_jax.store.tensorstore_reader import TensorStoreReader
 
@@ -31,27 +31,18 @@ class Reader(Protocol):
 
 @dataclass(frozen=True)
 class ReaderKind:
-    open: Callable[[Store], Reader]
-    scratch_blocks: int
+    open: Callable[[Store, Container[int]], Reader]  # From a store and the blocks that are hot.
+    scratch_blocks: int  # How many temporary buffers of a block's size one running piece takes.
+    kernel_caches: bool = False  # Whether the page cache takes the place of the engine's own.
 
 
 READERS = {
-    "direct": ReaderKind(lambda store: DirectReader(store.extents), scratch_blocks=0),
+    "direct": ReaderKind(lambda store, hot: DirectReader(store.extents), scratch_blocks=0),
     # A buffer on the heap, the file's pages in the cache until the read ends, and what glibc keeps of earlier buffers.
-    "tensorstore": ReaderKind(TensorStoreReader, scratch_blocks=3),
+    "tensorstore": ReaderKind(lambda store, hot: TensorStoreReader(store), scratch_blocks=3),
+    "mmap": ReaderKind(MappedReader, scratch_blocks=0, kernel_caches=True),
 }
 
 
-def open_reader(name: str, store: Store) -> Reader:
-    return _kind(name).open(store)
-
-
-def reader_scratch_blocks(name: str) -> int:
-    """How many temporary buffers of a block's size one running piece takes."""
-    return _kind(name).scratch_blocks
-
-
-def _kind(name: str) -> ReaderKind:
-    if name not in READERS:
-        raise SettingsError(f"There is no reader called {name!r}. These exist: {', '.join(READERS)}.")
-    return READERS[name]
+def open_reader(name: str, store: Store, hot: Container[int] = ()) -> Reader:
+    return READERS[name].open(store, hot)

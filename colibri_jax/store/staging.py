@@ -21,27 +21,34 @@ log = logging.getLogger(__name__)
 
 def build_once(path: Path, ready: Callable[[], Store | None], build: Callable[[Path], None]) -> Store:
     """The store at `path`. `build` fills a folder, where it may find what an interrupted build left."""
-    partial, replaced, lock = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "replaced", "lock"))
-    with _explained(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(lock):
-            if store := ready():  # Another process built it meanwhile.
-                return store
-            shutil.rmtree(replaced, ignore_errors=True)
-            partial.mkdir(exist_ok=True)
-            try:
-                build(partial)
-            finally:
-                trim_heap()
-                if not any(partial.iterdir()):
-                    partial.rmdir()
-            forget(partial, sync=True)
-            if path.exists():
-                path.rename(replaced)
-            partial.rename(path)
-            forget(path.parent, sync=True)
-            shutil.rmtree(replaced, ignore_errors=True)
-            return Store(path)
+    partial, replaced = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "replaced"))
+    with writing(path):
+        if store := ready():  # Another process built it meanwhile.
+            return store
+        shutil.rmtree(replaced, ignore_errors=True)
+        partial.mkdir(exist_ok=True)
+        try:
+            build(partial)
+        finally:
+            trim_heap()
+            if not any(partial.iterdir()):
+                partial.rmdir()
+        forget(partial, sync=True)
+        if path.exists():
+            path.rename(replaced)
+        partial.rename(path)
+        forget(path.parent, sync=True)
+        shutil.rmtree(replaced, ignore_errors=True)
+        return Store(path)
+
+
+@contextmanager
+def writing(store: Path) -> Iterator[None]:
+    """Be the only process that changes this store, with the system's errors explained."""
+    with _explained(store.parent):
+        store.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(store.with_name(f"{store.name}.lock")):
+            yield
 
 
 def require_space(cold_dir: Path, needed_bytes: int) -> None:

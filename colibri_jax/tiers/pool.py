@@ -58,9 +58,9 @@ class Pool:
     def claim(self, block: int, below: float = np.inf) -> bool:
         """Give `block` a slot and pin it, if evicting blocks worth at most `below` makes the room."""
         size = self._block_bytes[block]
-        if self._pinned_bytes + size > self.committed_bytes + self._free_bytes():
+        if self._pinned_bytes + size > self.committed_bytes + self.free_bytes():
             return False
-        while not self._spare[size] and self._free_bytes() < size:
+        while not self._spare[size] and self.free_bytes() < size:
             if not (self._release_spare() or self._evict(size, below)):
                 return False
         if self._spare[size]:
@@ -86,11 +86,17 @@ class Pool:
                 return False
         return True
 
+    def set_limit(self, nbytes: int) -> None:
+        """Release what is over it and not pinned."""
+        self._limit_bytes = nbytes
+        while self.committed_bytes > nbytes and (self._release_spare() or self._evict(0, np.inf)):
+            pass
+
     def close(self) -> None:
         for slab in self.slabs.values():
             slab.release_all()
 
-    def _free_bytes(self) -> int:
+    def free_bytes(self) -> int:
         return min(self._ledger.free_bytes, self._limit_bytes - self.committed_bytes)
 
     def _release_spare(self) -> bool:

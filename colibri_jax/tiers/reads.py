@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from colibri_jax.errors import StoreError
 from colibri_jax.store.extents import Bytes
+from colibri_jax.store.manifest import repair_cure
 from colibri_jax.store.readers import Piece, Reader
 from colibri_jax.store.store import Store
 
@@ -133,7 +134,7 @@ class ReadQueue:
                 return None
         return StoreError(
             f"Cannot read {self._label(read)} from {failure.filename}: {failure.strerror} ({ATTEMPTS} attempts). "
-            f"Check the disk; if the file is damaged or gone, delete {self._store.path} and import the model again."
+            f"Check the disk; if the file is damaged or gone, {repair_cure(self._store.path)}"
         )
 
     def _verify(self, read: Read) -> Exception | None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import jax
 import numpy as np
 
+from colibri_jax.machine.locking import unlock_memory
 from colibri_jax.sizes import round_up
 
 # Python names this flag only from 3.13 on. Without it, Linux refuses a mapping larger than its memory.
@@ -44,6 +45,7 @@ class Slab:
         heapq.heappush(self._empty, slot)
 
     def release_all(self) -> None:
+        unlock_memory(self.rows.ctypes.data, len(self._memory))
         self._memory.madvise(mmap.MADV_DONTNEED)
 
     def _advise(self, advice: str, slot: int, slots: int) -> None:

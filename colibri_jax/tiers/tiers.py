@@ -1,5 +1,6 @@
 """Disk, host and device as one source of blocks."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,6 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers import Reader
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.ledger import Ledger
@@ -45,48 +45,49 @@ class Lease:
 class Tiers:
     """Compute reads the `device` pool and the disk fills the `host` pool. Usually they are the same one.
 
-    One thread at a time may call it. The reading threads touch nothing but the slots they are given.
+    One thread at a time may call it. The reading threads touch nothing but the slots they are given. Another
+    thread may shrink the host pool while it holds `lock`, which is never held while compute runs.
     """
 
     def __init__(self, store: Store, reader: Reader, placement: Placement, policy: Policy, ledger: Ledger) -> None:
         self.ledger, self.traffic = ledger, Traffic()
-        self._placement, self._policy = placement, policy
-        self._sizes = sizes = [block.nbytes for block in store.outline.blocks]
+        self.lock = threading.RLock()
+        self._policy = policy
+        self.sizes = sizes = store.outline.sizes.tolist()
         if limit := placement.device_limit_bytes:
             ledger.draw("device", limit)
             self.device = Pool("device", sizes, Ledger(limit), limit, lambda: policy.worth, self._demote)
             self.host = Pool("pinned_host", sizes, ledger, placement.host_limit_bytes, self._worth_on_host)
         else:
             self.device = self.host = Pool("device", sizes, ledger, placement.host_limit_bytes, lambda: policy.worth)
-        # Hot where compute reads them: these need no lease.
-        self.resident = frozenset(placement.device_hot if limit else placement.host_hot)
+        self.resident: frozenset[int] = frozenset()  # Hot where compute reads them: these need no lease.
         self.reads = ReadQueue(store, reader, placement.read_threads)
         self._ahead: dict[int, Read] = {}  # Started before they were asked for. Each holds a pin.
         self._unwanted: dict[int, Read] = {}  # No longer wanted, but a thread may still be writing.
         self._now = 0.0
 
-    def load_hot(self, progress: Progress) -> None:
-        hot = self._placement.device_hot + self._placement.host_hot
-        total = sum(self._sizes[block] for block in hot)
-
-        def keep(done: int, blocks: Sequence[int]) -> int:
-            for block in blocks:
-                self.device.pin(block)
-                done += self._sizes[block]
-            progress("load", done, total)
-            return done
-
-        done = self.fold(self._placement.device_hot, keep, 0)
-        # Every slot is claimed before any is filled, so that huge pages span them.
-        if not all(self.host.claim(block) for block in self._placement.host_hot):
-            raise AssertionError("The plan's hot blocks do not fit its own limit.")
-        for read in [self._start(block, urgent=True) for block in self._placement.host_hot]:
-            self.reads.wait([read])
-            if read.error:
-                raise read.error
-            done += self._sizes[read.block]
-            progress("load", done, total)
-        self.traffic = Traffic()
+    def fetch(self, blocks: Sequence[int], report: Callable[[int], None]) -> None:
+        """Bring blocks into the host tier and leave them pinned there, reporting each. There must be room."""
+        lease = Lease()
+        self.rest()
+        try:
+            with self.lock:
+                lease.staged.extend(block for block in blocks if block in self.host.slots)
+                for block in lease.staged:
+                    self.host.pin(block)
+                # Every slot is claimed before any is filled, so that huge pages span them.
+                absent = [block for block in blocks if block not in self.host.slots]
+                if not all(map(self.host.claim, absent)):
+                    raise AssertionError("The plan's hot blocks do not fit its own limit.")
+                lease.reading += (self._start(block, urgent=True) for block in absent)
+            for read in lease.reading:
+                self.reads.wait([read])
+                if read.error:
+                    raise read.error
+                report(read.block)
+        except BaseException:
+            self._end(lease)
+            raise
 
     def record(self, stage: range, turn: float, shares: Vector, tokens: int) -> None:
         """Tell the policy which of a stage's blocks are being used. `turn` is the stage's place in a pass, below 1."""
@@ -109,20 +110,23 @@ class Tiers:
         """
         lease = Lease()
         try:
-            self._begin(lease, blocks, ahead)
+            with self.lock:
+                self._begin(lease, blocks, ahead)
             remaining = len(blocks)
             while True:
-                self._advance(lease)
-                if ahead and not lease.waiting:
-                    self._read_ahead(ahead)
-                    ahead = ()
+                with self.lock:
+                    self._advance(lease)
+                    if ahead and not lease.waiting:
+                        self._read_ahead(ahead)
+                        ahead = ()
                 if not remaining:
                     return state
                 if len(lease.ready) >= (remaining if together else 1):
                     state = jax.block_until_ready(step(state, lease.ready))
                     remaining -= len(lease.ready)
-                    while lease.ready:
-                        self.device.unpin(lease.ready.pop())
+                    with self.lock:
+                        while lease.ready:
+                            self.device.unpin(lease.ready.pop())
                 elif lease.reading:
                     started = time.perf_counter()
                     self.reads.wait(lease.reading)
@@ -142,9 +146,14 @@ class Tiers:
 
     def draw(self, account: str, nbytes: int) -> None:
         """Enter memory other than blocks in the ledger, evicting cached blocks to make the room."""
-        while not self.host.give_back(nbytes) and self._give_up_reading_ahead():
-            pass
-        self.ledger.draw(account, nbytes)
+        with self.lock:
+            while not self.host.give_back(nbytes) and self._give_up_reading_ahead():
+                pass
+            self.ledger.draw(account, nbytes)
+
+    def repay(self, account: str, nbytes: int) -> None:
+        with self.lock:
+            self.ledger.repay(account, nbytes)
 
     def rest(self) -> None:
         """Stop reading ahead, and wait until the disk is quiet."""
@@ -162,7 +171,7 @@ class Tiers:
             self._unwant(block)
         self._sweep(wait_for=expected)
         for block in blocks:
-            self.traffic.used_bytes += self._sizes[block]
+            self.traffic.used_bytes += self.sizes[block]
             if read := self._ahead.pop(block, None):
                 self.reads.hurry(read)
                 lease.reading.append(read)
@@ -176,7 +185,7 @@ class Tiers:
                 continue
             else:
                 lease.waiting.append(block)
-            self.traffic.missed_bytes += self._sizes[block]
+            self.traffic.missed_bytes += self.sizes[block]
 
     def _advance(self, lease: Lease) -> None:
         """Move each block on as far as it can go without waiting."""
@@ -192,13 +201,14 @@ class Tiers:
 
     def _end(self, lease: Lease) -> None:
         """After an error or an interrupt, let go of whatever the lease still holds."""
-        for block in lease.ready:
-            self.device.unpin(block)
-        for block in lease.staged:
-            self.host.unpin(block)
-        for read in lease.reading:
-            self.reads.cancel(read)
-            self._unwanted[read.block] = read
+        with self.lock:
+            for block in lease.ready:
+                self.device.unpin(block)
+            for block in lease.staged:
+                self.host.unpin(block)
+            for read in lease.reading:
+                self.reads.cancel(read)
+                self._unwanted[read.block] = read
 
     def _start(self, block: int, urgent: bool) -> Read:
         return self.reads.start(block, self.host.memory(block), urgent)
@@ -232,26 +242,27 @@ class Tiers:
 
     def _give_up_reading_ahead(self) -> bool:
         """Free the slots of unwanted reads, or else of the one that is needed last. False if there is none."""
-        if not self._unwanted:
-            if not self._ahead:
-                return False
-            self._unwant(next(reversed(self._ahead)))
-        self._sweep(wait_for=self._unwanted)
-        return True
+        with self.lock:
+            if not self._unwanted:
+                if not self._ahead:
+                    return False
+                self._unwant(next(reversed(self._ahead)))
+            self._sweep(wait_for=self._unwanted)
+            return True
 
     def _promote(self, block: int) -> bool:
         if not self.device.claim(block):
             return False
         np.copyto(self.device.memory(block), self.host.memory(block))
         self.host.unpin(block)
-        self.traffic.promoted_bytes += self._sizes[block]
+        self.traffic.promoted_bytes += self.sizes[block]
         return True
 
     def _demote(self, block: int) -> None:
         if block not in self.host.slots and self.host.claim(block, below=self._policy.worth[block]):
             np.copyto(self.host.memory(block), self.device.memory(block))
             self.host.unpin(block)
-            self.traffic.demoted_bytes += self._sizes[block]
+            self.traffic.demoted_bytes += self.sizes[block]
 
     def _worth_on_host(self) -> Vector:
         """A second copy of what the device holds is worth nothing."""

@@ -19,10 +19,15 @@ def draw(heads, kv_heads, width):
     return [[rng.normal(size=(n, h * width)).astype(np.float32) for h in (heads, kv_heads, kv_heads)] for n in LENGTHS]
 
 
+def as_cached(x, dtype):
+    peaks = np.abs(x).max(-1, keepdims=True)
+    return np.round(x * (127 / peaks)) * peaks / 127 if dtype == np.int8 else x.astype(dtype)
+
+
 def by_hand(queries, keys, values, width, window, dtype):
     n = len(queries)
     queries = queries.reshape(n, -1, width).astype(np.float64)
-    keys, values = (x.astype(dtype).reshape(n, -1, width) for x in (keys, values))
+    keys, values = (as_cached(x.reshape(n, -1, width), dtype) for x in (keys, values))
     keys, values = (x.repeat(queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
     age = np.arange(n)[:, None] - np.arange(n)
     weights = np.exp(np.einsum("thd,shd->hts", queries, keys) * SCALE) * ((age >= 0) & (age < (window or n)))
@@ -32,7 +37,7 @@ def by_hand(queries, keys, values, width, window, dtype):
 def run(ops, data, steps, width, window, dtype, fill):
     """Each step is (sequence, position) pairs, padded to one size. Gives each sequence's outputs."""
     state = kv_state(data[0][1].shape[1] // width, width)
-    cache = tuple(jnp.full((6, *shape), fill, dtype) for shape in state.paged)
+    cache = tuple(jnp.full((6, *paged.shape_in(dtype)), fill, dtype) for paged in state.paged)
     attend = jax.jit(ops.attend, static_argnums=(5, 6), donate_argnums=3)
     outputs, size = [np.zeros_like(sequence[0]) for sequence in data], max(map(len, steps)) + 2
     for step in steps:
@@ -48,7 +53,7 @@ def run(ops, data, steps, width, window, dtype, fill):
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
 @pytest.mark.parametrize(("heads", "kv_heads", "width", "window"), [(4, 2, 64, 0), (7, 1, 22, 0), (3, 3, 80, 67)])
 def test_attention_is_right_and_the_same_for_any_chunking(isa, dtype, heads, kv_heads, width, window):
     data = draw(heads, kv_heads, width)
@@ -57,14 +62,15 @@ def test_attention_is_right_and_the_same_for_any_chunking(isa, dtype, heads, kv_
     arguments = width, window, dtype
 
     # The unfilled cache holds NaN, so reading any of it would show.
-    whole = run(CpuOps(isa, 3), data, [tokens], *arguments, np.nan)
+    nan = -1 if dtype == np.int8 else np.nan
+    whole = run(CpuOps(isa, 3), data, [tokens], *arguments, nan)
     reference = run(JaxOps(), data, [mixed[:99], mixed[99:]], *arguments, 0)
     for sequence, ours, plain in zip(data, whole, reference, strict=True):
         np.testing.assert_allclose(plain, by_hand(*sequence, *arguments), atol=1e-5)
         np.testing.assert_allclose(ours, plain, atol=1e-5)
     for size in (1, 13):
         steps = [mixed[start : start + size] for start in range(0, len(mixed), size)]
-        chunked = run(CpuOps(isa, 2), data, steps, *arguments, np.nan)
+        chunked = run(CpuOps(isa, 2), data, steps, *arguments, nan)
         np.testing.assert_array_equal(np.concatenate(chunked), np.concatenate(whole))
 
 

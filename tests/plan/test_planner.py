@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.plan import Machine, make_plan
+from colibri_jax.plan.machine import Machine
+from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import GIB, MIB
 from tests.plan.outlines import outline_of, outlines
@@ -28,16 +29,16 @@ any_settings = st.builds(
 
 @given(outlines, any_settings)
 def test_a_plan_stays_within_its_budget_or_names_the_least_that_does(outline, settings):
-    plan = make_plan(outline, MACHINE, settings)
+    plan = plan_for(outline, MACHINE, settings)
     assert (plan.verdict == "too-small") == (settings.memory < plan.least_budget_bytes)
     assert plan.predicted_peak_bytes <= max(settings.memory, plan.least_budget_bytes)
     assert min(plan.cache_bytes, plan.ring_bytes, plan.cold_bytes) >= 0
-    assert make_plan(outline, MACHINE, replace(settings, memory=plan.least_budget_bytes)).verdict != "too-small"
+    assert plan_for(outline, MACHINE, replace(settings, memory=plan.least_budget_bytes)).verdict != "too-small"
 
 
 @given(outlines, any_settings)
 def test_the_ring_holds_the_largest_lease(outline, settings):
-    plan = make_plan(outline, MACHINE, settings)
+    plan = plan_for(outline, MACHINE, settings)
     cold = [block for block in outline.blocks if block.index not in set(plan._placement.host_hot)]
     assert plan.hot_bytes == outline.block_bytes - sum(block.nbytes for block in cold)
     for block in cold:
@@ -47,30 +48,30 @@ def test_the_ring_holds_the_largest_lease(outline, settings):
 
 @given(outlines, st.integers(300 * MIB, 12 * GIB))
 def test_a_tiered_plan_uses_its_whole_budget(outline, memory):
-    plan = make_plan(outline, MACHINE, Settings(memory=memory))
+    plan = plan_for(outline, MACHINE, Settings(memory=memory))
     assert plan.verdict != "tiered" or plan.predicted_peak_bytes == memory
 
 
 def test_hot_layers_are_spread_evenly_and_the_others_get_only_the_ring():
-    plan = make_plan(DENSE, MACHINE, Settings(hot_layers=6))
+    plan = plan_for(DENSE, MACHINE, Settings(hot_layers=6))
     assert plan.hot_layer_indices == (0, 4, 8, 12, 16, 20)
     assert (plan.cache_bytes, plan.ring_bytes) == (0, 2 * plan.layer_bytes[0])
 
 
 def test_what_every_token_uses_is_hot_before_any_expert():
-    plan = make_plan(MOE, MACHINE, Settings(memory=2 * GIB))
+    plan = plan_for(MOE, MACHINE, Settings(memory=2 * GIB))
     assert (plan.verdict, plan.hot_layers, len(plan.hot_dense_indices)) == ("tiered", 0, 24)
     assert plan.cache_bytes > plan.hot_bytes
 
 
 def test_without_a_stated_budget_it_is_what_is_free_less_a_reserve():
-    plan = make_plan(DENSE, MACHINE, Settings())
+    plan = plan_for(DENSE, MACHINE, Settings())
     assert (plan.budget_bytes, plan.verdict) == (16 * GIB - 16 * GIB // 20, "fits")
-    assert make_plan(DENSE, MACHINE, Settings(reserve=15 * GIB)).budget_bytes == GIB
+    assert plan_for(DENSE, MACHINE, Settings(reserve=15 * GIB)).budget_bytes == GIB
 
 
 def test_plain_jax_has_one_chunk_size_at_every_budget():
-    sizes = {make_plan(MOE, MACHINE, Settings(memory=gib * GIB, kernels="jax")).chunk_tokens for gib in (2, 4, 30)}
+    sizes = {plan_for(MOE, MACHINE, Settings(memory=gib * GIB, kernels="jax")).chunk_tokens for gib in (2, 4, 30)}
     assert len(sizes) == 1
 
 
@@ -84,10 +85,10 @@ def test_plain_jax_has_one_chunk_size_at_every_budget():
 )
 def test_settings_that_cannot_be_met_say_what_can(settings, message):
     with pytest.raises(SettingsError, match=message):
-        make_plan(DENSE, MACHINE, Settings(**settings))
+        plan_for(DENSE, MACHINE, Settings(**settings))
 
 
 def test_a_name_stays_text_in_a_notebook():
-    page = make_plan(replace(DENSE, name="<script>"), MACHINE, Settings())._repr_html_()
+    page = plan_for(replace(DENSE, name="<script>"), MACHINE, Settings())._repr_html_()
     assert "<script>" not in page
     assert "&lt;script&gt;" in page

@@ -7,7 +7,7 @@ import gguf
 import psutil
 import pytest
 
-from colibri_jax.errors import SettingsError, StoreError
+from colibri_jax.errors import StoreError
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.store import direct_reader
 from colibri_jax.store.block_writer import BlockWriter
@@ -88,7 +88,7 @@ def test_a_block_of_zeros_is_not_a_missing_one(store, name):
     assert not read_block(open_reader(name, Store(store.path)), store.outline.blocks[0]).any()
 
 
-@pytest.mark.parametrize("name", [*READERS, "buffered"])
+@pytest.mark.parametrize("name", ["direct", "tensorstore", "buffered"])
 def test_reading_leaves_no_page_cache(store, name, refuse_o_direct, on_a_disk):
     assert cached_bytes(*chunks(store)) > 0
     forget_tree(store.path, sync=True)
@@ -147,8 +147,3 @@ def test_a_file_system_that_refuses_o_direct_gets_one_warning(store, refuse_o_di
 def test_a_misaligned_slot_is_not_blamed_on_the_file_system(store):
     with pytest.raises(ValueError, match="aligned"):
         open_reader("direct", store).pieces(0, aligned_zeros(store.outline.blocks[0].nbytes + 64)[64:])
-
-
-def test_an_unknown_reader_is_refused_with_the_choices(store):
-    with pytest.raises(SettingsError, match="direct, tensorstore"):
-        open_reader("dierct", store)

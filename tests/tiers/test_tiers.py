@@ -19,6 +19,7 @@ from colibri_jax.store.readers import open_reader
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import POLICIES, Lru
+from colibri_jax.tiers.residence import Residence
 from colibri_jax.tiers.tiers import Tiers
 
 BLOCKS = 37
@@ -49,7 +50,7 @@ def open_tiers(store, slots, device_slots=0, hot=(), before_read=lambda block: N
     placement = Placement(tuple(hot), host, (), device, threads)
     tiers = Tiers(store, SimpleNamespace(pieces=pieces), placement, policy(BLOCKS), Ledger(host + device))
     try:
-        tiers.load_hot(silent)
+        Residence(tiers, placement).load(silent)
         yield tiers
     finally:
         tiers.close()

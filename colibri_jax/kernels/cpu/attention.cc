@@ -26,9 +26,12 @@ std::vector<Range> cut_tiles(const Attention& step) {
 }  // namespace
 
 void attend(Team& team, const Attention& step) {
-  const CacheKernels& kernels = step.cached_bytes == 2 ? team.kernels.float16_cache : team.kernels.float32_cache;
+  const CacheKernels& kernels = step.cached_bytes == 1   ? team.kernels.int8_cache
+                                : step.cached_bytes == 2 ? team.kernels.float16_cache
+                                                         : team.kernels.float32_cache;
   const int64_t width = step.head_width, group = step.heads / step.kv_heads;
-  const int64_t head_bytes = width * kPageTokens * step.cached_bytes;
+  const int64_t head_values = (width + (step.cached_bytes == 1 ? kScaleBytes : 0)) * kPageTokens;
+  const int64_t head_bytes = head_values * step.cached_bytes;
   const auto pages_of = [&](int64_t token) { return step.pages + step.sequences[token] * step.sequence_pages; };
 
   team.for_each(step.kv_heads, [&](int64_t head) {
@@ -60,7 +63,7 @@ void attend(Team& team, const Attention& step) {
     tile.pages = pages_of(range.first / group);
     tile.keys = step.key_cache + head * head_bytes;
     tile.values = step.value_cache + head * head_bytes;
-    tile.page_stride = step.kv_heads * width * kPageTokens;
+    tile.page_stride = step.kv_heads * head_values;
     tile.head_width = width;
     tile.scale = step.scale;
     tile.scores = scores.data();

@@ -12,7 +12,7 @@ struct Attention {
   const int32_t *sequences, *positions, *pages;
   int64_t sequence_pages;
   uint8_t *key_cache, *value_cache;
-  int64_t cached_bytes;  // Of one cached value: 2 or 4.
+  int64_t cached_bytes;  // Of one cached value: 1, 2 or 4.
   float scale;
   int32_t window;
 };

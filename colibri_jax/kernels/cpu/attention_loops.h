@@ -9,6 +9,30 @@ namespace {
 
 COLIBRI_INLINE F32 load_cached(const float* from, int count) { return load_first<F32>(from, count); }
 COLIBRI_INLINE F32 load_cached(const uint16_t* from, int count) { return from_half(load_first<U16>(from, count)); }
+COLIBRI_INLINE F32 load_cached(const int8_t* from, int count) { return to_float(widen(load_first<I8>(from, count))); }
+
+template <typename Cached>
+constexpr int kExtra = sizeof(Cached) == 1 ? kScaleBytes : 0;
+
+COLIBRI_INLINE void store_cached(const float* from, int count, int8_t* to, int stride) {
+  F32 peaks{};
+  for (int i = 0; i < count; i += kLanes) peaks = larger(peaks, magnitude(load_first<F32>(from + i, count - i)));
+  const float peak = largest_lane(peaks), inverse = peak > 1e-30f ? 127 / peak : 0, scale = peak * (1.0f / 127);
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 whole = rounded(load_first<F32>(from + i, count - i) * inverse);
+    for (int lane = 0; lane < kLanes && i + lane < count; ++lane) to[(i + lane) * stride] = whole[lane];
+  }
+  for (int byte = 0; byte < kScaleBytes; ++byte) to[(count + byte) * stride] = load<uint32_t>(&scale) >> 8 * byte;
+}
+
+// The scales of neighbouring keys. Their page is transposed, so each byte of a scale is in another row.
+COLIBRI_INLINE F32 key_scales(const int8_t* first_row) {
+  U32 bits{};
+  COLIBRI_UNROLL for (int byte = 0; byte < kScaleBytes; ++byte) {
+    bits |= ((U32)widen(load<I8>(first_row + byte * kPageTokens)) & 255) << 8 * byte;
+  }
+  return (F32)bits;
+}
 
 template <typename Cached>
 COLIBRI_INLINE void store_cached(const float* from, int count, Cached* to, int stride) {
@@ -28,7 +52,7 @@ COLIBRI_INLINE void store_cached(const float* from, int count, Cached* to, int s
 template <typename Cached>
 void store_head(const float* key, const float* value, int head_width, int position, void* keys, void* values) {
   store_cached(key, head_width, static_cast<Cached*>(keys) + position, kPageTokens);
-  store_cached(value, head_width, static_cast<Cached*>(values) + position * head_width, 1);
+  store_cached(value, head_width, static_cast<Cached*>(values) + position * (head_width + kExtra<Cached>), 1);
 }
 
 // sums[row] += factors[row][i] * cached[i], for each i in order. The last vector has `lanes` values.
@@ -65,8 +89,15 @@ void score(const AttentionTile& tile, Span span) {
   for (int position = span.first; position < span.end; position += kAttentionVectors * kLanes) {
     const int within = position % kPageTokens;
     F32 sums[Rows][kAttentionVectors] = {};
-    accumulate(sums, tile.queries, tile.head_width, page_at<Cached>(tile, tile.keys, span, position) + within,
-               kPageTokens, kLanes, page_at<Cached>(tile, tile.keys, span, position + kPageTokens) + within);
+    const Cached* keys = page_at<Cached>(tile, tile.keys, span, position) + within;
+    accumulate(sums, tile.queries, tile.head_width, keys, kPageTokens, kLanes,
+               page_at<Cached>(tile, tile.keys, span, position + kPageTokens) + within);
+    if constexpr (kExtra<Cached>) {
+      COLIBRI_UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
+        const F32 scales = key_scales(keys + tile.head_width * kPageTokens + v * kLanes);
+        COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) sums[row][v] *= scales;
+      }
+    }
     COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) {
       float* scores = tile.scores + row * span.padded + position - span.first;
       COLIBRI_UNROLL for (int v = 0; v < kAttentionVectors; ++v) store(scores + v * kLanes, sums[row][v] * tile.scale);
@@ -98,13 +129,25 @@ COLIBRI_INLINE void weigh_values(const AttentionTile& tile, Span span, const flo
     COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) weights[row] =
         tile.scores + row * span.padded + position - span.first;
     const int count = span.end - position < kPageTokens ? span.end - position : kPageTokens;
-    accumulate(sums, weights, count, page_at<Cached>(tile, tile.values, span, position) + column, tile.head_width,
-               lanes, page_at<Cached>(tile, tile.values, span, position + kPageTokens) + column);
+    accumulate(sums, weights, count, page_at<Cached>(tile, tile.values, span, position) + column,
+               tile.head_width + kExtra<Cached>, lanes,
+               page_at<Cached>(tile, tile.values, span, position + kPageTokens) + column);
   }
   COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) {
     COLIBRI_UNROLL for (int v = 0; v < Vectors; ++v) {
       store_first(tile.outputs[row] + column + v * kLanes, sums[row][v] / totals[row], lanes);
     }
+  }
+}
+
+// Fold each 8-bit value's scale into its weight.
+template <int Rows>
+void scale_weights(const AttentionTile& tile, Span span) {
+  for (int position = span.first; position < span.end; ++position) {
+    const int8_t* value =
+        page_at<int8_t>(tile, tile.values, span, position) + position % kPageTokens * (tile.head_width + kScaleBytes);
+    const float scale = load<float>(value + tile.head_width);
+    COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) tile.scores[row * span.padded + position - span.first] *= scale;
   }
 }
 
@@ -124,6 +167,7 @@ void attend_rows(const AttentionTile& tile) {
     totals[row] = exponentiate(tile.scores + row * span.padded, tile.first[row] - span.first,
                                tile.end[row] - span.first, span.end - span.first);
   }
+  if constexpr (kExtra<Cached>) scale_weights<Rows>(tile, span);
   int column = 0;
   for (; column + kAttentionVectors * kLanes <= tile.head_width; column += kAttentionVectors * kLanes) {
     weigh_values<Rows, kAttentionVectors, Cached>(tile, span, totals, column, kLanes);

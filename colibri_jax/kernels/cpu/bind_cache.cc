@@ -41,7 +41,7 @@ ffi::Error bind_attend(int32_t isa, int32_t threads, float scale, int32_t window
   step.queries = queries.typed_data(), step.keys = keys.typed_data(), step.values = values.typed_data();
   step.outputs = outputs->typed_data();
   step.tokens = real_tokens(count, queries);
-  step.kv_heads = dimension(*key_cache, 1), step.head_width = dimension(*key_cache, 2);
+  step.kv_heads = dimension(*key_cache, 1), step.head_width = dimension(keys, 1) / step.kv_heads;
   step.heads = dimension(queries, 1) / step.head_width;
   step.sequences = sequences.typed_data(), step.positions = positions.typed_data(), step.pages = pages.typed_data();
   step.sequence_pages = dimension(pages, 1);

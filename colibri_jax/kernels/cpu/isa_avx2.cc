@@ -13,6 +13,7 @@ constexpr bool kSignedBytes = true;  // A pair of products of unsigned 8-bit wei
 
 COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return _mm256_fmadd_ps(a, b, sum); }
 COLIBRI_INLINE U32 widen(U16 value) { return (U32)_mm256_cvtepu16_epi32((__m128i)value); }
+COLIBRI_INLINE I32 widen(I8 value) { return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)value)); }
 COLIBRI_INLINE F32 from_half(U16 value) { return _mm256_cvtph_ps((__m128i)value); }
 COLIBRI_INLINE U16 to_half(F32 value) { return (U16)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
 

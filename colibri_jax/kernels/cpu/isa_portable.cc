@@ -13,6 +13,7 @@ using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
 
 COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return a * b + sum; }
 COLIBRI_INLINE U32 widen(U16 value) { return __builtin_convertvector(value, U32); }
+COLIBRI_INLINE I32 widen(I8 value) { return __builtin_convertvector(value, I32); }
 COLIBRI_INLINE float sum_of_lanes(F32 value) { return (value[0] + value[2]) + (value[1] + value[3]); }
 
 COLIBRI_INLINE float largest_lane(F32 value) {

@@ -12,6 +12,7 @@ namespace colibri {
 
 constexpr int kPanelRows = 16;   // As formats/packing.py.
 constexpr int kPageTokens = 64;  // As kernels/operands.py.
+constexpr int kScaleBytes = 4;   // The same.
 constexpr int kRun = 32;         // Columns that share one activation scale.
 constexpr int kAttentionRows = 6;
 
@@ -82,6 +83,7 @@ struct KernelSet {
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
   CacheKernels float32_cache;
   CacheKernels float16_cache;
+  CacheKernels int8_cache;
 };
 
 extern const KernelSet kPortable, kAvx2, kAvx512;

@@ -25,7 +25,8 @@ constexpr KernelSet kernel_set() {
           sizeof kCodecs / sizeof(Codec),
           swiglu,
           {store_head<float>, attend<float>},
-          {store_head<uint16_t>, attend<uint16_t>}};
+          {store_head<uint16_t>, attend<uint16_t>},
+          {store_head<int8_t>, attend<int8_t>}};
 }
 
 }  // namespace

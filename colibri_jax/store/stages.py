@@ -1,9 +1,10 @@
 """A model's blocks, grouped by when a pass over the model uses them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from colibri_jax.store.outline import Outline
+from colibri_jax.store.blocks import Block
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,12 @@ class Stages:
         return [*self.dense[index], *self.experts[index]]
 
 
-def find_stages(outline: Outline) -> Stages:
+def find_stages(blocks: Sequence[Block], layer_count: int) -> Stages:
     found = {}
-    for key, group in groupby(outline.blocks, lambda block: (block.role, block.layer)):
+    for key, group in groupby(blocks, lambda block: (block.role, block.layer)):
         indices = [block.index for block in group]
         found[key] = range(indices[0], indices[-1] + 1)
-    layers = range(outline.config.layers)
+    layers = range(layer_count)
     return Stages(
         embedding=found.get(("embedding", None), range(0)),
         dense=tuple(found["dense", layer] for layer in layers),

@@ -1,0 +1,175 @@
+"""`colibri doctor`: check the install, the back end, a model's store and the machine, and name each cure."""
+
+import argparse
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from colibri_jax._version import VERSION
+from colibri_jax.cli.flags import add_model_flags, configuration_of
+from colibri_jax.cli.progress import ProgressDisplay
+from colibri_jax.configuration import Configuration
+from colibri_jax.errors import ColibriError
+from colibri_jax.kernels.cpu import library
+from colibri_jax.kernels.registry import choose_ops, describe_ops
+from colibri_jax.machine.disk import describe_disk, nearest_folder
+from colibri_jax.machine.gpu import gpu_makers
+from colibri_jax.machine.locking import lock_cure, lock_limit_bytes
+from colibri_jax.plan import Plan
+from colibri_jax.plan.cautions import disk_cautions
+from colibri_jax.plan.machine import Machine, probe_machine
+from colibri_jax.plan.planner import plan_for
+from colibri_jax.plan.rates import RateBook
+from colibri_jax.sizes import format_size
+from colibri_jax.store.block_writer import store_bytes
+from colibri_jax.store.locate import Located, cold_folder, locate
+from colibri_jax.store.repair import find_damage, repair
+
+SHOWN_BLOCKS = 5
+
+
+class Finding(NamedTuple):
+    status: str  # "ok", "warn" or "FAIL"
+    text: str
+
+
+ok, warn, fail = (partial(Finding, status) for status in ("ok", "warn", "FAIL"))
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--deep", action="store_true", help="Verify the checksum of every block.")
+    parser.add_argument("--repair", action="store_true", help="Verify every block, and import the damaged ones again.")
+    add_model_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    configuration = configuration_of(arguments)
+    if arguments.deep or arguments.repair:
+        configuration.model  # noqa: B018 (It raises if there is none.)
+    jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS"))  # Other commands look at the CPU only.
+    doctor, failed = Doctor(configuration, arguments.deep or arguments.repair, arguments.repair), False
+    for title, checks in {
+        "install": [doctor.install],
+        "back end": [doctor.back_end],
+        "store": [doctor.store],
+        "resources": [doctor.limits, doctor.swap, doctor.lock_limit, doctor.disk],
+    }.items():
+        print(title, flush=True)
+        for finding in (finding for check in checks for finding in _explained(check())):
+            print(f"  {finding.status:<4}  {finding.text}", flush=True)
+            failed |= finding.status == "FAIL"
+    return int(failed)
+
+
+def _explained(findings: Iterator[Finding]) -> Iterator[Finding]:
+    try:
+        yield from findings
+    except ColibriError as error:
+        yield fail(str(error))
+
+
+@dataclass
+class Doctor:
+    configuration: Configuration
+    deep: bool
+    mend: bool
+    located: Located | None = None
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        self.settings = self.configuration.settings
+        self._machine: Machine | None = None
+
+    def install(self) -> Iterator[Finding]:
+        yield ok(f"colibri {VERSION}, JAX {jax.__version__}, Python {platform.python_version()}")
+        compiler, using = library.compiler(), describe_ops(choose_ops(self.settings.kernels, 1))
+        yield ok(f"kernels built with {compiler}; this CPU runs {', '.join(library.instruction_sets())}; using {using}")
+        if library.instruction_sets() == ("portable",):
+            yield warn("This CPU has no AVX2, so the slow portable kernels run. In a VM, pass the host's CPU through.")
+
+    def back_end(self) -> Iterator[Finding]:
+        try:
+            seen = jax.default_backend()
+            jax.devices("cpu")
+        except (RuntimeError, AssertionError) as error:
+            yield fail(f"JAX cannot start its CPU back end ({error}). Unset JAX_PLATFORMS, or add cpu to it.")
+            return
+        self._machine = probe_machine(whole_process=True)
+        yield ok(f"computing on the CPU, with {self.settings.threads or self._machine.threads} threads")
+        if seen != "cpu":
+            yield warn(f"JAX sees a {seen.upper()}, but this version of colibri_jax does not use it.")
+        for maker in gpu_makers() if seen == "cpu" else ():
+            plugin = "JAX's CUDA plug-in (`pip install 'jax[cuda13]'`)" if maker == "NVIDIA" else "JAX's ROCm plug-in"
+            cure = "Unset JAX_PLATFORMS" if os.environ.get("JAX_PLATFORMS") == "cpu" else f"Install {plugin}"
+            yield warn(f"JAX cannot see this machine's {maker} GPU. {cure}; this version would not use it either way.")
+        if self.settings.gpu_layers:
+            yield fail(f"gpu_layers = {self.settings.gpu_layers} asks for a GPU. Set it to 0.")
+
+    def store(self) -> Iterator[Finding]:
+        if self.configuration.named_model is None:
+            yield ok("not checked: no model is named")
+            return
+        self.located = located = locate(self.configuration.model, self.settings.cold_dir, self.settings.quantize)
+        if located.import_bytes:
+            state = "has changed since its import" if located.path.exists() else "has not been imported"
+            yield warn(f"{located.outline.name} {state}. Its next use imports it, as does `colibri convert`.")
+            return
+        store = located.open()
+        with ProgressDisplay() as progress:
+            labels = (damage := find_damage(store, self.deep, progress)).labels
+            more = f" and {len(labels) - SHOWN_BLOCKS} more" * (len(labels) > SHOWN_BLOCKS)
+            if labels and not self.mend:
+                yield fail(
+                    f"{store.path} is damaged: {', '.join(labels[:SHOWN_BLOCKS])}{more}. Run again with --repair."
+                )
+                return
+            if labels:
+                repair(store, damage, progress)
+                yield ok(f"repaired {', '.join(labels[:SHOWN_BLOCKS])}{more}")
+        how = "match their checksums" if self.deep else "are there; --deep verifies their checksums"
+        yield ok(f"{store.path}: all {len(store.outline.blocks)} blocks {how}")
+
+    def limits(self) -> Iterator[Finding]:
+        machine = self._machine or probe_machine(whole_process=True)
+        yield ok(f"{format_size(machine.available_bytes)} of memory is available, going by {machine.origin}")
+        if self.located:
+            self.plan = plan = plan_for(self.located.outline, machine, self.settings)
+            yield (fail if plan.verdict == "too-small" else ok)(f"{plan.verdict}: {plan.reason}")
+            yield from map(warn, plan.warnings)
+
+    def swap(self) -> Iterator[Finding]:
+        swap = psutil.swap_memory()
+        if swap.used * 2 > swap.total:
+            used = f"{format_size(swap.used)} of {format_size(swap.total)}"
+            yield warn(f"{used} of swap is in use. Close other programs, or pass --pin to keep hot weights in RAM.")
+        else:
+            yield ok(f"swap: {format_size(swap.used)} of {format_size(swap.total)} in use" if swap.total else "no swap")
+
+    def lock_limit(self) -> Iterator[Finding]:
+        limit, hot = lock_limit_bytes(), self.plan.hot_bytes if self.plan else 0
+        if limit is None or limit >= hot:
+            yield ok(f"lock limit: {'none' if limit is None else format_size(limit)}")
+        else:
+            short = f"The lock limit is {format_size(limit)}, and pin would lock {format_size(hot)}."
+            yield fail(f"{short} {lock_cure(hot)}") if self.settings.pin else ok(f"{short} It is off.")
+
+    def disk(self) -> Iterator[Finding]:
+        located = self.located
+        store = located.path if located else cold_folder(self.settings.cold_dir) / "store"
+        disk, folder = describe_disk(store), nearest_folder(store.parent)
+        where = f"{store.parent} is on {disk.device} ({disk.filesystem}), with {format_size(disk.free_bytes)} free"
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            unwritable = f"{where}, but cannot be written to. To import a model, pass another --cold-dir."
+            yield warn(unwritable) if located and not located.import_bytes else fail(unwritable)
+            return
+        bytes_s = RateBook().disk_bytes_s(store)
+        yield ok(f"{where}, and reads {format_size(bytes_s)}/s")
+        yield from map(warn, disk_cautions(disk, bytes_s))
+        if located and located.import_bytes and disk.free_bytes < (needed := store_bytes(located.outline)):
+            yield fail(f"The store needs {format_size(needed)}. Free space or pass --cold-dir.")

@@ -1,0 +1,36 @@
+"""Watch the routing of streamed layers, for the planner's hit rate and for preloading."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.store.routing import RoutingRecord, read_routing, write_routing
+from colibri_jax.store.store import Store
+
+HALF_LIFE_TOKENS = 16  # Of an expert's heat. Ranking by it is close to what the default policy keeps.
+REMEMBERED_TOKENS = 4096  # Older records weigh at most this much against a new one.
+
+
+class RoutingRecorder:
+    def __init__(self, store: Store) -> None:
+        config = store.outline.config
+        self._store = store
+        self._heat = np.zeros((config.layers, config.experts))
+        self._seen = RoutingRecord(np.zeros_like(self._heat), np.zeros(config.experts))
+        self.earlier = read_routing(store.path, store.outline)
+
+    def observe(self, layer: int, uses: NDArray[np.intp], tokens: int) -> None:
+        """`uses` counts, for each expert, the tokens of this step that chose it."""
+        heat = self._heat[layer]
+        if tokens == 1:
+            self._seen.uses[layer] += uses
+            np.add.at(self._seen.ranks, (heat >= heat[uses > 0, None]).sum(axis=1) - 1, 1)
+        heat += (1 - 0.5 ** (tokens / HALF_LIFE_TOKENS)) * (uses / tokens - heat)
+
+    def save(self) -> None:
+        seen, earlier, config = self._seen, self.earlier, self._store.outline.config
+        if not seen.ranks.any():
+            return
+        if earlier:
+            kept = min(1, REMEMBERED_TOKENS * config.layers * config.top_k / max(earlier.ranks.sum(), 1))
+            seen = RoutingRecord(seen.uses + kept * earlier.uses, seen.ranks + kept * earlier.ranks)
+        write_routing(self._store.path, seen)

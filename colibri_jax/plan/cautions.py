@@ -1,0 +1,41 @@
+"""What about the machine will disappoint."""
+
+from collections.abc import Iterator
+
+from colibri_jax.machine.disk import Disk
+from colibri_jax.plan.machine import Machine
+from colibri_jax.plan.plan import Plan
+from colibri_jax.settings import Settings
+from colibri_jax.sizes import MIB, format_size
+
+SLOW_DISK_BYTES_S = 600 * MIB  # Above what SATA carries.
+
+_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
+# 9p and drvfs are how WSL2 shows Windows drives; the FUSE ones go by the part after "fuse.".
+_REMOTE = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "webdav", "9p", "drvfs", "ceph", "lustre", "gpfs", "afs"),
+    *("beegfs", "glusterfs", "sshfs", "rclone", "s3fs", "gcsfuse", "juicefs"),
+}
+
+
+def cautions(plan: Plan, machine: Machine, settings: Settings) -> Iterator[str]:
+    if plan.verdict != "too-small" and plan.predicted_peak_bytes > machine.available_bytes:
+        yield (
+            f"This plan may take {format_size(plan.predicted_peak_bytes)}, but this machine has only "
+            f"{format_size(machine.available_bytes)} available ({machine.origin}). To run it here, lower --memory."
+        )
+    if machine.disk:
+        bytes_s = machine.rates.disk_bytes_s if machine.rates and plan.cold_bytes else None
+        yield from disk_cautions(machine.disk, bytes_s)
+    if machine.gpu_bytes or settings.gpu_layers:
+        yield "This version computes on the CPU. It can plan the weights that a GPU would hold, but not its speed."
+
+
+def disk_cautions(disk: Disk, bytes_s: float | None) -> Iterator[str]:
+    cure = "Pass a --cold-dir on a local NVMe disk."
+    if disk.filesystem in _IN_MEMORY:
+        yield f"The cold folder is on {disk.filesystem}, so the store takes RAM outside the budget. {cure}"
+    elif disk.filesystem.removeprefix("fuse.") in _REMOTE:
+        yield f"The cold folder is on a network file system ({disk.filesystem}), so every read waits for it. {cure}"
+    if bytes_s and bytes_s < SLOW_DISK_BYTES_S:
+        yield f"The cold folder is on a slow disk ({format_size(bytes_s)}/s). {cure}"

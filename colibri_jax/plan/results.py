@@ -1,0 +1,60 @@
+"""The parts of a plan that predict and advise."""
+
+from dataclasses import dataclass
+
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Speed:
+    """All of it is predicted. `decode_tok_s` holds early in a conversation, and `full_...` once the context is full."""
+
+    decode_tok_s: float
+    decode_range_tok_s: Range
+    full_decode_tok_s: float
+    prompt_tokens: int  # The prompt that the next two are for.
+    prefill_tok_s: float
+    ttft_s: float
+    bound: str  # "disk", "memory bandwidth" or "compute"
+    prefill_bound: str
+    disk_bytes_per_token: int
+    hit_rate: float  # Of all the weight bytes that a token uses.
+    expert_hit_range: Range | None  # Of the cold experts, if there are any.
+    hit_rate_origin: str
+    disk_bytes_s: float
+    memory_bytes_s: float
+
+
+@dataclass(frozen=True)
+class Rung:
+    """The plan at another context."""
+
+    context: int
+    kv_bytes: int
+    displaced_bytes: int | None  # The weights that this context pushes from memory to disk.
+    full_decode_tok_s: float | None  # Both are None if it does not fit.
+    verdict: str
+
+
+@dataclass(frozen=True)
+class Remedy:
+    name: str
+    how: str
+    full_decode_tok_s: float
+    gain: float | None  # Over the plan's own speed; None if the plan does not run at all.
+
+
+@dataclass(frozen=True)
+class Target:
+    tok_s: float
+    memory_bytes: int | None  # The least budget that reaches it, if any does.
+    best_tok_s: float  # With all the memory that the settings can use.
+
+
+@dataclass(frozen=True)
+class Advice:
+    kv_bytes_per_1000_tokens: int
+    longest_context: int  # Zero if none fits.
+    ladder: tuple[Rung, ...]
+    remedies: tuple[Remedy, ...]
+    target: Target | None

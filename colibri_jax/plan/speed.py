@@ -1,0 +1,147 @@
+"""Predict a plan's speed from the bytes that a token moves and the rates that the machine has shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from colibri_jax.plan import footprint
+from colibri_jax.plan.machine import Rates
+from colibri_jax.plan.plan import Plan
+from colibri_jax.plan.results import Speed
+from colibri_jax.plan.split import Split, Splitter
+from colibri_jax.settings import Settings
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.readers import READERS
+from colibri_jax.store.routing import RoutingRecord
+
+EARLY_TOKENS = 64  # How deep a conversation is when the headline speed holds.
+PROMPT_TOKENS = 512
+
+# A cache with a share s of the experts serves 1 - (1 - s)^k of their uses. Uniform routing has k = 1.
+PRIOR_EXPONENTS = (1, 2, 3)
+LEAST_RECORDED_TOKENS = 32
+
+# These are fitted to the runs of experiments/planner.py.
+RESIDENT_LAYER_S = 100e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
+STREAMED_LAYER_S = 400e-6  # The same with Python between the kernels.
+# The share of the shorter of reading and computing that does not hide behind the longer. Experts are known too late.
+DENSE_STALL, ROUTED_STALL = 0.4, 0.8
+
+HitCurve = Callable[[float], float]
+
+
+class Step(NamedTuple):
+    seconds: float
+    bound: str
+    disk_bytes: float
+    expert_hits: float
+
+
+def predict_speed(
+    outline: Outline, plan: Plan, split: Split, settings: Settings, rates: Rates, routing: RoutingRecord | None
+) -> Speed:
+    model = _Model(outline, plan, split, settings, rates)
+    curves, origin = _hit_curves(outline, routing)
+    low, usual, high = (model.decode(min(EARLY_TOKENS, plan.context), curve) for curve in curves)
+    tokens = min(PROMPT_TOKENS, plan.context)
+    prefill = model.prefill(tokens)
+    return Speed(
+        decode_tok_s=1 / usual.seconds,
+        decode_range_tok_s=(1 / low.seconds, 1 / high.seconds),
+        full_decode_tok_s=1 / model.decode(plan.context, curves[1]).seconds,
+        prompt_tokens=tokens,
+        prefill_tok_s=tokens / prefill.seconds,
+        ttft_s=prefill.seconds,
+        bound=usual.bound,
+        prefill_bound=prefill.bound,
+        disk_bytes_per_token=int(usual.disk_bytes),
+        hit_rate=1 - usual.disk_bytes / model.used_bytes,
+        expert_hit_range=(low.expert_hits, high.expert_hits) if model.cold_expert_bytes else None,
+        hit_rate_origin=origin,
+        disk_bytes_s=rates.disk_bytes_s,
+        memory_bytes_s=rates.memory_bytes_s,
+    )
+
+
+def _hit_curves(outline: Outline, routing: RoutingRecord | None) -> tuple[list[HitCurve], str]:
+    """The least, the likely and the most hits for each share of the experts, and where these come from."""
+
+    def prior(exponent: int) -> HitCurve:
+        return lambda share: 1 - (1 - share) ** exponent
+
+    config = outline.config
+    tokens = routing.uses.sum(axis=1).max() / config.top_k if routing and routing.ranks.any() else 0
+    if not routing or tokens < LEAST_RECORDED_TOKENS:
+        return list(map(prior, PRIOR_EXPONENTS)), "a prior: between uniform and strongly skewed routing"
+    served = np.concatenate([[0], np.cumsum(routing.ranks)]) / routing.ranks.sum()
+    shares = np.linspace(0, 1, len(served))
+    return [lambda share: float(np.interp(share, shares, served))] * 3, f"the routing of {tokens:.0f} recorded tokens"
+
+
+@dataclass
+class _Model:
+    """The work of one token, and where it finds its weights."""
+
+    outline: Outline
+    plan: Plan
+    split: Split
+    settings: Settings
+    rates: Rates
+
+    def __post_init__(self) -> None:
+        config, stages, rates = self.outline.config, self.outline.stages, self.rates
+        self.chosen = config.top_k / max(config.experts, 1)
+        self.used_bytes = self.decode_s = self.prompt_s = 0.0
+        for block, count in self.outline.kinds:
+            uses = count * {"expert": self.chosen, "embedding": 0}.get(block.role, 1)
+            for packing in (part.packing for part in block.parts):
+                self.used_bytes += uses * packing.nbytes
+                self.decode_s += uses * packing.nbytes / rates.decode_bytes_s[packing.encoding]
+                if block.role != "output":  # A prompt needs the logits of its last token only.
+                    self.prompt_s += uses * packing.rows * packing.columns / rates.prompt_products_s[packing.encoding]
+        self.splitter, hot = Splitter(self.outline, self.settings), set(self.split.hot)
+        self.cold_dense_bytes = self.splitter.size([s for s in (*stages.dense, stages.output) if s not in hot])
+        self.cold_expert_bytes = self.splitter.size([s for s in stages.experts if s not in hot])
+        streamed = config.layers - self.plan.hot_layers
+        self.overhead_s = self.plan.hot_layers * RESIDENT_LAYER_S + streamed * STREAMED_LAYER_S
+        self.pair_s = 2 * config.layers * config.heads * config.head_width / rates.prompt_products_s["f16"]
+
+    def decode(self, depth: int, hit_curve: HitCurve) -> Step:
+        kv_bytes = footprint.kv_bytes(self.outline, depth, self.plan.kv_dtype)
+        cache = self._cache_bytes(kv_bytes)
+        # The default policy keeps what every token uses first. LRU keeps nothing until one token's blocks all fit.
+        is_lru = self.settings.policy == "lru" or READERS[self.settings.reader].kernel_caches
+        if is_lru and cache < self.cold_dense_bytes + self.chosen * self.cold_expert_bytes:
+            cache = 0
+        hits = hit_curve(min(max(cache - self.cold_dense_bytes, 0) / max(self.cold_expert_bytes, 1), 1))
+        disk_bytes = max(self.cold_dense_bytes - cache, 0) + (1 - hits) * self.chosen * self.cold_expert_bytes
+        memory_s = (self.used_bytes + kv_bytes) / self.rates.memory_bytes_s
+        compute_s = self.decode_s + kv_bytes / self.rates.memory_bytes_s + depth * self.pair_s + self.overhead_s
+        inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
+        return Step(*self._overlap(compute_s, inner, disk_bytes), disk_bytes, hits)
+
+    def prefill(self, tokens: int) -> Step:
+        """From an empty cache."""
+        chunk = min(self.plan.chunk_tokens, tokens)
+        touched = self.cold_dense_bytes + (1 - (1 - self.chosen) ** chunk) * self.cold_expert_bytes
+        disk_bytes = touched + (-(-tokens // chunk) - 1) * max(touched - self.plan.cache_bytes, 0)
+        compute_s = tokens * self.prompt_s + tokens**2 / 2 * self.pair_s + self.decode_s + self.overhead_s
+        return Step(*self._overlap(compute_s, "compute", disk_bytes), disk_bytes, 0)
+
+    def _cache_bytes(self, kv_bytes: int) -> float:
+        """While decoding, the cache has the KV pages and the scratch that are not in use, and half of the ring."""
+        plan, splitter = self.plan, self.splitter
+        cache = plan.cache_bytes
+        if not splitter.is_capped or READERS[self.settings.reader].kernel_caches:
+            scratch = footprint.scratch_bytes(self.outline, self.settings, plan.context, 1)
+            room = plan.hot_limit_bytes + plan._gpu_bytes + plan.kv_bytes - kv_bytes + plan.scratch_bytes - scratch
+            cache = min(room, splitter.limit_bytes or room) - plan.hot_bytes - plan.ring_bytes
+        cold = self.cold_dense_bytes + self.cold_expert_bytes
+        return cold if cache + plan.ring_bytes >= cold else cache + plan.ring_bytes / 2 * bool(self.cold_expert_bytes)
+
+    def _overlap(self, compute_s: float, inner: str, disk_bytes: float) -> tuple[float, str]:
+        disk_s = disk_bytes / self.rates.disk_bytes_s
+        stall = ROUTED_STALL if self.cold_expert_bytes else DENSE_STALL if self.settings.prefetch else 1
+        return max(compute_s, disk_s) + stall * min(compute_s, disk_s), "disk" if disk_s > compute_s else inner

@@ -1,0 +1,83 @@
+"""From a model's name to its plan on this machine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from colibri_jax.configuration import Configuration, ModelName, configure
+from colibri_jax.errors import SettingsError
+from colibri_jax.formats.quantize import TARGETS
+from colibri_jax.machine.disk import describe_disk
+from colibri_jax.plan.advice import Case, advise
+from colibri_jax.plan.machine import Machine, probe_machine
+from colibri_jax.plan.plan import Plan
+from colibri_jax.plan.planner import plan_for
+from colibri_jax.plan.rates import RateBook
+from colibri_jax.settings import number, parse_fields, setting, size, switch
+from colibri_jax.sizes import MIB, format_size, whole_mib
+from colibri_jax.store.block_writer import store_bytes
+from colibri_jax.store.locate import Located, locate
+from colibri_jax.store.routing import read_routing
+
+IMPORT_LEFTOVER_BYTES = 64 * MIB  # The libraries that an import loads, and that stay.
+
+
+def _rate(value: Any) -> int:
+    nbytes = size(value.strip().removesuffix("/s") if isinstance(value, str) else round(number(0, 1e18)(value)))
+    if nbytes < 1000:
+        raise SettingsError(f"{value!r} is {nbytes} bytes a second. Write it with its unit, like 3.5G or 500MB/s.")
+    return nbytes
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    """What only a plan takes."""
+
+    gpu_memory: int = setting(0, size, "Plan as if a GPU had this much memory for weights.")
+    disk_rate: int | None = setting(None, _rate, "Plan as if the disk read this much a second, such as 3.5G.")
+    target_tok_s: float | None = setting(None, number(1e-6, 1e6), "Find the memory that this decode speed needs.")
+    remeasure: bool = setting(False, switch, "Measure the machine's rates again.")
+
+
+def make_plan(model: ModelName | None = None, **keywords: Any) -> Plan:
+    """What `load` would do with these arguments, how fast it would be, and what would help. No weights are read.
+
+    It also takes `gpu_memory`, `disk_rate`, `target_tok_s` and `remeasure`. A folder needs only its `config.json`.
+    """
+    what_if = {name: keywords.pop(name, None) for name in WhatIf.__dataclass_fields__}
+    configuration = configure({"model": model, **keywords}, "the keywords")
+    return survey(configuration, WhatIf(**parse_fields(WhatIf, what_if)), whole_process=False)
+
+
+def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -> Plan:
+    settings = configuration.settings
+    jax.devices("cpu")
+    machine = probe_machine(whole_process)
+    located = locate(configuration.model, settings.cold_dir, settings.quantize, to_plan=True)
+    outline, disk = located.outline, describe_disk(located.path)
+    machine = replace(machine, disk=disk, gpu_bytes=what_if.gpu_memory)
+    plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
+    encodings = {*outline.encodings, *TARGETS}
+    rates = RateBook(what_if.remeasure).measured(located.path, encodings, machine, settings, what_if.disk_rate)
+    routing = read_routing(located.path, outline)
+    plan = advise(Case(outline, replace(machine, rates=rates), settings, routing), what_if.target_tok_s)
+    return replace(plan, warnings=(*plan.warnings, *_import_cautions(plan, machine, located)))
+
+
+def first_use_bytes(plan: Plan, machine: Machine, located: Located) -> int:
+    """The least budget for a process that imports the model and then runs it."""
+    return max(plan.least_budget_bytes + IMPORT_LEFTOVER_BYTES, machine.process_bytes + located.import_bytes)
+
+
+def _import_cautions(plan: Plan, machine: Machine, located: Located) -> Iterator[str]:
+    if not located.import_bytes:
+        return
+    if machine.disk and (free := machine.disk.free_bytes) < (needed := store_bytes(located.outline)):
+        yield (
+            f"The cold folder has {format_size(free)} free; the store needs {format_size(needed)}. "
+            "Free space or pass --cold-dir."
+        )
+    if plan.budget_bytes < (needed := first_use_bytes(plan, machine, located)):
+        yield f"The first run also imports the model, and needs --memory {whole_mib(needed + plan.reserve_bytes)}."

@@ -1,0 +1,104 @@
+"""Give memory back when another process needs it, and take it again when that one is done."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from colibri_jax.errors import MachineError
+from colibri_jax.machine.memory import Available, anonymous_rss_bytes, headroom, swapped_bytes
+from colibri_jax.sizes import GIB, MIB, format_size
+from colibri_jax.tiers.residence import Residence
+
+log = logging.getLogger(__name__)
+
+LEAST_HEADROOM_BYTES = 64 * MIB
+EXTRA_BYTES = 128 * MIB  # Given back beyond the shortfall, because the other process is rarely done.
+CALM_S = 3.0  # Before growing again.
+FASTEST_BYTES_S = 8 * GIB  # The next look comes before a process this quick could use up the headroom.
+LOOK_EVERY_S = 0.01, 1.0
+SWAP_NOTICE_BYTES = 16 * MIB
+
+
+class Pressure:
+    """Keeps the plan's reserve free, by limiting the host tier."""
+
+    def __init__(self, residence: Residence, reserve_bytes: int) -> None:
+        self._residence, self._headroom_bytes = residence, max(reserve_bytes, LEAST_HEADROOM_BYTES)
+        self._within_reach_bytes = 0  # At the last look: what was free, and what this process held.
+        self._short_at: float | None = None
+        self._told_of_floor = self._told_of_swap = False
+
+    def look(self, available: Available, own_bytes: int, now: float) -> float:
+        """Act on what is free. Gives the time until the next look."""
+        taken = max(self._within_reach_bytes - available.nbytes - own_bytes, 0)  # By others, since the last look.
+        self._within_reach_bytes = available.nbytes + own_bytes
+        spare = available.nbytes - self._headroom_bytes
+        if (expected := spare - 2 * min(taken, EXTRA_BYTES)) < 0:
+            self._shrink(EXTRA_BYTES - expected, available)
+            self._short_at = now
+        elif self._short_at is not None and now - self._short_at >= CALM_S:
+            self._grow(spare)
+        shortest, longest = LOOK_EVERY_S
+        return min(max(expected / FASTEST_BYTES_S, shortest), longest)
+
+    def notice_swap(self, nbytes: int | None) -> None:
+        if (nbytes or 0) >= SWAP_NOTICE_BYTES and not self._told_of_swap:
+            log.warning(
+                "%s of this process has been swapped out, which is slower than streaming. "
+                "Lower --memory, raise --reserve, or pass --pin.",
+                format_size(nbytes or 0),
+            )
+        self._told_of_swap = bool(nbytes) and (self._told_of_swap or (nbytes or 0) >= SWAP_NOTICE_BYTES)
+
+    def _shrink(self, nbytes: int, available: Available) -> None:
+        residence, pool = self._residence, self._residence.tiers.host
+        before, was_at_floor = pool.committed_bytes, residence.allowed_bytes <= residence.placement.least_bytes
+        residence.allow(min(before - nbytes, residence.allowed_bytes))
+        state = f"Memory is short: {format_size(available.nbytes)} is free, going by {available.origin}."
+        if self._short_at is None:
+            log.warning("%s Giving cached weights back to the system; answers may be slower.", state)
+        elif was_at_floor and pool.committed_bytes == before and not self._told_of_floor:
+            self._told_of_floor = True
+            log.warning("%s There is nothing more to give back. Stop another program, or shorten --context.", state)
+
+    def _grow(self, spare_bytes: int) -> None:
+        residence, tiers = self._residence, self._residence.tiers
+        with tiers.lock:
+            committed, planned = tiers.host.committed_bytes, residence.placement.host_limit_bytes
+            # Short of the last few MiB, or the next look would shrink it again.
+            allowed = committed + spare_bytes - LEAST_HEADROOM_BYTES // 4
+            if allowed < min(planned, committed + tiers.ledger.free_bytes):
+                return residence.allow(max(allowed, residence.allowed_bytes))
+            residence.allow(planned)
+        self._short_at, self._told_of_floor = None, False
+        log.info("Memory is free again; the weights may take all that the plan gave them.")
+        return None
+
+
+class Watcher:
+    """A thread that shows `pressure` the machine, whether or not a request is running."""
+
+    def __init__(self, pressure: Pressure, after_look: Callable[[], None]) -> None:
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(
+            target=self._watch, args=(pressure, after_look), name="colibri-watch", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread is not threading.current_thread():  # The garbage collector may close a model on any thread.
+            self._thread.join()
+
+    def _watch(self, pressure: Pressure, after_look: Callable[[], None]) -> None:
+        wait_s, swap_at = 0.0, 0.0
+        try:
+            while not self._stopped.wait(wait_s):
+                wait_s = pressure.look(headroom(), anonymous_rss_bytes(), now := time.monotonic())
+                after_look()
+                if now >= swap_at:
+                    pressure.notice_swap(swapped_bytes())
+                    swap_at = now + LOOK_EVERY_S[1]
+        except MachineError as error:
+            log.warning("%s Memory is no longer watched, so none will be given back to other programs.", error)
