@@ -9,13 +9,12 @@ One run fills the context, for the peak and the speed at its end. Another answer
 import argparse
 import json
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from colibri_jax.sizes import MIB
 from colibri_jax.store.locate import locate
@@ -95,11 +94,15 @@ def plan_large() -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LARGE))
         started, peak = time.perf_counter(), 0
-        process = psutil.Popen([*harness.COLIBRI, "plan", folder, "--remeasure", "--quiet"], stdout=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            [*harness.COLIBRI, "plan", folder, "--remeasure", "--quiet"], stdout=subprocess.DEVNULL
+        )
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
             peak = max([peak, *(int(line.split()[1]) * 1024 for line in status.splitlines() if "VmHWM" in line)])
             time.sleep(0.02)
+        if process.returncode:
+            sys.exit("The large plan failed.")
         return time.perf_counter() - started, peak
 
 

@@ -75,7 +75,7 @@ def _ladder(case: Case) -> Iterator[Rung]:
 def _remedies(case: Case, plan: Plan, longest_context: int) -> Iterator[Remedy]:
     if plan.verdict == "fits":
         return
-    for name, how, changed in _changes(case, plan, longest):
+    for name, how, changed in _changes(case, plan, longest_context):
         try:
             speed = changed.plan().speed
         except SettingsError:  # The change contradicts another setting, as a percentage of smaller weights may.
