@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 
@@ -13,6 +15,8 @@ def private_cache_folder(tmp_path_factory):
     from huggingface_hub import constants
 
     with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("COLIBRI_")]:
+            patch.delenv(name)
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

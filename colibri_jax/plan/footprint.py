@@ -16,9 +16,10 @@ SMALL_CHUNK = 64  # The chunk of the smallest budget, and plain JAX's at every b
 HEAD_TOKENS = 64  # The output matrix takes at most this many tokens at a time.
 
 # Measured peaks over a run that compiles every bucket, with a margin: XLA's compiler, the executables and the heap.
-COMPILER_BYTES = 88 * MIB
+COMPILER_BYTES = 72 * MIB
 JAX_KERNELS_COMPILER_BYTES = 448 * MIB
-TOKENIZER_BYTES_PER_JSON_BYTE = 8
+TOKENIZER_BYTES_PER_JSON_BYTE = 6
+BOOKKEEPING_BYTES = 2048  # For each block.
 
 
 def bucket(tokens: int) -> int:
@@ -48,7 +49,11 @@ def kv_bytes(outline: Outline, context: int, dtype: str) -> int:
 def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: int) -> int:
     """What loading and running add for good: compiler, tokenizer, and the kernels' and the readers' own buffers."""
     config = outline.config
-    total = COMPILER_BYTES + TOKENIZER_BYTES_PER_JSON_BYTE * outline.tokenizer_bytes + 1024 * len(outline.blocks)
+    total = (
+        COMPILER_BYTES
+        + TOKENIZER_BYTES_PER_JSON_BYTE * outline.tokenizer_bytes
+        + BOOKKEEPING_BYTES * len(outline.blocks)
+    )
     total += read_threads(settings) * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
     if settings.kernels == "jax":
         return total + JAX_KERNELS_COMPILER_BYTES

@@ -25,9 +25,13 @@ LEAST_RECORDED_TOKENS = 32
 
 # These are fitted to the runs of experiments/planner.py.
 RESIDENT_LAYER_S = 100e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
-STREAMED_LAYER_S = 400e-6  # The same with Python between the kernels.
+STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
+READ_S = 200e-6  # The processor's time for one cold block, whatever its size.
+CRAMPED_READ_S = (
+    450e-6  # The same when blocks of several sizes pass through a small cache, and slots are seldom reused.
+)
 # The share of the shorter of reading and computing that does not hide behind the longer. Experts are known too late.
-DENSE_STALL, ROUTED_STALL = 0.4, 0.8
+DENSE_STALL, ROUTED_STALL = 0.6, 0.8
 
 HitCurve = Callable[[float], float]
 
@@ -104,6 +108,7 @@ class _Model:
         self.splitter, hot = Splitter(self.outline, self.settings), set(self.split.hot)
         self.cold_dense_bytes = self.splitter.size([s for s in (*stages.dense, stages.output) if s not in hot])
         self.cold_expert_bytes = self.splitter.size([s for s in stages.experts if s not in hot])
+        self.cold_block_bytes = float(self.outline.sizes[(stages.experts[-1] or stages.dense[-1])[0]])
         streamed = config.layers - self.plan.hot_layers
         self.overhead_s = self.plan.hot_layers * RESIDENT_LAYER_S + streamed * STREAMED_LAYER_S
         self.pair_s = 2 * config.layers * config.heads * config.head_width / rates.prompt_products_s["f16"]
@@ -120,7 +125,10 @@ class _Model:
         memory_s = (self.used_bytes + kv_bytes) / self.rates.memory_bytes_s
         compute_s = self.decode_s + kv_bytes / self.rates.memory_bytes_s + depth * self.pair_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
-        return Step(*self._overlap(compute_s, inner, disk_bytes), disk_bytes, hits)
+        seconds, bound = self._overlap(compute_s, inner, disk_bytes)
+        is_cramped = self.cold_expert_bytes and self.cold_dense_bytes
+        seconds += disk_bytes / self.cold_block_bytes * (CRAMPED_READ_S if is_cramped else READ_S)
+        return Step(seconds, bound, disk_bytes, hits)
 
     def prefill(self, tokens: int) -> Step:
         """From an empty cache."""

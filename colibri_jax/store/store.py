@@ -18,6 +18,7 @@ class Store:
         self.manifest = read_manifest(self.path)
         self.outline = self.manifest.outline
         self.arrays = BlockArrays(self.path, self.manifest.digest, self.outline.blocks)
+        self._extents: dict[int, tuple[Extent, ...]] = {}
 
     def text(self) -> TextSpec | None:
         if (entry := self.manifest.text) is None:
@@ -42,8 +43,10 @@ class Store:
         return trunk
 
     def extents(self, index: int) -> tuple[Extent, ...]:
-        block = self.outline.blocks[index]
-        return (Extent(self.arrays.chunk(block), 0, block.nbytes),)
+        if index not in self._extents:  # Joining a path takes longer than starting its read.
+            block = self.outline.blocks[index]
+            self._extents[index] = (Extent(self.arrays.chunk(block), 0, block.nbytes),)
+        return self._extents[index]
 
     def verify(self, index: int, data: memoryview) -> None:
         if checksum(data) != self.manifest.block_checksums[index]:

@@ -10,6 +10,8 @@ from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import Vector
 from colibri_jax.tiers.slab import Slab
 
+NEARLY_AS_LITTLE = 8  # The least worthy one in this many.
+
 
 class Pool:
     """A slab for each block size, under one limit. A pinned block keeps its slot; any other may be evicted."""
@@ -29,12 +31,12 @@ class Pool:
         self.slots: dict[int, int] = {}
         self.present = np.zeros(len(block_bytes), bool)
         self._block_bytes = block_bytes
-        self._sizes = np.array(block_bytes)
         self._pins = [0] * len(block_bytes)
         self._evictable = np.zeros(len(block_bytes), bool)
         # Slots that hold no block and are still committed: reusing one saves faulting its pages in again.
         self._spare: dict[int, list[int]] = {size: [] for size in self.slabs}
         self._pinned_bytes = 0
+        self._victims: dict[int, float] = {}  # The least worthy evictable blocks in order, until they may have changed.
         self._ledger, self._limit_bytes, self._worth, self._on_evict = ledger, limit_bytes, worth, on_evict
 
     def slab(self, block: int) -> Slab:
@@ -46,6 +48,7 @@ class Pool:
     def pin(self, block: int) -> None:
         if not self._pins[block]:
             self._evictable[block] = False
+            self._victims.pop(block, None)
             self._pinned_bytes += self._block_bytes[block]
         self._pins[block] += 1
 
@@ -53,7 +56,12 @@ class Pool:
         self._pins[block] -= 1
         if not self._pins[block]:
             self._evictable[block] = True
+            self.rerank()
             self._pinned_bytes -= self._block_bytes[block]
+
+    def rerank(self) -> None:
+        """The blocks' worth has changed."""
+        self._victims = {}
 
     def claim(self, block: int, below: float = np.inf) -> bool:
         """Give `block` a slot and pin it, if evicting blocks worth at most `below` makes the room."""
@@ -77,6 +85,7 @@ class Pool:
         """Forget a block that is not pinned."""
         assert not self._pins[block]
         self.present[block] = self._evictable[block] = False
+        self._victims.pop(block, None)
         self._spare[self._block_bytes[block]].append(self.slots.pop(block))
 
     def give_back(self, nbytes: int) -> bool:
@@ -110,18 +119,15 @@ class Pool:
 
     def _evict(self, size: int, below: float) -> bool:
         """Evict the least worthy block, or one of nearly as little worth whose slot has the wanted size."""
-        candidates = np.flatnonzero(self._evictable)
-        if not len(candidates):
+        if not self._victims:
+            candidates = np.flatnonzero(self._evictable)
+            worth = self._worth()[candidates]
+            least = np.argsort(worth, kind="stable")[: len(candidates) // NEARLY_AS_LITTLE + 1]
+            self._victims = dict(zip(candidates[least].tolist(), worth[least].tolist(), strict=True))
+        first = next(iter(self._victims), None)
+        block = next((block for block in self._victims if self._block_bytes[block] == size), first) if size else first
+        if block is None or self._victims[block] > below:
             return False
-        worth = self._worth()[candidates]
-        victim = worth.argmin()
-        if self._sizes[candidates[victim]] != size and len(fitting := np.flatnonzero(self._sizes[candidates] == size)):
-            nearest = fitting[worth[fitting].argmin()]
-            if np.count_nonzero(worth < worth[nearest]) <= len(candidates) // 16:
-                victim = nearest
-        if worth[victim] > below:
-            return False
-        block = int(candidates[victim])
         self._on_evict(block)
         self.drop(block)
         return True

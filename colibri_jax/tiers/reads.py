@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from colibri_jax.errors import StoreError
 from colibri_jax.store.extents import Bytes
@@ -48,12 +48,14 @@ class ReadQueue:
         for thread in self._threads:
             thread.start()
 
-    def start(self, block: int, slot: Bytes, urgent: bool) -> Read:
-        read = Read(block, slot, self._reader.pieces(block, slot))
-        with self._lock:
-            (self._urgent if urgent else self._ahead).append(read)
-            self._work.notify(len(read.pending))
-        return read
+    def start(self, slots: Mapping[int, Bytes], urgent: bool) -> list[Read]:
+        """Read each block into its slot. Together, because a thread that is woken competes for the GIL."""
+        reads = [Read(block, slot, self._reader.pieces(block, slot)) for block, slot in slots.items()]
+        if reads:
+            with self._lock:
+                (self._urgent if urgent else self._ahead).extend(reads)
+                self._work.notify(sum(len(read.pending) for read in reads))
+        return reads
 
     def hurry(self, read: Read) -> None:
         with self._lock:

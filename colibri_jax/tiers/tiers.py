@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TypeVar
 
 import jax
@@ -79,7 +80,7 @@ class Tiers:
                 absent = [block for block in blocks if block not in self.host.slots]
                 if not all(map(self.host.claim, absent)):
                     raise AssertionError("The plan's hot blocks do not fit its own limit.")
-                lease.reading += (self._start(block, urgent=True) for block in absent)
+                lease.reading = self._start(absent, urgent=True)
             for read in lease.reading:
                 self.reads.wait([read])
                 if read.error:
@@ -93,6 +94,9 @@ class Tiers:
         """Tell the policy which of a stage's blocks are being used. `turn` is the stage's place in a pass, below 1."""
         self._now = int(self._now) + turn + (turn <= self._now % 1 + 1e-6)
         self._policy.record(slice(stage.start, stage.stop), shares, tokens, self._now)
+        with self.lock:
+            self.host.rerank()
+            self.device.rerank()
 
     def fold(
         self,
@@ -196,8 +200,10 @@ class Tiers:
             (lease.ready if self.host is self.device else lease.staged).append(read.block)
         while lease.staged and self._promote(lease.staged[0]):
             lease.ready.append(lease.staged.popleft())
+        claimed = []
         while lease.waiting and self.host.claim(lease.waiting[0]):
-            lease.reading.append(self._start(lease.waiting.popleft(), urgent=True))
+            claimed.append(lease.waiting.popleft())
+        lease.reading += self._start(claimed, urgent=True)
 
     def _end(self, lease: Lease) -> None:
         """After an error or an interrupt, let go of whatever the lease still holds."""
@@ -210,19 +216,17 @@ class Tiers:
                 self.reads.cancel(read)
                 self._unwanted[read.block] = read
 
-    def _start(self, block: int, urgent: bool) -> Read:
-        return self.reads.start(block, self.host.memory(block), urgent)
+    def _start(self, blocks: Iterable[int], urgent: bool) -> list[Read]:
+        return self.reads.start({block: self.host.memory(block) for block in blocks}, urgent)
 
     def _read_ahead(self, blocks: Sequence[int]) -> None:
         # Those that are here already are better than any guess, so they are pinned while room is made.
         here = [block for block in blocks if block in self.host.slots]
         for block in here:
             self.host.pin(block)
-        for block in blocks:
-            if block not in self.host.slots and block not in self.device.slots:
-                if not self.host.claim(block):
-                    break
-                self._ahead[block] = self._start(block, urgent=False)
+        absent = (block for block in blocks if block not in self.host.slots and block not in self.device.slots)
+        claimed = list(takewhile(self.host.claim, absent))
+        self._ahead.update(zip(claimed, self._start(claimed, urgent=False), strict=True))
         for block in here:
             self.host.unpin(block)
 

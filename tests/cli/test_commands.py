@@ -102,6 +102,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(tmp_path):
         (["--prompt", ""], "The prompt is empty"),
         (["--prompt", "x" * 300], r"has \d+ tokens, but the context is 256"),
         (["--prompt", "x", "--memory", "lots"], "memory: 'lots' is not a size"),
+        (["--prompt", "x", "--gpu-layers", "20"], "asks for a GPU"),
         (["--prompt", "x", "--cold-dir", "/proc/nowhere"], "/proc/nowhere"),
     ],
 )
@@ -114,3 +115,12 @@ def test_a_mistake_gets_one_message(dense, arguments, message):
 def test_version_names_jax_and_the_compiler():
     out, _ = colibri("--version")
     assert re.match(rf"colibri {colibri_jax.__version__} \(JAX {jax.__version__}, kernels built with \w+ \d+", out)
+
+
+def test_a_written_config_runs_the_plan_that_wrote_it(moe, tmp_path):
+    config = tmp_path / "colibri.yaml"
+    plan = json.loads(colibri("plan", moe, "--hot-layers", "1,3", "--write-config", config, "--json")[0])
+    _, err = colibri("run", "--config", config, "--prompt", "hello", "--max-tokens", 1)
+    assert plan["hot_layer_indices"] == [1, 3]
+    assert "hot layers: 1, 3; cold layers: 0, 2" in err
+    assert f"hot_layers = [1, 3], from {config}, line" in err

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from colibri_jax.models.config import Config
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.models.rope import Rope
+from colibri_jax.plan.machine import Machine
+from colibri_jax.sizes import GIB, MIB
 from colibri_jax.store.blocks import cut_blocks
 from colibri_jax.store.outline import Outline
 
@@ -31,3 +33,7 @@ _shape = {
 outlines = st.builds(outline_of, st.just("llama"), **_shape) | st.builds(
     outline_of, st.just("granitemoe"), experts=st.integers(4, 12), top_k=st.integers(1, 4), **_shape
 )
+
+MACHINE = Machine(available_bytes=16 * GIB, origin="a test", process_bytes=200 * MIB, threads=2)
+DENSE = outline_of("llama", layers=24, width=2048, hidden_width=8192)
+MOE = outline_of("granitemoe", layers=24, width=1024, hidden_width=4096, experts=32, top_k=8)

@@ -5,24 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import GIB, MIB
-from tests.plan.outlines import outline_of, outlines
-
-MACHINE = Machine(available_bytes=16 * GIB, origin="a test", process_bytes=200 * MIB, threads=2)
-DENSE = outline_of("llama", layers=24, width=2048, hidden_width=8192)
-MOE = outline_of("granitemoe", layers=24, width=1024, hidden_width=4096, experts=32, top_k=8)
+from tests.plan.outlines import DENSE, MACHINE, MOE, outlines
 
 any_settings = st.builds(
     Settings,
     memory=st.integers(1, 12 * GIB),
     context=st.sampled_from([1, 100, 4096]),
     batch_size=st.integers(1, 3),
-    hot_layers=st.none() | st.integers(0, 14),
+    hot_layers=st.none() | st.integers(0, 14) | st.just((0,)),
+    tiering=st.sampled_from([True, True, False]),
     cache_size=st.none() | st.integers(0, GIB),
-    reader=st.sampled_from(["direct", "tensorstore"]),
+    reader=st.sampled_from(["direct", "tensorstore", "mmap"]),
     kernels=st.sampled_from([None, "jax"]),
 )
 

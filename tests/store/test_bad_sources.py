@@ -36,7 +36,7 @@ def test_a_truncated_file_is_named(models, refused, model, file):
 
 
 def test_foreign_files_and_folders_are_told_what_to_pass(models, tmp_path, refused):
-    refused(models / "moe/config.json", "is not a GGUF")
+    refused(models / "moe/tokenizer.json", "is not a GGUF")
     refused(models / "moe/model.safetensors", "Pass its folder")
     refused(models, "such as .*moe.gguf")
     refused("", "name is empty")
