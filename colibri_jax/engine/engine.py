@@ -63,10 +63,8 @@ class Engine:
                 lazy=isinstance(ops, CpuOps),
             )
             parts = outline, outline.stages, functions, Weights(store, self.tiers), self.tiers, self.cache, routing
-            self._make_stepper = partial(Stepper, *parts, settings.prefetch, fuse_runs=isinstance(ops, CpuOps))
-            self._stepper = self._make_stepper()
-            self.pressure = Pressure(self._residence, plan.reserve_bytes)
-            closing.callback(Watcher(self.pressure, self._yield_if_idle).stop)
+            self._stepper = Stepper(*parts, settings.prefetch, fuse_runs=isinstance(ops, CpuOps))
+            closing.callback(Watcher(Pressure(self._residence, plan.reserve_bytes), self._yield_if_idle).stop)
             closing.callback(routing.save)
             if settings.preload:
                 self._residence.preload(preload_order(outline, routing.earlier), progress)
@@ -75,12 +73,19 @@ class Engine:
             self._closing = closing.pop_all()
         trim_heap()
 
-    def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] | None = None) -> None:
+    def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] = lambda index: None) -> None:
         """One pass over at most a chunk of tokens, of any number of sequences."""
+
+        def between_layers(index: int) -> None:
+            self._yield_hot_blocks()
+            after_layer(index)
+
         with self._turn, jax.default_device(self._device):
-            self._follow_pressure()
+            if self._residence.has_room and not self._residence.is_loaded:
+                self._residence.load(self._progress)
+                self._stepper.refresh()
             with self._scratch.lend(sum(len(feed.tokens) for feed in feeds)) as tidy:
-                self._stepper.step(feeds, tidy, after_layer)
+                self._stepper.step(feeds, tidy, between_layers)
 
     def feed(self, sequence: Held, tokens: Sequence[int], logits: Logits, report: Callable[[float], None]) -> None:
         """Compute `tokens` chunk by chunk, with the logits of the last ones in `logits`.
@@ -106,18 +111,17 @@ class Engine:
         """A step that was interrupted may still be reading the slabs."""
         jax.block_until_ready([array for arrays in self.cache.arrays for array in arrays if not array.is_deleted()])
 
-    def _follow_pressure(self) -> None:
-        """Between steps, let the hot blocks go if the machine needs their memory, or take them back."""
-        residence = self._residence
-        if residence.is_loaded != residence.has_room:
+    def _yield_hot_blocks(self) -> None:
+        """If the machine needs their memory. They are loaded again before the first step that has room."""
+        if self._residence.is_loaded and not self._residence.has_room:
             self._wait_for_compute()
-            residence.let_go() if residence.is_loaded else residence.load(self._progress)
-            self._stepper = self._make_stepper()
+            self._residence.let_go()
+            self._stepper.refresh()
 
     def _yield_if_idle(self) -> None:
-        if self._residence.is_loaded and not self._residence.has_room and self._turn.acquire(blocking=False):
+        if self._turn.acquire(blocking=False):
             try:
-                self._follow_pressure()
+                self._yield_hot_blocks()
             finally:
                 self._turn.release()
 

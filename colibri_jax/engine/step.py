@@ -38,8 +38,6 @@ class Feed(NamedTuple):
 
 @dataclass
 class Stepper:
-    """Good for as long as the same blocks are resident."""
-
     outline: Outline
     stages: Stages
     functions: Functions
@@ -51,6 +49,10 @@ class Stepper:
     fuse_runs: bool  # Not for plain JAX, whose whole run would take long to compile.
 
     def __post_init__(self) -> None:
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take note of which blocks are resident. Safe between steps, and between the layers of one."""
         self.weights.set_resident(self.tiers.resident)
         self.functions.resident_run.forget()
         # The stages that every pass uses whole and that may be on disk, with the layer they belong to.
@@ -63,7 +65,7 @@ class Stepper:
                 run = range(layers[0], layers[-1] + 1)
                 self._runs[run[0]] = run, self.weights.run(run, self.cache.states)
 
-    def step(self, feeds: Sequence[Feed], tidy: Callable[[], None], after_layer: Callable[[int], None] | None) -> None:
+    def step(self, feeds: Sequence[Feed], tidy: Callable[[], None], after_layer: Callable[[int], None]) -> None:
         """If this fails or `after_layer` raises, the sequences are left as they were, or else empty.
 
         `tidy` is called whenever a call has freed its buffers.
@@ -80,8 +82,7 @@ class Stepper:
                 if count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
                     x.block_until_ready()
                     tidy()
-                if after_layer:
-                    after_layer(done - 1)
+                after_layer(done - 1)
             self._head(np.asarray(x), feeds, tidy)
         except BaseException:
             self.cache.recover(lengths)

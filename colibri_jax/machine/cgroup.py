@@ -1,7 +1,7 @@
 """The limits that Linux control groups put on this process: v1, v2, or both at once."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -19,7 +19,7 @@ class Group:
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    version: int
+    group: Group
     limit_bytes: int
     used_bytes: int  # what the kernel could not take back: page cache is left out, shared memory is not
 
@@ -28,13 +28,13 @@ class MemoryLimit:
         return max(0, self.limit_bytes - self.used_bytes)
 
 
-def memory_limit(root: Path = ROOT) -> MemoryLimit | None:
-    """Of the limits on this process's cgroup and its ancestors, the one with the least headroom."""
+def memory_limits(root: Path = ROOT, groups: Iterable[Group] | None = None) -> list[MemoryLimit]:
+    """The limits on this process's cgroup and its ancestors. Naming the `groups` spares the search for them."""
     try:
-        limits = [limit for group in _groups("memory", root) if (limit := _memory_limit(group))]
+        groups = _groups("memory", root) if groups is None else groups
+        return [limit for group in groups if (limit := _memory_limit(group))]
     except (OSError, ValueError) as error:
-        raise MachineError(f"Cannot read the cgroup's memory limit: {error}. Pass --memory.") from error
-    return min(limits, key=lambda limit: limit.headroom_bytes, default=None)
+        raise MachineError(f"Cannot read the cgroup's memory limit: {error}.") from error
 
 
 def cpu_quota(root: Path = ROOT) -> float | None:
@@ -60,7 +60,7 @@ def _memory_limit(group: Group) -> MemoryLimit | None:
         return None
     # Unlike the "cache" and "file" counters, these two lists hold neither shared memory nor locked pages.
     cache_bytes = sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
-    return MemoryLimit(group.version, limit_bytes, max(0, int((group.folder / usage).read_text()) - cache_bytes))
+    return MemoryLimit(group, limit_bytes, max(0, int((group.folder / usage).read_text()) - cache_bytes))
 
 
 def _cpu_quota(group: Group) -> float | None:

@@ -5,14 +5,14 @@ import functools
 import re
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from colibri_jax.errors import MachineError
-from colibri_jax.machine.cgroup import memory_limit
+from colibri_jax.machine.cgroup import Group, memory_limits
 from colibri_jax.machine.mounts import ROOT
 from colibri_jax.sizes import KIB, format_size
 
@@ -30,15 +30,15 @@ def available_memory(root: Path = ROOT) -> Available:
     return available
 
 
-def headroom(root: Path = ROOT) -> Available:
+def headroom(root: Path = ROOT, groups: Iterable[Group] | None = None) -> Available:
     """The same for a running model, to which zero is news and not a failed probe."""
     if sys.platform == "linux":
         available = Available(proc_bytes(root / "proc/meminfo", "MemAvailable"), "MemAvailable")
     else:
         available = Available(psutil.virtual_memory().available, "available system memory")
-    limit = memory_limit(root)
+    limit = min(memory_limits(root, groups), key=lambda limit: limit.headroom_bytes, default=None)
     if limit and limit.headroom_bytes < available.nbytes:
-        origin = f"cgroup v{limit.version} limit of {format_size(limit.limit_bytes)}"
+        origin = f"cgroup v{limit.group.version} limit of {format_size(limit.limit_bytes)}"
         available = Available(limit.headroom_bytes, origin)
     return available
 

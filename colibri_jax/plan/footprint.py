@@ -9,6 +9,7 @@ from colibri_jax.settings import Settings
 from colibri_jax.sizes import MIB, round_up
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers import READERS
+from colibri_jax.store.source import FLOATS
 
 # A step is padded to one of these token counts, so that few shapes are compiled.
 BUCKETS = (1, 8, 64, 256, 512, 1024, 2048, 4096)
@@ -16,8 +17,8 @@ SMALL_CHUNK = 64  # The chunk of the smallest budget, and plain JAX's at every b
 HEAD_TOKENS = 64  # The output matrix takes at most this many tokens at a time.
 
 # Measured peaks over a run that compiles every bucket, with a margin: XLA's compiler, the executables and the heap.
-COMPILER_BYTES = 72 * MIB
-JAX_KERNELS_COMPILER_BYTES = 448 * MIB
+COMPILER_BYTES = 76 * MIB
+JAX_KERNELS_COMPILER_BYTES = 192 * MIB
 TOKENIZER_BYTES_PER_JSON_BYTE = 6
 BOOKKEEPING_BYTES = 2048  # For each block.
 
@@ -57,7 +58,10 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
     total += read_threads(settings) * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
     if settings.kernels == "jax":
         return total + JAX_KERNELS_COMPILER_BYTES
-    packed = 4 * GROUP_TOKENS * (2 * config.width + max(config.hidden_width, config.heads * config.head_width))
+    # Activations are packed as floats for float weights, and as bytes with their scales for the others.
+    value_bytes = sum({4 if encoding in FLOATS else 1.5 for encoding in outline.encodings})
+    values = 2 * config.width * bool(config.experts) + max(config.hidden_width, config.heads * config.head_width)
+    packed = int(GROUP_TOKENS * max(value_bytes * values, 4 * config.width))
     return total + packed + threads * (MIB // 4 + 48 * context)
 
 

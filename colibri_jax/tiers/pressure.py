@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from colibri_jax.errors import MachineError
+from colibri_jax.machine.cgroup import memory_limits
 from colibri_jax.machine.memory import Available, anonymous_rss_bytes, headroom, swapped_bytes
 from colibri_jax.sizes import GIB, MIB, format_size
 from colibri_jax.tiers.residence import Residence
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 LEAST_HEADROOM_BYTES = 64 * MIB
 EXTRA_BYTES = 128 * MIB  # Given back beyond the shortfall, because the other process is rarely done.
 CALM_S = 3.0  # Before growing again.
-FASTEST_BYTES_S = 8 * GIB  # The next look comes before a process this quick could use up the headroom.
+FASTEST_BYTES_S = 4 * GIB  # The next look comes before a process this quick could use up the headroom.
 LOOK_EVERY_S = 0.01, 1.0
 SWAP_NOTICE_BYTES = 16 * MIB
 
@@ -92,13 +93,13 @@ class Watcher:
             self._thread.join()
 
     def _watch(self, pressure: Pressure, after_look: Callable[[], None]) -> None:
-        wait_s, swap_at = 0.0, 0.0
+        wait_s, survey_at, groups = 0.0, 0.0, []
         try:
             while not self._stopped.wait(wait_s):
-                wait_s = pressure.look(headroom(), anonymous_rss_bytes(), now := time.monotonic())
-                after_look()
-                if now >= swap_at:
+                if (now := time.monotonic()) >= survey_at:  # A quick look holds the GIL, and so reads few files.
+                    survey_at, groups = now + LOOK_EVERY_S[1], [limit.group for limit in memory_limits()]
                     pressure.notice_swap(swapped_bytes())
-                    swap_at = now + LOOK_EVERY_S[1]
+                wait_s = pressure.look(headroom(groups=groups), anonymous_rss_bytes(), now)
+                after_look()
         except MachineError as error:
             log.warning("%s Memory is no longer watched, so none will be given back to other programs.", error)

@@ -36,7 +36,7 @@ def wait_for(condition):
 def machine(monkeypatch):
     """What the watcher sees. Set `machine["free"]` to play another process."""
     state = {"free": 8 * GIB, "swapped": 0}
-    monkeypatch.setattr(pressure, "headroom", lambda: Available(state["free"], "a test"))
+    monkeypatch.setattr(pressure, "headroom", lambda groups: Available(state["free"], "a test"))
     monkeypatch.setattr(pressure, "swapped_bytes", lambda: state["swapped"])
     monkeypatch.setattr(pressure, "LOOK_EVERY_S", (0.001, 0.001))
     monkeypatch.setattr(pressure, "CALM_S", 0)
@@ -131,7 +131,7 @@ def test_hot_layers_can_be_named_by_index(dense):
     with colibri_jax.load(dense, hot_layers=[1, 2, 5]) as model:
         blocks = model._engine.store.outline.blocks
         assert {blocks[index].layer for index in model._engine.tiers.resident} == {None, 1, 2, 5}
-    with pytest.raises(colibri_jax.SettingsError, match="layer 6, but .* has layers 0 to 5"):
+    with pytest.raises(colibri_jax.SettingsError, match=r"layer 6, but .* has layers 0 to 5"):
         colibri_jax.load(dense, hot_layers="0,6")
 
 
