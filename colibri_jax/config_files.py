@@ -49,7 +49,8 @@ def _flat_entry(line: str, where: str) -> Entry:
         return Entry(match[1], quoted[1] or quoted[2] or None, where)
     if match[2].lstrip().startswith(("'", '"')):
         raise SettingsError(f"{where}: the value of {match[1]} must end with the quote that it starts with.")
-    return Entry(match[1], re.split(r"\s#", match[2])[0].strip() or None, where)
+    # A comment follows a space; or, with a space after its #, a number or nothing. `/mnt/a#b` is a path.
+    return Entry(match[1], re.split(r"(?:^|(?<=[\s\d]))#(?=\s|$)|\s#", match[2])[0].strip() or None, where)
 
 
 def _yaml_entries(text: str, path: Path) -> list[Entry]:

@@ -12,7 +12,7 @@ import yaml
 
 from colibri_jax.config_files import Entry, read_config
 from colibri_jax.errors import SettingsError
-from colibri_jax.settings import ALL_LAYERS, Parser, Settings, folder, suggestion, switch
+from colibri_jax.settings import ALL_LAYERS, Parser, Settings, expand, folder, layers, suggestion, switch
 from colibri_jax.sizes import exact_size
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,9 @@ _PARSERS: dict[str, Parser] = {
     "model": _model_name,
     **{field.name: field.metadata["parse"] for field in dataclasses.fields(Settings)},
     "cold_mmap": lambda value: "mmap" if switch(value) else Settings.reader,
+    "layers.hot.indices": lambda value: layers(f"{value}," if str(value).isdecimal() else value),
 }
-_KEYS = {name: name for name in _PARSERS} | ALIASES
+_KEYS = {name: name for name in _PARSERS if name not in ALIASES} | ALIASES
 
 
 class Choice(NamedTuple):
@@ -76,10 +77,10 @@ def configure(given: Mapping[str, Any], where: str) -> Configuration:
     """`given` may hold `model` and `config` beside the settings, and came from `where`. None stands for absent."""
     given = dict(given)
     config = given.pop("config", None) or os.environ.get(f"{PREFIX}CONFIG")
-    from_file = read_config(Path(os.path.expanduser(folder(config)))) if config else []  # noqa: PTH111
+    from_file = read_config(expand(folder(config))) if config else []
     chosen: dict[str, Choice] = {}
     for entries in (from_file, _environment(), [Entry(key, value, where) for key, value in given.items()]):
-        chosen |= _choose(entries)
+        chosen |= {name: new for name, new in _choose(entries).items() if not _gives_way(new, chosen.get(name))}
     for name, (value, entry) in chosen.items():
         if value != getattr(Settings, name, None) and (name, entry.where) != ("model", where):
             log.info("%s = %s, from %s", name, _spell(name, value), _origin(name, entry))
@@ -89,7 +90,7 @@ def configure(given: Mapping[str, Any], where: str) -> Configuration:
 
 def write_config(path: Path, model: ModelName, settings: Settings) -> None:
     """A new YAML file with the model and each setting that is not a default, good from any working folder."""
-    local = Path(os.path.expanduser(model))  # noqa: PTH111
+    local = expand(model)
     values: dict[str, Any] = {"model": str(local.absolute()) if local.exists() else os.fspath(model)}
     for name, value in dataclasses.asdict(settings).items():
         if value != getattr(Settings, name):
@@ -118,21 +119,25 @@ def _environment() -> Iterable[Entry]:
 def _choose(entries: Iterable[Entry]) -> dict[str, Choice]:
     """The settings of one source, by their own names."""
     chosen: dict[str, Choice] = {}
-    # `cold_mmap = false` rules one reader out and asks for none, so it comes last and gives way.
-    for entry in sorted(entries, key=lambda entry: _key(entry) == "cold_mmap"):
+    for entry in sorted(entries, key=lambda entry: _key(entry) == "cold_mmap"):  # Last, since it may give way.
         if (name := _name(entry)) is None or entry.value is None:
             continue
         try:
             value = _PARSERS.get(_key(entry), _PARSERS[name])(entry.value)
         except SettingsError as error:
             raise SettingsError(f"{entry.key}: {error} (In {entry.where}.)") from None
-        earlier, first = chosen.setdefault(name, Choice(value, entry))
-        if earlier != value and (_key(entry) != "cold_mmap" or "mmap" in (earlier, value)):
+        earlier, first = chosen.setdefault(name, new := Choice(value, entry))
+        if earlier != value and not _gives_way(new, chosen[name]):
             raise SettingsError(
                 f"{first.key} = {first.value} (in {first.where}) and {entry.key} = {entry.value} (in {entry.where}) "
                 f"disagree: both set {name}. Keep one of them."
             )
     return chosen
+
+
+def _gives_way(new: Choice, old: Choice | None) -> bool:
+    """`cold_mmap = false` rules one reader out, and asks for none."""
+    return old is not None and _key(new.entry) == "cold_mmap" and "mmap" not in (new.value, old.value)
 
 
 def _key(entry: Entry) -> str:
@@ -149,7 +154,10 @@ def _name(entry: Entry) -> str | None:
         cure = f" It is a section, with {', '.join(inside)}."
     else:
         misplaced = [known for known in _KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-        cure = suggestion(key, misplaced or _KEYS, 0 if misplaced else 0.6) or f" These exist: {', '.join(_PARSERS)}."
+        cure = (
+            suggestion(key, misplaced or _KEYS, 0 if misplaced else 0.6)
+            or f" These exist: {', '.join(dict.fromkeys(_KEYS.values()))}."
+        )
     raise SettingsError(f"There is no setting called {entry.key:.200} (in {entry.where}).{cure}")
 
 

@@ -17,12 +17,16 @@ from colibri_jax.sizes import parse_size
 
 Parser = Callable[[Any], Any]
 
+LEAST_BARE_BYTES = 20_000  # A smaller number without a unit was meant to have one.
 ALL_LAYERS = 9999  # More than any model may have.
 
 
 def size(value: object) -> int:
     """Bytes from a number of them, or from text such as `1.5G`."""
-    return parse_size(value) if isinstance(value, str) else whole(0, 1 << 62)(value)
+    nbytes = parse_size(value) if isinstance(value, str) else whole(0, 1 << 62)(value)
+    if 0 < nbytes < LEAST_BARE_BYTES and str(value).strip()[-1].isdigit():
+        raise SettingsError(f"{value!r} would be {nbytes} bytes. Write it with its unit, like {value}M or {value}G.")
+    return nbytes
 
 
 def size_or_share(value: object) -> int | Fraction:
@@ -93,6 +97,11 @@ def folder(value: object) -> Path:
     return Path(value)
 
 
+def expand(path: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder. pathlib's own raises on a user that does not exist."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to append to a message, or nothing."""
     close = difflib.get_close_matches(word[:200], list(known), n=1, cutoff=cutoff)
@@ -129,7 +138,7 @@ class Settings:
         None, choice("q8", "f16", "f32"), "q8, f16 or f32. Default: f16; f32 for f32 weights."
     )
     reader: str = setting("direct", choice("direct", "tensorstore", "mmap"), "direct, tensorstore or mmap.")
-    policy: str = setting("frequency", str, "Which cached block goes first: frequency or lru.")
+    policy: str = setting("frequency", choice("frequency", "lru"), "Which cached block goes first: frequency or lru.")
     prefetch: bool = setting(True, switch, "Read blocks ahead of their use.")
     prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with the last request.")
     kernels: str | None = setting(

@@ -50,8 +50,8 @@ def record(model: str, prompts: Sequence[str], tokens: int, raw: bool = False) -
             super().record(*visit)
 
     with (
-        mock.patch.dict(POLICIES, recorder=Recorder),
-        colibri_jax.load(model, policy="recorder", hot_layers=0, cache_size="1G", context=1024) as loaded,
+        mock.patch.dict(POLICIES, lru=Recorder),
+        colibri_jax.load(model, policy="lru", hot_layers=0, cache_size="1G", context=1024) as loaded,
     ):
         for prompt in prompts:
             loaded.generate(prompt, raw=raw, max_tokens=tokens, ignore_eos=True)

@@ -42,6 +42,9 @@ GUIDES = [
     ("hot_layers: [7, 0, 2-4]\nmemory: 8 GiB", Settings(hot_layers=(0, 2, 3, 4, 7), memory=8 * GIB)),
     ("hot-layers = [3]\nMEMORY='8g'", Settings(hot_layers=(3,), memory=8 * GIB)),
     ("cold_mmap = false\nreader = tensorstore\ncontext = 9\nctx_len = 9", Settings(reader="tensorstore", context=9)),
+    ("layers.hot.indices: 3", Settings(hot_layers=(3,))),
+    ("ctx_len = 99# tokens\ncold_dir =# none\n", Settings(context=99)),
+    ("cold_dir = /mnt/a1#b", Settings(cold_dir=Path("/mnt/a1#b"))),
     ("# nothing yet\n", Settings()),
 ]
 
@@ -83,6 +86,8 @@ def test_flags_beat_variables_which_beat_the_file_and_the_log_says_which(read, m
         ("\nmemory: 8 gigs", r"memory: '8 gigs' is not a size.*colibri.conf, line 2"),
         ("reader = mmpa", r"Did you mean mmap\?"),
         ("hot_layer_limit: 120%", "from 0% to 100%"),
+        ("policy: [a]", "not one of frequency, lru"),
+        ("cache_size: 8", "like 8M or 8G"),
         ("hot_layers = -1", "neither a count"),
         ("hot_layers = 5-2", "neither a count"),
         ("context: 5\ninference: {max_context: 6}", "context = 5 .*line 1.*inference.max_context = 6 .*disagree"),
@@ -103,6 +108,11 @@ def test_flags_beat_variables_which_beat_the_file_and_the_log_says_which(read, m
 def test_a_mistake_in_a_file_is_named_with_its_place(read, content, message):
     with pytest.raises(SettingsError, match=message):
         read(content)
+
+
+def test_turning_mmap_off_leaves_another_reader_alone(read, monkeypatch):
+    monkeypatch.setenv("COLIBRI_COLD_MMAP", "false")
+    assert read("reader: tensorstore").settings.reader == "tensorstore"
 
 
 def test_a_mistyped_variable_is_an_error_and_a_foreign_one_a_warning(monkeypatch, caplog):
@@ -136,7 +146,7 @@ def test_any_text_is_read_or_refused_with_the_files_name(tmp_path_factory, text)
 @given(
     st.builds(
         Settings,
-        memory=st.none() | st.integers(0, 1 << 40),
+        memory=st.none() | st.integers(1 << 20, 1 << 40),
         hot_layers=st.sampled_from([None, 0, ALL_LAYERS, (), (3,), (0, 5)]),
         hot_layer_limit=st.sampled_from([None, GIB, Fraction(1, 8)]),
         cold_dir=st.sampled_from([None, Path("/a: #b"), Path("~/null")]),

@@ -26,9 +26,11 @@ from colibri_jax.plan.cautions import disk_cautions
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
+from colibri_jax.settings import expand
 from colibri_jax.sizes import format_size
 from colibri_jax.store.block_writer import store_bytes
 from colibri_jax.store.locate import Located, cold_folder, locate
+from colibri_jax.store.manifest import is_store
 from colibri_jax.store.repair import find_damage, repair
 
 SHOWN_BLOCKS = 5
@@ -94,13 +96,8 @@ class Doctor:
             yield warn("This CPU has no AVX2, so the slow portable kernels run. In a VM, pass the host's CPU through.")
 
     def back_end(self) -> Iterator[Finding]:
-        try:
-            seen = jax.default_backend()
-            jax.devices("cpu")
-        except (RuntimeError, AssertionError) as error:
-            yield fail(f"JAX cannot start its CPU back end ({error}). Unset JAX_PLATFORMS, or add cpu to it.")
-            return
         self._machine = probe_machine(whole_process=True)
+        seen = jax.default_backend()
         yield ok(f"computing on the CPU, with {self.settings.threads or self._machine.threads} threads")
         if seen != "cpu":
             yield warn(f"JAX sees a {seen.upper()}, but this version of colibri_jax does not use it.")
@@ -115,7 +112,10 @@ class Doctor:
         if self.configuration.named_model is None:
             yield ok("not checked: no model is named")
             return
-        self.located = located = locate(self.configuration.model, self.settings.cold_dir, self.settings.quantize)
+        model = self.configuration.model
+        # A store is examined where it lies, and not where a copy of it would go.
+        cold_dir = None if is_store(expand(model)) else self.settings.cold_dir
+        self.located = located = locate(model, cold_dir, self.settings.quantize)
         if located.import_bytes:
             state = "has changed since its import" if located.path.exists() else "has not been imported"
             yield warn(f"{located.outline.name} {state}. Its next use imports it, as does `colibri convert`.")

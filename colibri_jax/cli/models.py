@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--remove", metavar="NAME", help="Delete this store. The model that it came from stays.")
+    parser.add_argument("--remove", metavar="NAME", help="Delete this store. Its source is not touched.")
     parser.add_argument("--json", action="store_true", help="Print the list as JSON.")
     add_setting_flags(parser, only=("cold_dir",))
 

@@ -12,7 +12,7 @@ from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of,
 from colibri_jax.configuration import write_config
 from colibri_jax.errors import SettingsError
 from colibri_jax.plan.survey import WhatIf, survey
-from colibri_jax.settings import parse_fields
+from colibri_jax.settings import expand, parse_fields
 from colibri_jax.sizes import MIB
 
 log = logging.getLogger(__name__)
@@ -33,10 +33,10 @@ def main(arguments: argparse.Namespace) -> None:
     plan = survey(configuration, WhatIf(**parse_fields(WhatIf, given(arguments, WhatIf))), whole_process=True)
     print(json.dumps(plan.to_json()) if arguments.json else plan)
     if arguments.write_config:
-        if plan.verdict == "too-small":
+        if plan.verdict == "too-small" or plan._gpu_bytes:
             raise SettingsError(f"{arguments.write_config} was not written, because this plan does not run.")
         settings = replace(configuration.settings, context=plan.context)
         if settings.memory is None:  # What is free today may not be tomorrow, and the plan would change with it.
             settings = replace(settings, memory=plan.budget_bytes // MIB * MIB, reserve=None)
-        write_config(arguments.write_config.expanduser(), configuration.model, settings)
+        write_config(expand(arguments.write_config), configuration.model, settings)
         log.info("Wrote %s.", arguments.write_config)

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import logging
-import os
 import sys
 
 import jax
@@ -32,8 +31,7 @@ def prepare_process(quiet: bool) -> None:
 
     # Handing each call to another thread costs more than a small layer does. Nothing relies on this for correctness.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if "JAX_PLATFORMS" not in os.environ:
-        jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platforms", "cpu")  # Starting a GPU's back end would take memory for nothing.
     gc.freeze()  # What was imported is never garbage, and every full collection would walk it.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)  # Each further arena keeps freed memory of its own.

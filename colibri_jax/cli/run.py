@@ -11,9 +11,11 @@ from colibri_jax.engine.generation import Completion
 from colibri_jax.engine.loading import open_model
 from colibri_jax.engine.sampling import Sampling
 from colibri_jax.errors import PromptError
-from colibri_jax.sizes import format_size
+from colibri_jax.sizes import MIB, format_size
 
 log = logging.getLogger(__name__)
+
+MAX_INPUT_BYTES = 16 * MIB
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +58,10 @@ def report(completion: Completion, sampling: Sampling) -> None:
 
 
 def _read_input() -> str:
+    if len(data := sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)) > MAX_INPUT_BYTES:
+        raise PromptError(f"Standard input has more than {format_size(MAX_INPUT_BYTES)}, the limit for a prompt.")
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise PromptError(
             f"Standard input is not UTF-8 text (byte {error.start}). Save the prompt as UTF-8."

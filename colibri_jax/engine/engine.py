@@ -1,8 +1,8 @@
 """A store and a plan, made into something that computes logits."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import jax
@@ -25,10 +25,14 @@ from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers import open_reader
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.ledger import Ledger
-from colibri_jax.tiers.policies import find_policy
+from colibri_jax.tiers.policies import POLICIES
 from colibri_jax.tiers.pressure import Pressure, Watcher
 from colibri_jax.tiers.residence import Residence
 from colibri_jax.tiers.tiers import Tiers
+
+
+class CancelledError(Exception):
+    """What `after_layer` raises to end a step."""
 
 
 class Engine:
@@ -40,15 +44,18 @@ class Engine:
         self.reader = open_reader(settings.reader, store, frozenset(placement.host_hot))
         self._device, self._progress = jax.devices("cpu")[0], progress
         self._turn = threading.Lock()  # Held for a step, and to change which blocks are resident.
+        self._was_interrupted = False
 
         ledger = Ledger(plan.budget_bytes)
         ledger.draw("runtime", plan.runtime_bytes)
         ledger.draw("trunk", plan.trunk_bytes)
-        self.tiers = Tiers(store, self.reader, placement, find_policy(settings.policy)(len(outline.blocks)), ledger)
+        self.tiers = Tiers(store, self.reader, placement, POLICIES[settings.policy](len(outline.blocks)), ledger)
         with ExitStack() as closing:
             closing.callback(self.tiers.close)
             self._scratch = Scratch(outline, settings, plan.context, self.tiers)
             self._residence = Residence(self.tiers, placement)
+            self._turn.acquire()  # Until there is a stepper.
+            closing.callback(Watcher(Pressure(self._residence, plan.reserve_bytes), self._yield_if_idle).stop)
             self._residence.load(progress)
             if settings.pin:
                 self._residence.lock_in_ram()
@@ -64,10 +71,10 @@ class Engine:
             )
             parts = outline, outline.stages, functions, Weights(store, self.tiers), self.tiers, self.cache, routing
             self._stepper = Stepper(*parts, settings.prefetch, fuse_runs=isinstance(ops, CpuOps))
-            closing.callback(Watcher(Pressure(self._residence, plan.reserve_bytes), self._yield_if_idle).stop)
             closing.callback(routing.save)
             if settings.preload:
                 self._residence.preload(preload_order(outline, routing.earlier), progress)
+            self._turn.release()
             if not plan.cold_bytes:
                 self._warm_up()
             self._closing = closing.pop_all()
@@ -80,7 +87,7 @@ class Engine:
             self._yield_hot_blocks()
             after_layer(index)
 
-        with self._turn, jax.default_device(self._device):
+        with self._taking_turn(), jax.default_device(self._device):
             if self._residence.has_room and not self._residence.is_loaded:
                 self._residence.load(self._progress)
                 self._stepper.refresh()
@@ -102,10 +109,40 @@ class Engine:
 
             self.step([Feed(sequence, chunk, wanted)], after_layer)
 
+    def rest(self) -> None:
+        """Stop reading ahead, and wait until the disk is quiet."""
+        with self._taking_turn():
+            self.tiers.rest()
+
     def close(self) -> None:
+        if threading.current_thread().name.startswith("colibri-"):
+            # The garbage collector may close a model on one of its own threads, which may be holding a lock.
+            return threading.Thread(target=self.close).start()
         self._wait_for_compute()
         self._closing.close()
         self.cache.arrays.clear()
+        return None
+
+    @contextmanager
+    def _taking_turn(self) -> Iterator[None]:
+        """An exception such as Ctrl-C may come in mid-bookkeeping, so the turn after one starts with an empty cache."""
+        with self._turn:
+            self._recover()
+            self._was_interrupted = True
+            try:
+                yield
+            except CancelledError:
+                self._was_interrupted = False
+                raise
+            self._was_interrupted = False
+
+    def _recover(self) -> None:
+        if self._was_interrupted:
+            self._wait_for_compute()
+            self._residence.recover()
+            self._scratch.recover()
+            self._stepper.refresh()
+            self._was_interrupted = False
 
     def _wait_for_compute(self) -> None:
         """A step that was interrupted may still be reading the slabs."""
@@ -121,6 +158,7 @@ class Engine:
     def _yield_if_idle(self) -> None:
         if self._turn.acquire(blocking=False):
             try:
+                self._recover()
                 self._yield_hot_blocks()
             finally:
                 self._turn.release()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from colibri_jax.engine.cache import Held, Snapshot
-from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.engine import CancelledError, Engine
 from colibri_jax.engine.sampling import Sampler, Sampling
 from colibri_jax.machine.memory import peak_rss_bytes
 from colibri_jax.store.progress import Progress
@@ -42,10 +42,6 @@ class Completion:
         return dataclasses.asdict(self)
 
 
-class _CancelledError(Exception):
-    pass
-
-
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
@@ -71,7 +67,7 @@ def generate(
 
     def report(done: float) -> None:
         if request.is_cancelled():
-            raise _CancelledError
+            raise CancelledError
         if not tokens:
             request.progress("prefill", int(done), len(prompt) - cached)
 
@@ -87,9 +83,9 @@ def generate(
             if token in stop_ids or (text and text.stopped):
                 reason = "stop"
             yield pieces[-1]
-    except _CancelledError:
+    except CancelledError:
         reason = "cancelled"
-    tiers.rest()
+    engine.rest()
     pieces.append(text.flush() if text else "")
     yield pieces[-1]
 

@@ -13,6 +13,7 @@ from colibri_jax.engine.model import Model
 from colibri_jax.errors import BudgetError, MachineError
 from colibri_jax.kernels.registry import choose_ops
 from colibri_jax.machine.disk import Disk, describe_disk
+from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import rss_bytes, trim_heap
 from colibri_jax.plan import Plan
 from colibri_jax.plan.display import describe_layers
@@ -21,12 +22,11 @@ from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
 from colibri_jax.plan.survey import first_use_bytes
 from colibri_jax.settings import Settings
-from colibri_jax.sizes import format_size, whole_mib
+from colibri_jax.sizes import format_size
 from colibri_jax.store.locate import locate
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.routing import read_routing
 from colibri_jax.text.tokenizer import Tokenizer
-from colibri_jax.tiers.policies import find_policy
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,6 @@ def load(model: ModelName | None = None, *, progress: Progress | None = None, **
 def open_model(configuration: Configuration, progress: Progress, whole_process: bool) -> Model:
     started, outside_bytes, settings = time.perf_counter(), rss_bytes(), configuration.settings
     _refuse_early(settings)
-    jax.devices("cpu")
     machine = probe_machine(whole_process)
     located = locate(configuration.model, settings.cold_dir, settings.quantize)
     if located.import_bytes:
@@ -58,6 +57,8 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     plan = plan_for(outline, machine, settings, read_routing(store.path, outline) if machine.rates else None)
     require_budget(plan, plan.least_budget_bytes, "run")
     _log_plan(plan)
+    if settings.pin:
+        require_lock_limit(plan.hot_bytes)
 
     # The tokenizer comes first: building it takes more memory than keeping it.
     tokenizer = Tokenizer(text) if (text := store.text()) else None
@@ -71,19 +72,22 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
 
 
 def require_budget(plan: Plan, needed_bytes: int, purpose: str) -> None:
-    if plan.budget_bytes < needed_bytes:
-        raise BudgetError(
-            f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}); to {purpose} "
-            f"{plan.model} with these settings, the smallest that works is --memory {whole_mib(needed_bytes)}"
-            f"{', plus any --reserve' * bool(plan.reserve_bytes)}. Of that, the KV cache for {plan.context} tokens "
-            f"takes {format_size(plan.kv_bytes)}, which a shorter --context lowers.",
-            needed_bytes,
-        )
+    if plan.budget_bytes >= needed_bytes:
+        return
+    message = (
+        f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}); to {purpose} "
+        f"{plan.model} with these settings, the smallest that works is {plan._flag_for(needed_bytes)}."
+    )
+    if "run" in purpose:
+        message += f" The KV cache for {plan.context} tokens takes {format_size(plan.kv_bytes)}, which --context sets."
+        if plan.hot_layers or plan.cache_bytes > plan.ring_bytes:
+            asked = format_size(plan.hot_bytes + plan.cache_bytes)
+            message += f" hot_layers, cache_size or turning tiering off keep {asked} of weights in memory."
+    raise BudgetError(message, needed_bytes + plan._stated_reserve_bytes)
 
 
 def _refuse_early(settings: Settings) -> None:
     """What would otherwise be noticed after a long import."""
-    find_policy(settings.policy)
     choose_ops(settings.kernels, 1)
     if settings.gpu_layers:
         raise MachineError(

@@ -22,6 +22,8 @@ from colibri_jax.text.tokenizer import Tokenizer
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
 MAX_CHARACTERS_PER_TOKEN = 256  # Longer than any token, so a text past this many cannot fit and is not tokenized.
+SLICE_CHARACTERS = 4096
+TOKENS_PER_CUT = 16  # More than cutting a text adds to its count.
 
 
 class Stream(Iterator[str]):
@@ -87,7 +89,7 @@ class Model:
             self._requests += 1
             engine.cache.rollback(self._sequence, Snapshot(0))
             engine.feed(self._sequence, tokens, logits, lambda done: self._progress("prefill", int(done), len(tokens)))
-            engine.tiers.rest()
+            engine.rest()
         return jax.device_put(logits, may_alias=True)
 
     def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
@@ -100,12 +102,8 @@ class Model:
         if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
             raise PromptError("The prompt is empty. Give the model some text.")
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        length = sum(len(str(message.get("content"))) for message in messages if isinstance(message, Mapping))
-        if length > MAX_CHARACTERS_PER_TOKEN * self.plan.context:
-            raise PromptError(
-                f"The prompt has {length} characters, far more than the context of {self.plan.context} tokens holds. "
-                "Shorten it or raise --context."
-            )
+        texts = [str(message.get("content")) for message in messages if isinstance(message, Mapping)]
+        _refuse_far_too_long(texts, self._tokenizer, self.plan.context)
         if raw and not isinstance(prompt, str):
             raise PromptError("A list of messages needs the chat template. Leave out `raw`, or pass a text.")
         return self._token_ids(self._tokenizer.encode(str(prompt)) if raw else self._tokenizer.encode_chat(messages))
@@ -157,3 +155,18 @@ class Model:
                 f"The prompt has {len(tokens)} tokens, but the context is {self.plan.context}"
                 f"{', answer included' if room else ''}. Shorten it or raise --context."
             )
+
+
+def _refuse_far_too_long(texts: Sequence[str], tokenizer: Tokenizer, context: int) -> None:
+    """Tokenizing takes hundreds of bytes for each token, so a long text is first counted slice by slice."""
+    length = sum(map(len, texts))
+    found = f"{length} characters"
+    if length <= MAX_CHARACTERS_PER_TOKEN * context:
+        if length <= SLICE_CHARACTERS:
+            return
+        slices = (text[at : at + SLICE_CHARACTERS] for text in texts for at in range(0, len(text), SLICE_CHARACTERS))
+        counts = [len(tokenizer.encode(piece)) for piece in slices]
+        if sum(counts) <= context + TOKENS_PER_CUT * len(counts):
+            return
+        found = f"about {sum(counts)} tokens"
+    raise PromptError(f"The prompt has {found}, but the context is {context} tokens. Shorten it or raise --context.")

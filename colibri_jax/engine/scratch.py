@@ -19,6 +19,11 @@ class Scratch:
         self._call_bytes = {size: call_bytes(outline, size) for size in BUCKETS}
         tiers.draw("scratch", self._step_bytes[1])
 
+    def recover(self) -> None:
+        """After an interrupt, which may have come between a loan and its return."""
+        with self._tiers.lock:
+            self._tiers.ledger.settle("scratch", self._step_bytes[1])
+
     @contextlib.contextmanager
     def lend(self, tokens: int) -> Iterator[Callable[[], None]]:
         """Gives a function to call between layers.

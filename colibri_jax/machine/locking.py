@@ -31,6 +31,13 @@ def lock_cure(nbytes: int) -> str:
     )
 
 
+def require_lock_limit(nbytes: int) -> None:
+    if (limit := lock_limit_bytes()) is not None and limit < nbytes:
+        raise MachineError(
+            f"pin needs to lock {format_size(nbytes)}, but the lock limit is {format_size(limit)}. {lock_cure(nbytes)}"
+        )
+
+
 def lock_memory(spans: Sequence[tuple[int, int]]) -> None:
     """Lock each (address, length), and on Linux check the kernel's own count of locked bytes."""
     before, total = _locked_bytes(), sum(length for _, length in spans)

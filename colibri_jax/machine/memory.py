@@ -26,7 +26,7 @@ class Available:
 def available_memory(root: Path = ROOT) -> Available:
     """What this process could allocate on top of what it holds, without swapping or being killed. Never zero."""
     if (available := headroom(root)).nbytes <= 0:
-        raise MachineError(f"No memory is free, going by {available.origin}. Free some, or pass --memory.")
+        raise MachineError(f"No memory is free, going by {available.origin}. Free some.")
     return available
 
 

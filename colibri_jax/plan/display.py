@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.results import Advice, Range, Speed
-from colibri_jax.sizes import format_size, whole_mib
+from colibri_jax.sizes import format_size
 
 BAR_WIDTH = 30
 
@@ -136,7 +136,7 @@ def _advice(plan: Plan, advice: Advice) -> Iterator[Table]:
         rows = [(r.name, _rate(r.full_decode_tok_s), f"{r.gain:.2f}x" if r.gain else "runs", r.how) for r in remedies]
         yield Table("Remedies, by predicted decode speed with the context full", "<>><", rows)
     if target := advice.target:
-        needs = f"needs --memory {whole_mib((target.memory_bytes or 0) + plan.reserve_bytes)}"
+        needs = f"needs {plan._flag_for(target.memory_bytes or 0)}"
         beyond = f"is out of reach: with any amount of memory, these settings give {_rate(target.best_tok_s)}"
         yield Table("Target", "<", [[f"{target.tok_s:g} tok/s {needs if target.memory_bytes else beyond}"]])
 

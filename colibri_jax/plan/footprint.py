@@ -20,6 +20,7 @@ HEAD_TOKENS = 64  # The output matrix takes at most this many tokens at a time.
 COMPILER_BYTES = 76 * MIB
 JAX_KERNELS_COMPILER_BYTES = 192 * MIB
 TOKENIZER_BYTES_PER_JSON_BYTE = 6
+TOKENIZING_BYTES = 512  # For each token of a prompt.
 BOOKKEEPING_BYTES = 2048  # For each block.
 
 
@@ -55,6 +56,7 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
         + TOKENIZER_BYTES_PER_JSON_BYTE * outline.tokenizer_bytes
         + BOOKKEEPING_BYTES * len(outline.blocks)
     )
+    total += TOKENIZING_BYTES * context
     total += read_threads(settings) * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
     if settings.kernels == "jax":
         return total + JAX_KERNELS_COMPILER_BYTES

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import jax
+
+from colibri_jax.errors import MachineError
 from colibri_jax.machine.cpu import thread_count
 from colibri_jax.machine.disk import Disk
 from colibri_jax.machine.memory import anonymous_rss_bytes, available_memory, rss_bytes
@@ -37,6 +40,10 @@ class Machine:
 
 def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:
     """This machine, now. The budget covers this whole process, or else what it has gained since `outside_bytes`."""
+    try:
+        jax.devices("cpu")  # Its threads are part of the process.
+    except (RuntimeError, AssertionError) as error:
+        raise MachineError("JAX cannot start its CPU back end. Unset JAX_PLATFORMS, or set it to cpu.") from error
     available, held = available_memory(), rss_bytes()
     if whole_process:
         own, process = anonymous_rss_bytes(), round_up(held, PROCESS_STEP_BYTES)

@@ -47,6 +47,7 @@ class Plan:
     warnings: tuple[str, ...]
     _placement: Placement = field(repr=False)
     _gpu_bytes: int = 0  # The part of `device_bytes` that is in a GPU's own memory, and so outside the budget.
+    _stated_reserve_bytes: int = 0
     speed: Speed | None = None  # Absent if the machine's rates are not known, or the budget is too small.
     advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
 
@@ -92,13 +93,17 @@ class Plan:
     @property
     def reason(self) -> str:
         if self.verdict == "too-small":
-            return f"the least memory that works is --memory {whole_mib(self.least_budget_bytes + self.reserve_bytes)}"
+            return f"the least memory that works is {self._flag_for(self.least_budget_bytes)}"
         if self.speed and self.verdict == "slow":
             reads = f", from which each token reads {format_size(self.speed.disk_bytes_per_token)}"
             return f"under {SLOW_TOK_S:g} tok/s, bound by {self.speed.bound}{reads * (self.speed.bound == 'disk')}"
         if self.cold_bytes:
             return f"{format_size(self.cold_bytes)} of {format_size(self.weights_bytes)} stream from disk"
         return "all weights stay in memory, so tiering is not needed"
+
+    def _flag_for(self, budget_bytes: int) -> str:
+        """A stated memory keeps only a stated reserve."""
+        return f"--memory {whole_mib(budget_bytes + self._stated_reserve_bytes)}"
 
     def to_json(self) -> dict[str, Any]:
         parts = {"speed": self.speed and asdict(self.speed), "advice": self.advice and asdict(self.advice)}

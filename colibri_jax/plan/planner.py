@@ -53,6 +53,8 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
     chunk = max(size for size in affordable if not resident or size <= max(RESIDENT_CHUNK, chunks[0]))
 
     split = splitter.split(room - scratch(chunk))
+    if settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes:
+        notices += ("preload has only the read ring to fill, because these settings leave no cache. Set cache_size.",)
     hot, layers, stages = {*split.hot, range(0)}, range(outline.config.layers), outline.stages
     gpu = min(gpu, splitter.size(split.hot) + split.cache_bytes)
     plan = Plan(
@@ -82,6 +84,7 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
         warnings=notices,
         _placement=_place(outline, splitter, split, settings, device),
         _gpu_bytes=gpu,
+        _stated_reserve_bytes=settings.reserve or 0,
     )
     if machine.rates and budget >= least:
         plan = replace(plan, speed=predict_speed(outline, plan, split, settings, machine.rates, routing))
@@ -90,7 +93,7 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
 
 def _loads_everything(outline: Outline, settings: Settings) -> bool:
     wanted, layers = settings.hot_layers or 0, outline.config.layers
-    if isinstance(wanted, tuple) and wanted[-1] >= layers:
+    if settings.tiering and isinstance(wanted, tuple) and wanted[-1] >= layers:
         raise SettingsError(f"hot_layers names layer {wanted[-1]}, but {outline.name} has layers 0 to {layers - 1}.")
     return not settings.tiering or (wanted if isinstance(wanted, int) else len(wanted)) >= layers
 

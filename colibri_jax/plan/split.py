@@ -77,9 +77,11 @@ class Splitter:
         hot = self._requested()
         if stages.output not in hot and fits(extended := [stages.output, *hot]):
             hot = extended
-        if settings.hot_layers is None and self.total_bytes <= room:
+        # A stated cache stands in for hot layers. It does not for the dense parts between experts, which are small.
+        is_free = settings.hot_layers is None and (settings.cache_size is None or granted >= self.total_bytes)
+        if is_free and self.total_bytes <= room:
             hot = self._everything()
-        elif settings.hot_layers is None:
+        elif is_free or (settings.hot_layers is None and self._outline.config.experts):
             # All dense layers may fit where one fewer does not, since the ring shrinks with the last.
             first, counts = hot, range(1, self._layers)
             count = bisect_left(counts, True, key=lambda count: not fits([*first, *self._dense(count)]))

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
-
 from colibri_jax.configuration import Configuration, ModelName, configure
 from colibri_jax.errors import SettingsError
 from colibri_jax.formats.quantize import TARGETS
@@ -16,7 +14,7 @@ from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
 from colibri_jax.settings import number, parse_fields, setting, size, switch
-from colibri_jax.sizes import MIB, format_size, whole_mib
+from colibri_jax.sizes import MIB, format_size
 from colibri_jax.store.block_writer import store_bytes
 from colibri_jax.store.locate import Located, locate
 from colibri_jax.store.routing import read_routing
@@ -26,8 +24,8 @@ IMPORT_LEFTOVER_BYTES = 64 * MIB  # The libraries that an import loads, and that
 
 def _rate(value: Any) -> int:
     nbytes = size(value.strip().removesuffix("/s") if isinstance(value, str) else round(number(0, 1e18)(value)))
-    if nbytes < 1000:
-        raise SettingsError(f"{value!r} is {nbytes} bytes a second. Write it with its unit, like 3.5G or 500MB/s.")
+    if not nbytes:
+        raise SettingsError("A disk must read something. Write a rate like 3.5G or 500MB/s.")
     return nbytes
 
 
@@ -53,7 +51,6 @@ def make_plan(model: ModelName | None = None, **keywords: Any) -> Plan:
 
 def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -> Plan:
     settings = configuration.settings
-    jax.devices("cpu")
     machine = probe_machine(whole_process)
     located = locate(configuration.model, settings.cold_dir, settings.quantize, to_plan=True)
     outline, disk = located.outline, describe_disk(located.path)
@@ -80,4 +77,4 @@ def _import_cautions(plan: Plan, machine: Machine, located: Located) -> Iterator
             "Free space or pass --cold-dir."
         )
     if plan.budget_bytes < (needed := first_use_bytes(plan, machine, located)):
-        yield f"The first run also imports the model, and needs --memory {whole_mib(needed + plan.reserve_bytes)}."
+        yield f"The first run also imports the model, and needs {plan._flag_for(needed)}."

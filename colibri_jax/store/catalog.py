@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from colibri_jax.errors import ColibriError, StoreError
-from colibri_jax.settings import suggestion
+from colibri_jax.settings import expand, suggestion
 from colibri_jax.store.manifest import read_manifest
 from colibri_jax.store.routing import routing_path
 from colibri_jax.store.staging import writing
@@ -35,7 +35,7 @@ def list_stores(cold: Path) -> list[Listed]:
 
 def remove_store(cold: Path, name: str) -> Listed:
     """`name` is a store's folder, or its model or source if only one store has that."""
-    stores, place = list_stores(cold), Path(name).expanduser().resolve()
+    stores, place = list_stores(cold), expand(name).resolve() if name else None
     found = [s for s in stores if name == s.path.name or place == s.path]
     found = found or [s for s in stores if name and (name == s.model or s.source in (name, str(place)))]
     if not found:

@@ -11,6 +11,7 @@ from pathlib import Path
 from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.formats.quantize import TARGETS
 from colibri_jax.machine.disk import user_cache_dir
+from colibri_jax.settings import expand
 from colibri_jax.sizes import MIB
 from colibri_jax.store.block_writer import store_bytes
 from colibri_jax.store.building import copy_bytes, copy_into, import_bytes, import_into
@@ -55,7 +56,7 @@ def locate(
     if not os.fspath(model):
         raise ModelError("The model's name is empty. Pass a Hugging Face name, a GGUF file, a folder or a store.")
     cold = cold_folder(cold_dir)
-    path = Path(os.path.expanduser(model)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
+    path = expand(model).absolute()
     try:
         if is_store(path) and not (path / CONFIG).exists():
             return _locate_store(Store(path.resolve()), cold if cold_dir else None, quantize)
@@ -75,7 +76,7 @@ def locate(
 
 
 def cold_folder(cold_dir: Path | None) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(cold_dir or user_cache_dir())))  # noqa: PTH111
+    return Path(os.path.realpath(expand(cold_dir or user_cache_dir())))
 
 
 def _locate_store(store: Store, cold: Path | None, quantize: str | None) -> Located:

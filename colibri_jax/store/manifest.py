@@ -99,7 +99,7 @@ def read_manifest(folder: Path) -> Manifest:
     if b"colibri_jax_store" not in first_line and not any(folder.glob("blocks-*")):
         raise ModelError(f"{folder} is not a store, and has no config.json. Pass a model's folder, a GGUF or a store.")
     if first_line + newline != _FIRST_LINE.format(checksum(body)).encode():
-        raise damaged(folder, f"{path} does not match its checksum")
+        raise _beyond_repair(folder, f"{path} does not match its checksum")
     try:
         values = json.loads(b"{" + body)
         if values["version"] != VERSION:
@@ -109,7 +109,11 @@ def read_manifest(folder: Path) -> Manifest:
             )
         return _manifest(values, str(folder))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise damaged(folder, f"{path} is malformed ({error!r})") from error
+        raise _beyond_repair(folder, f"{path} is malformed ({error!r})") from error
+
+
+def _beyond_repair(folder: Path, what: str) -> StoreError:
+    return StoreError(f"{what}. The store is damaged: delete {folder} and import or copy the model again.")
 
 
 def _block_tables(outline: Outline) -> dict[str, list[Any]]:

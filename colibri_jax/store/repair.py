@@ -104,6 +104,7 @@ def _source_of(store: Store, progress: Progress) -> Source:
 def _replace(store: Store, path: Path, data: bytes | memoryview, expected: str) -> None:
     if checksum(data) != expected:
         raise _changed(store)
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_file(draft := path.with_name(f"{path.name}.repair"), data)
     draft.replace(path)
 

@@ -26,3 +26,8 @@ class Ledger:
     def repay(self, account: str, nbytes: int) -> None:
         self.accounts[account] -= nbytes
         self.free_bytes += nbytes
+
+    def settle(self, account: str, nbytes: int) -> None:
+        """Set an account to what its owner really holds."""
+        self.accounts[account] = nbytes
+        self.free_bytes = self.limit_bytes - self.accounts.total()

@@ -10,8 +10,6 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.errors import SettingsError
-
 Vector = NDArray[np.float64]
 
 
@@ -56,9 +54,3 @@ class Frequency:
 
 
 POLICIES: dict[str, Callable[[int], Policy]] = {"frequency": Frequency, "lru": Lru}
-
-
-def find_policy(name: str) -> Callable[[int], Policy]:
-    if name not in POLICIES:
-        raise SettingsError(f"There is no policy called {name!r}. These exist: {', '.join(POLICIES)}.")
-    return POLICIES[name]

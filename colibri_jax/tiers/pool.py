@@ -11,6 +11,7 @@ from colibri_jax.tiers.policies import Vector
 from colibri_jax.tiers.slab import Slab
 
 NEARLY_AS_LITTLE = 8  # The least worthy one in this many.
+_ACCOUNT = "a block"
 
 
 class Pool:
@@ -25,7 +26,6 @@ class Pool:
         worth: Callable[[], Vector],
         on_evict: Callable[[int], None] = lambda block: None,
     ) -> None:
-        self.memory_kind = memory_kind
         self.committed_bytes = 0
         self.slabs = {size: Slab(count, size, memory_kind) for size, count in Counter(block_bytes).items()}
         self.slots: dict[int, int] = {}
@@ -74,7 +74,7 @@ class Pool:
         if self._spare[size]:
             self.slots[block] = self._spare[size].pop()
         else:
-            self._ledger.draw(self.memory_kind, size)
+            self._ledger.draw(_ACCOUNT, size)
             self.committed_bytes += size
             self.slots[block] = self.slabs[size].commit()
         self.present[block] = True
@@ -101,6 +101,17 @@ class Pool:
         while self.committed_bytes > nbytes and (self._release_spare() or self._evict(0, np.inf)):
             pass
 
+    def keep_only(self, hot: Sequence[int]) -> None:
+        """Start again with these blocks, each pinned once, trusting nothing else that was noted."""
+        self.slots = {block: self.slots[block] for block in hot}
+        for size, slab in self.slabs.items():
+            slab.keep_only({slot for block, slot in self.slots.items() if self._block_bytes[block] == size})
+            self._spare[size] = []
+        self._pins = [int(block in self.slots) for block in range(len(self._pins))]
+        self.present[:], self._evictable[:], self._victims = self._pins, False, {}
+        self.committed_bytes = self._pinned_bytes = sum(self._block_bytes[block] for block in hot)
+        self._ledger.settle(_ACCOUNT, self.committed_bytes)
+
     def close(self) -> None:
         for slab in self.slabs.values():
             slab.release_all()
@@ -112,7 +123,7 @@ class Pool:
         for size, slots in self._spare.items():
             if slots:
                 self.slabs[size].release(slots.pop())
-                self._ledger.repay(self.memory_kind, size)
+                self._ledger.repay(_ACCOUNT, size)
                 self.committed_bytes -= size
                 return True
         return False

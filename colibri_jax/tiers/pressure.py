@@ -22,10 +22,10 @@ SWAP_NOTICE_BYTES = 16 * MIB
 
 
 class Pressure:
-    """Keeps the plan's reserve free, by limiting the host tier."""
+    """Keeps half of the plan's reserve free, by limiting the host tier."""
 
     def __init__(self, residence: Residence, reserve_bytes: int) -> None:
-        self._residence, self._headroom_bytes = residence, max(reserve_bytes, LEAST_HEADROOM_BYTES)
+        self._residence, self._headroom_bytes = residence, max(reserve_bytes // 2, LEAST_HEADROOM_BYTES)
         self._within_reach_bytes = 0  # At the last look: what was free, and what this process held.
         self._short_at: float | None = None
         self._told_of_floor = self._told_of_swap = False
@@ -89,8 +89,7 @@ class Watcher:
 
     def stop(self) -> None:
         self._stopped.set()
-        if self._thread is not threading.current_thread():  # The garbage collector may close a model on any thread.
-            self._thread.join()
+        self._thread.join()
 
     def _watch(self, pressure: Pressure, after_look: Callable[[], None]) -> None:
         wait_s, survey_at, groups = 0.0, 0.0, []

@@ -44,6 +44,7 @@ class ReadQueue:
         self._lock = threading.Lock()
         self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
         self._closed = False
+        self._busy = 0
         self._threads = [threading.Thread(target=self._serve, name="colibri-read", daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
@@ -75,13 +76,22 @@ class ReadQueue:
         with self._lock:
             self._finished.wait_for(lambda: until(read.done for read in reads))
 
+    def drain(self) -> None:
+        """Drop every read, and wait until no thread touches a slot."""
+        with self._lock:
+            for read in (*self._urgent, *self._ahead):
+                read.cancelled = True
+                read.pending.clear()
+            self._urgent.clear()
+            self._ahead.clear()
+            self._finished.wait_for(lambda: not self._busy)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._work.notify_all()
         for thread in self._threads:
-            if thread is not threading.current_thread():  # The garbage collector may close a model on any thread.
-                thread.join()
+            thread.join()
 
     def _abandon(self, read: Read) -> None:
         if read.pending:
@@ -100,11 +110,13 @@ class ReadQueue:
                 else:
                     self.read_bytes += piece.nbytes
                 if read.running or read.pending:
+                    self._busy -= 1
                     continue
             if not (read.error or read.cancelled or read.block in self._verified):
                 read.error = self._verify(read)
             with self._lock:
                 read.done = True
+                self._busy -= 1
                 self._finished.notify_all()
 
     def _next_piece(self) -> tuple[Read, Piece] | None:
@@ -116,6 +128,7 @@ class ReadQueue:
             read = queue[0]
             piece = read.pending.popleft()
             read.running += 1
+            self._busy += 1
             if not read.pending:
                 queue.popleft()
             return read, piece

@@ -11,6 +11,12 @@ from colibri_jax.tiers.tiers import Tiers, Traffic
 
 log = logging.getLogger(__name__)
 
+PRELOAD_BLOCKS = 8
+
+
+class _NoRoomError(Exception):
+    pass
+
 
 class Residence:
     """Any thread may call `allow`. The other methods are for the one that drives the tiers, between steps."""
@@ -32,31 +38,48 @@ class Residence:
             self.tiers.host.set_limit(max(self.allowed_bytes, self._floor_bytes))
 
     def load(self, progress: Progress) -> None:
+        """Gives up, and leaves the blocks to be streamed, if the machine runs short meanwhile."""
         tiers, placement = self.tiers, self.placement
-        report = self._reporter(placement.device_hot + placement.host_hot, progress)
+        count = self._reporter(placement.device_hot + placement.host_hot, progress)
 
         def keep(_: None, blocks: Sequence[int]) -> None:
             for block in blocks:
                 tiers.device.pin(block)
-                report(block)
+                count(block)
+
+        def report(block: int) -> None:
+            if not self.has_room:
+                raise _NoRoomError
+            count(block)
 
         self._set_floor(placement.needed_bytes)
         traffic, tiers.traffic = tiers.traffic, Traffic()  # Loading is no use of a block.
         tiers.fold(placement.device_hot, keep, None)
         tiers.traffic = traffic
-        tiers.fetch(placement.host_hot, report)
+        try:
+            tiers.fetch(placement.host_hot, report)
+        except _NoRoomError:
+            tiers.rest()
+            self.let_go()
+        else:
+            tiers.resident = frozenset(placement.device_hot if placement.device_limit_bytes else placement.host_hot)
+            self.is_loaded = True
         progress("load", 1, 1)
-        tiers.resident = frozenset(placement.device_hot if placement.device_limit_bytes else placement.host_hot)
-        self.is_loaded = True
 
     def let_go(self) -> None:
         """Make the hot blocks ordinary cached ones."""
-        before = self.tiers.host.committed_bytes
-        self.tiers.resident, self.is_loaded = frozenset(), False
-        self._unpin(self.placement.host_hot)
+        pinned, before = self.placement.host_hot * self.is_loaded, self.tiers.host.committed_bytes
+        self.is_loaded, self.tiers.resident = False, frozenset()
+        self._unpin(pinned)
         self._set_floor(self.placement.least_bytes)
         given = format_size(before - self.tiers.host.committed_bytes)
         log.warning("The cache was not enough, so hot weights stream from disk for now; %s more went back.", given)
+
+    def recover(self) -> None:
+        """After an interrupt, which may have come anywhere. While `is_loaded`, the hot blocks are whole."""
+        if not self.is_loaded:
+            self.tiers.resident = frozenset()
+        self.tiers.keep_only(self.placement.device_hot * self.is_loaded, self.placement.host_hot * self.is_loaded)
 
     def lock_in_ram(self) -> None:
         pools = (self.tiers.device, self.placement.device_hot), (self.tiers.host, self.placement.host_hot)
@@ -66,16 +89,20 @@ class Residence:
 
     def preload(self, order: Iterable[int], progress: Progress) -> None:
         """Fill the cache with as many of these as fit."""
-        tiers, blocks = self.tiers, []
-        with tiers.lock:  # No room may be taken back while the slots are pinned.
-            room = tiers.host.free_bytes()
-            for block in tiers.missing(order):
-                if tiers.sizes[block] <= room:
-                    blocks.append(block)
-                    room -= tiers.sizes[block]
-            tiers.fetch(blocks, self._reporter(blocks, progress))
-            self._unpin(blocks)
-        log.info("preloaded %s", format_size(sum(tiers.sizes[block] for block in blocks)))
+        tiers, waiting, before = self.tiers, self.tiers.missing(order), self.tiers.host.committed_bytes
+        total = min(tiers.host.free_bytes(), sum(tiers.sizes[block] for block in waiting))
+        for start in range(0, len(waiting), PRELOAD_BLOCKS):
+            with tiers.lock:  # For a few blocks at a time, so that memory can be taken back in between.
+                room, blocks = tiers.host.free_bytes(), []
+                for block in waiting[start : start + PRELOAD_BLOCKS]:
+                    if tiers.sizes[block] <= room:
+                        blocks.append(block)
+                        room -= tiers.sizes[block]
+                tiers.fetch(blocks, lambda block: None)
+                self._unpin(blocks)
+            progress("preload", tiers.host.committed_bytes - before, total)
+        progress("preload", total, total)
+        log.info("preloaded %s", format_size(tiers.host.committed_bytes - before))
 
     def _set_floor(self, nbytes: int) -> None:
         with self.tiers.lock:

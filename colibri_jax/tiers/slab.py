@@ -3,6 +3,7 @@
 import heapq
 import mmap
 import sys
+from collections.abc import Container
 from contextlib import suppress
 
 import jax
@@ -43,6 +44,12 @@ class Slab:
         self._advise("MADV_NOHUGEPAGE", slot, 1)
         self._memory.madvise(mmap.MADV_DONTNEED, slot * self._stride, self._stride)
         heapq.heappush(self._empty, slot)
+
+    def keep_only(self, slots: Container[int]) -> None:
+        self._empty = []
+        for slot in range(len(self.rows)):
+            if slot not in slots:
+                self.release(slot)
 
     def release_all(self) -> None:
         unlock_memory(self.rows.ctypes.data, len(self._memory))

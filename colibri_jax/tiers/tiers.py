@@ -164,6 +164,15 @@ class Tiers:
         while self._give_up_reading_ahead():
             pass
 
+    def keep_only(self, device_hot: Sequence[int], host_hot: Sequence[int]) -> None:
+        """Forget every cached block and lease. An interrupt may have left a slot that was claimed and never filled."""
+        with self.lock:
+            self.reads.drain()
+            self._ahead, self._unwanted = {}, {}
+            self.host.keep_only(host_hot)
+            if self.device is not self.host:
+                self.device.keep_only(device_hot)
+
     def close(self) -> None:
         self.reads.close()
         self.device.close()

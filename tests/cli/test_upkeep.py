@@ -41,7 +41,8 @@ def test_doctor_checks_in_order_and_imports_nothing(colibri, gguf, tmp_path):
     assert not (tmp_path / "cold").exists()
 
 
-def test_only_deep_finds_a_flipped_byte(colibri, store):
+def test_only_deep_finds_a_flipped_byte_and_a_store_is_examined_where_it_lies(colibri, store, monkeypatch, tmp_path):
+    monkeypatch.setenv("COLIBRI_COLD_DIR", str(tmp_path / "elsewhere"))
     flip(store.extents(7)[0].path, 5)
     assert "FAIL" not in colibri("doctor", store.path)
     assert "damaged: block 7 (layer 0, expert 5). Run again with --repair" in colibri(

@@ -1,7 +1,9 @@
 """What the settings for memory really do, and what the engine does when the machine runs short."""
 
+import linecache
 import resource
 import shutil
+import sys
 import threading
 import time
 from pathlib import Path
@@ -115,7 +117,7 @@ def test_pin_locks_the_hot_weights_until_the_model_is_closed(moe):
 @pytest.mark.parametrize(("result", "message"), [(-1, r"lock limit is 64.0 KiB.*ulimit -l \d+"), (0, "only pretend")])
 def test_a_lock_that_is_refused_or_has_no_effect_is_an_error(moe, monkeypatch, result, message):
     monkeypatch.setattr(locking._libc, "mlock", lambda address, length: result)
-    monkeypatch.setattr(resource, "getrlimit", lambda which: (65536, 65536))
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (65536, 65536) if result else (-1, -1))
     with pytest.raises(colibri_jax.MachineError, match=message):
         colibri_jax.load(moe, pin=True)
 
@@ -182,3 +184,42 @@ def test_an_8_bit_kv_cache_takes_less_and_stays_close(dense):
     assert narrow_bytes == wide_bytes * (16 + 4) // (2 * 16)
     assert 0 < abs(narrow - wide).mean() < 0.05 * wide.std()
     assert (narrow == chunked).all()
+
+
+def test_a_load_backs_off_when_the_machine_runs_short(moe, machine, caplog):
+    def progress(stage, done, total):
+        if stage == "load" and done > total / 3:
+            machine["free"] = MIB
+            wait_for(lambda: "Memory is short" in caplog.text)
+
+    with colibri_jax.load(moe) as model:
+        wanted = ask(model).logprobs
+    with colibri_jax.load(moe, progress=progress) as model:
+        assert model._engine.tiers.host.committed_bytes < model.plan.hot_bytes / 2
+        assert ask(model).logprobs == wanted
+
+
+@pytest.mark.parametrize("settings", [{"hot_layer_limit": "40%"}, {"hot_layers": 1, "device_memory": "100K"}], ids=str)
+def test_ctrl_c_on_any_line_of_the_tiers_changes_no_later_answer(moe, settings):
+    def interrupt_after(lines):
+        def trace(frame, event, argument):
+            nonlocal lines
+            # Not on a `with` line, where CPython itself lets no signal in between its body and its exit.
+            if event == "line" and "with " not in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+                lines -= 1
+                if lines == 0:
+                    raise KeyboardInterrupt
+            return trace
+
+        return lambda frame, *_: trace if "colibri_jax/tiers/" in frame.f_code.co_filename else None
+
+    with colibri_jax.load(moe, **settings) as model:
+        wanted = model.logits(PROMPT)
+        for lines in range(1, 1200, 7):
+            with pytest.raises(KeyboardInterrupt):
+                sys.settrace(interrupt_after(lines))
+                try:
+                    model.logits(PROMPT[::-1])
+                finally:
+                    sys.settrace(None)
+            assert (model.logits(PROMPT) == wanted).all()

@@ -90,6 +90,7 @@ def test_a_prompt_reads_each_block_at_most_once(moe):
         ([], "empty"),
         ([1] * 128, "128 tokens.* context is 128"),
         ("word " * 10_000, "50000 characters"),
+        ("word " * 5_000, r"about \d+ tokens, but the context is 128"),
         ([300], "from 0 to 299"),
         ([-1], "from 0 to 299"),
         ([1.5], "whole numbers"),

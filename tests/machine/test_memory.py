@@ -1,12 +1,14 @@
+import contextlib
 import platform
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from colibri_jax.errors import MachineError
-from colibri_jax.machine.memory import Available, available_memory, rss_bytes
+from colibri_jax.machine.memory import Available, available_memory, rss_bytes, swapped_bytes
 from colibri_jax.sizes import GIB, MIB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -137,3 +139,19 @@ def test_trimming_returns_the_holes_in_the_heap():
         "print(rss_bytes()); trim_heap(); print(rss_bytes())"
     )
     assert before - after > 48
+
+
+@pytest.mark.parametrize("free", [3 * GIB, 0])
+def test_macos_gives_psutils_figure_or_an_error(monkeypatch, tmp_path, free):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(rss=free))
+    assert swapped_bytes(tmp_path) is None
+    for probe in (lambda: available_memory(tmp_path).nbytes, lambda: rss_bytes(tmp_path)):
+        with pytest.raises(MachineError) if not free else contextlib.nullcontext():
+            assert probe() == free
+
+
+def test_wsl2_gives_its_virtual_machines_memory(fake_machine):
+    """Its processes sit in the root of a v2 hierarchy, which has no limit files."""
+    assert available_memory(fake_machine({"cg/memory.stat": "anon 1"}, "0::/", [V2])).nbytes == 16 * GIB

@@ -88,3 +88,22 @@ def test_a_name_stays_text_in_a_notebook():
     page = plan_for(replace(DENSE, name="<script>"), MACHINE, Settings())._repr_html_()
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
+
+
+@pytest.mark.parametrize("outline", [DENSE, MOE], ids=["dense", "moe"])
+def test_a_stated_cache_holds_even_when_everything_would_fit(outline):
+    plan = plan_for(outline, MACHINE, Settings(cache_size=256 * MIB))
+    assert (plan.hot_layers, plan.cache_bytes) == (0, 256 * MIB)
+
+
+def test_keys_that_can_do_nothing_get_a_notice():
+    assert "Set cache_size" in plan_for(DENSE, MACHINE, Settings(hot_layers=2, preload=True)).warnings[0]
+    assert "no effect: hot_layers" in plan_for(DENSE, MACHINE, Settings(tiering=False, hot_layers=(99,))).warnings[0]
+
+
+@pytest.mark.parametrize("reserve", [None, 100 * MIB])
+def test_the_memory_that_a_refusal_names_is_the_least_that_works(reserve):
+    refused = plan_for(DENSE, replace(MACHINE, available_bytes=300 * MIB), Settings(reserve=reserve))
+    mib = int(refused.reason.split()[-1].removesuffix("M"))
+    verdicts = [plan_for(DENSE, MACHINE, Settings(memory=n * MIB, reserve=reserve)).verdict for n in (mib - 1, mib)]
+    assert verdicts == ["too-small", "tiered"]
