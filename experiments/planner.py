@@ -24,7 +24,7 @@ from experiments.benchmark import PROMPT
 
 CONTEXTS = 512, 2048
 SHARES = 0, 0.25, 0.6, 1.1  # Of the weights, added to the least budget that works.
-ANSWER_TOKENS = 40
+ANSWER_TOKENS = 64
 
 # The size of GLM-5, in a family that runs here.
 LARGE = {
@@ -89,14 +89,12 @@ def cases(model: Path) -> Iterator[Result]:
             yield Result(plan, harness.colibri(*run, PROMPT), full)
 
 
-def plan_large() -> tuple[float, int]:
-    """The time and the peak RSS of a first plan, probes included, for a shape of 760B weights."""
+def plan_large(*flags: str) -> tuple[float, int]:
+    """The time and the peak RSS of a plan for a shape of 760B weights."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LARGE))
         started, peak = time.perf_counter(), 0
-        process = subprocess.Popen(
-            [*harness.COLIBRI, "plan", folder, "--remeasure", "--quiet"], stdout=subprocess.DEVNULL
-        )
+        process = subprocess.Popen([*harness.COLIBRI, "plan", folder, "--quiet", *flags], stdout=subprocess.DEVNULL)
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
             peak = max([peak, *(int(line.split()[1]) * 1024 for line in status.splitlines() if "VmHWM" in line)])
@@ -125,8 +123,9 @@ def main() -> None:
     for name in results[0].checks if results else ():
         outcomes = [result.checks[name] for result in results if result.checks[name] is not None]
         print(f"{name}: {sum(outcomes)} of {len(outcomes)}")
-    seconds, peak = plan_large()
-    print(f"a plan for 760B weights: {seconds:.1f} s, {peak // MIB} MiB")
+    for how, flags in (("measuring the rates", ["--remeasure"]), ("with the rates known", [])):
+        seconds, peak = plan_large(*flags)
+        print(f"a plan for 760B weights, {how}: {seconds:.1f} s, {peak // MIB} MiB")
 
 
 if __name__ == "__main__":

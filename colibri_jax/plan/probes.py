@@ -26,6 +26,7 @@ DISK_PROBE_BYTES = 192 * MIB
 MEMORY_PROBE_BYTES = 128 * MIB  # Past the last-level cache of all but the largest servers.
 COLUMNS, PROMPT_TOKENS = 2048, 64
 READ_THREADS = 4
+DISK_SLOTS = 32  # A few that stay in the processor's cache would flatter the disk.
 
 
 def disk_rate(folder: Path, seconds: float = 0.3) -> float:
@@ -38,12 +39,12 @@ def disk_rate(folder: Path, seconds: float = 0.3) -> float:
                 file.flush()
                 forget(Path(file.name), sync=True)
             reader = DirectReader(lambda index: [Extent(Path(file.name), index * PIECE_BYTES, PIECE_BYTES)])
-            slots = aligned_zeros(READ_THREADS * PIECE_BYTES).reshape(READ_THREADS, -1)
+            slots = aligned_zeros(DISK_SLOTS * PIECE_BYTES).reshape(DISK_SLOTS, -1)
             count = file.tell() // PIECE_BYTES
 
             def read(thread: int) -> None:
                 for index in range(thread, count, READ_THREADS):
-                    reader.pieces(index, slots[thread])[0].read()
+                    reader.pieces(index, slots[index % DISK_SLOTS])[0].read()
 
             return file.tell() / median_s(read, READ_THREADS, seconds)
     except OSError as error:

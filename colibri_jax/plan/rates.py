@@ -67,9 +67,10 @@ class RateBook:
         ops, wanted = choose_ops(settings.kernels, threads), sorted({*encodings, *ALWAYS})
         kernels = probes.KernelProbe(ops, (machine.available_bytes - machine.process_bytes) // 2)
         owner = f"{cpu_name()}, {VERSION}, {describe_ops(ops)} x {threads}"
+        disk_bytes_s = disk_bytes_s or self._disk(store, find)
         decode = {name: find(f"{owner}, decode {name}", partial(kernels.decode_bytes_s, name)) for name in wanted}
         prompt = {name: find(f"{owner}, prompt {name}", partial(kernels.prompt_products_s, name)) for name in wanted}
-        return Rates(disk_bytes_s or self._disk(store, find), decode, prompt)
+        return Rates(disk_bytes_s, decode, prompt)
 
     def _disk(self, store: Path, find: Callable[[str, Callable[[], float]], float]) -> float:
         disk = describe_disk(store)

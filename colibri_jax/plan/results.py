@@ -7,7 +7,7 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Speed:
-    """All of it is predicted. `decode_tok_s` holds early in a conversation, and `full_...` once the context is full."""
+    """All of it is predicted. `decode_tok_s` is for a first answer, and `full_...` for a full context."""
 
     decode_tok_s: float
     decode_range_tok_s: Range

@@ -16,7 +16,7 @@ from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers import READERS
 from colibri_jax.store.routing import RoutingRecord
 
-EARLY_TOKENS = 64  # How deep a conversation is when the headline speed holds.
+EARLY_TOKENS = 64  # The headline speed is that of a first answer of this length.
 PROMPT_TOKENS = 512
 
 # A cache with a share s of the experts serves 1 - (1 - s)^k of their uses. Uniform routing has k = 1.
@@ -24,12 +24,15 @@ PRIOR_EXPONENTS = (1, 2, 3)
 LEAST_RECORDED_TOKENS = 32
 
 # These are fitted to the runs of experiments/planner.py.
-RESIDENT_LAYER_S = 100e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
+RESIDENT_LAYER_S = 120e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
 STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
 READ_S = 200e-6  # The processor's time for one cold block, whatever its size.
 CRAMPED_READ_S = (
     450e-6  # The same when blocks of several sizes pass through a small cache, and slots are seldom reused.
 )
+COMPILE_S = 0.25  # For a step's size, unless loading has done it.
+UNWARMED = 0.5  # The share of the experts' cache that a first answer has yet to fill.
+PROMPT_EFFICIENCY = 0.75  # Of a whole model, against one product whose weights are in the processor's cache.
 # The share of the shorter of reading and computing that does not hide behind the longer. Experts are known too late.
 DENSE_STALL, ROUTED_STALL = 0.6, 0.8
 
@@ -48,7 +51,7 @@ def predict_speed(
 ) -> Speed:
     model = _Model(outline, plan, split, settings, rates)
     curves, origin = _hit_curves(outline, routing)
-    low, usual, high = (model.decode(min(EARLY_TOKENS, plan.context), curve) for curve in curves)
+    low, usual, high = (model.decode(min(EARLY_TOKENS, plan.context), curve, is_first=True) for curve in curves)
     tokens = min(PROMPT_TOKENS, plan.context)
     prefill = model.prefill(tokens)
     return Speed(
@@ -113,7 +116,7 @@ class _Model:
         self.overhead_s = self.plan.hot_layers * RESIDENT_LAYER_S + streamed * STREAMED_LAYER_S
         self.pair_s = 2 * config.layers * config.heads * config.head_width / rates.prompt_products_s["f16"]
 
-    def decode(self, depth: int, hit_curve: HitCurve) -> Step:
+    def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
         kv_bytes = footprint.kv_bytes(self.outline, depth, self.plan.kv_dtype)
         cache = self._cache_bytes(kv_bytes)
         # The default policy keeps what every token uses first. LRU keeps nothing until one token's blocks all fit.
@@ -122,12 +125,16 @@ class _Model:
             cache = 0
         hits = hit_curve(min(max(cache - self.cold_dense_bytes, 0) / max(self.cold_expert_bytes, 1), 1))
         disk_bytes = max(self.cold_dense_bytes - cache, 0) + (1 - hits) * self.chosen * self.cold_expert_bytes
+        if is_first:
+            unwarmed = UNWARMED * min(max(cache - self.cold_dense_bytes, 0), self.cold_expert_bytes)
+            disk_bytes = min(disk_bytes + unwarmed / EARLY_TOKENS, self.used_bytes)
         memory_s = (self.used_bytes + kv_bytes) / self.rates.memory_bytes_s
         compute_s = self.decode_s + kv_bytes / self.rates.memory_bytes_s + depth * self.pair_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
         seconds, bound = self._overlap(compute_s, inner, disk_bytes)
         is_cramped = self.cold_expert_bytes and self.cold_dense_bytes
         seconds += disk_bytes / self.cold_block_bytes * (CRAMPED_READ_S if is_cramped else READ_S)
+        seconds += COMPILE_S / EARLY_TOKENS * (is_first and self.plan.cold_bytes > 0)
         return Step(seconds, bound, disk_bytes, hits)
 
     def prefill(self, tokens: int) -> Step:
@@ -135,11 +142,12 @@ class _Model:
         chunk = min(self.plan.chunk_tokens, tokens)
         touched = self.cold_dense_bytes + (1 - (1 - self.chosen) ** chunk) * self.cold_expert_bytes
         disk_bytes = touched + (-(-tokens // chunk) - 1) * max(touched - self.plan.cache_bytes, 0)
-        compute_s = tokens * self.prompt_s + tokens**2 / 2 * self.pair_s + self.decode_s + self.overhead_s
+        products_s = (tokens * self.prompt_s + tokens**2 / 2 * self.pair_s) / PROMPT_EFFICIENCY
+        compute_s = products_s + -(-tokens // chunk) * (self.decode_s + self.overhead_s) + COMPILE_S
         return Step(*self._overlap(compute_s, "compute", disk_bytes), disk_bytes, 0)
 
     def _cache_bytes(self, kv_bytes: int) -> float:
-        """While decoding, the cache has the KV pages and the scratch that are not in use, and half of the ring."""
+        """While decoding, the cache has the KV pages and the scratch that are not in use."""
         plan, splitter = self.plan, self.splitter
         cache = plan.cache_bytes
         if not splitter.is_capped or READERS[self.settings.reader].kernel_caches:
@@ -147,7 +155,10 @@ class _Model:
             room = plan.hot_limit_bytes + plan._gpu_bytes + plan.kv_bytes - kv_bytes + plan.scratch_bytes - scratch
             cache = min(room, splitter.limit_bytes or room) - plan.hot_bytes - plan.ring_bytes
         cold = self.cold_dense_bytes + self.cold_expert_bytes
-        return cold if cache + plan.ring_bytes >= cold else cache + plan.ring_bytes / 2 * bool(self.cold_expert_bytes)
+        if cache + plan.ring_bytes >= cold:
+            return cold
+        # Experts in the ring may be used again. Dense layers are large, and about one is lost to rounding.
+        return cache + plan.ring_bytes / 2 if self.cold_expert_bytes else max(cache - self.cold_block_bytes, 0)
 
     def _overlap(self, compute_s: float, inner: str, disk_bytes: float) -> tuple[float, str]:
         disk_s = disk_bytes / self.rates.disk_bytes_s
