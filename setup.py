@@ -24,11 +24,11 @@ FLAGS = [
     "-pthread",
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
-X86_FLAGS = {
-    "isa_avx2.cc": AVX2,
-    "isa_avx512.cc": [*AVX2, *AVX512, "-Wno-uninitialized"],  # GCC 12 warns about its own intrinsics.
-}
+# GCC 12 warns about its own intrinsics.
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-Wno-uninitialized"]
+X86 = {"isa_avx2.cc": AVX2, "isa_avx512bw.cc": AVX512, "isa_avx512.cc": [*AVX512, "-mavx512vnni"]}
+ARM = {"isa_neon.cc": ["-march=armv8.2-a+dotprod"]}
+OWN_FLAGS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
 
 
 class BuildKernels(build_ext):
@@ -38,11 +38,11 @@ class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
         (jaxlib,) = importlib.util.find_spec("jaxlib").submodule_search_locations
         flags = [*FLAGS, "-isystem", str(Path(jaxlib, "include"))]
-        on_x86 = platform.machine() == "x86_64"
-        sources = [source for source in extension.sources if on_x86 or Path(source).name not in X86_FLAGS]
+        foreign = {*X86, *ARM} - OWN_FLAGS.keys()
+        sources = [source for source in extension.sources if Path(source).name not in foreign]
 
         def compile_one(source: str) -> str:
-            own = X86_FLAGS.get(Path(source).name, [])
+            own = OWN_FLAGS.get(Path(source).name, [])
             return self.compiler.compile([source], output_dir=self.build_temp, extra_postargs=flags + own)[0]
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:

@@ -90,16 +90,19 @@ def configure(given: Mapping[str, Any], where: str) -> Configuration:
 
 def write_config(path: Path, model: ModelName, settings: Settings) -> None:
     """A new YAML file with the model and each setting that is not a default, good from any working folder."""
-    local = expand(model)
-    values: dict[str, Any] = {"model": str(local.absolute()) if local.exists() else os.fspath(model)}
+    values: dict[str, Any] = {"model": _from_anywhere(model)}
     for name, value in dataclasses.asdict(settings).items():
         if value != getattr(Settings, name):
-            values[name] = _spell(name, value)
+            values[name] = _from_anywhere(value) if name == "draft" else _spell(name, value)
     try:
         with path.open("x", encoding="utf-8") as file:
             yaml.safe_dump(values, file, sort_keys=False, allow_unicode=True)
     except OSError as error:
         raise SettingsError(f"Cannot write {path}: {error.strerror}. Give --write-config a new file.") from error
+
+
+def _from_anywhere(model: ModelName) -> str:
+    return str(local.absolute()) if (local := expand(model)).exists() else os.fspath(model)
 
 
 def _environment() -> Iterable[Entry]:

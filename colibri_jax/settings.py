@@ -97,6 +97,11 @@ def folder(value: object) -> Path:
     return Path(value)
 
 
+def model_name(value: Any) -> str:
+    folder(value)
+    return os.fspath(value)
+
+
 def expand(path: str | os.PathLike[str]) -> Path:
     """With `~` as the home folder. pathlib's own raises on a user that does not exist."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
@@ -141,8 +146,14 @@ class Settings:
     policy: str = setting("frequency", choice("frequency", "lru"), "Which cached block goes first: frequency or lru.")
     prefetch: bool = setting(True, switch, "Read blocks ahead of their use.")
     prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with the last request.")
+    speculation: bool = setting(True, switch, "Guess tokens and check several in one pass, while that gains.")
+    draft: str | None = setting(None, model_name, "A small model with the same tokenizer, to guess tokens.")
+    heat_profile: bool = setting(True, switch, "Remember which experts are used most, and start with those.")
+    compile_cache: bool = setting(True, switch, "Keep compiled functions in the user's cache folder.")
     kernels: str | None = setting(
-        None, choice("avx512", "avx2", "portable", "jax"), "avx512, avx2, portable or jax. Default: the fastest."
+        None,
+        choice("avx512", "avx512bw", "avx2", "neon", "portable", "jax"),
+        "avx512, avx512bw, avx2, neon, portable or jax. Default: the fastest.",
     )
     threads: int | None = setting(None, whole(1, 1024), "Compute threads. Default: the cores this process may use.")
     chunk_tokens: int | None = setting(None, whole(1, 4096), "The most prompt tokens in one pass over the weights.")

@@ -9,15 +9,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
+from colibri_jax.lab.prose import prose
 from colibri_jax.store.files import forget, forget_tree
 from colibri_jax.store.locate import locate
+from colibri_jax.store.routing import routing_path
 
 COLIBRI = [sys.executable, "-m", "colibri_jax"]
 
 
 def evict(model: Path) -> None:
-    """Drop a GGUF and its store from the page cache, importing it first if need be."""
-    forget_tree(locate(model).open().path)
+    """Drop a GGUF and its store from the page cache, and its heat profile. It is imported first if need be."""
+    forget_tree(store := locate(model).open().path)
+    routing_path(store).unlink(missing_ok=True)
     forget(model)
 
 
@@ -55,15 +60,9 @@ def colibri(*arguments: object, limit_bytes: int | None = None) -> dict[str, Any
 
 
 def text_of(model: object, tokens: int) -> str:
-    """English prose of this many of the model's tokens: the start of Python's own language reference."""
-    from pydoc_data.topics import topics
-
-    from tokenizers import Tokenizer
-
+    """English prose of this many of the model's tokens."""
     tokenizer = Tokenizer.from_str(locate(model).open().text().tokenizer_json)
-    chapters = "execmodel", "objects", "types", "compound", "specialnames"
-    prose = " ".join(word for name in chapters for word in topics[name].split())
-    return tokenizer.decode(tokenizer.encode(prose).ids[:tokens]).strip()
+    return tokenizer.decode(tokenizer.encode(prose(tokens)).ids[:tokens]).strip()
 
 
 def print_table(header: Sequence[str], rows: Iterator[Sequence[object]]) -> None:

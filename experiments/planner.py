@@ -4,6 +4,7 @@ python -m experiments.planner granite.gguf granite-x8.gguf smol.gguf
 
 Each case is planned as before a download: the store's routing record is deleted, and the rates are measured anew.
 One run fills the context, for the peak and the speed at its end. Another answers a short prompt.
+Speculation is off: its gain depends on the text, and is not predicted.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from colibri_jax.sizes import MIB
 from colibri_jax.store.locate import locate
 from colibri_jax.store.routing import routing_path
 from experiments import harness
-from experiments.benchmark import PROMPT
+from experiments.rows import PROSE
 
 CONTEXTS = 512, 2048
 SHARES = 0, 0.25, 0.6, 1.1  # Of the weights, added to the least budget that works.
@@ -80,13 +81,13 @@ def cases(model: Path) -> Iterator[Result]:
         sizes = harness.colibri("plan", model, "--context", context)
         for share in SHARES:
             budget_mib = -int(-(sizes["least_budget_bytes"] + share * sizes["weights_bytes"]) // MIB)
-            flags = model, "--context", context, "--memory", f"{budget_mib}M"
+            flags = model, "--context", context, "--memory", f"{budget_mib}M", "--no-speculation"
             run = "run", *flags, "--raw", "--ignore-eos", "--max-tokens", ANSWER_TOKENS, "--prompt"
             routing_path(store).unlink(missing_ok=True)
             full = harness.colibri(*run, harness.text_of(model, context - ANSWER_TOKENS))
             routing_path(store).unlink(missing_ok=True)
             plan = harness.colibri("plan", *flags, "--remeasure")
-            yield Result(plan, harness.colibri(*run, PROMPT), full)
+            yield Result(plan, harness.colibri(*run, PROSE), full)
 
 
 def plan_large(*flags: str) -> tuple[float, int]:

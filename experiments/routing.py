@@ -49,10 +49,8 @@ def record(model: str, prompts: Sequence[str], tokens: int, raw: bool = False) -
             visits.append(Visit(*visit))
             super().record(*visit)
 
-    with (
-        mock.patch.dict(POLICIES, lru=Recorder),
-        colibri_jax.load(model, policy="lru", hot_layers=0, cache_size="1G", context=1024) as loaded,
-    ):
+    settings = {"hot_layers": 0, "cache_size": "1G", "context": 1024, "speculation": False, "heat_profile": False}
+    with mock.patch.dict(POLICIES, lru=Recorder), colibri_jax.load(model, policy="lru", **settings) as loaded:
         for prompt in prompts:
             loaded.generate(prompt, raw=raw, max_tokens=tokens, ignore_eos=True)
         blocks = loaded._engine.store.outline.blocks

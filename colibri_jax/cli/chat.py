@@ -30,6 +30,7 @@ def main(arguments: argparse.Namespace) -> None:
     sampling = Sampling.parse(options)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
+        model._engine.fill_cache()
         print(HELP, file=sys.stderr)
         history = opening
         for line in _lines():

@@ -17,6 +17,7 @@ COMMANDS = {
     "convert": "Import a model into a store ahead of its first use.",
     "plan": "Predict a model's memory and speed, from its headers alone.",
     "doctor": "Check the install, the back end, a model's store and the machine.",
+    "bench": "Measure a model's speed and memory on this machine.",
     "models": "List the stores, or remove one.",
 }
 

@@ -35,6 +35,7 @@ def main(arguments: argparse.Namespace) -> None:
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
         stream = model.stream(prompt, raw=arguments.raw, **options)
         for piece in stream:
+            model._engine.fill_cache()  # Not before the prompt, which would evict blocks and then read them again.
             if not arguments.json:
                 print(piece, end="", flush=True)
     assert stream.completion

@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from colibri_jax.engine.cache import Held, StateCache
+from colibri_jax.engine.cache import Held, Snapshot, StateCache
 from colibri_jax.engine.functions import Functions
 from colibri_jax.engine.routing import RoutingRecorder
 from colibri_jax.engine.scratch import Scratch
@@ -24,6 +24,7 @@ from colibri_jax.settings import Settings
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers import open_reader
 from colibri_jax.store.store import Store
+from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import POLICIES
 from colibri_jax.tiers.pressure import Pressure, Watcher
@@ -36,7 +37,8 @@ class CancelledError(Exception):
 
 
 class Engine:
-    def __init__(self, store: Store, plan: Plan, settings: Settings, progress: Progress) -> None:
+    def __init__(self, store: Store, plan: Plan, settings: Settings, progress: Progress, watch: bool = True) -> None:
+        """Without `watch`, it gives no memory back to other programs."""
         self.store, self.plan, self.settings = store, plan, settings
         outline, config, placement = store.outline, store.outline.config, plan._placement
         ops = choose_ops(settings.kernels, plan.threads)
@@ -45,21 +47,26 @@ class Engine:
         self._device, self._progress = jax.devices("cpu")[0], progress
         self._turn = threading.Lock()  # Held for a step, and to change which blocks are resident.
         self._was_interrupted = False
+        self._filler: Filler | None = None
 
         ledger = Ledger(plan.budget_bytes)
-        ledger.draw("runtime", plan.runtime_bytes)
+        ledger.draw("runtime", plan.runtime_bytes + plan.draft_bytes)
         ledger.draw("trunk", plan.trunk_bytes)
-        self.tiers = Tiers(store, self.reader, placement, POLICIES[settings.policy](len(outline.blocks)), ledger)
+        policy = POLICIES[settings.policy](len(outline.blocks))
+        self.tiers = Tiers(store, self.reader, placement, policy, ledger)
         with ExitStack() as closing:
             closing.callback(self.tiers.close)
             self._scratch = Scratch(outline, settings, plan.context, self.tiers)
             self._residence = Residence(self.tiers, placement)
             self._turn.acquire()  # Until there is a stepper.
-            closing.callback(Watcher(Pressure(self._residence, plan.reserve_bytes), self._yield_if_idle).stop)
+            if watch:
+                closing.callback(Watcher(Pressure(self._residence, plan.reserve_bytes), self._yield_if_idle).stop)
             self._residence.load(progress)
             if settings.pin:
                 self._residence.lock_in_ram()
-            functions, routing = Functions(ops, outline.family, config), RoutingRecorder(store)
+            functions = Functions(ops, outline.family, config, settings.compile_cache)
+            self._routing = routing = RoutingRecorder(store, settings.heat_profile)
+            routing.prime(policy)
             self.cache = StateCache(
                 states=outline.states,
                 sequences=plan.batch_size,
@@ -109,6 +116,24 @@ class Engine:
 
             self.step([Feed(sequence, chunk, wanted)], after_layer)
 
+    @property
+    def can_resume(self) -> bool:
+        """Whether a sequence can go back to any token, and on from there in steps of any size with the same bits."""
+        return self.settings.kernels != "jax" and not self.cache.is_recurrent
+
+    def keep(self, sequence: Held, tokens: Sequence[int]) -> int:
+        """Roll the sequence back to what it shares with `tokens`, and give that length."""
+        shared = min(len(sequence.tokens), len(tokens))
+        if sequence.tokens[:shared] != list(tokens[:shared]):
+            shared = next(index for index in range(shared) if sequence.tokens[index] != tokens[index])
+        self.cache.rollback(sequence, Snapshot(shared))
+        return shared
+
+    def fill_cache(self) -> None:
+        """Start filling what is free of the cache, behind whatever else runs. Only the first call does anything."""
+        if not self._filler and self.plan.cache_bytes and self.settings.prefetch:
+            self._filler = Filler(self.tiers, preload_order(self.store.outline, self._routing.earlier))
+
     def rest(self) -> None:
         """Stop reading ahead, and wait until the disk is quiet."""
         with self._taking_turn():
@@ -118,7 +143,7 @@ class Engine:
         if threading.current_thread().name.startswith("colibri-"):
             # The garbage collector may close a model on one of its own threads, which may be holding a lock.
             return threading.Thread(target=self.close).start()
-        self._wait_for_compute()
+        self._stop_work()
         self._closing.close()
         self.cache.arrays.clear()
         return None
@@ -138,11 +163,16 @@ class Engine:
 
     def _recover(self) -> None:
         if self._was_interrupted:
-            self._wait_for_compute()
+            self._stop_work()
             self._residence.recover()
             self._scratch.recover()
             self._stepper.refresh()
             self._was_interrupted = False
+
+    def _stop_work(self) -> None:
+        if self._filler:
+            self._filler.stop()
+        self._wait_for_compute()
 
     def _wait_for_compute(self) -> None:
         """A step that was interrupted may still be reading the slabs."""

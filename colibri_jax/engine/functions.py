@@ -1,12 +1,14 @@
 """The jitted functions of one model. Layers of the same shape and encodings share one executable."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 from jax import Array
 
 from colibri_jax.engine.compiling import Fixed, Jitted
+from colibri_jax.engine.executables import Executables
 from colibri_jax.kernels.operands import Batch, Experts, Matrix, Rows
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.config import Config
@@ -14,21 +16,35 @@ from colibri_jax.models.family import Family, LayerOutput, Params, Routed, State
 from colibri_jax.models.state import State
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Blank:
+    shape: tuple[int, ...]
+    dtype: type
+
+
 class Functions:
     """Each method is pure. The attributes of the same names are the methods, jitted."""
 
-    def __init__(self, ops: Ops, family: Family, config: Config) -> None:
+    def __init__(self, ops: Ops, family: Family, config: Config, keep_compiled: bool) -> None:
         self._ops, self._family, self._config = ops, family, config
+        kept = Executables(repr((ops, family.model_type, config))) if keep_compiled else None
         on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-        self.zeros = jax.jit(ops.zeros, static_argnums=(0, 1), out_shardings=on_cpu)
-        self.begin = Jitted(self._begin, out_shardings=on_cpu)
-        self.embed = Jitted(self._embed, donate_argnums=0)
-        self.layer = Jitted(self._layer, donate_argnums=3)
-        self.experts = Jitted(self._experts, donate_argnums=0)
-        self.combine = Jitted(self._combine)
-        self.resident_layer = Jitted(self._resident_layer, donate_argnums=(4, 5))
-        self.resident_run = Jitted(self._resident_run, donate_argnums=(3, 4))
-        self.head = Jitted(self._head)
+        self._blank = Jitted(self._zeros, kept, out_shardings=on_cpu)
+        self.begin = Jitted(self._begin, kept, out_shardings=on_cpu)
+        self.embed = Jitted(self._embed, kept, donate_argnums=0)
+        self.layer = Jitted(self._layer, kept, donate_argnums=3)
+        self.experts = Jitted(self._experts, kept, donate_argnums=0)
+        self.combine = Jitted(self._combine, kept)
+        self.resident_layer = Jitted(self._resident_layer, kept, donate_argnums=(4, 5))
+        self.resident_run = Jitted(self._resident_run, kept, donate_argnums=(3, 4))
+        self.head = Jitted(self._head, kept)
+
+    def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
+        return self._blank(_Blank(shape, dtype))
+
+    def _zeros(self, blank: _Blank) -> Array:
+        return self._ops.zeros(blank.shape, blank.dtype)
 
     def _begin(self, batch: Batch) -> tuple[Batch, Array, Array]:
         """The batch as JAX arrays, and the buffers for its embeddings and for its experts' outputs."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 from colibri_jax.engine.cache import Held, Snapshot
 from colibri_jax.engine.engine import CancelledError, Engine
 from colibri_jax.engine.sampling import Sampler, Sampling
+from colibri_jax.engine.speculation import Speculator
 from colibri_jax.machine.memory import peak_rss_bytes
+from colibri_jax.plan.footprint import MOST_GUESSES
 from colibri_jax.store.progress import Progress
 from colibri_jax.text.stream import TextStream
 from colibri_jax.text.tokenizer import Tokenizer
@@ -34,6 +36,8 @@ class Completion:
     hit_rate: float  # The share of the weight bytes used that were in memory, and not read for that use.
     decode_used_bytes: int  # These two count from the first token on.
     decode_missed_bytes: int
+    guessed_tokens: int  # Those that speculation offered, and those of them that were right.
+    accepted_tokens: int
     peak_rss_bytes: int
     load_s: float
     backend: str
@@ -50,39 +54,49 @@ class Request:
     is_cancelled: Callable[[], bool]
 
 
-def generate(
-    engine: Engine, tokenizer: Tokenizer | None, sequence: Held, request: Request, load_s: float
-) -> Generator[str, None, Completion]:
+@dataclass(frozen=True)
+class Speaker:
+    """What a model keeps from one request to the next."""
+
+    engine: Engine
+    sequence: Held
+    tokenizer: Tokenizer | None
+    speculator: Speculator | None
+    load_s: float
+
+    def close(self) -> None:
+        self.engine.close()
+        if self.speculator and self.speculator.draft:
+            self.speculator.draft.engine.close()
+
+
+@dataclass
+class _Guesses:
+    made: int = 0
+    accepted: int = 0
+
+
+def generate(speaker: Speaker, request: Request) -> Generator[str, None, Completion]:
     """Yields the text that each token makes certain, which may be none."""
-    prompt, options, tiers = request.prompt, request.options, engine.tiers
-    started, read_before, at_start = time.perf_counter(), tiers.reads.read_bytes, dataclasses.replace(tiers.traffic)
-    cached = _keep_prefix(engine, sequence, prompt)
-    # The last token of the answer is never fed back, but it must have a place in the context.
-    most = min(options.max_tokens or engine.plan.context, engine.plan.context - len(prompt))
+    engine, tokenizer, prompt, options = speaker.engine, speaker.tokenizer, request.prompt, request.options
+    tiers, started = engine.tiers, time.perf_counter()
+    read_before, at_start = tiers.reads.read_bytes, dataclasses.replace(tiers.traffic)
+    # The prompt's last token is always computed, for its logits.
+    cached = engine.keep(speaker.sequence, prompt[:-1] if engine.settings.prefix_reuse and engine.can_resume else [])
     stop_ids = tokenizer.stop_ids if tokenizer and not options.ignore_eos else frozenset()
-    sampler, text = Sampler(options, prompt), tokenizer and TextStream(tokenizer, options.stop, prompt)
-    logits = np.empty((1, engine.store.outline.config.vocabulary), np.float32)
-    tokens: list[int] = []
-    logprobs, pieces, times, at_first, reason = [], [], [], None, "length"
-
-    def report(done: float) -> None:
-        if request.is_cancelled():
-            raise CancelledError
-        if not tokens:
-            request.progress("prefill", int(done), len(prompt) - cached)
-
+    text, guesses = tokenizer and TextStream(tokenizer, options.stop, prompt), _Guesses()
+    tokens, logprobs, pieces, times, at_first, reason = [], [], [], [], None, "length"
     try:
-        while reason == "length" and len(tokens) < most:
-            engine.feed(sequence, tokens[-1:] or prompt[cached:], logits, report)
-            token, logprob = sampler.pick(logits[0])
+        for token, logprob in _pick_tokens(speaker, request, guesses):
             tokens.append(token)
             logprobs.append(logprob)
             times.append(time.perf_counter())
             at_first = at_first or dataclasses.replace(tiers.traffic)
             pieces.append(text.push(token) if text and token not in stop_ids else "")
+            yield pieces[-1]
             if token in stop_ids or (text and text.stopped):
                 reason = "stop"
-            yield pieces[-1]
+                break
     except CancelledError:
         reason = "cancelled"
     engine.rest()
@@ -104,18 +118,44 @@ def generate(
         hit_rate=1 - (traffic.missed_bytes - at_start.missed_bytes) / max(traffic.used_bytes - at_start.used_bytes, 1),
         decode_used_bytes=traffic.used_bytes - at_first.used_bytes,
         decode_missed_bytes=traffic.missed_bytes - at_first.missed_bytes,
+        guessed_tokens=guesses.made,
+        accepted_tokens=guesses.accepted,
         peak_rss_bytes=peak_rss_bytes(),
-        load_s=load_s,
+        load_s=speaker.load_s,
         backend=engine.backend,
     )
 
 
-def _keep_prefix(engine: Engine, sequence: Held, prompt: Sequence[int]) -> int:
-    """Roll the sequence back to what it shares with the prompt, short of the last token, whose logits are needed."""
-    shared = 0
-    # Plain JAX rounds by shape, so there a kept prefix would make an answer depend on the request before it.
-    if engine.settings.prefix_reuse and engine.settings.kernels != "jax" and not engine.cache.is_recurrent:
-        most = min(len(sequence.tokens), len(prompt) - 1)
-        shared = next((index for index in range(most) if sequence.tokens[index] != prompt[index]), most)
-    engine.cache.rollback(sequence, Snapshot(shared))
-    return shared
+def _pick_tokens(speaker: Speaker, request: Request, guesses: _Guesses) -> Iterator[tuple[int, float]]:
+    """Each pass gives one token, and one more for each right guess that it took along."""
+    engine, sequence, speculator, prompt = speaker.engine, speaker.sequence, speaker.speculator, request.prompt
+    # The last token of the answer is never fed back, but it must have a place in the context.
+    end = min(len(prompt) + (request.options.max_tokens or engine.plan.context), engine.plan.context)
+    known, cached, sampler = list(prompt), len(sequence.tokens), Sampler(request.options, prompt)
+    most = min(MOST_GUESSES, engine.plan.chunk_tokens - 1) if speculator else 0
+    logits = np.empty((1 + most, engine.store.outline.config.vocabulary), np.float32)
+
+    def report(done: float) -> None:
+        if request.is_cancelled():
+            raise CancelledError
+        if len(known) == len(prompt):
+            request.progress("prefill", int(done), len(prompt) - cached)
+
+    while len(known) < end:
+        guesser = speculator if len(known) > len(prompt) else None
+        guessed = guesser.propose(known, min(most, end - len(known) - 1), report) if guesser else []
+        started, before = time.perf_counter(), len(known)
+        engine.feed(sequence, known[len(sequence.tokens) :] + guessed, logits[: 1 + len(guessed)], report)
+        pass_s = time.perf_counter() - started
+        guesses.made += len(guessed)
+        for row, guess in zip(logits, [*guessed, None], strict=False):
+            token, logprob = sampler.pick(row)
+            known.append(token)
+            guesses.accepted += token == guess
+            yield token, logprob
+            if token != guess:
+                break
+        if guessed:
+            engine.cache.rollback(sequence, Snapshot(len(known) - 1))
+        if guesser:
+            guesser.learn(known[before:], pass_s)

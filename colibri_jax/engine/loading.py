@@ -1,5 +1,6 @@
 """From a model's name to a model that is ready."""
 
+import contextlib
 import logging
 import time
 from dataclasses import replace
@@ -8,27 +9,34 @@ from typing import Any
 import jax
 
 from colibri_jax.configuration import Configuration, ModelName, configure
+from colibri_jax.engine.drafters import DraftModel
 from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.generation import Speaker
 from colibri_jax.engine.model import Model
-from colibri_jax.errors import BudgetError, MachineError
+from colibri_jax.engine.speculation import Speculator
+from colibri_jax.errors import BudgetError, MachineError, SettingsError
 from colibri_jax.kernels.registry import choose_ops
 from colibri_jax.machine.disk import Disk, describe_disk
 from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import rss_bytes, trim_heap
 from colibri_jax.plan import Plan
 from colibri_jax.plan.display import describe_layers
-from colibri_jax.plan.machine import probe_machine
+from colibri_jax.plan.footprint import SMALL_CHUNK
+from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
-from colibri_jax.plan.survey import first_use_bytes
+from colibri_jax.plan.survey import first_use_bytes, locate_draft
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import format_size
 from colibri_jax.store.locate import locate
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.routing import read_routing
+from colibri_jax.store.store import Store
 from colibri_jax.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+SAMPLE_TEXT = "A hummingbird's wings beat quickly: def rate(hertz): return hertz"
 
 
 def load(model: ModelName | None = None, *, progress: Progress | None = None, **settings: Any) -> Model:
@@ -45,30 +53,67 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     _refuse_early(settings)
     machine = probe_machine(whole_process)
     located = locate(configuration.model, settings.cold_dir, settings.quantize)
-    if located.import_bytes:
+    draft = locate_draft(settings, located.outline)
+    machine = replace(machine, draft=draft.outline if draft else None)
+    if imports := [each for each in (located, draft) if each and each.import_bytes]:
         plan = plan_for(located.outline, machine, settings)
-        require_budget(plan, first_use_bytes(plan, machine, located), "import and run")
-    store = located.open(progress)
-    if located.import_bytes:
+        require_budget(plan, max(first_use_bytes(plan, machine, each) for each in imports), "import and run")
+    store, draft_store = located.open(progress), draft.open(progress) if draft else None
+    if imports:
         trim_heap()
-        machine = probe_machine(whole_process, outside_bytes)
+        machine = replace(probe_machine(whole_process, outside_bytes), draft=machine.draft)
     disk, outline = describe_disk(store.path), store.outline
     machine = replace(machine, disk=disk, rates=RateBook().known(store.path, outline.encodings, machine, settings))
-    plan = plan_for(outline, machine, settings, read_routing(store.path, outline) if machine.rates else None)
+    routing = read_routing(store.path, outline) if machine.rates and settings.heat_profile else None
+    plan = plan_for(outline, machine, settings, routing)
     require_budget(plan, plan.least_budget_bytes, "run")
     _log_plan(plan)
     if settings.pin:
         require_lock_limit(plan.hot_bytes)
 
     # The tokenizer comes first: building it takes more memory than keeping it.
-    tokenizer = Tokenizer(text) if (text := store.text()) else None
-    del text
+    tokenizer = _tokenizer(store)
+    if draft_store:
+        _require_same_tokenizer(draft_store, tokenizer)
     trim_heap()
-    engine = Engine(store, plan, settings, progress)
+    with contextlib.ExitStack() as closing:
+        drafter = None
+        if draft_store:
+            drafter = DraftModel(_draft(draft_store, plan, settings), outline.config.vocabulary)
+            closing.callback(drafter.engine.close)
+        engine = Engine(store, plan, settings, progress)
+        closing.pop_all()
     _log_engine(engine, disk)
+    speculator = Speculator(_token_cost(engine), drafter) if settings.speculation and engine.can_resume else None
     load_s = time.perf_counter() - started
     log.info("ready in %.2f s", load_s)
-    return Model(engine, tokenizer, progress, load_s)
+    return Model(Speaker(engine, engine.cache.open(), tokenizer, speculator, load_s), progress)
+
+
+def _tokenizer(store: Store) -> Tokenizer | None:
+    return Tokenizer(text) if (text := store.text()) else None
+
+
+def _require_same_tokenizer(draft: Store, tokenizer: Tokenizer | None) -> None:
+    if tokenizer and (own := _tokenizer(draft)) and own.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
+        raise SettingsError(
+            f"The draft {draft.outline.name} has another tokenizer than the model, so its guesses would all be wrong. "
+            "Choose the smallest model of the same family."
+        )
+
+
+def _draft(store: Store, plan: Plan, settings: Settings) -> Engine:
+    """Whole in memory, which the model's plan has set aside."""
+    shared = {name: getattr(settings, name) for name in ("kernels", "kv_dtype", "pin", "compile_cache")}
+    context = min(plan.context, store.outline.config.max_context)
+    own = Settings(tiering=False, context=context, chunk_tokens=SMALL_CHUNK, **shared)
+    log.info("draft %s, in %s", store.outline.name, format_size(plan.draft_bytes))
+    return Engine(store, plan_for(store.outline, Machine(1 << 60, "", 0, plan.threads), own), own, silent, watch=False)
+
+
+def _token_cost(engine: Engine) -> float:
+    """What a second token is first taken to add to a pass. It brings experts of its own, and shares all else."""
+    return 0.3 if engine.store.outline.config.experts else 0.03 if engine.plan.cold_bytes else 0.12
 
 
 def require_budget(plan: Plan, needed_bytes: int, purpose: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from colibri_jax.engine.cache import Snapshot
 from colibri_jax.engine.engine import Engine
-from colibri_jax.engine.generation import Completion, Request, generate
+from colibri_jax.engine.generation import Completion, Request, Speaker, generate
 from colibri_jax.engine.sampling import Sampling
 from colibri_jax.errors import ColibriError, PromptError
 from colibri_jax.machine.memory import trim_heap
@@ -49,15 +49,14 @@ class Stream(Iterator[str]):
 class Model:
     """Made by `colibri_jax.load`. It answers one request at a time."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, progress: Progress, load_s: float) -> None:
-        self.plan: Plan = engine.plan
-        self._engine: Engine | None = engine
-        self._tokenizer, self._progress, self._load_s = tokenizer, progress, load_s
-        self._vocabulary = engine.store.outline.config.vocabulary
-        self._sequence = engine.cache.open()
+    def __init__(self, speaker: Speaker, progress: Progress) -> None:
+        self.plan: Plan = speaker.engine.plan
+        self._speaker: Speaker | None = speaker
+        self._progress = progress
+        self._vocabulary = speaker.engine.store.outline.config.vocabulary
         self._lock = threading.RLock()
         self._requests = 0
-        self._finalizer = weakref.finalize(self, engine.close)
+        self._finalizer = weakref.finalize(self, speaker.close)
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Completion:
         """Answer a text, a list of chat messages or a list of token ids. `raw` skips the chat template.
@@ -76,7 +75,7 @@ class Model:
         """As `generate`, but giving the text as it comes. Starting another request ends this one."""
         sampling, tokens = Sampling.parse(options), self.tokenize(prompt, raw=raw)
         self._check_length(tokens, room=1)
-        self._open_engine()
+        self._open()
         return Stream(lambda is_cancelled: self._answer(Request(tokens, sampling, self._progress, is_cancelled)))
 
     def logits(self, token_ids: Sequence[int]) -> jax.Array:
@@ -85,10 +84,10 @@ class Model:
         self._check_length(tokens, room=0)
         logits = aligned_zeros(4 * len(tokens) * self._vocabulary).view(np.float32).reshape(len(tokens), -1)
         with self._lock:
-            engine = self._open_engine()
+            engine, sequence = self._engine, self._open().sequence
             self._requests += 1
-            engine.cache.rollback(self._sequence, Snapshot(0))
-            engine.feed(self._sequence, tokens, logits, lambda done: self._progress("prefill", int(done), len(tokens)))
+            engine.cache.rollback(sequence, Snapshot(0))
+            engine.feed(sequence, tokens, logits, lambda done: self._progress("prefill", int(done), len(tokens)))
             engine.rest()
         return jax.device_put(logits, may_alias=True)
 
@@ -97,22 +96,22 @@ class Model:
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
         if not isinstance(prompt, str) and not is_chat:
             return self._token_ids(prompt)
-        if self._tokenizer is None:
+        if (tokenizer := self._open().tokenizer) is None:
             raise PromptError("This model came without a tokenizer, so it takes token ids only.")
         if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
             raise PromptError("The prompt is empty. Give the model some text.")
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         texts = [str(message.get("content")) for message in messages if isinstance(message, Mapping)]
-        _refuse_far_too_long(texts, self._tokenizer, self.plan.context)
+        _refuse_far_too_long(texts, tokenizer, self.plan.context)
         if raw and not isinstance(prompt, str):
             raise PromptError("A list of messages needs the chat template. Leave out `raw`, or pass a text.")
-        return self._token_ids(self._tokenizer.encode(str(prompt)) if raw else self._tokenizer.encode_chat(messages))
+        return self._token_ids(tokenizer.encode(str(prompt)) if raw else tokenizer.encode_chat(messages))
 
     def close(self) -> None:
         """Stop the reading threads and give the memory back."""
         with self._lock:
             self._finalizer()
-            self._engine = self._tokenizer = None
+            self._speaker = None
         trim_heap()
 
     def __enter__(self) -> Self:
@@ -123,10 +122,10 @@ class Model:
 
     def _answer(self, request: Request) -> Generator[str, None, Completion]:
         self._requests = own = self._requests + 1
-        pieces = generate(self._open_engine(), self._tokenizer, self._sequence, request, self._load_s)
+        pieces = generate(self._open(), request)
         while True:
             with self._lock:
-                self._open_engine()
+                self._open()
                 if self._requests != own:
                     raise ColibriError("This stream was ended by a later request to the same model.")
                 try:
@@ -135,10 +134,14 @@ class Model:
                     return end.value
             yield piece
 
-    def _open_engine(self) -> Engine:
-        if self._engine is None:
+    def _open(self) -> Speaker:
+        if self._speaker is None:
             raise ColibriError("This model has been closed. Load it again.")
-        return self._engine
+        return self._speaker
+
+    @property
+    def _engine(self) -> Engine:
+        return self._open().engine
 
     def _token_ids(self, values: Any) -> list[int]:
         ids = np.asarray(values, dtype=None if hasattr(values, "dtype") else object)

@@ -1,22 +1,29 @@
-"""Watch the routing of streamed layers, for the planner's hit rate and for preloading."""
+"""The heat profile: the routing of streamed layers, for the planner and for the next process's cache."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.store.routing import RoutingRecord, read_routing, write_routing
 from colibri_jax.store.store import Store
+from colibri_jax.tiers.policies import Policy
 
 HALF_LIFE_TOKENS = 16  # Of an expert's heat. Ranking by it is close to what the default policy keeps.
 REMEMBERED_TOKENS = 4096  # Older records weigh at most this much against a new one.
 
 
 class RoutingRecorder:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, is_kept: bool) -> None:
         config = store.outline.config
-        self._store = store
+        self._store, self._is_kept = store, is_kept
         self._heat = np.zeros((config.layers, config.experts))
         self._seen = RoutingRecord(np.zeros_like(self._heat), np.zeros(config.experts))
-        self.earlier = read_routing(store.path, store.outline)
+        self.earlier = read_routing(store.path, store.outline) if is_kept else None
+
+    def prime(self, policy: Policy) -> None:
+        outline = self._store.outline
+        for stage, uses in zip(outline.stages.experts, self.earlier.uses if self.earlier else (), strict=False):
+            if stage and (tokens := uses.sum() / outline.config.top_k):
+                policy.expect(slice(stage.start, stage.stop), uses / tokens, tokens)
 
     def observe(self, layer: int, uses: NDArray[np.intp], tokens: int) -> None:
         """`uses` counts, for each expert, the tokens of this step that chose it."""
@@ -28,7 +35,7 @@ class RoutingRecorder:
 
     def save(self) -> None:
         seen, earlier, config = self._seen, self.earlier, self._store.outline.config
-        if not seen.ranks.any():
+        if not (self._is_kept and seen.ranks.any()):
             return
         if earlier:
             kept = min(1, REMEMBERED_TOKENS * config.layers * config.top_k / max(earlier.ranks.sum(), 1))

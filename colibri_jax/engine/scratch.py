@@ -4,25 +4,26 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from colibri_jax.machine.memory import rss_bytes, trim_heap
-from colibri_jax.plan.footprint import BUCKETS, bucket, call_bytes, scratch_bytes
+from colibri_jax.plan.footprint import BUCKETS, bucket, call_bytes, decoding_scratch_bytes, scratch_bytes
 from colibri_jax.settings import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
 
 
 class Scratch:
-    """One token's scratch is held for good. A longer step borrows the rest from the cache of blocks."""
+    """A decoding pass's scratch, guesses included, is held for good. A longer step borrows from the cache."""
 
     def __init__(self, outline: Outline, settings: Settings, context: int, tiers: Tiers) -> None:
         self._tiers = tiers
         self._step_bytes = {size: scratch_bytes(outline, settings, context, size) for size in BUCKETS}
         self._call_bytes = {size: call_bytes(outline, size) for size in BUCKETS}
-        tiers.draw("scratch", self._step_bytes[1])
+        self._held_bytes = decoding_scratch_bytes(outline, settings, context)
+        tiers.draw("scratch", self._held_bytes)
 
     def recover(self) -> None:
         """After an interrupt, which may have come between a loan and its return."""
         with self._tiers.lock:
-            self._tiers.ledger.settle("scratch", self._step_bytes[1])
+            self._tiers.ledger.settle("scratch", self._held_bytes)
 
     @contextlib.contextmanager
     def lend(self, tokens: int) -> Iterator[Callable[[], None]]:
@@ -33,7 +34,7 @@ class Scratch:
         done only when the next call might not fit.
         """
         size, ledger = bucket(tokens), self._tiers.ledger
-        if not (extra := self._step_bytes[size] - self._step_bytes[1]):
+        if (extra := self._step_bytes[size] - self._held_bytes) <= 0:
             yield lambda: None
             return
         self._tiers.draw("scratch", extra)

@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -25,11 +24,20 @@ def thread_count(root: Path = ROOT) -> int:
 
 def cpu_name(root: Path = ROOT) -> str:
     """Enough to tell one kind of processor from another."""
-    with suppress(OSError):
+    return _cpu_info("model name|cpu family|model|CPU part", root) or f"{platform.node()} {platform.machine()}"
+
+
+def cpu_features(root: Path = ROOT) -> str:
+    """Virtual machines offer different instructions under one name."""
+    return _cpu_info("flags|Features", root)
+
+
+def _cpu_info(keys: str, root: Path) -> str:
+    try:
         first = (root / "proc/cpuinfo").read_text().partition("\n\n")[0]
-        if names := re.findall(r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", first, re.MULTILINE):
-            return " ".join(names)
-    return f"{platform.node()} {platform.machine()}"
+    except OSError:
+        return ""
+    return " ".join(re.findall(rf"^(?:{keys})\s*: (.*)", first, re.MULTILINE))
 
 
 def _core_of(cpu: int, root: Path) -> str:

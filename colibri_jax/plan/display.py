@@ -75,6 +75,7 @@ def _arithmetic(plan: Plan) -> Table:
         ("- reserve", plan.reserve_bytes, ""),
         ("= budget", plan.budget_bytes, ""),
         ("- runtime", plan.runtime_bytes, "Python, JAX, the compiler, the tokenizer"),
+        *[("- draft model", plan.draft_bytes, "its weights and KV cache")] * bool(plan.draft_bytes),
         ("- trunk", plan.trunk_bytes, "norms, routers, biases"),
         ("- KV cache", plan.kv_bytes, f"{plan.batch_size} x {plan.context} tokens, {plan.kv_dtype}"),
         ("- scratch", plan.scratch_bytes, f"chunks of {plan.chunk_tokens} tokens"),

@@ -12,7 +12,8 @@ from colibri_jax.store.readers import READERS
 from colibri_jax.store.source import FLOATS
 
 # A step is padded to one of these token counts, so that few shapes are compiled.
-BUCKETS = (1, 8, 64, 256, 512, 1024, 2048, 4096)
+BUCKETS = (1, 16, 64, 256, 512, 1024, 2048, 4096)
+MOST_GUESSES = BUCKETS[1] - 1  # That speculation adds to a pass.
 SMALL_CHUNK = 64  # The chunk of the smallest budget, and plain JAX's at every budget.
 HEAD_TOKENS = 64  # The output matrix takes at most this many tokens at a time.
 
@@ -22,6 +23,7 @@ JAX_KERNELS_COMPILER_BYTES = 192 * MIB
 TOKENIZER_BYTES_PER_JSON_BYTE = 6
 TOKENIZING_BYTES = 512  # For each token of a prompt.
 BOOKKEEPING_BYTES = 2048  # For each block.
+DRAFT_COMPILER_BYTES = 24 * MIB
 
 
 def bucket(tokens: int) -> int:
@@ -67,10 +69,19 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
     return total + packed + threads * (MIB // 4 + 48 * context)
 
 
+def draft_bytes(draft: Outline, settings: Settings, context: int) -> int:
+    """All that a draft model adds."""
+    context = min(context, draft.config.max_context)
+    working = kv_bytes(draft, context, kv_dtype(draft, settings)) + scratch_bytes(draft, settings, context, SMALL_CHUNK)
+    return (
+        draft.block_bytes + draft.trunk_bytes + working + BOOKKEEPING_BYTES * len(draft.blocks) + DRAFT_COMPILER_BYTES
+    )
+
+
 def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: int) -> int:
-    """The activations of a step of `tokens` tokens, and the sampler's copies of the logits."""
+    """The activations of a step of `tokens` tokens, the logits of a pass with guesses, and the sampler's copies."""
     config, padded = outline.config, bucket(tokens)
-    floats = padded * (1 + config.top_k) * config.width + 16 * config.vocabulary
+    floats = padded * (1 + config.top_k) * config.width + (16 + MOST_GUESSES) * config.vocabulary
     if settings.kernels == "jax":
         # Plain JAX may dequantize all of a layer's matrices at once, and widens a sequence's whole KV cache.
         leases = ([outline.blocks[index] for index in stage] for stage in outline.stages.dense)
@@ -80,6 +91,11 @@ def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: in
         floats += (4 + 2 * settings.batch_size) * span * config.kv_heads * config.head_width
     # Twice: the heap may still hold one call's freed buffers while the next call takes new ones.
     return 4 * floats + 2 * call_bytes(outline, tokens)
+
+
+def decoding_scratch_bytes(outline: Outline, settings: Settings, context: int) -> int:
+    guesses = MOST_GUESSES * (settings.speculation and settings.kernels != "jax")
+    return scratch_bytes(outline, settings, context, min(1 + guesses, settings.chunk_tokens or SMALL_CHUNK))
 
 
 def call_bytes(outline: Outline, tokens: int) -> int:

@@ -10,6 +10,7 @@ from colibri_jax.machine.cpu import thread_count
 from colibri_jax.machine.disk import Disk
 from colibri_jax.machine.memory import anonymous_rss_bytes, available_memory, rss_bytes
 from colibri_jax.sizes import MIB, round_up
+from colibri_jax.store.outline import Outline
 
 PROCESS_STEP_BYTES = 8 * MIB  # A process's size is rounded up to this, so that its jitter does not reach the plan.
 
@@ -36,6 +37,7 @@ class Machine:
     disk: Disk | None = None  # Under the store.
     rates: Rates | None = None  # Without them, a plan predicts no speed.
     gpu_bytes: int = 0
+    draft: Outline | None = None  # A second model, which the process is to hold whole.
 
 
 def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:

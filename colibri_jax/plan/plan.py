@@ -13,7 +13,7 @@ _JSON_KEYS = (
     "model verdict reason mem_available_bytes reserve_bytes budget_bytes least_budget_bytes weights_bytes gap_bytes "
     "runtime_bytes trunk_bytes kv_bytes scratch_bytes hot_limit_bytes hot_bytes ring_bytes cache_bytes device_bytes "
     "host_bytes cold_bytes layer_bytes hot_layers hot_layer_indices context batch_size chunk_tokens kv_dtype "
-    "predicted_peak_bytes predicted_decode_tok_s warnings"
+    "predicted_peak_bytes predicted_decode_tok_s draft_bytes warnings"
 )
 
 
@@ -28,6 +28,7 @@ class Plan:
     budget_origin: str
     least_budget_bytes: int
     runtime_bytes: int
+    draft_bytes: int
     trunk_bytes: int
     kv_bytes: int
     scratch_bytes: int
@@ -58,7 +59,8 @@ class Plan:
     @property
     def hot_limit_bytes(self) -> int:
         """What the budget leaves for blocks."""
-        return self.budget_bytes - self.runtime_bytes - self.trunk_bytes - self.kv_bytes - self.scratch_bytes
+        fixed = self.runtime_bytes + self.draft_bytes + self.trunk_bytes + self.kv_bytes + self.scratch_bytes
+        return self.budget_bytes - fixed
 
     @property
     def host_bytes(self) -> int:
@@ -75,7 +77,7 @@ class Plan:
 
     @property
     def predicted_peak_bytes(self) -> int:
-        working = self.runtime_bytes + self.kv_bytes + self.scratch_bytes + self.ring_bytes
+        working = self.runtime_bytes + self.draft_bytes + self.kv_bytes + self.scratch_bytes + self.ring_bytes
         return working + self.host_bytes + self.device_bytes - self._gpu_bytes
 
     @property

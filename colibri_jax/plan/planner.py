@@ -35,7 +35,8 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
     kv_dtype = footprint.kv_dtype(outline, settings)
     kv = settings.batch_size * footprint.kv_bytes(outline, context, kv_dtype)
     runtime = machine.process_bytes + footprint.runtime_bytes(outline, settings, context, threads)
-    fixed = runtime + outline.trunk_bytes + kv
+    draft = footprint.draft_bytes(machine.draft, settings, context) if machine.draft else 0
+    fixed = runtime + draft + outline.trunk_bytes + kv
 
     def scratch(tokens: int) -> int:
         return footprint.scratch_bytes(outline, settings, context, tokens)
@@ -65,6 +66,7 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
         budget_origin=machine.origin if settings.memory is None else "the memory setting",
         least_budget_bytes=least,
         runtime_bytes=runtime,
+        draft_bytes=draft,
         trunk_bytes=outline.trunk_bytes,
         kv_bytes=kv,
         scratch_bytes=scratch(chunk),

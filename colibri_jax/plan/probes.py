@@ -63,6 +63,12 @@ class KernelProbe:
         packing = self._packing(encoding, self._nbytes)
         return packing.nbytes / self._product_s(packing, 1, seconds=0.08)
 
+    def memory_bytes_s(self, threads: int) -> float:
+        """The best that anything here gets out of the memory: a plain pass over it, or one of the lighter products."""
+        shares = np.array_split(np.asarray(self._slab)[0], threads)
+        plain = self._nbytes / median_s(lambda thread: shares[thread].max(), threads, seconds=0.2)
+        return max(plain, *map(self.decode_bytes_s, ("f32", "q8_0")))
+
     def prompt_products_s(self, encoding: str) -> float:
         packing = self._packing(encoding, min(self._nbytes, 8 * MIB))
         return PROMPT_TOKENS * packing.rows * COLUMNS / self._product_s(packing, PROMPT_TOKENS, seconds=0.03)

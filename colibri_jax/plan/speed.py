@@ -151,7 +151,7 @@ class _Model:
         plan, splitter = self.plan, self.splitter
         cache = plan.cache_bytes
         if not splitter.is_capped or READERS[self.settings.reader].kernel_caches:
-            scratch = footprint.scratch_bytes(self.outline, self.settings, plan.context, 1)
+            scratch = footprint.decoding_scratch_bytes(self.outline, self.settings, plan.context)
             room = plan.hot_limit_bytes + plan._gpu_bytes + plan.kv_bytes - kv_bytes + plan.scratch_bytes - scratch
             cache = min(room, splitter.limit_bytes or room) - plan.hot_bytes - plan.ring_bytes
         cold = self.cold_dense_bytes + self.cold_expert_bytes

@@ -13,13 +13,17 @@ from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
-from colibri_jax.settings import number, parse_fields, setting, size, switch
+from colibri_jax.settings import Settings, expand, number, parse_fields, setting, size, switch
 from colibri_jax.sizes import MIB, format_size
 from colibri_jax.store.block_writer import store_bytes
 from colibri_jax.store.locate import Located, locate
+from colibri_jax.store.manifest import is_store
+from colibri_jax.store.outline import Outline
 from colibri_jax.store.routing import read_routing
+from colibri_jax.store.source import FLOATS
 
 IMPORT_LEFTOVER_BYTES = 64 * MIB  # The libraries that an import loads, and that stay.
+VOCABULARY_PADDING = 1024  # How far models with one tokenizer may differ in the rows of their embeddings.
 
 
 def _rate(value: Any) -> int:
@@ -54,13 +58,32 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -
     machine = probe_machine(whole_process)
     located = locate(configuration.model, settings.cold_dir, settings.quantize, to_plan=True)
     outline, disk = located.outline, describe_disk(located.path)
-    machine = replace(machine, disk=disk, gpu_bytes=what_if.gpu_memory)
+    draft = locate_draft(settings, outline, to_plan=True)
+    machine = replace(machine, disk=disk, gpu_bytes=what_if.gpu_memory, draft=draft.outline if draft else None)
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
     encodings = {*outline.encodings, *TARGETS}
     rates = RateBook(what_if.remeasure).measured(located.path, encodings, machine, settings, what_if.disk_rate)
-    routing = read_routing(located.path, outline)
+    routing = read_routing(located.path, outline) if settings.heat_profile else None
     plan = advise(Case(outline, replace(machine, rates=rates), settings, routing), what_if.target_tok_s)
     return replace(plan, warnings=(*plan.warnings, *_import_cautions(plan, machine, located)))
+
+
+def locate_draft(settings: Settings, model: Outline, to_plan: bool = False) -> Located | None:
+    """A draft's precision never reaches the answer, so float weights are imported as q8_0, which is twice as fast."""
+    if settings.draft is None or not settings.speculation:
+        return None
+    if settings.kernels == "jax":
+        raise SettingsError("A draft model needs the C++ kernels: plain JAX rounds a pass with guesses differently.")
+    draft = locate(settings.draft, settings.cold_dir, to_plan=to_plan)
+    theirs, ours = draft.outline.config.vocabulary, model.config.vocabulary
+    if abs(theirs - ours) > VOCABULARY_PADDING:
+        raise SettingsError(
+            f"The draft {draft.outline.name} has {theirs} tokens and {model.name} has {ours}. "
+            "Choose a draft with the same tokenizer, such as the smallest model of the family."
+        )
+    if draft.outline.encodings <= FLOATS.keys() and not is_store(expand(settings.draft)):
+        return locate(settings.draft, settings.cold_dir, "q8_0", to_plan=to_plan)
+    return draft
 
 
 def first_use_bytes(plan: Plan, machine: Machine, located: Located) -> int:

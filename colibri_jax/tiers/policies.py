@@ -16,8 +16,11 @@ Vector = NDArray[np.float64]
 class Policy(Protocol):
     worth: Vector  # Of each block. The lowest is evicted first.
 
-    def record(self, stage: slice, shares: Vector, tokens: int, now: float) -> None:
+    def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
         """A stage was visited by `tokens` tokens, of which `shares` used each of its blocks."""
+
+    def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
+        """The same, of earlier processes. It comes before any visit."""
 
 
 class Lru:
@@ -26,8 +29,11 @@ class Lru:
     def __init__(self, blocks: int) -> None:
         self.worth = np.full(blocks, -1.0)
 
-    def record(self, stage: slice, shares: Vector, tokens: int, now: float) -> None:
+    def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
         self.worth[stage][shares > 0] = now
+
+    def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
+        pass
 
 
 class Frequency:
@@ -45,12 +51,15 @@ class Frequency:
         self._uses = np.zeros((2, blocks))
         self._visits = np.zeros((2, blocks))
 
-    def record(self, stage: slice, shares: Vector, tokens: int, now: float) -> None:
+    def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
         kept = 0.5 ** (tokens / self.HALF_LIVES)
         uses, visits = self._uses[:, stage], self._visits[:, stage]
         uses += (1 - kept) * (shares - uses)
         visits += (1 - kept) * (1 - visits)
         self.worth[stage] = -(now + 1 / (self.BLEND @ (uses / visits) + 1e-3))
+
+    def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
+        self.record(stage, shares, tokens, 0.0)
 
 
 POLICIES: dict[str, Callable[[int], Policy]] = {"frequency": Frequency, "lru": Lru}

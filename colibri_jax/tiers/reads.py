@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from enum import IntEnum
 
 from colibri_jax.errors import StoreError
 from colibri_jax.store.extents import Bytes
@@ -18,11 +19,17 @@ ATTEMPTS = 3
 RETRY_PAUSE_S = 0.02
 
 
+class Need(IntEnum):
+    NOW = 0
+    SOON = 1
+    MAYBE = 2
+
+
 class Read:
     """One block on its way into its slot. Until `done`, a thread may be writing there."""
 
-    def __init__(self, block: int, slot: Bytes, pieces: Iterable[Piece]) -> None:
-        self.block, self.slot = block, slot
+    def __init__(self, block: int, slot: Bytes, pieces: Iterable[Piece], need: Need) -> None:
+        self.block, self.slot, self.need = block, slot, need
         self.pending = deque(pieces)
         self.running = 0
         self.cancelled = False
@@ -39,8 +46,7 @@ class ReadQueue:
         self.read_bytes = 0
         self._store, self._reader = store, reader
         self._verified: set[int] = set()
-        self._urgent: deque[Read] = deque()
-        self._ahead: deque[Read] = deque()
+        self._queues: list[deque[Read]] = [deque() for _ in Need]  # Of the reads that have pending pieces.
         self._lock = threading.Lock()
         self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
         self._closed = False
@@ -49,20 +55,21 @@ class ReadQueue:
         for thread in self._threads:
             thread.start()
 
-    def start(self, slots: Mapping[int, Bytes], urgent: bool) -> list[Read]:
+    def start(self, slots: Mapping[int, Bytes], need: Need) -> list[Read]:
         """Read each block into its slot. Together, because a thread that is woken competes for the GIL."""
-        reads = [Read(block, slot, self._reader.pieces(block, slot)) for block, slot in slots.items()]
+        reads = [Read(block, slot, self._reader.pieces(block, slot), need) for block, slot in slots.items()]
         if reads:
             with self._lock:
-                (self._urgent if urgent else self._ahead).extend(reads)
+                self._queues[need].extend(reads)
                 self._work.notify(sum(len(read.pending) for read in reads))
         return reads
 
     def hurry(self, read: Read) -> None:
         with self._lock:
-            if read.pending and read in self._ahead:
-                self._ahead.remove(read)
-                self._urgent.append(read)
+            if read.pending and read.need != Need.NOW:
+                self._queues[read.need].remove(read)
+                self._queues[Need.NOW].append(read)
+                read.need = Need.NOW
 
     def cancel(self, read: Read) -> None:
         """Drop the pieces that have not started. If there are none, the read completes."""
@@ -79,11 +86,11 @@ class ReadQueue:
     def drain(self) -> None:
         """Drop every read, and wait until no thread touches a slot."""
         with self._lock:
-            for read in (*self._urgent, *self._ahead):
-                read.cancelled = True
-                read.pending.clear()
-            self._urgent.clear()
-            self._ahead.clear()
+            for queue in self._queues:
+                for read in queue:
+                    read.cancelled, read.done = True, not read.running
+                    read.pending.clear()
+                queue.clear()
             self._finished.wait_for(lambda: not self._busy)
 
     def close(self) -> None:
@@ -95,7 +102,7 @@ class ReadQueue:
 
     def _abandon(self, read: Read) -> None:
         if read.pending:
-            (self._urgent if read in self._urgent else self._ahead).remove(read)
+            self._queues[read.need].remove(read)
             read.pending.clear()
 
     def _serve(self) -> None:
@@ -121,10 +128,10 @@ class ReadQueue:
 
     def _next_piece(self) -> tuple[Read, Piece] | None:
         with self._lock:
-            self._work.wait_for(lambda: self._closed or self._urgent or self._ahead)
+            self._work.wait_for(lambda: self._closed or any(self._queues))
             if self._closed:
                 return None
-            queue = self._urgent or self._ahead
+            queue = next(filter(None, self._queues))
             read = queue[0]
             piece = read.pending.popleft()
             read.running += 1

@@ -17,7 +17,7 @@ from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import Policy, Vector
 from colibri_jax.tiers.pool import Pool
-from colibri_jax.tiers.reads import Read, ReadQueue
+from colibri_jax.tiers.reads import Need, Read, ReadQueue
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Tiers:
     """Compute reads the `device` pool and the disk fills the `host` pool. Usually they are the same one.
 
     One thread at a time may call it. The reading threads touch nothing but the slots they are given. Another
-    thread may shrink the host pool while it holds `lock`, which is never held while compute runs.
+    thread may `offer` blocks, or shrink the host pool while it holds `lock`, which is never held while compute runs.
     """
 
     def __init__(self, store: Store, reader: Reader, placement: Placement, policy: Policy, ledger: Ledger) -> None:
@@ -64,15 +64,15 @@ class Tiers:
         self.resident: frozenset[int] = frozenset()  # Hot where compute reads them: these need no lease.
         self.reads = ReadQueue(store, reader, placement.read_threads)
         self._ahead: dict[int, Read] = {}  # Started before they were asked for. Each holds a pin.
-        self._unwanted: dict[int, Read] = {}  # No longer wanted, but a thread may still be writing.
+        self._unwanted: dict[int, Read] = {}  # Not asked for, but a thread may still be writing.
         self._now = 0.0
 
     def fetch(self, blocks: Sequence[int], report: Callable[[int], None]) -> None:
         """Bring blocks into the host tier and leave them pinned there, reporting each. There must be room."""
         lease = Lease()
-        self.rest()
         try:
             with self.lock:
+                self.rest()
                 lease.staged.extend(block for block in blocks if block in self.host.slots)
                 for block in lease.staged:
                     self.host.pin(block)
@@ -80,7 +80,7 @@ class Tiers:
                 absent = [block for block in blocks if block not in self.host.slots]
                 if not all(map(self.host.claim, absent)):
                     raise AssertionError("The plan's hot blocks do not fit its own limit.")
-                lease.reading = self._start(absent, urgent=True)
+                lease.reading = self._start(absent, Need.NOW)
             for read in lease.reading:
                 self.reads.wait([read])
                 if read.error:
@@ -123,9 +123,12 @@ class Tiers:
                     if ahead and not lease.waiting:
                         self._read_ahead(ahead)
                         ahead = ()
-                if not remaining:
-                    return state
-                if len(lease.ready) >= (remaining if together else 1):
+                    if not remaining:
+                        return state
+                    can_step = len(lease.ready) >= (remaining if together else 1)
+                    if not (can_step or lease.reading or self._give_up_reading_ahead()):
+                        raise AssertionError("The plan's read ring is too small for one lease.")
+                if can_step:
                     state = jax.block_until_ready(step(state, lease.ready))
                     remaining -= len(lease.ready)
                     with self.lock:
@@ -135,10 +138,22 @@ class Tiers:
                     started = time.perf_counter()
                     self.reads.wait(lease.reading)
                     self.traffic.wait_s += time.perf_counter() - started
-                elif not self._give_up_reading_ahead():
-                    raise AssertionError("The plan's read ring is too small for one lease.")
         finally:
             self._end(lease)
+
+    def offer(self, block: int) -> bool:
+        """Have a block in the cache, read when the disk is idle. False if that fails, or would evict another."""
+        with self.lock:
+            if block in self.host.slots or block in self.device.slots:
+                return True
+            if self.host.free_bytes() < self.sizes[block] or not self.host.claim(block):
+                return False
+            (read,) = self._start([block], Need.MAYBE)
+            self._unwanted[block] = read
+        self.reads.wait([read])
+        with self.lock:
+            self._sweep()
+        return read.whole
 
     def missing(self, blocks: Iterable[int]) -> list[int]:
         """Those that would have to come from disk."""
@@ -161,8 +176,9 @@ class Tiers:
 
     def rest(self) -> None:
         """Stop reading ahead, and wait until the disk is quiet."""
-        while self._give_up_reading_ahead():
-            pass
+        with self.lock:
+            while self._give_up_reading_ahead():
+                pass
 
     def keep_only(self, device_hot: Sequence[int], host_hot: Sequence[int]) -> None:
         """Forget every cached block and lease. An interrupt may have left a slot that was claimed and never filled."""
@@ -212,7 +228,7 @@ class Tiers:
         claimed = []
         while lease.waiting and self.host.claim(lease.waiting[0]):
             claimed.append(lease.waiting.popleft())
-        lease.reading += self._start(claimed, urgent=True)
+        lease.reading += self._start(claimed, Need.NOW)
 
     def _end(self, lease: Lease) -> None:
         """After an error or an interrupt, let go of whatever the lease still holds."""
@@ -225,8 +241,8 @@ class Tiers:
                 self.reads.cancel(read)
                 self._unwanted[read.block] = read
 
-    def _start(self, blocks: Iterable[int], urgent: bool) -> list[Read]:
-        return self.reads.start({block: self.host.memory(block) for block in blocks}, urgent)
+    def _start(self, blocks: Iterable[int], need: Need) -> list[Read]:
+        return self.reads.start({block: self.host.memory(block) for block in blocks}, need)
 
     def _read_ahead(self, blocks: Sequence[int]) -> None:
         # Those that are here already are better than any guess, so they are pinned while room is made.
@@ -235,7 +251,7 @@ class Tiers:
             self.host.pin(block)
         absent = (block for block in blocks if block not in self.host.slots and block not in self.device.slots)
         claimed = list(takewhile(self.host.claim, absent))
-        self._ahead.update(zip(claimed, self._start(claimed, urgent=False), strict=True))
+        self._ahead.update(zip(claimed, self._start(claimed, Need.SOON), strict=True))
         for block in here:
             self.host.unpin(block)
 
@@ -246,6 +262,8 @@ class Tiers:
     def _sweep(self, wait_for: Iterable[int] = ()) -> None:
         """Unpin the unwanted reads that have ended. Whole blocks stay in the cache."""
         if awaited := [self._unwanted[block] for block in wait_for if block in self._unwanted]:
+            for read in awaited:
+                self.reads.hurry(read)
             self.reads.wait(awaited, all)
         for read in [read for read in self._unwanted.values() if read.done]:
             del self._unwanted[read.block]

@@ -25,8 +25,7 @@ using Bytes = ffi::Buffer<ffi::U8>;
 template <typename Buffer>
 using Out = ffi::Result<Buffer>;
 
-// By its place in INSTRUCTION_SETS of library.py.
-const KernelSet& kernel_set(int32_t isa);
+inline const KernelSet& kernel_set(int32_t isa) { return *runnable_set(isa); }
 
 template <typename Buffer>
 int64_t dimension(const Buffer& buffer, int axis) {

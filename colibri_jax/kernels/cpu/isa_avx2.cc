@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kTileTokens = 6;
 constexpr int kAttentionVectors = 2;
-constexpr bool kSignedBytes = true;  // A pair of products of unsigned 8-bit weights would overflow 16 bits.
 
 COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return _mm256_fmadd_ps(a, b, sum); }
 COLIBRI_INLINE U32 widen(U16 value) { return (U32)_mm256_cvtepu16_epi32((__m128i)value); }
@@ -40,31 +39,18 @@ COLIBRI_INLINE void store_bytes(int8_t* to, I32 value) {
 
 // Sums of neighbouring products, in 16 bits.
 template <int Bits>
-COLIBRI_INLINE __m256i pair_products(__m256i weights, __m256i activations) {
-  if constexpr (Bits < 8) return _mm256_maddubs_epi16(weights, activations);
-  return _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(activations, weights));
+COLIBRI_INLINE I16 pair_products(U32 weights, U32 activations) {
+  const __m256i w = (__m256i)weights, x = (__m256i)activations;
+  if constexpr (Bits < 8) return (I16)_mm256_maddubs_epi16(w, x);
+  return (I16)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
 }
 
-template <int Bits, int Words, int Tokens>
-COLIBRI_INLINE void dot(const U32* weights, const QuantizedRun* runs, int first_word, I32* sums) {
-  constexpr int kFitting = Bits == 8 ? 1 : 128 >> Bits;  // How many pairs of products 16 bits can hold.
-  constexpr int kStep = kFitting < Words ? kFitting : Words;
-  COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
-    sums[t] = I32{};
-    COLIBRI_UNROLL for (int start = first_word; start < first_word + Words; start += kStep) {
-      __m256i pairs = _mm256_setzero_si256();
-      COLIBRI_UNROLL for (int word = start; word < start + kStep; ++word) {
-        const __m256i activations = _mm256_set1_epi32(load<int32_t>(runs[t].values + 4 * word));
-        pairs = _mm256_add_epi16(pairs, pair_products<Bits>((__m256i)weights[word], activations));
-      }
-      sums[t] += (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-    }
-  }
-}
+COLIBRI_INLINE I32 widen_pairs(I16 pairs) { return (I32)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 
 }  // namespace
 }  // namespace colibri
 
+#include "pair_dot.h"
 #include "loops.h"
 
 const colibri::KernelSet colibri::kAvx2 = kernel_set();

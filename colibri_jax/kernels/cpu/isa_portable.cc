@@ -9,8 +9,6 @@ constexpr int kTileTokens = 2;
 constexpr int kAttentionVectors = 2;
 constexpr bool kSignedBytes = true;
 
-using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
-
 COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return a * b + sum; }
 COLIBRI_INLINE U32 widen(U16 value) { return __builtin_convertvector(value, U32); }
 COLIBRI_INLINE I32 widen(I8 value) { return __builtin_convertvector(value, I32); }

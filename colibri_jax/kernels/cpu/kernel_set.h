@@ -86,6 +86,9 @@ struct KernelSet {
   CacheKernels int8_cache;
 };
 
-extern const KernelSet kPortable, kAvx2, kAvx512;
+extern const KernelSet kPortable, kAvx2, kAvx512Bw, kAvx512, kNeon;
+
+// By its place in INSTRUCTION_SETS of library.py. Null if this CPU or its operating system cannot run it.
+const KernelSet* runnable_set(int isa);
 
 }  // namespace colibri

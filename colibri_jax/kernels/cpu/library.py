@@ -8,7 +8,7 @@ import jax
 
 from colibri_jax.errors import MachineError
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512bw", "avx512", "neon")
 
 _HANDLERS = (
     "zeros",
@@ -39,12 +39,13 @@ def _library() -> ctypes.CDLL:
         handler = jax.ffi.pycapsule(getattr(library, f"colibri_{name}"))
         jax.ffi.register_ffi_target(f"colibri_{name}", handler, platform="cpu")
     library.colibri_compiler.restype = ctypes.c_char_p
+    library.colibri_can_run.restype = ctypes.c_bool
     return library
 
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this CPU can run, the fastest last."""
-    return INSTRUCTION_SETS[: _library().colibri_instruction_sets()]
+    return tuple(name for index, name in enumerate(INSTRUCTION_SETS) if _library().colibri_can_run(index))
 
 
 def compiler() -> str:

@@ -13,6 +13,7 @@ namespace {
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
+using I16 = int16_t __attribute__((vector_size(4 * kLanes)));  // Two in each lane.
 using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 using I8 = int8_t __attribute__((vector_size(kLanes)));
 

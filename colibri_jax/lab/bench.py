@@ -1,0 +1,125 @@
+"""How fast a model runs here, and how near that is to what the disk and the memory allow."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from colibri_jax.configuration import Configuration
+from colibri_jax.engine.generation import Completion
+from colibri_jax.engine.loading import open_model
+from colibri_jax.engine.model import Model
+from colibri_jax.errors import SettingsError
+from colibri_jax.kernels.registry import choose_ops
+from colibri_jax.lab.prose import prose
+from colibri_jax.machine.memory import rss_bytes
+from colibri_jax.plan import probes
+from colibri_jax.settings import setting, whole
+from colibri_jax.store.progress import Progress
+
+USUAL_PROMPT_TOKENS = 512
+SLICE_WORDS = 256
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int | None = setting(None, whole(1, 1 << 26), "Of each prompt. Default: 512, or as many as fit.")
+    max_tokens: int = setting(64, whole(2, 1 << 26), "Of each answer. Default: 64.")
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The least time in which a token's weights could be had."""
+
+    disk_bytes_s: float | None  # Not measured if nothing was read.
+    memory_bytes_s: float
+    bound: str
+    bound_tok_s: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where one figure stands, it is the second request's."""
+
+    model: str
+    backend: str
+    threads: int
+    prompt_tokens: int
+    generated_tokens: int
+    load_s: float
+    first_ttft_s: float
+    second_ttft_s: float
+    prefill_tok_s: float
+    decode_tok_s: float
+    guessed_tokens: int
+    accepted_tokens: int
+    peak_rss_bytes: int
+    budget_bytes: int
+    disk_read_bytes: int
+    hit_rate: float
+    disk_bytes_s: float | None
+    memory_bytes_s: float
+    bound: str
+    bound_tok_s: float
+    share_of_bound: float
+
+
+def bench(configuration: Configuration, workload: Workload, progress: Progress) -> Report:
+    """Two requests with different prompts. The second reuses no prefix."""
+    settings = replace(configuration.settings, prefix_reuse=False)
+    with open_model(replace(configuration, settings=settings), progress, whole_process=True) as model:
+        plan, folder = model.plan, model._engine.store.path.parent
+        length = workload.prompt_tokens or max(min(USUAL_PROMPT_TOKENS, plan.context - workload.max_tokens), 1)
+        if length + workload.max_tokens > plan.context:
+            raise SettingsError(
+                f"A prompt of {length} tokens and an answer of {workload.max_tokens} do not fit a context of "
+                f"{plan.context}. Raise --context, or lower --prompt-tokens or --max-tokens."
+            )
+        tokens = _tokens(model, 2 * length)
+        first, second = (
+            model.generate(prompt, max_tokens=workload.max_tokens, ignore_eos=True)
+            for prompt in (tokens[:length], tokens[length:])
+        )
+    bound = measure_bound(second, folder, plan.threads, (plan.budget_bytes - rss_bytes()) // 2)
+    assert first.ttft_s and second.ttft_s and second.prefill_tok_s and second.decode_tok_s
+    return Report(
+        model=plan.model,
+        backend=second.backend,
+        threads=plan.threads,
+        prompt_tokens=length,
+        generated_tokens=len(second.token_ids),
+        load_s=first.load_s,
+        first_ttft_s=first.ttft_s,
+        second_ttft_s=second.ttft_s,
+        prefill_tok_s=second.prefill_tok_s,
+        decode_tok_s=second.decode_tok_s,
+        guessed_tokens=second.guessed_tokens,
+        accepted_tokens=second.accepted_tokens,
+        peak_rss_bytes=second.peak_rss_bytes,
+        budget_bytes=plan.budget_bytes,
+        disk_read_bytes=second.disk_read_bytes,
+        hit_rate=second.hit_rate,
+        share_of_bound=second.decode_tok_s / bound.bound_tok_s,
+        **vars(bound),
+    )
+
+
+def measure_bound(completion: Completion, folder: Path, threads: int, most_bytes: int) -> Bound:
+    """From the bytes that decoding used and missed, and from rates measured now, in at most `most_bytes`."""
+    tokens = len(completion.token_ids) - 1
+    disk = probes.disk_rate(folder) if completion.decode_missed_bytes else None
+    memory = probes.KernelProbe(choose_ops(None, threads), most_bytes).memory_bytes_s(threads)
+    seconds, bound = max(
+        (completion.decode_missed_bytes / disk if disk else 0, "disk"),
+        (completion.decode_used_bytes / memory, "memory bandwidth"),
+    )
+    return Bound(disk, memory, bound, tokens / seconds)
+
+
+def _tokens(model: Model, count: int) -> list[int]:
+    if model._open().tokenizer is None:
+        return [index * index % model._vocabulary for index in range(count)]
+    tokens: list[int] = []
+    skip, words = 0, min(SLICE_WORDS, model.plan.context)
+    while len(tokens) < count:  # In slices: tokenizing takes hundreds of bytes for each token.
+        tokens += model._open().tokenizer.encode(" " * bool(skip) + prose(words, skip))  # type: ignore[union-attr]
+        skip += words
+    return tokens[:count]

@@ -1,0 +1,46 @@
+"""What the benchmark runs."""
+
+from dataclasses import dataclass
+
+from colibri_jax.sizes import MIB
+
+PROSE = "The history of the bicycle begins in the early nineteenth century, when"
+EDITING = (
+    "Original:\nThe harbour comittee met on Tuesday to discuss the new ferry timetable. Several residents said that "
+    "the first boat leaves to late for people who work on the mainland, and that the last one returns before the "
+    "evening train arrives. The operator promissed to study both complaints and to report back in the spring. A vote "
+    "on the price of season tickets was put off until the next meeting.\n\nThe same, with its spelling corrected:\n"
+)
+
+Flags = tuple[str, ...]
+
+# What llama.cpp may choose from. Repacking copies the weights, so it is killed if they do not fit.
+MAPPED = (("--no-repack",),)
+RESIDENT = tuple((*repack, "-fa", flash) for repack in ((), ("--no-repack",)) for flash in ("on", "off"))
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    limit_bytes: int | None = None
+    tokens: int = 32  # Of the answer. With one, the row measures the prompt.
+    prompt: str | int = PROSE  # A text, or so many tokens of one.
+    context: int = 512
+    peer_flags: tuple[Flags, ...] = MAPPED
+    with_draft: bool = False
+
+
+ROWS = {
+    "moe-half": Row("wide", 3072 * MIB),
+    "moe-quarter": Row("wide", 1536 * MIB),
+    "dense-cold": Row("dense", 1500 * MIB),
+    "dense-cold-draft": Row("dense", 1500 * MIB, with_draft=True),
+    "dense-cold-editing": Row("dense", 1500 * MIB, 48, EDITING),
+    "moe-resident": Row("moe", tokens=128, peer_flags=RESIDENT),
+    "wide-resident": Row("wide", tokens=128, peer_flags=RESIDENT),
+    "dense-resident": Row("dense", tokens=128, peer_flags=RESIDENT),
+    "depth-8192": Row("moe", None, 128, 8192, 8448, RESIDENT[:2]),
+    "prompt": Row("moe", None, 1, 512, 1024, RESIDENT),
+    "prompt-cold": Row("wide", 3072 * MIB, 1, 2048, 2304, (*MAPPED, ("--no-repack", "-ub", "2048"))),
+    "beyond-ram": Row("huge"),
+}
