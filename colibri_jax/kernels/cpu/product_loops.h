@@ -5,15 +5,16 @@ namespace colibri {
 namespace {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 8192;
 
 template <typename E>
 constexpr int kGroupBytes =
     kPanelRows * (E::kFields[0].count * E::kFields[0].unit_bytes + E::kFields[1].count * E::kFields[1].unit_bytes);
 
+// Into the second-level cache, which can wait for more lines at once than the first.
 template <int Bytes>
 COLIBRI_INLINE void prefetch_ahead(const uint8_t* from) {
-  COLIBRI_UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(from + kPrefetchBytes + line);
+  COLIBRI_UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
 }
 
 void pack_floats(const float* values, int count, void* run) { __builtin_memcpy(run, values, count * sizeof(float)); }
