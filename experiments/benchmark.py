@@ -58,7 +58,7 @@ def measure(name: str, model: Path, peer: Path, draft: str | None, repeats: int)
             if run.token_ids != answer:
                 sys.exit(f"Speculation changed the answer of {name}.")
             plain.append(run.decode_tok_s)
-            shares.append(run.decode_tok_s / measure_bound(run, store.path.parent, thread_count(), GIB).bound_tok_s)
+            shares.append(run.decode_tok_s / measure_bound(run, store, thread_count(), GIB).bound_tok_s)
         elif run.disk_read_bytes > store.outline.block_bytes:
             sys.exit(f"{name} read {run.disk_read_bytes} bytes, and the model has {store.outline.block_bytes}.")
         theirs.append(peer_rate(peer, model, row, prompt, flags))

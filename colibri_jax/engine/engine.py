@@ -19,15 +19,19 @@ from colibri_jax.kernels.registry import choose_ops, describe_ops
 from colibri_jax.machine.memory import trim_heap
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.plan import Plan
+from colibri_jax.plan.disk_probes import USUAL_DEPTH
+from colibri_jax.plan.footprint import BUFFERED_READS
 from colibri_jax.plan.preload import preload_order
+from colibri_jax.plan.rates import RateBook
 from colibri_jax.settings import Settings
 from colibri_jax.store.progress import Progress
-from colibri_jax.store.readers import open_reader
+from colibri_jax.store.readers import READERS, open_reader
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import POLICIES
 from colibri_jax.tiers.pressure import Pressure, Watcher
+from colibri_jax.tiers.reads import ReadQueue
 from colibri_jax.tiers.residence import Residence
 from colibri_jax.tiers.tiers import Tiers
 
@@ -44,6 +48,7 @@ class Engine:
         ops = choose_ops(settings.kernels, plan.threads)
         self.backend = describe_ops(ops)
         self.reader = open_reader(settings.reader, store, frozenset(placement.host_hot))
+        self.queue_depth = _queue_depth(store, plan, settings)
         self._device, self._progress = jax.devices("cpu")[0], progress
         self._turn = threading.Lock()  # Held for a step, and to change which blocks are resident.
         self._was_interrupted = False
@@ -53,7 +58,9 @@ class Engine:
         ledger.draw("runtime", plan.runtime_bytes + plan.draft_bytes)
         ledger.draw("trunk", plan.trunk_bytes)
         policy = POLICIES[settings.policy](len(outline.blocks))
-        self.tiers = Tiers(store, self.reader, placement, policy, ledger)
+        self.tiers = Tiers(
+            outline.sizes.tolist(), ReadQueue(store, self.reader, self.queue_depth), placement, policy, ledger
+        )
         with ExitStack() as closing:
             closing.callback(self.tiers.close)
             self._scratch = Scratch(outline, settings, plan.context, self.tiers)
@@ -198,3 +205,10 @@ class Engine:
         sequence = self.cache.open()
         self.step([Feed(sequence, [0], np.empty((1, self.store.outline.config.vocabulary), np.float32))])
         self.cache.close(sequence)
+
+
+def _queue_depth(store: Store, plan: Plan, settings: Settings) -> int:
+    """The probe takes the memory that the compiler will need later."""
+    if READERS[settings.reader].scratch_blocks:
+        return BUFFERED_READS
+    return RateBook().queue_depth(store) if plan.cold_bytes else USUAL_DEPTH

@@ -156,7 +156,7 @@ def _log_plan(plan: Plan) -> None:
 
 
 def _log_engine(engine: Engine, disk: Disk) -> None:
-    path, reader = engine.store.path, engine.reader.description
+    path, reader = engine.store.path, f"{engine.reader.description}, queue depth {engine.queue_depth}"
     log.info("reading %s on %s (%s) with reader %s", path, disk.device, disk.filesystem, reader)
     log.info("back end %s, %d threads, context %d", engine.backend, engine.plan.threads, engine.plan.context)
     if (default := jax.default_backend()) != "cpu":

@@ -1,19 +1,19 @@
 """How fast a model runs here, and how near that is to what the disk and the memory allow."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from colibri_jax.configuration import Configuration
 from colibri_jax.engine.generation import Completion
 from colibri_jax.engine.loading import open_model
 from colibri_jax.engine.model import Model
-from colibri_jax.errors import SettingsError
+from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.kernels.registry import choose_ops
 from colibri_jax.lab.prose import prose
 from colibri_jax.machine.memory import rss_bytes
-from colibri_jax.plan import probes
+from colibri_jax.plan import disk_probes, probes
 from colibri_jax.settings import setting, whole
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.store import Store
 
 USUAL_PROMPT_TOKENS = 512
 SLICE_WORDS = 256
@@ -66,7 +66,7 @@ def bench(configuration: Configuration, workload: Workload, progress: Progress) 
     """Two requests with different prompts. The second reuses no prefix."""
     settings = replace(configuration.settings, prefix_reuse=False)
     with open_model(replace(configuration, settings=settings), progress, whole_process=True) as model:
-        plan, folder = model.plan, model._engine.store.path.parent
+        plan, store = model.plan, model._engine.store
         length = workload.prompt_tokens or max(min(USUAL_PROMPT_TOKENS, plan.context - workload.max_tokens), 1)
         if length + workload.max_tokens > plan.context:
             raise SettingsError(
@@ -78,7 +78,7 @@ def bench(configuration: Configuration, workload: Workload, progress: Progress) 
             model.generate(prompt, max_tokens=workload.max_tokens, ignore_eos=True)
             for prompt in (tokens[:length], tokens[length:])
         )
-    bound = measure_bound(second, folder, plan.threads, (plan.budget_bytes - rss_bytes()) // 2)
+    bound = measure_bound(second, store, plan.threads, (plan.budget_bytes - rss_bytes()) // 2)
     assert first.ttft_s and second.ttft_s and second.prefill_tok_s and second.decode_tok_s
     return Report(
         model=plan.model,
@@ -102,16 +102,24 @@ def bench(configuration: Configuration, workload: Workload, progress: Progress) 
     )
 
 
-def measure_bound(completion: Completion, folder: Path, threads: int, most_bytes: int) -> Bound:
+def measure_bound(completion: Completion, store: Store, threads: int, most_bytes: int) -> Bound:
     """From the bytes that decoding used and missed, and from rates measured now, in at most `most_bytes`."""
     tokens = len(completion.token_ids) - 1
-    disk = probes.disk_rate(folder) if completion.decode_missed_bytes else None
+    disk = _disk_bytes_s(store, most_bytes) if completion.decode_missed_bytes else None
     memory = probes.KernelProbe(choose_ops(None, threads), most_bytes).memory_bytes_s(threads)
     seconds, bound = max(
         (completion.decode_missed_bytes / disk if disk else 0, "disk"),
         (completion.decode_used_bytes / memory, "memory bandwidth"),
     )
     return Bound(disk, memory, bound, tokens / seconds)
+
+
+def _disk_bytes_s(store: Store, most_bytes: int) -> float:
+    """At the best queue depth."""
+    try:
+        return max(disk_probes.rates_by_depth(store, round_s=0.15, most_bytes=most_bytes).values())
+    except OSError as error:
+        raise StoreError(f"Cannot read {error.filename}: {error.strerror}. Run colibri doctor --deep.") from error
 
 
 def _tokens(model: Model, count: int) -> list[int]:

@@ -24,14 +24,11 @@ TOKENIZER_BYTES_PER_JSON_BYTE = 6
 TOKENIZING_BYTES = 512  # For each token of a prompt.
 BOOKKEEPING_BYTES = 2048  # For each block.
 DRAFT_COMPILER_BYTES = 24 * MIB
+BUFFERED_READS = 2  # In flight, for a reader that takes buffers of its own.
 
 
 def bucket(tokens: int) -> int:
     return next(size for size in BUCKETS if size >= tokens)
-
-
-def read_threads(settings: Settings) -> int:
-    return 2 if READERS[settings.reader].scratch_blocks else 4
 
 
 def head_rows(outline: Outline) -> int:
@@ -59,7 +56,7 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
         + BOOKKEEPING_BYTES * len(outline.blocks)
     )
     total += TOKENIZING_BYTES * context
-    total += read_threads(settings) * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
+    total += BUFFERED_READS * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
     if settings.kernels == "jax":
         return total + JAX_KERNELS_COMPILER_BYTES
     # Activations are packed as floats for float weights, and as bytes with their scales for the others.

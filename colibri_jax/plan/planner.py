@@ -164,7 +164,6 @@ def _place(outline: Outline, splitter: Splitter, split: Split, settings: Setting
         host_limit_bytes=limit,
         device_hot=hot[:kept],
         device_limit_bytes=device_bytes,
-        read_threads=footprint.read_threads(settings),
         needed_bytes=needed,
         least_bytes=needed if is_firm else min(splitter.full_ring(()), needed),
     )

@@ -1,54 +1,23 @@
-"""Measure how fast this machine reads its disk, and multiplies weights that are in its memory."""
+"""Measure how fast this machine multiplies weights that are in its memory."""
 
-import os
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from colibri_jax.errors import MachineError
 from colibri_jax.formats.packing import PANEL_ROWS, Packing
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.operands import Rows
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.sizes import MIB
-from colibri_jax.store.direct_reader import PIECE_BYTES, DirectReader
-from colibri_jax.store.extents import Extent, aligned_zeros
-from colibri_jax.store.files import forget
+from colibri_jax.store.extents import aligned_zeros
 
-DISK_PROBE_BYTES = 192 * MIB
 MEMORY_PROBE_BYTES = 128 * MIB  # Past the last-level cache of all but the largest servers.
 COLUMNS, PROMPT_TOKENS = 2048, 64
-READ_THREADS = 4
-DISK_SLOTS = 32  # A few that stay in the processor's cache would flatter the disk.
-
-
-def disk_rate(folder: Path, seconds: float = 0.3) -> float:
-    """Bytes a second, read as the engine reads them, from a temporary file in `folder`."""
-    try:
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".colibri-probe-") as file:
-            noise, deadline = os.urandom(4 * PIECE_BYTES), time.perf_counter() + 2 * seconds
-            while file.tell() < DISK_PROBE_BYTES and time.perf_counter() < deadline:
-                file.write(noise)
-                file.flush()
-                forget(Path(file.name), sync=True)
-            reader = DirectReader(lambda index: [Extent(Path(file.name), index * PIECE_BYTES, PIECE_BYTES)])
-            slots = aligned_zeros(DISK_SLOTS * PIECE_BYTES).reshape(DISK_SLOTS, -1)
-            count = file.tell() // PIECE_BYTES
-
-            def read(thread: int) -> None:
-                for index in range(thread, count, READ_THREADS):
-                    reader.pieces(index, slots[index % DISK_SLOTS])[0].read()
-
-            return file.tell() / median_s(read, READ_THREADS, seconds)
-    except OSError as error:
-        raise MachineError(f"Cannot measure the disk under {folder}: {error.strerror}. Pass --disk-rate.") from error
 
 
 class KernelProbe:

@@ -13,9 +13,10 @@ from colibri_jax._version import VERSION
 from colibri_jax.kernels.registry import choose_ops, describe_ops
 from colibri_jax.machine.cpu import cpu_name
 from colibri_jax.machine.disk import describe_disk, nearest_folder, user_cache_dir
-from colibri_jax.plan import probes
+from colibri_jax.plan import disk_probes, probes
 from colibri_jax.plan.machine import Machine, Rates
 from colibri_jax.settings import Settings
+from colibri_jax.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,10 @@ class RateBook:
     ) -> Rates:
         """A stated disk rate is neither measured nor kept."""
         before = dict(self._known)
+        if self._remeasure:  # The next load finds the queue depth again.
+            self._known = {
+                key: rate for key, rate in before.items() if not key.startswith(f"{_disk_name(store)}, depth")
+            }
         rates = self._rates(store, encodings, machine, settings, disk_bytes_s, self._measure)
         if self._known != before:
             self._save()
@@ -53,6 +58,19 @@ class RateBook:
         rate = self._disk(store, self._measure)
         self._save()
         return rate
+
+    def queue_depth(self, store: Store) -> int:
+        """How many reads the store's disk likes in flight. A small store could not tell."""
+        keys = {depth: f"{_disk_name(store.path)}, depth {depth}" for depth in disk_probes.DEPTHS}
+        if not self._known.keys() >= set(keys.values()):
+            if store.outline.block_bytes < disk_probes.FILE_BYTES:
+                return disk_probes.USUAL_DEPTH
+            try:
+                self._known |= {keys[depth]: rate for depth, rate in disk_probes.rates_by_depth(store).items()}
+            except OSError:  # A damaged block is reported, by name, when it is needed.
+                return disk_probes.USUAL_DEPTH
+            self._save()
+        return disk_probes.best_depth({depth: self._known[key] for depth, key in keys.items()})
 
     def _rates(
         self,
@@ -73,9 +91,7 @@ class RateBook:
         return Rates(disk_bytes_s, decode, prompt)
 
     def _disk(self, store: Path, find: Callable[[str, Callable[[], float]], float]) -> float:
-        disk = describe_disk(store)
-        key = f"{platform.node()}, {disk.device} ({disk.filesystem}) at {disk.mount_point}"
-        return find(key, lambda: probes.disk_rate(nearest_folder(store.parent)))
+        return find(_disk_name(store), lambda: disk_probes.disk_rate(nearest_folder(store.parent)))
 
     def _measure(self, key: str, probe: Callable[[], float]) -> float:
         if self._remeasure or key not in self._known:
@@ -90,3 +106,8 @@ class RateBook:
             draft.replace(self._path)
         except OSError as error:
             log.warning("Cannot keep the measured rates in %s: %s. Set XDG_CACHE_HOME.", self._path, error.strerror)
+
+
+def _disk_name(store: Path) -> str:
+    disk = describe_disk(store)
+    return f"{platform.node()}, {disk.device} ({disk.filesystem}) at {disk.mount_point}"

@@ -11,8 +11,6 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from colibri_jax.store.readers import Reader
-from colibri_jax.store.store import Store
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import Policy, Vector
@@ -50,11 +48,13 @@ class Tiers:
     thread may `offer` blocks, or shrink the host pool while it holds `lock`, which is never held while compute runs.
     """
 
-    def __init__(self, store: Store, reader: Reader, placement: Placement, policy: Policy, ledger: Ledger) -> None:
+    def __init__(
+        self, sizes: list[int], reads: ReadQueue, placement: Placement, policy: Policy, ledger: Ledger
+    ) -> None:
         self.ledger, self.traffic = ledger, Traffic()
         self.lock = threading.RLock()
         self._policy = policy
-        self.sizes = sizes = store.outline.sizes.tolist()
+        self.sizes = sizes
         if limit := placement.device_limit_bytes:
             ledger.draw("device", limit)
             self.device = Pool("device", sizes, Ledger(limit), limit, lambda: policy.worth, self._demote)
@@ -62,7 +62,7 @@ class Tiers:
         else:
             self.device = self.host = Pool("device", sizes, ledger, placement.host_limit_bytes, lambda: policy.worth)
         self.resident: frozenset[int] = frozenset()  # Hot where compute reads them: these need no lease.
-        self.reads = ReadQueue(store, reader, placement.read_threads)
+        self.reads = reads
         self._ahead: dict[int, Read] = {}  # Started before they were asked for. Each holds a pin.
         self._unwanted: dict[int, Read] = {}  # Not asked for, but a thread may still be writing.
         self._now = 0.0

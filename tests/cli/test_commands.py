@@ -124,3 +124,13 @@ def test_a_written_config_runs_the_plan_that_wrote_it(moe, tmp_path):
     assert plan["hot_layer_indices"] == [1, 3]
     assert "hot layers: 1, 3; cold layers: 0, 2" in err
     assert f"hot_layers = [1, 3], from {config}, line" in err
+
+
+def test_bench_times_two_requests_against_the_bound(moe):
+    report = json.loads(colibri("bench", moe, "--hot-layers", 0, "--max-tokens", 8, "--json")[0])
+    assert (report["prompt_tokens"], report["generated_tokens"]) == (248, 8)
+    assert report["disk_read_bytes"] > 0
+    assert report["share_of_bound"] == pytest.approx(report["decode_tok_s"] / report["bound_tok_s"])
+    out, _ = colibri("bench", moe, "--prompt-tokens", 20, "--max-tokens", 4)
+    assert re.search(r"prefill .* tok/s +20 tokens\n.*\n +of the bound .* memory bandwidth", out), out
+    assert "do not fit a context of 256" in colibri("bench", moe, "--prompt-tokens", 250, status=1)[1]

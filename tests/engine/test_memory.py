@@ -1,5 +1,6 @@
 """What the settings for memory really do, and what the engine does when the machine runs short."""
 
+import json
 import linecache
 import resource
 import shutil
@@ -147,7 +148,7 @@ def test_mmap_maps_cold_blocks_and_reads_hot_ones(store):
 
 
 def test_recorded_routing_predicts_the_hit_rate_and_guides_preload(store):
-    settings = {"hot_layer_limit": "75%"}
+    settings = {"hot_layer_limit": "75%", "speculation": False}  # Only passes of one token are recorded.
     assert "prior" in make_plan(store, **settings).speed.hit_rate_origin
     with colibri_jax.load(store, **settings) as model:
         cold = ask(model)
@@ -166,10 +167,26 @@ def test_recorded_routing_predicts_the_hit_rate_and_guides_preload(store):
         assert ask(model).logprobs == cold.logprobs
 
 
+def test_the_heat_profile_ranks_experts_from_the_start_unless_it_is_off(store):
+    def run(**settings):
+        with colibri_jax.load(store, hot_layer_limit="60%", speculation=False, **settings) as model:
+            stage = model._engine.store.outline.stages.experts[0]
+            return model._engine.tiers._policy.worth[stage].copy(), ask(model).logprobs
+
+    _, answer = run(heat_profile=False)
+    assert not routing_path(store).exists()
+    run()
+    uses = np.array(json.loads(routing_path(store).read_text())["uses"][0])
+    (warm, first), (cold, second) = run(), run(heat_profile=False)
+    assert uses[warm.argmax()] == uses.max() > uses.min() == uses[warm.argmin()]
+    assert np.isneginf(cold).all()
+    assert first == second == answer
+
+
 @pytest.mark.parametrize("content", ["", "[]", '{"version": 1, "uses": [[1]], "ranks": [1]}'])
 def test_a_damaged_routing_record_is_ignored_and_replaced(store, content, caplog):
     routing_path(store).write_text(content)
-    with colibri_jax.load(store, hot_layers=0) as model:
+    with colibri_jax.load(store, hot_layers=0, speculation=False) as model:
         ask(model)
     assert "is ignored" in caplog.text
     assert "recorded" in make_plan(store, hot_layers=0).speed.hit_rate_origin

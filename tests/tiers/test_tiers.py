@@ -16,9 +16,11 @@ from colibri_jax.errors import BudgetError, StoreError
 from colibri_jax.store.locate import locate
 from colibri_jax.store.progress import silent
 from colibri_jax.store.readers import open_reader
+from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import POLICIES, Lru
+from colibri_jax.tiers.reads import ReadQueue
 from colibri_jax.tiers.residence import Residence
 from colibri_jax.tiers.tiers import Tiers
 
@@ -47,8 +49,14 @@ def open_tiers(store, slots, device_slots=0, hot=(), before_read=lambda block: N
         return [SimpleNamespace(nbytes=sizes[block], read=read)]
 
     host, device = slots * max(sizes) + sum(sizes[block] for block in hot), device_slots * max(sizes)
-    placement = Placement(tuple(hot), host, (), device, threads)
-    tiers = Tiers(store, SimpleNamespace(pieces=pieces), placement, policy(BLOCKS), Ledger(host + device))
+    placement = Placement(tuple(hot), host, (), device)
+    tiers = Tiers(
+        sizes,
+        ReadQueue(store, SimpleNamespace(pieces=pieces), threads),
+        placement,
+        policy(BLOCKS),
+        Ledger(host + device),
+    )
     try:
         Residence(tiers, placement).load(silent)
         yield tiers
@@ -159,3 +167,25 @@ def test_a_block_that_leaves_the_device_goes_to_the_host_and_not_back_to_disk(st
         assert tiers.traffic.demoted_bytes > 0
         kinds = [pool.slab(2).array.sharding.memory_kind for pool in (tiers.device, tiers.host)]
         assert kinds == ["device", "pinned_host"]
+
+
+def test_the_filler_stops_at_a_full_cache_and_its_blocks_are_hits(store):
+    reads = []
+    with open_tiers(store, 3, before_read=reads.append) as tiers:
+        Filler(tiers, range(2, BLOCKS)).thread.join()
+        filled = list(reads)
+        assert 3 <= len(filled) < 20
+        assert sorted(tiers.host.slots) == filled == list(range(2, 2 + len(filled)))
+        assert use(tiers, store, filled) == filled
+        assert (reads, tiers.traffic.missed_bytes) == (filled, 0)
+
+
+@given(steps=st.lists(st.tuples(some_blocks, some_blocks), max_size=6), slots=st.integers(1, 12))
+def test_leases_see_the_right_bytes_while_the_filler_runs(store, steps, slots):
+    with open_tiers(store, slots, before_read=lambda _: time.sleep(0.0003)) as tiers:
+        filler = Filler(tiers, range(BLOCKS))
+        try:
+            for blocks, ahead in steps:
+                assert sorted(use(tiers, store, blocks, ahead)) == sorted(blocks)
+        finally:
+            filler.stop()
