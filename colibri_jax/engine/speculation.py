@@ -14,6 +14,7 @@ LEAST_GAIN = 1.05
 REMEMBERED_GUESSES = 32  # For each level.
 PRIOR_GUESSES = 3  # What a drafter's stated chances weigh.
 PLAIN_EVERY = 24  # Passes. One without guesses is what the others are measured against.
+FIRST_PLAIN = 8  # Passes for which the planner's estimate of a guess's cost is taken on trust.
 DRIFT = 1 / 256  # Towards hope, for each pass without guesses, so that a loss is not believed forever.
 
 
@@ -65,21 +66,22 @@ class Speculator:
     def __init__(self, token_cost: float, draft: DraftModel | None = None) -> None:
         self.draft, self._hoped_cost = draft, token_cost
         self._plain_s, self._draft_s, self._token_cost = Timing(), Timing(), Timing(token_cost)
+        self._doubt = 0.0  # The share of the measured cost's excess over the hoped one that is not believed.
         self._lookup_odds, self._draft_odds = Odds(LOOKUP_CHANCES), Odds(DRAFT_CHANCES)
         self._open: list[tuple[Odds, list[Guess]]] = []
         self._guessed = self._since_plain = 0
 
     def propose(self, tokens: Sequence[int], most: int, report: Callable[[float], None]) -> list[int]:
         """Up to `most` tokens to follow `tokens`. `report` may raise to cancel."""
-        most *= self._since_plain < PLAIN_EVERY
+        most *= self._since_plain < (PLAIN_EVERY if self._plain_s.value else FIRST_PLAIN)
         guesses = look_up(tokens, most + 1)  # Those that stay behind are scored all the same, which costs nothing.
         self._open = [(self._lookup_odds, guesses)]
         bet = self._bet(self._lookup_odds, guesses[:most])
         draft_cost = self._draft_s.value / self._plain_s.value if self._plain_s.value else 0
-        hoped = best_bet([self._draft_odds.usual] * most, self._token_cost.value, draft_cost)
+        hoped = best_bet([self._draft_odds.usual] * most, self._cost, draft_cost)
         if most and self.draft and self._plain_s.value and hoped.gain > bet.gain:
             self.draft.catch_up(tokens, report)
-            drafted = self._ask(self.draft, tokens, most, hoped.gain * (self._token_cost.value + draft_cost))
+            drafted = self._ask(self.draft, tokens, most, hoped.gain * (self._cost + draft_cost))
             self._open.append((self._draft_odds, drafted))
             if (other := self._bet(self._draft_odds, drafted)).gain > bet.gain:
                 guesses, bet = drafted, other
@@ -93,16 +95,24 @@ class Speculator:
                 odds.score(guess, guess.token == token)
                 if guess.token != token:
                     break
-        self._since_plain = self._since_plain + 1 if self._guessed else 0
+        self._since_plain += 1
         if not self._guessed:
             self._plain_s.add(pass_s)
-            self._token_cost.value -= DRIFT * max(self._token_cost.value - self._hoped_cost, 0)
+            if self._plain_s.value:
+                self._since_plain = 0
+            self._doubt += DRIFT * (1 - self._doubt)
             self._draft_odds.usual += DRIFT * max(self._draft_odds.hope - self._draft_odds.usual, 0)
         elif self._plain_s.value:
-            self._token_cost.add(max(pass_s / self._plain_s.value - 1, 0.01) / (self._guessed + 1))
+            cost = max(pass_s / self._plain_s.value - 1, 0.01) / (self._guessed + 1)
+            self._doubt *= cost <= self._cost
+            self._token_cost.add(cost)
+
+    @property
+    def _cost(self) -> float:
+        return self._token_cost.value - self._doubt * max(self._token_cost.value - self._hoped_cost, 0)
 
     def _bet(self, odds: Odds, guesses: Sequence[Guess]) -> Bet:
-        return best_bet([odds.chances[guess.level] for guess in guesses], self._token_cost.value)
+        return best_bet([odds.chances[guess.level] for guess in guesses], self._cost)
 
     def _ask(self, draft: DraftModel, tokens: Sequence[int], most: int, price: float) -> list[Guess]:
         """Guesses for as long as the next one is expected to add more tokens than `price`."""
