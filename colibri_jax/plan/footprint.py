@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from colibri_jax.kernels.cpu.ops import GROUP_TOKENS
+from colibri_jax.kernels.cpu.ops import GROUP_TOKENS, UNPACKED_BYTES
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.settings import Settings
@@ -63,7 +63,7 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
     value_bytes = sum({4 if encoding in FLOATS else 1.5 for encoding in outline.encodings})
     values = 2 * config.width * bool(config.experts) + max(config.hidden_width, config.heads * config.head_width)
     packed = int(GROUP_TOKENS * max(value_bytes * values, 4 * config.width))
-    return total + packed + threads * (MIB // 4 + 48 * context)
+    return total + packed + threads * (MIB // 4 + 48 * context + UNPACKED_BYTES * max(values, config.width))
 
 
 def draft_bytes(draft: Outline, settings: Settings, context: int) -> int:

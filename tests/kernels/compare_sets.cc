@@ -60,7 +60,7 @@ void compare_products(const KernelSet& tested, int index) {
     return Matrix{team.kernels.codecs + index, bytes.data(), false, rows, columns};
   };
   const std::string type = std::to_string(codec.ggml_type);
-  for (int64_t tokens : {1, 2, 3, 4, 11}) {
+  for (int64_t tokens : {1, 2, 3, 4, 11, 29}) {
     const Floats x = normal(tokens * columns);
     compare(tested, "linear-" + type + "-" + std::to_string(tokens), [&](Team& team) {
       Floats out(tokens * rows);

@@ -119,6 +119,29 @@ struct Q6_K : Integers<14, 256, 6, 2> {
   }
 };
 
+// Runs that were decoded once, for many tokens: their words, then a scale and an offset for each part.
+template <int Bits, int Scales>
+struct Unpacked : Integers<-1, kRun, Bits, Scales> {
+  static constexpr Field kFields[2] = {{kRun / 4, 4}, {2 * Scales, 4}};
+
+  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
+    COLIBRI_UNROLL for (int i = 0; i < kRun / 4; ++i) run.words[i] = group.word(4 * i);
+    COLIBRI_UNROLL for (int part = 0; part < Scales; ++part) {
+      run.scale[part] = (F32)group.word(kRun + 8 * part);
+      run.offset[part] = (F32)group.word(kRun + 8 * part + 4);
+    }
+  }
+
+  static COLIBRI_INLINE void encode(const Decoded& run, uint8_t* group, int first_row) {
+    const auto at = [&](int offset) { return group + offset * kPanelRows + first_row * 4; };
+    COLIBRI_UNROLL for (int i = 0; i < kRun / 4; ++i) store(at(4 * i), run.words[i]);
+    COLIBRI_UNROLL for (int part = 0; part < Scales; ++part) {
+      store(at(kRun + 8 * part), run.scale[part]);
+      store(at(kRun + 8 * part + 4), run.offset[part]);
+    }
+  }
+};
+
 template <int Type, int Bytes>
 struct Floats {
   static constexpr int kType = Type, kWeights = 1;

@@ -15,6 +15,7 @@ constexpr int kPageTokens = 64;  // As kernels/operands.py.
 constexpr int kScaleBytes = 4;   // The same.
 constexpr int kRun = 32;         // Columns that share one activation scale.
 constexpr int kAttentionRows = 6;
+constexpr int kUnpackedBytes = 24;  // As in ops.py.
 
 // A token's activations over one run of columns, as an integer product takes them.
 struct QuantizedRun {
@@ -52,6 +53,9 @@ struct Codec {
   void (*multiply)(const uint8_t* panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch,
                    RowsOf<float> out);
   void (*decode_row)(const uint8_t* panel, int64_t columns, int row, float* out);
+  // Null, or for many tokens: decode a panel into at most kUnpackedBytes for each column, and multiply that.
+  void (*unpack)(const uint8_t* panel, int64_t columns, uint8_t* out);
+  decltype(multiply) multiply_unpacked;
 };
 
 // Queries of one sequence that share one key-value head.

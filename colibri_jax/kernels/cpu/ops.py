@@ -17,6 +17,7 @@ from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
 from colibri_jax.kernels.operands import Batch, Experts, Matrix, Routing, Rows
 
 GROUP_TOKENS = 192  # How many tokens' activations a product packs into its scratch at a time.
+UNPACKED_BYTES = 24  # What each thread holds for each column of the panel that it multiplies.
 
 
 @dataclass(frozen=True)

@@ -69,15 +69,16 @@ void integer_tile(const uint8_t* panel, int64_t columns, int rows, const Quantiz
   for (int64_t column = 0; column < columns; column += E::kWeights, panel += kGroupBytes<E>) {
     const auto add = [&](int index) __attribute__((always_inline)) {
       if (prefetch) prefetch_ahead<kRunBytes>(panel + index * kRunBytes);
-      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v)
-          add_run<E, Tokens>({panel, v * kLanes}, index, runs, sums[v]);
+      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        asm("" : "+r"(runs));  // Or the compiler keeps the last vector's activations, on the stack.
+        add_run<E, Tokens>({panel, v * kLanes}, index, runs, sums[v]);
+      }
       runs += Tokens;
     };
-    // Unrolling makes the decoder's shifts constants, which pays only while decoding is much of the work.
-    if constexpr (Tokens <= 2) {
-      COLIBRI_UNROLL for (int index = 0; index < kRuns; ++index) add(index);
-    } else {
-      _Pragma("GCC unroll 1") for (int index = 0; index < kRuns; ++index) add(index);
+    // Unrolling makes the decoder's shifts constants, but a whole group at once streams a fifth slower from memory.
+    constexpr int kStep = Tokens <= 2 && kRuns > 1 ? 2 : 1;
+    _Pragma("GCC unroll 1") for (unsigned step = 0; step < kRuns / kStep; ++step) {
+      COLIBRI_UNROLL for (int index = 0; index < kStep; ++index) add(step * kStep + index);
     }
   }
   store_sums(sums, rows, out);
@@ -91,11 +92,11 @@ void float_tile(const uint8_t* panel, int64_t columns, int rows, const FloatRun*
     const int count = columns - column < kRun ? columns - column : kRun;
     for (int i = 0; i < count; ++i, panel += kGroupBytes<E>) {
       if (prefetch) prefetch_ahead<1>(panel);
-      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const F32 weights = E::decode({panel, v * kLanes});
-        COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
-          sums[v][t] = multiply_add(weights, splat(runs[t].values[i]), sums[v][t]);
-        }
+      F32 weights[kPanelVectors];
+      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = E::decode({panel, v * kLanes});
+      COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
+        const F32 value = splat(runs[t].values[i]);
+        COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[v][t] = multiply_add(weights[v], value, sums[v][t]);
       }
     }
   }
@@ -137,16 +138,34 @@ void decode_row(const uint8_t* panel, int64_t columns, int row, float* out) {
   }
 }
 
+template <typename E, typename To>
+void unpack(const uint8_t* panel, int64_t columns, uint8_t* out) {
+  constexpr int kRuns = E::kWeights / kRun, kRunBytes = kGroupBytes<E> / kRuns;
+  for (int64_t column = 0; column < columns; column += E::kWeights, panel += kGroupBytes<E>) {
+    COLIBRI_UNROLL for (int index = 0; index < kRuns; ++index) {
+      prefetch_ahead<kRunBytes>(panel + index * kRunBytes);
+      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        Decoded run;
+        E::decode({panel, v * kLanes}, index, run);
+        To::encode(run, out, v * kLanes);
+      }
+      out += kGroupBytes<To>;
+    }
+  }
+}
+
 template <typename E>
 constexpr Codec codec() {
-  constexpr bool kFloat = E::kWeights == 1;
-  return {E::kType,
-          E::kWeights,
-          {E::kFields[0], E::kFields[1]},
-          kFloat ? sizeof(FloatRun) : sizeof(QuantizedRun),
-          kFloat ? pack_floats : pack_integers,
-          multiply<E>,
-          decode_row<E>};
+  Codec codec{E::kType,    E::kWeights,  {E::kFields[0], E::kFields[1]}, sizeof(FloatRun), pack_floats,
+              multiply<E>, decode_row<E>};
+  if constexpr (E::kWeights > 1) {
+    codec.run_bytes = sizeof(QuantizedRun), codec.pack = pack_integers;
+    if constexpr (E::kBits < 8) {
+      using To = Unpacked<E::kBits, E::kScales>;
+      codec.unpack = unpack<E, To>, codec.multiply_unpacked = multiply<To>;
+    }
+  }
+  return codec;
 }
 
 }  // namespace

@@ -36,6 +36,17 @@ const uint8_t* panel_of(const Matrix& matrix, int64_t index) {
   return panel.data();
 }
 
+const uint8_t* unpacked_panel_of(const Matrix& matrix, int64_t index) {
+  struct alignas(64) Run {
+    uint8_t bytes[kRun * kUnpackedBytes];
+  };
+  thread_local std::vector<Run> runs;
+  if (const size_t needed = matrix.columns / kRun; runs.size() < needed) runs = std::vector<Run>(needed);
+  auto* bytes = reinterpret_cast<uint8_t*>(runs.data());
+  matrix.codec->unpack(panel_of(matrix, index), matrix.columns, bytes);
+  return bytes;
+}
+
 // Some tokens' activations as a matrix's kernel takes them: [tile][run][token of the tile].
 struct Operand {
   const Codec* codec;
@@ -60,13 +71,15 @@ struct Operand {
 
   // One panel's outputs, written from column `column` of `out`.
   void multiply(const Matrix& matrix, int64_t panel, RowsOf<float> out, int64_t column) const {
-    const uint8_t* weights = panel_of(matrix, panel);
+    const bool unpacks = matrix.codec->unpack && tokens > 2 * tile_tokens;
+    const uint8_t* weights = unpacks ? unpacked_panel_of(matrix, panel) : panel_of(matrix, panel);
+    const auto multiply_tile = unpacks ? matrix.codec->multiply_unpacked : matrix.codec->multiply;
     const int rows = std::min<int64_t>(kPanelRows, matrix.rows - panel * kPanelRows);
     for (int64_t first = 0; first < tokens; first += tile_tokens) {
       const RowsOf<float> tile{out.base + column + (out.picks ? 0 : first * out.stride), out.stride,
                                out.picks ? out.picks + first : nullptr};
-      matrix.codec->multiply(weights, columns, rows, bytes + first * runs() * codec->run_bytes,
-                             std::min(tile_tokens, tokens - first), first == 0, tile);
+      multiply_tile(weights, columns, rows, bytes + first * runs() * codec->run_bytes,
+                    std::min(tile_tokens, tokens - first), first == 0 && !unpacks, tile);
     }
   }
 };
