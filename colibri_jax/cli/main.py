@@ -1,5 +1,6 @@
 """Pick the subcommand, and turn a user's mistake into one message."""
 
+import gc
 import importlib
 import os
 import signal
@@ -24,6 +25,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    gc.disable()  # Until the imports are done. They make little garbage, and much to walk.
     try:
         return _dispatch(argv) or 0
     except ColibriError as error:
@@ -35,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    finally:
+        gc.enable()
 
 
 def _dispatch(argv: Sequence[str]) -> int | None:

@@ -33,5 +33,6 @@ def prepare_process(quiet: bool) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     jax.config.update("jax_platforms", "cpu")  # Starting a GPU's back end would take memory for nothing.
     gc.freeze()  # What was imported is never garbage, and every full collection would walk it.
+    gc.enable()
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)  # Each further arena keeps freed memory of its own.

@@ -47,7 +47,7 @@ class RateBook:
         before = dict(self._known)
         if self._remeasure:  # The next load finds the queue depth again.
             self._known = {
-                key: rate for key, rate in before.items() if not key.startswith(f"{_disk_name(store)}, depth")
+                key: rate for key, rate in before.items() if not key.startswith(f"{_disk_name(store)}, reads")
             }
         rates = self._rates(store, encodings, machine, settings, disk_bytes_s, self._measure)
         if self._known != before:
@@ -61,14 +61,16 @@ class RateBook:
 
     def queue_depth(self, store: Store) -> int:
         """How many reads the store's disk likes in flight. A small store could not tell."""
-        keys = {depth: f"{_disk_name(store.path)}, depth {depth}" for depth in disk_probes.DEPTHS}
+        name = f"{_disk_name(store.path)}, reads below 2^{disk_probes.usual_piece_bytes(store).bit_length()} bytes"
+        keys = {depth: f"{name}, depth {depth}" for depth in disk_probes.useful_depths(store)}
         if not self._known.keys() >= set(keys.values()):
             if store.outline.block_bytes < disk_probes.FILE_BYTES:
                 return disk_probes.USUAL_DEPTH
             try:
-                self._known |= {keys[depth]: rate for depth, rate in disk_probes.rates_by_depth(store).items()}
+                rates = disk_probes.rates_by_depth(store, list(keys))
             except OSError:  # A damaged block is reported, by name, when it is needed.
                 return disk_probes.USUAL_DEPTH
+            self._known |= {keys[depth]: rate for depth, rate in rates.items()}
             self._save()
         return disk_probes.best_depth({depth: self._known[key] for depth, key in keys.items()})
 

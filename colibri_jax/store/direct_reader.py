@@ -17,7 +17,7 @@ from colibri_jax.store.files import no_read_ahead
 
 log = logging.getLogger(__name__)
 
-PIECE_BYTES = 2 * MIB  # Large enough for the disk's full rate, small enough that a wrong guess is soon dropped.
+PIECE_BYTES = 8 * MIB  # Each one costs a thread switch and the GIL, and cannot be cancelled once it has started.
 
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _F_NOCACHE: int | None = getattr(fcntl, "F_NOCACHE", None)

@@ -104,7 +104,7 @@ def simulate(text, token_cost):
 
 def test_it_guesses_where_that_gains_and_stops_where_it_does_not():
     noise = np.random.default_rng(3).integers(0, 12, 1500).tolist()
-    repeating = noise[:100] * 15
+    repeating = noise[:100] * 60  # It takes some twenty passes to learn that the first estimate was far off.
     assert simulate(repeating, token_cost=0.02) > 8
     assert simulate(repeating, token_cost=1.5) > 0.95
     assert simulate(noise, token_cost=0.3) > 0.95

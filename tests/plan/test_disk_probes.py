@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from colibri_jax.plan import disk_probes, make_plan
@@ -14,12 +16,20 @@ def test_the_depth_changes_only_for_a_clear_gain(rates, depth):
     assert disk_probes.best_depth(dict(zip(disk_probes.DEPTHS, rates, strict=True))) == depth
 
 
+def test_large_blocks_get_a_shallow_queue():
+    def depths(block_bytes):
+        return disk_probes.useful_depths(SimpleNamespace(outline=SimpleNamespace(sizes=[block_bytes])))
+
+    assert [depths(size << 20) for size in (1, 3, 7, 64)] == [[1, 2, 4, 8, 16], [1, 2, 4], [1, 2], [1, 2]]
+    assert disk_probes.best_depth({1: 4.0, 2: 3.9}) == 2
+
+
 def test_the_depth_is_probed_once_for_a_disk_and_again_after_remeasure(moe, tmp_path, monkeypatch):
     store, probed = locate(moe).open(), []
     real = disk_probes.rates_by_depth
 
-    def favouring_eight(store):
-        probed.append(rates := real(store, 0.001))
+    def favouring_eight(store, depths):
+        probed.append(rates := real(store, depths, 0.001))
         return rates | {8: 2 * max(rates.values())}
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
