@@ -3,7 +3,7 @@
 python -m experiments.planner granite.gguf granite-x8.gguf smol.gguf
 
 Each case is planned as before a download: the store's routing record is deleted, and the rates are measured anew.
-One run fills the context, for the peak and the speed at its end. Another answers a short prompt.
+One run compiles and fills the context, for the peak and the speed at its end. Another answers a short prompt.
 Speculation is off: its gain depends on the text, and is not predicted.
 """
 
@@ -84,7 +84,7 @@ def cases(model: Path) -> Iterator[Result]:
             flags = model, "--context", context, "--memory", f"{budget_mib}M", "--no-speculation"
             run = "run", *flags, "--raw", "--ignore-eos", "--max-tokens", ANSWER_TOKENS, "--prompt"
             routing_path(store).unlink(missing_ok=True)
-            full = harness.colibri(*run, harness.text_of(model, context - ANSWER_TOKENS))
+            full = harness.colibri(*run, harness.text_of(model, context - ANSWER_TOKENS), "--no-compile-cache")
             routing_path(store).unlink(missing_ok=True)
             plan = harness.colibri("plan", *flags, "--remeasure")
             yield Result(plan, harness.colibri(*run, PROSE), full)

@@ -15,7 +15,7 @@ REMEMBERED_GUESSES = 32  # For each level.
 PRIOR_GUESSES = 3  # What a drafter's stated chances weigh.
 PLAIN_EVERY = 24  # Passes. One without guesses is what the others are measured against.
 FIRST_PLAIN = 8  # Passes for which the planner's estimate of a guess's cost is taken on trust.
-DRIFT = 1 / 256  # Towards hope, for each pass without guesses, so that a loss is not believed forever.
+DRIFT = 1 / 512  # Towards hope, for each pass without guesses, so that a loss is not believed forever.
 
 
 class Odds:

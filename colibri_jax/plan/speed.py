@@ -27,9 +27,9 @@ LEAST_RECORDED_TOKENS = 32
 RESIDENT_LAYER_S = 120e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
 STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
 READ_S = 200e-6  # The processor's time for one cold block, whatever its size.
-CRAMPED_READ_S = (
-    450e-6  # The same when blocks of several sizes pass through a small cache, and slots are seldom reused.
-)
+# When blocks of several sizes pass through a small cache, slots are seldom reused and their pages are faulted in anew.
+CRAMPED_READ_S, FAULT_BYTES_S = 450e-6, 20e9
+DISK_EFFICIENCY = 0.88  # Of a whole model while the processor computes, against the probe.
 COMPILE_S = 0.25  # For a step's size, unless loading has done it.
 UNWARMED = 0.5  # The share of the experts' cache that a first answer has yet to fill.
 PROMPT_EFFICIENCY = 0.75  # Of a whole model, against one product whose weights are in the processor's cache.
@@ -132,8 +132,10 @@ class _Model:
         compute_s = self.decode_s + kv_bytes / self.rates.memory_bytes_s + depth * self.pair_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
         seconds, bound = self._overlap(compute_s, inner, disk_bytes)
-        is_cramped = self.cold_expert_bytes and self.cold_dense_bytes
-        seconds += disk_bytes / self.cold_block_bytes * (CRAMPED_READ_S if is_cramped else READ_S)
+        reads = disk_bytes / self.cold_block_bytes
+        is_short = cache + self.plan.ring_bytes < self.splitter.full_ring(self.split.hot)
+        is_cramped = self.cold_dense_bytes and (self.cold_expert_bytes or is_short)
+        seconds += reads * CRAMPED_READ_S + disk_bytes / FAULT_BYTES_S if is_cramped else reads * READ_S
         seconds += COMPILE_S / EARLY_TOKENS * (is_first and self.plan.cold_bytes > 0)
         return Step(seconds, bound, disk_bytes, hits)
 
@@ -161,6 +163,6 @@ class _Model:
         return cache + plan.ring_bytes / 2 if self.cold_expert_bytes else max(cache - self.cold_block_bytes, 0)
 
     def _overlap(self, compute_s: float, inner: str, disk_bytes: float) -> tuple[float, str]:
-        disk_s = disk_bytes / self.rates.disk_bytes_s
+        disk_s = disk_bytes / (DISK_EFFICIENCY * self.rates.disk_bytes_s)
         stall = ROUTED_STALL if self.cold_expert_bytes else DENSE_STALL if self.settings.prefetch else 1
         return max(compute_s, disk_s) + stall * min(compute_s, disk_s), "disk" if disk_s > compute_s else inner
