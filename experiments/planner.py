@@ -3,7 +3,8 @@
 python -m experiments.planner granite.gguf granite-x8.gguf smol.gguf
 
 Each case is planned as before a download: the store's routing record is deleted, and the rates are measured anew.
-One run compiles and fills the context, for the peak and the speed at its end. Another answers a short prompt.
+One run compiles and fills the context, for the peak and the speed at its end. Then a short prompt is answered
+several times, and the run of median speed counts.
 Speculation is off: its gain depends on the text, and is not predicted.
 """
 
@@ -75,7 +76,7 @@ class Result:
         return [("decode_tok_s", self.short), ("full_decode_tok_s", self.full)]
 
 
-def cases(model: Path) -> Iterator[Result]:
+def cases(model: Path, repeats: int) -> Iterator[Result]:
     store = locate(model).open().path
     for context in CONTEXTS:
         sizes = harness.colibri("plan", model, "--context", context)
@@ -87,7 +88,11 @@ def cases(model: Path) -> Iterator[Result]:
             full = harness.colibri(*run, harness.text_of(model, context - ANSWER_TOKENS), "--no-compile-cache")
             routing_path(store).unlink(missing_ok=True)
             plan = harness.colibri("plan", *flags, "--remeasure")
-            yield Result(plan, harness.colibri(*run, PROSE), full)
+            shorts = []
+            for _ in range(repeats):
+                routing_path(store).unlink(missing_ok=True)
+                shorts.append(harness.colibri(*run, PROSE))
+            yield Result(plan, sorted(shorts, key=lambda short: short["decode_tok_s"])[repeats // 2], full)
 
 
 def plan_large(*flags: str) -> tuple[float, int]:
@@ -109,10 +114,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--save", type=Path, help="Append each case's plan and runs to this file, as JSON Lines.")
+    parser.add_argument("--repeats", type=int, default=3)
     arguments, results = parser.parse_args(), []
 
     def rows() -> Iterator[list[object]]:
-        for result in (result for model in arguments.models for result in cases(model)):
+        for result in (result for model in arguments.models for result in cases(model, arguments.repeats)):
             results.append(result)
             if arguments.save:
                 with arguments.save.open("a") as file:

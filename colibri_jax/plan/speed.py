@@ -26,15 +26,14 @@ LEAST_RECORDED_TOKENS = 32
 # These are fitted to the runs of experiments/planner.py.
 RESIDENT_LAYER_S = 120e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
 STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
-READ_S = 200e-6  # The processor's time for one cold block, whatever its size.
+READ_S = 260e-6  # The processor's time for one cold block, whatever its size.
 # When blocks of several sizes pass through a small cache, slots are seldom reused and their pages are faulted in anew.
 CRAMPED_READ_S, FAULT_BYTES_S = 450e-6, 20e9
-DISK_EFFICIENCY = 0.88  # Of a whole model while the processor computes, against the probe.
 COMPILE_S = 0.25  # For a step's size, unless loading has done it.
 UNWARMED = 0.5  # The share of the experts' cache that a first answer has yet to fill.
 PROMPT_EFFICIENCY = 0.75  # Of a whole model, against one product whose weights are in the processor's cache.
 # The share of the shorter of reading and computing that does not hide behind the longer. Experts are known too late.
-DENSE_STALL, ROUTED_STALL = 0.6, 0.8
+DENSE_STALL, ROUTED_STALL = 0.5, 0.7
 
 HitCurve = Callable[[float], float]
 
@@ -163,6 +162,6 @@ class _Model:
         return cache + plan.ring_bytes / 2 if self.cold_expert_bytes else max(cache - self.cold_block_bytes, 0)
 
     def _overlap(self, compute_s: float, inner: str, disk_bytes: float) -> tuple[float, str]:
-        disk_s = disk_bytes / (DISK_EFFICIENCY * self.rates.disk_bytes_s)
+        disk_s = disk_bytes / self.rates.disk_bytes_s
         stall = ROUTED_STALL if self.cold_expert_bytes else DENSE_STALL if self.settings.prefetch else 1
         return max(compute_s, disk_s) + stall * min(compute_s, disk_s), "disk" if disk_s > compute_s else inner

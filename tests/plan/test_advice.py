@@ -15,7 +15,6 @@ from colibri_jax.machine.disk import Disk
 from colibri_jax.plan import make_plan, probes
 from colibri_jax.plan.advice import Case, advise
 from colibri_jax.plan.machine import Rates
-from colibri_jax.plan.speed import DISK_EFFICIENCY
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import GIB, MIB
 from colibri_jax.store.routing import RoutingRecord
@@ -39,8 +38,7 @@ def test_a_resident_model_runs_near_the_memorys_rate():
 
 def test_cold_layers_on_a_slow_disk_run_at_the_disks_rate_and_are_called_slow():
     plan = case(DENSE, disk_bytes_s=1e8, hot_layers=4).plan()
-    sustained = DISK_EFFICIENCY * 1e8
-    assert plan.predicted_decode_tok_s == pytest.approx(sustained / (20 * plan.layer_bytes[0]), rel=0.01)
+    assert plan.predicted_decode_tok_s == pytest.approx(1e8 / (20 * plan.layer_bytes[0]), rel=0.01)
     assert plan.verdict == "slow"
     assert "bound by disk" in plan.reason
 
