@@ -15,6 +15,8 @@ MAX_DEPTH = 8
 MAX_ENTRIES = 1000  # YAML's aliases can make many entries out of few bytes.
 
 _ASSIGNMENT = re.compile(r"([\w.-]+)\s*=(.*)")
+# Text that is copied from a web page has no-break spaces, which YAML does not take for spaces.
+_SPACING = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?:#|\r?$)", re.MULTILINE)
 _QUOTED = re.compile(r"""\s*(?:["\u201c]([^"\u201d]*)["\u201d]|['\u2018]([^'\u2019]*)['\u2019])\s*(?:#.*)?""")
 
 
@@ -56,7 +58,7 @@ def _flat_entry(line: str, where: str) -> Entry:
 def _yaml_entries(text: str, path: Path) -> list[Entry]:
     """From the parser's nodes, which keep their lines, repeated keys, and values as they were typed."""
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(_SPACING.sub(lambda spaces: spaces[0].replace("\xa0", " "), text), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SettingsError(f"{path}{line}: this is not valid YAML ({error.problem}).") from error

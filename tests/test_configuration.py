@@ -45,6 +45,10 @@ GUIDES = [
     ("layers.hot.indices: 3", Settings(hot_layers=(3,))),
     ("ctx_len = 99# tokens\ncold_dir =# none\n", Settings(context=99)),
     ("cold_dir = /mnt/a1#b", Settings(cold_dir=Path("/mnt/a1#b"))),
+    (
+        "storage:\xa0\n\xa0\xa0cold_layer_dir:\xa0/a\xa0b\xa0# pasted\nhot_layers:\n-\xa01\ncontext: 9\xa0\n",
+        Settings(cold_dir=Path("/a\xa0b"), hot_layers=(1,), context=9),
+    ),
     ("# nothing yet\n", Settings()),
 ]
 
