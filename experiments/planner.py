@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from colibri_jax.sizes import MIB
@@ -76,9 +77,9 @@ class Result:
         return [("decode_tok_s", self.short), ("full_decode_tok_s", self.full)]
 
 
-def cases(model: Path, repeats: int) -> Iterator[Result]:
+def cases(model: Path, contexts: list[int], repeats: int) -> Iterator[Result]:
     store = locate(model).open().path
-    for context in CONTEXTS:
+    for context in contexts:
         sizes = harness.colibri("plan", model, "--context", context)
         for share in SHARES:
             budget_mib = -int(-(sizes["least_budget_bytes"] + share * sizes["weights_bytes"]) // MIB)
@@ -114,11 +115,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--save", type=Path, help="Append each case's plan and runs to this file, as JSON Lines.")
+    parser.add_argument("--contexts", nargs="+", type=int, default=CONTEXTS)
     parser.add_argument("--repeats", type=int, default=3)
     arguments, results = parser.parse_args(), []
 
     def rows() -> Iterator[list[object]]:
-        for result in (result for model in arguments.models for result in cases(model, arguments.repeats)):
+        for result in chain(*(cases(model, arguments.contexts, arguments.repeats) for model in arguments.models)):
             results.append(result)
             if arguments.save:
                 with arguments.save.open("a") as file:

@@ -21,6 +21,7 @@ class Rates:
     # By encoding: the weight bytes that one token gets through in a second, and a prompt's multiply-adds.
     decode_bytes_s: Mapping[str, float]
     prompt_products_s: Mapping[str, float]
+    python_steps_s: float
 
     @property
     def memory_bytes_s(self) -> float:

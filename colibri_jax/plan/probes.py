@@ -1,4 +1,4 @@
-"""Measure how fast this machine multiplies weights that are in its memory."""
+"""Measure how fast this machine multiplies weights that are in its memory, and runs Python."""
 
 import time
 from collections.abc import Callable
@@ -57,6 +57,11 @@ class KernelProbe:
         operands = np.ones((tokens, COLUMNS), np.float32), Rows(self._slab, place, packing), np.int32(tokens)
         self._linear(*operands).block_until_ready()
         return median_s(lambda _: self._linear(*operands).block_until_ready(), 1, seconds)
+
+
+def python_steps_s(steps: int = 20_000) -> float:
+    """The pace of what runs between the products, as turns of a small loop."""
+    return steps / median_s(lambda _: len({step % 512: str(step) for step in range(steps)}), 1, seconds=0.1)
 
 
 def median_s(work: Callable[[int], object], threads: int, seconds: float) -> float:

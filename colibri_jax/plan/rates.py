@@ -90,7 +90,7 @@ class RateBook:
         disk_bytes_s = disk_bytes_s or self._disk(store, find)
         decode = {name: find(f"{owner}, decode {name}", partial(kernels.decode_bytes_s, name)) for name in wanted}
         prompt = {name: find(f"{owner}, prompt {name}", partial(kernels.prompt_products_s, name)) for name in wanted}
-        return Rates(disk_bytes_s, decode, prompt)
+        return Rates(disk_bytes_s, decode, prompt, find(f"{owner}, python", probes.python_steps_s))
 
     def _disk(self, store: Path, find: Callable[[str, Callable[[], float]], float]) -> float:
         return find(_disk_name(store), lambda: disk_probes.disk_rate(nearest_folder(store.parent)))

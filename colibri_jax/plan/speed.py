@@ -23,7 +23,8 @@ PROMPT_TOKENS = 512
 PRIOR_EXPONENTS = (1, 2, 3)
 LEAST_RECORDED_TOKENS = 32
 
-# These are fitted to the runs of experiments/planner.py.
+# These are fitted to the runs of experiments/planner.py. The times are for a processor with this pace, and scale.
+PYTHON_STEPS_S = 7.5e6
 RESIDENT_LAYER_S = 120e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
 STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
 READ_S = 260e-6  # The processor's time for one cold block, whatever its size.
@@ -112,7 +113,8 @@ class _Model:
         self.cold_expert_bytes = self.splitter.size([s for s in stages.experts if s not in hot])
         self.cold_block_bytes = float(self.outline.sizes[(stages.experts[-1] or stages.dense[-1])[0]])
         streamed = config.layers - self.plan.hot_layers
-        self.overhead_s = self.plan.hot_layers * RESIDENT_LAYER_S + streamed * STREAMED_LAYER_S
+        self.slowness = PYTHON_STEPS_S / rates.python_steps_s
+        self.overhead_s = self.slowness * (self.plan.hot_layers * RESIDENT_LAYER_S + streamed * STREAMED_LAYER_S)
         self.pair_s = 2 * config.layers * config.heads * config.head_width / rates.prompt_products_s["f16"]
 
     def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
@@ -134,9 +136,9 @@ class _Model:
         reads = disk_bytes / self.cold_block_bytes
         is_short = cache + self.plan.ring_bytes < self.splitter.full_ring(self.split.hot)
         is_cramped = self.cold_dense_bytes and (self.cold_expert_bytes or is_short)
-        seconds += reads * CRAMPED_READ_S + disk_bytes / FAULT_BYTES_S if is_cramped else reads * READ_S
-        seconds += COMPILE_S / EARLY_TOKENS * (is_first and self.plan.cold_bytes > 0)
-        return Step(seconds, bound, disk_bytes, hits)
+        fixed_s = reads * CRAMPED_READ_S + disk_bytes / FAULT_BYTES_S if is_cramped else reads * READ_S
+        fixed_s += COMPILE_S / EARLY_TOKENS * (is_first and self.plan.cold_bytes > 0)
+        return Step(seconds + self.slowness * fixed_s, bound, disk_bytes, hits)
 
     def prefill(self, tokens: int) -> Step:
         """From an empty cache."""
@@ -144,7 +146,7 @@ class _Model:
         touched = self.cold_dense_bytes + (1 - (1 - self.chosen) ** chunk) * self.cold_expert_bytes
         disk_bytes = touched + (-(-tokens // chunk) - 1) * max(touched - self.plan.cache_bytes, 0)
         products_s = (tokens * self.prompt_s + tokens**2 / 2 * self.pair_s) / PROMPT_EFFICIENCY
-        compute_s = products_s + -(-tokens // chunk) * (self.decode_s + self.overhead_s) + COMPILE_S
+        compute_s = products_s + -(-tokens // chunk) * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
         return Step(*self._overlap(compute_s, "compute", disk_bytes), disk_bytes, 0)
 
     def _cache_bytes(self, kv_bytes: int) -> float:

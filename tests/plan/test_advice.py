@@ -20,7 +20,7 @@ from colibri_jax.sizes import GIB, MIB
 from colibri_jax.store.routing import RoutingRecord
 from tests.plan.outlines import DENSE, MACHINE, MOE, outline_of, outlines
 
-RATES = Rates(2e9, defaultdict(lambda: 40e9, q8_0=40e9), defaultdict(lambda: 200e9))
+RATES = Rates(2e9, defaultdict(lambda: 40e9, q8_0=40e9), defaultdict(lambda: 200e9), 7.5e6)
 
 
 def case(outline, disk_bytes_s=2e9, routing=None, **settings):
@@ -34,6 +34,15 @@ def test_a_resident_model_runs_near_the_memorys_rate():
     assert 0.9 * bound < plan.predicted_decode_tok_s < bound
     assert (plan.verdict, plan.speed.bound, plan.speed.prefill_bound) == ("fits", "memory bandwidth", "compute")
     assert plan.advice.remedies == ()
+
+
+def test_a_slow_processor_costs_most_where_many_small_blocks_are_read():
+    def slowdown(outline, **settings):
+        fast = case(outline, **settings)
+        slow = replace(fast, machine=replace(fast.machine, rates=replace(RATES, python_steps_s=2e6)))
+        return 1 / slow.plan().predicted_decode_tok_s - 1 / fast.plan().predicted_decode_tok_s
+
+    assert slowdown(MOE, hot_layers=0, cache_size="64M") > 4 * slowdown(MOE) > 0
 
 
 def test_cold_layers_on_a_slow_disk_run_at_the_disks_rate_and_are_called_slow():
