@@ -27,10 +27,10 @@ def main() -> None:
     labels = [f"{ratio}  ({ours} against {theirs} tok/s)" for _, ours, theirs, ratio in rows]
     axes.bar_label(axes.barh(names, ratios, color=OURS, label="colibri_jax"), labels, padding=4, fontsize=9)
     axes.axvline(1, color=PEER, linewidth=2, label="llama.cpp")
-    axes.set(xlabel="times llama.cpp's speed", xlim=(0, 1.5 * max(ratios)))
+    axes.set(xlabel="times llama.cpp's speed", xlim=(0, 1.7 * max(ratios)))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="center right", frameon=False)
+    axes.legend(loc="lower right", frameon=False)
     figure.savefig(given.picture, metadata={"Date": None} if given.picture.suffix == ".svg" else None)
 
 
