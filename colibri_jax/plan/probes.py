@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from statistics import median
 from typing import Any
 
 import jax
@@ -25,22 +26,23 @@ class KernelProbe:
 
     def __init__(self, ops: Ops, most_bytes: int) -> None:
         self._linear = jax.jit(lambda x, rows, count: ops.linear(x, [(rows,)], count)[0])
+        self._compiled: set[tuple[Packing, int]] = set()
         # Plain JAX widens all the weights first, and is slow wherever they are.
         self._nbytes = max(min(most_bytes, MEMORY_PROBE_BYTES), MIB) if isinstance(ops, CpuOps) else MIB
 
     def decode_bytes_s(self, encoding: str) -> float:
         packing = self._packing(encoding, self._nbytes)
-        return packing.nbytes / self._product_s(packing, 1, seconds=0.08)
+        return packing.nbytes / self._product_s(packing, 1, seconds=0.03)
 
     def memory_bytes_s(self, threads: int) -> float:
         """The best that anything here gets out of the memory: a plain pass over it, or one of the lighter products."""
         shares = np.array_split(np.asarray(self._slab)[0], threads)
         plain = self._nbytes / median_s(lambda thread: shares[thread].max(), threads, seconds=0.2)
-        return max(plain, *map(self.decode_bytes_s, ("f32", "q8_0")))
+        return max(plain, *(median(self.decode_bytes_s(name) for _ in range(3)) for name in ("f32", "q8_0")))
 
     def prompt_products_s(self, encoding: str) -> float:
         packing = self._packing(encoding, min(self._nbytes, 8 * MIB))
-        return PROMPT_TOKENS * packing.rows * COLUMNS / self._product_s(packing, PROMPT_TOKENS, seconds=0.03)
+        return PROMPT_TOKENS * packing.rows * COLUMNS / self._product_s(packing, PROMPT_TOKENS, seconds=0.01)
 
     @cached_property
     def _slab(self) -> jax.Array:
@@ -55,13 +57,15 @@ class KernelProbe:
     def _product_s(self, packing: Packing, tokens: int, seconds: float) -> float:
         place: Any = np.zeros(2, np.int32)
         operands = np.ones((tokens, COLUMNS), np.float32), Rows(self._slab, place, packing), np.int32(tokens)
-        self._linear(*operands).block_until_ready()
+        if (packing, tokens) not in self._compiled:
+            self._linear(*operands).block_until_ready()
+            self._compiled.add((packing, tokens))
         return median_s(lambda _: self._linear(*operands).block_until_ready(), 1, seconds)
 
 
-def python_steps_s(steps: int = 20_000) -> float:
+def python_steps_s(steps: int = 5000) -> float:
     """The pace of what runs between the products, as turns of a small loop."""
-    return steps / median_s(lambda _: len({step % 512: str(step) for step in range(steps)}), 1, seconds=0.1)
+    return steps / median_s(lambda _: len({step % 512: str(step) for step in range(steps)}), 1, seconds=0.006)
 
 
 def median_s(work: Callable[[int], object], threads: int, seconds: float) -> float:
@@ -72,4 +76,4 @@ def median_s(work: Callable[[int], object], threads: int, seconds: float) -> flo
             started = time.perf_counter()
             list(pool.map(work, range(threads)))
             times.append(time.perf_counter() - started)
-    return float(np.median(times))
+    return median(times)

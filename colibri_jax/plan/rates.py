@@ -5,9 +5,11 @@ import logging
 import math
 import os
 import platform
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from colibri_jax._version import VERSION
 from colibri_jax.kernels.registry import choose_ops, describe_ops
@@ -21,6 +23,7 @@ from colibri_jax.store.store import Store
 log = logging.getLogger(__name__)
 
 FILE = "rates-v1.json"
+ROUNDS = 3
 ALWAYS = ("q8_0", "f16")  # The first shows the memory's rate, and the second stands for attention.
 
 
@@ -36,7 +39,7 @@ class RateBook:
     def known(self, store: Path, encodings: Iterable[str], machine: Machine, settings: Settings) -> Rates | None:
         """Without measuring anything."""
         try:
-            return self._rates(store, encodings, machine, settings, None, lambda key, probe: self._known[key])
+            return _Probes(store, encodings, machine, settings).rates(self._known)
         except KeyError:
             return None
 
@@ -49,15 +52,17 @@ class RateBook:
             self._known = {
                 key: rate for key, rate in before.items() if not key.startswith(f"{_disk_name(store)}, reads")
             }
-        rates = self._rates(store, encodings, machine, settings, disk_bytes_s, self._measure)
+        wanted = _Probes(store, encodings, machine, settings)
+        self._known |= wanted.measure(() if self._remeasure else self._known, with_disk=not disk_bytes_s)
         if self._known != before:
             self._save()
-        return rates
+        return wanted.rates(self._known, disk_bytes_s)
 
     def disk_bytes_s(self, store: Path) -> float:
-        rate = self._disk(store, self._measure)
-        self._save()
-        return rate
+        if (key := _disk_name(store)) not in self._known or self._remeasure:
+            self._known[key] = _disk_rate(store)
+            self._save()
+        return self._known[key]
 
     def queue_depth(self, store: Store) -> int:
         """How many reads the store's disk likes in flight. A small store could not tell."""
@@ -74,32 +79,6 @@ class RateBook:
             self._save()
         return disk_probes.best_depth({depth: self._known[key] for depth, key in keys.items()})
 
-    def _rates(
-        self,
-        store: Path,
-        encodings: Iterable[str],
-        machine: Machine,
-        settings: Settings,
-        disk_bytes_s: float | None,
-        find: Callable[[str, Callable[[], float]], float],
-    ) -> Rates:
-        threads = settings.threads or machine.threads
-        ops, wanted = choose_ops(settings.kernels, threads), sorted({*encodings, *ALWAYS})
-        kernels = probes.KernelProbe(ops, (machine.available_bytes - machine.process_bytes) // 2)
-        owner = f"{cpu_name()}, {VERSION}, {describe_ops(ops)} x {threads}"
-        disk_bytes_s = disk_bytes_s or self._disk(store, find)
-        decode = {name: find(f"{owner}, decode {name}", partial(kernels.decode_bytes_s, name)) for name in wanted}
-        prompt = {name: find(f"{owner}, prompt {name}", partial(kernels.prompt_products_s, name)) for name in wanted}
-        return Rates(disk_bytes_s, decode, prompt, find(f"{owner}, python", probes.python_steps_s))
-
-    def _disk(self, store: Path, find: Callable[[str, Callable[[], float]], float]) -> float:
-        return find(_disk_name(store), lambda: disk_probes.disk_rate(nearest_folder(store.parent)))
-
-    def _measure(self, key: str, probe: Callable[[], float]) -> float:
-        if self._remeasure or key not in self._known:
-            self._known[key] = probe()
-        return self._known[key]
-
     def _save(self) -> None:
         draft = self._path.with_suffix(f".{os.getpid()}")
         try:
@@ -108,6 +87,45 @@ class RateBook:
             draft.replace(self._path)
         except OSError as error:
             log.warning("Cannot keep the measured rates in %s: %s. Set XDG_CACHE_HOME.", self._path, error.strerror)
+
+
+class _Probes:
+    """Those that a model's plan needs, by the keys under which their rates are kept."""
+
+    def __init__(self, store: Path, encodings: Iterable[str], machine: Machine, settings: Settings) -> None:
+        threads = settings.threads or machine.threads
+        ops, wanted = choose_ops(settings.kernels, threads), sorted({*encodings, *ALWAYS})
+        kernels = probes.KernelProbe(ops, (machine.available_bytes - machine.process_bytes) // 2)
+        owner = f"{cpu_name()}, {VERSION}, {describe_ops(ops)} x {threads}"
+        self._decode, self._prompt = (
+            {name: f"{owner}, {kind} {name}" for name in wanted} for kind in ("decode", "prompt")
+        )
+        self._python, self._disk, self._store = (
+            f"{cpu_name()}, Python {platform.python_version()}",
+            _disk_name(store),
+            store,
+        )
+        self._kernels = {key: partial(kernels.decode_bytes_s, name) for name, key in self._decode.items()}
+        self._kernels |= {key: partial(kernels.prompt_products_s, name) for name, key in self._prompt.items()}
+
+    def rates(self, known: Mapping[str, float], disk_bytes_s: float | None = None) -> Rates:
+        decode, prompt = ({name: known[key] for name, key in keys.items()} for keys in (self._decode, self._prompt))
+        return Rates(disk_bytes_s or known[self._disk], decode, prompt, known[self._python])
+
+    def measure(self, known: Container[str], with_disk: bool) -> dict[str, float]:
+        """A shared processor's pace can halve from one moment to the next, so each rate is sampled at several."""
+        kernels = [(key, probe) for key, probe in self._kernels.items() if key not in known]
+        disk = [(self._disk, partial(_disk_rate, self._store))] * (with_disk and self._disk not in known)
+        python = [(self._python, probes.python_steps_s)] * (self._python not in known)
+        one_round = [each for pair in kernels for each in (pair, *python)] or python * ROUNDS
+        samples = defaultdict(list)
+        for key, probe in (*one_round, *disk, *one_round * (ROUNDS - 1)):
+            samples[key].append(probe())
+        return {key: median(values) for key, values in samples.items()}
+
+
+def _disk_rate(store: Path) -> float:
+    return disk_probes.disk_rate(nearest_folder(store.parent))
 
 
 def _disk_name(store: Path) -> str:
