@@ -13,6 +13,7 @@ from colibri_jax.errors import (
     MachineError,
     ModelError,
     PromptError,
+    RecordError,
     SettingsError,
     StoreError,
 )
@@ -20,7 +21,14 @@ from colibri_jax.errors import (
 if TYPE_CHECKING:
     from colibri_jax.engine.generation import Completion
     from colibri_jax.engine.loading import load
-    from colibri_jax.engine.model import Model, Stream
+    from colibri_jax.engine.model import Model
+    from colibri_jax.engine.stream import Stream
+    from colibri_jax.lab.ablation import ablate
+    from colibri_jax.lab.report import Report, read_report
+    from colibri_jax.lab.trace import Trace, read_trace
+    from colibri_jax.models.pure import Params, expert, forward, route
+    from colibri_jax.tiers.policies import Policy
+    from colibri_jax.tiers.prefetchers import Prefetcher
 
 __version__ = VERSION
 __all__ = [
@@ -30,20 +38,43 @@ __all__ = [
     "MachineError",
     "Model",
     "ModelError",
+    "Params",
+    "Policy",
+    "Prefetcher",
     "PromptError",
+    "RecordError",
+    "Report",
     "SettingsError",
     "StoreError",
     "Stream",
+    "Trace",
+    "ablate",
+    "expert",
+    "forward",
     "load",
+    "read_report",
+    "read_trace",
+    "route",
 ]
 
-_LAZY = {"Completion": "generation", "load": "loading", "Model": "model", "Stream": "model"}
+_LAZY = {
+    "engine.generation": ["Completion"],
+    "engine.loading": ["load"],
+    "engine.model": ["Model"],
+    "engine.stream": ["Stream"],
+    "lab.ablation": ["ablate"],
+    "lab.report": ["Report", "read_report"],
+    "lab.trace": ["Trace", "read_trace"],
+    "models.pure": ["Params", "expert", "forward", "route"],
+    "tiers.policies": ["Policy"],
+    "tiers.prefetchers": ["Prefetcher"],
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if (module := next((module for module, names in _LAZY.items() if name in names), None)) is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.engine.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -26,22 +26,26 @@ class Entry(NamedTuple):
     where: str
 
 
-def read_config(path: Path) -> list[Entry]:
+def read_text(path: Path, max_bytes: int, kind: str) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise SettingsError(f"{path} is larger than {format_size(MAX_BYTES)}, the limit for a config file.")
-        text = data.decode("utf-8-sig")
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise SettingsError(f"{path} is larger than {format_size(max_bytes)}, the limit for a {kind}.")
+        return data.decode("utf-8-sig")
     except OSError as error:
-        raise SettingsError(f"Cannot read the config file {path}: {error.strerror}.") from error
+        raise SettingsError(f"Cannot read the {kind} {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise SettingsError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+
+
+def read_config(path: Path) -> list[Entry]:
+    text = read_text(path, MAX_BYTES, "config file")
     lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1)]
     lines = [(number, line) for number, line in lines if line and not line.startswith(("#", ";"))]
     if any(_ASSIGNMENT.match(line) for _, line in lines[:2]):
         return [_flat_entry(line, f"{path}, line {number}") for number, line in lines]
-    return _yaml_entries(text, path) if lines else []
+    return yaml_entries(text, str(path)) if lines else []
 
 
 def _flat_entry(line: str, where: str) -> Entry:
@@ -55,7 +59,7 @@ def _flat_entry(line: str, where: str) -> Entry:
     return Entry(match[1], re.split(r"(?:^|(?<=[\s\d]))#(?=\s|$)|\s#", match[2])[0].strip() or None, where)
 
 
-def _yaml_entries(text: str, path: Path) -> list[Entry]:
+def yaml_entries(text: str, path: str) -> list[Entry]:
     """From the parser's nodes, which keep their lines, repeated keys, and values as they were typed."""
     try:
         root = yaml.compose(_SPACING.sub(lambda spaces: spaces[0].replace("\xa0", " "), text), yaml.SafeLoader)
@@ -65,7 +69,7 @@ def _yaml_entries(text: str, path: Path) -> list[Entry]:
     except (yaml.YAMLError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid YAML ({str(error).splitlines()[0]}).") from error
     if not isinstance(root, yaml.MappingNode):
-        if root is None or _value(root, str(path)) is None:
+        if root is None or _value(root, path) is None:
             return []
         raise SettingsError(f"{path} holds no settings. Write `key: value` or `key = value` on each line.")
     entries = []
@@ -76,7 +80,7 @@ def _yaml_entries(text: str, path: Path) -> list[Entry]:
     return entries
 
 
-def _walk(mapping: yaml.MappingNode, above: tuple[str, ...], path: Path) -> Iterator[Entry]:
+def _walk(mapping: yaml.MappingNode, above: tuple[str, ...], path: str) -> Iterator[Entry]:
     for key, node in mapping.value:
         where = f"{path}, line {key.start_mark.line + 1}"
         keys = (*above, str(_value(key, where)))

@@ -83,17 +83,17 @@ def configure(given: Mapping[str, Any], where: str) -> Configuration:
         chosen |= {name: new for name, new in _choose(entries).items() if not _gives_way(new, chosen.get(name))}
     for name, (value, entry) in chosen.items():
         if value != getattr(Settings, name, None) and (name, entry.where) != ("model", where):
-            log.info("%s = %s, from %s", name, _spell(name, value), _origin(name, entry))
+            log.info("%s = %.200s, from %s", name, _spell(name, value), _origin(name, entry))
     values = {name: choice.value for name, choice in chosen.items()}
     return Configuration(values.pop("model", None), Settings(**values))
 
 
 def write_config(path: Path, model: ModelName, settings: Settings) -> None:
     """A new YAML file with the model and each setting that is not a default, good from any working folder."""
-    values: dict[str, Any] = {"model": _from_anywhere(model)}
+    values: dict[str, Any] = {"model": from_anywhere(model)}
     for name, value in dataclasses.asdict(settings).items():
         if value != getattr(Settings, name):
-            values[name] = _from_anywhere(value) if name == "draft" else _spell(name, value)
+            values[name] = from_anywhere(value) if name == "draft" else _spell(name, value)
     try:
         with path.open("x", encoding="utf-8") as file:
             yaml.safe_dump(values, file, sort_keys=False, allow_unicode=True)
@@ -101,7 +101,16 @@ def write_config(path: Path, model: ModelName, settings: Settings) -> None:
         raise SettingsError(f"Cannot write {path}: {error.strerror}. Give --write-config a new file.") from error
 
 
-def _from_anywhere(model: ModelName) -> str:
+def spelled(entries: Iterable[Entry], others: Iterable[str]) -> dict[str, Any]:
+    """Settings by their own names, as plain data that reads back from any working folder.
+
+    `others` are further keys that the caller takes, to suggest for a mistyped one.
+    """
+    chosen = _choose(entries, tuple(others))
+    return {name: from_anywhere(v) if name == "draft" else _spell(name, v) for name, (v, _) in chosen.items()}
+
+
+def from_anywhere(model: ModelName) -> str:
     return str(local.absolute()) if (local := expand(model)).exists() else os.fspath(model)
 
 
@@ -119,11 +128,11 @@ def _environment() -> Iterable[Entry]:
             log.warning("The environment has %s, which is no setting of colibri_jax and is ignored.", name)
 
 
-def _choose(entries: Iterable[Entry]) -> dict[str, Choice]:
+def _choose(entries: Iterable[Entry], others: tuple[str, ...] = ()) -> dict[str, Choice]:
     """The settings of one source, by their own names."""
     chosen: dict[str, Choice] = {}
     for entry in sorted(entries, key=lambda entry: _key(entry) == "cold_mmap"):  # Last, since it may give way.
-        if (name := _name(entry)) is None or entry.value is None:
+        if (name := _name(entry, others)) is None or entry.value is None:
             continue
         try:
             value = _PARSERS.get(_key(entry), _PARSERS[name])(entry.value)
@@ -147,7 +156,7 @@ def _key(entry: Entry) -> str:
     return entry.key.removeprefix(PREFIX).lower().replace("-", "_")
 
 
-def _name(entry: Entry) -> str | None:
+def _name(entry: Entry, others: tuple[str, ...]) -> str | None:
     """The setting that an entry names, or None for an empty section."""
     if (key := _key(entry)) in _KEYS:
         return _KEYS[key]
@@ -158,7 +167,7 @@ def _name(entry: Entry) -> str | None:
     else:
         misplaced = [known for known in _KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
         cure = (
-            suggestion(key, misplaced or _KEYS, 0 if misplaced else 0.6)
+            suggestion(key, misplaced or (*_KEYS, *others), 0 if misplaced else 0.6)
             or f" These exist: {', '.join(dict.fromkeys(_KEYS.values()))}."
         )
     raise SettingsError(f"There is no setting called {entry.key:.200} (in {entry.where}).{cure}")

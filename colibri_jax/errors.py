@@ -31,3 +31,7 @@ class PromptError(ColibriError, ValueError):
 
 class MachineError(ColibriError):
     """A probe of the machine failed, or the machine lacks something that was asked for."""
+
+
+class RecordError(ColibriError):
+    """A trace or a run folder cannot be read or written."""

@@ -5,7 +5,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral
@@ -16,6 +16,7 @@ from colibri_jax.errors import SettingsError
 from colibri_jax.sizes import parse_size
 
 Parser = Callable[[Any], Any]
+Plugin = str | Callable[..., Any]
 
 LEAST_BARE_BYTES = 20_000  # A smaller number without a unit was meant to have one.
 ALL_LAYERS = 9999  # More than any model may have.
@@ -85,6 +86,25 @@ def choice(*names: str) -> Parser:
     return parse
 
 
+def plugin(*names: str) -> Parser:
+    """A built-in name, an import path, or a class."""
+
+    def parse(value: Any) -> Any:
+        is_path = isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)*[:.]\w+(\.\w+)*", value.strip()[:1000])
+        try:
+            return value if callable(value) else value.strip() if is_path else choice(*names)(value)
+        except SettingsError as error:
+            raise SettingsError(f"{error} A class of your own is written as module:Class.") from None
+
+    return parse
+
+
+def placer(value: object) -> object:
+    if isinstance(value, str) or not (callable(value) or isinstance(value, Mapping | Sequence)):
+        raise SettingsError("Only Python can give this: a function of a block, or a tier for each block's index.")
+    return value
+
+
 def switch(value: object) -> bool:
     return choice("true", "yes", "on", "1", "false", "no", "off", "0")(value) in ("true", "yes", "on", "1")
 
@@ -95,6 +115,13 @@ def folder(value: object) -> Path:
     if "\0" in os.fspath(value):
         raise SettingsError(f"{value!r} has a null character, which no path may.")
     return Path(value)
+
+
+def heat_file(value: object) -> Path:
+    """A damaged profile is replaced, so no other file may pass for one."""
+    if (path := folder(value)).suffix != ".routing":
+        raise SettingsError(f"{value!r} does not end in .routing.")
+    return path
 
 
 def model_name(value: Any) -> str:
@@ -143,12 +170,16 @@ class Settings:
         None, choice("q8", "f16", "f32"), "q8, f16 or f32. Default: f16; f32 for f32 weights."
     )
     reader: str = setting("direct", choice("direct", "tensorstore", "mmap"), "direct, tensorstore or mmap.")
-    policy: str = setting("frequency", choice("frequency", "lru"), "Which cached block goes first: frequency or lru.")
+    policy: Plugin = setting(
+        "frequency", plugin("frequency", "lru"), "Which cached block goes first: frequency, lru, or module:Class."
+    )
     prefetch: bool = setting(True, switch, "Read blocks ahead of their use.")
+    prefetcher: Plugin = setting("lookahead", plugin("lookahead"), "What guesses experts: lookahead, or module:Class.")
     prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with the last request.")
     speculation: bool = setting(True, switch, "Guess tokens and check several in one pass, while that gains.")
     draft: str | None = setting(None, model_name, "A small model with the same tokenizer, to guess tokens.")
     heat_profile: bool = setting(True, switch, "Remember which experts are used most, and start with those.")
+    heat_file: Path | None = setting(None, heat_file, "Keep that in this .routing file, and not beside the store.")
     compile_cache: bool = setting(True, switch, "Keep compiled functions in the user's cache folder.")
     kernels: str | None = setting(
         None,
@@ -157,6 +188,8 @@ class Settings:
     )
     threads: int | None = setting(None, whole(1, 1024), "Compute threads. Default: the cores this process may use.")
     chunk_tokens: int | None = setting(None, whole(1, 4096), "The most prompt tokens in one pass over the weights.")
+    trace: Path | None = setting(None, folder, "Add a line of JSON to this file for each use of a block.")
+    placement: Any = setting(None, placer, "")  # With nothing to say about it, it gets no flag.
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

@@ -11,6 +11,7 @@ import argparse
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,10 +19,12 @@ from statistics import median
 
 from colibri_jax.engine.generation import Completion
 from colibri_jax.lab.bench import measure_bound
+from colibri_jax.lab.replay import Belady, hit_rates, recording_of
+from colibri_jax.lab.trace_file import read_trace_file
 from colibri_jax.machine.cpu import thread_count
 from colibri_jax.sizes import GIB
 from colibri_jax.store.locate import locate
-from experiments import harness, routing
+from experiments import harness
 from experiments.rows import PROSE, ROWS, Row
 
 HEADER = "row", "tok/s", "llama.cpp", "ratio", "no speculation", "share of bound", "hit rate", "Belady's", "its flags"
@@ -43,41 +46,43 @@ def own_run(model: Path, row: Row, prompt: str, *flags: object) -> Completion:
     return Completion(**harness.colibri(*command, "--ignore-eos", *flags, limit_bytes=row.limit_bytes))
 
 
-def measure(name: str, model: Path, peer: Path, draft: str | None, repeats: int) -> list[str]:
+def measure(name: str, model: Path, peer: Path, draft: str | None, repeats: int, trace: Path) -> list[str]:
     row, store = ROWS[name], locate(model).open()
     prompt = row.prompt if isinstance(row.prompt, str) else harness.text_of(model, row.prompt)
-    flags = row.peer_flags[0]
-    if len(row.peer_flags) > 1:
-        flags = max(row.peer_flags, key=lambda flags: peer_rate(peer, model, row, prompt, flags))
-    ours, theirs, plain, shares = [], [], [], []
+    best, flags = max((peer_rate(peer, model, row, prompt, flags), flags) for flags in row.peer_flags)
+    ours, theirs, plain, shares = [], [best], [], []
     for _ in range(repeats):
         run = own_run(model, row, prompt, *["--draft", draft] * row.with_draft)
         ours.append(run.decode_tok_s or run.prefill_tok_s)
         if run.decode_tok_s:
-            answer, run = run.token_ids, own_run(model, row, prompt, "--no-speculation")
+            trace.unlink(missing_ok=True)
+            tracing = ["--trace", trace] * bool(run.decode_missed_bytes)
+            answer, run = run.token_ids, own_run(model, row, prompt, "--no-speculation", *tracing)
             if run.token_ids != answer:
                 sys.exit(f"Speculation changed the answer of {name}.")
             plain.append(run.decode_tok_s)
             shares.append(run.decode_tok_s / measure_bound(run, store, thread_count(), GIB).bound_tok_s)
         elif run.disk_read_bytes > store.outline.block_bytes:
             sys.exit(f"{name} read {run.disk_read_bytes} bytes, and the model has {store.outline.block_bytes}.")
-        theirs.append(peer_rate(peer, model, row, prompt, flags))
+        if len(theirs) < repeats:
+            theirs.append(peer_rate(peer, model, row, prompt, flags))
     cells = [name, f"{median(ours):.4g}", f"{median(theirs):.3g}", f"{median(ours) / median(theirs):.2f}x"]
     cells += [f"{median(plain):.3g}", f"{median(shares):.0%}"] if plain else ["", ""]
     if run.decode_missed_bytes:
-        best = best_hit_rate(model, row, prompt, run.decode_used_bytes / (row.tokens - 1))
+        best = best_hit_rate(model, row, trace, run.decode_used_bytes / (row.tokens - 1))
         cells += [f"{1 - run.decode_missed_bytes / run.decode_used_bytes:.0%}", f"{best:.0%}"]
     return [*cells, *[""] * (len(HEADER) - len(cells) - 1), f"`{' '.join(flags)}`"]
 
 
-def best_hit_rate(model: Path, row: Row, prompt: str, used_bytes: float) -> float:
+def best_hit_rate(model: Path, row: Row, trace: Path, used_bytes: float) -> float:
     """Belady's, on the same tokens, given all the memory that the limit leaves for weights while decoding."""
     plan = harness.colibri("plan", model, "--context", row.context, limit_bytes=row.limit_bytes)
-    recording = routing.record(str(model), [prompt], row.tokens, raw=True)
-    sizes = [sum(recording.block_bytes[b] for b in visit.blocks) for visit in recording.visits if visit.tokens == 1]
-    recorded_bytes = sum(sizes) / (row.tokens - 1)  # For each token. The rest of what it uses is always hot.
+    recording = recording_of(read_trace_file(trace))
+    # For each token. The rest of what it uses is always hot.
+    recorded_bytes = sum(recording.sizes[v.blocks].sum() for v in recording.visits if v.is_counted) / (row.tokens - 1)
     capacity = plan["budget_bytes"] - plan["runtime_bytes"] - plan["trunk_bytes"] - (used_bytes - recorded_bytes)
-    return 1 - routing.missed_share(recording, routing.Belady(recording), capacity) * recorded_bytes / used_bytes
+    (rate,) = hit_rates(recording, Belady(recording), [capacity])
+    return 1 - (1 - rate) * recorded_bytes / used_bytes
 
 
 def first_token_s(model: Path) -> float:
@@ -104,7 +109,9 @@ def main() -> None:
     given = parser.parse_args()
     names = [name for name in given.rows if given.draft or not ROWS[name].with_draft]
     models = {name: model for name in names if (model := getattr(given, ROWS[name].model))}
-    harness.print_table(HEADER, (measure(*each, given.peer, given.draft, given.repeats) for each in models.items()))
+    with tempfile.TemporaryDirectory() as folder:
+        how = given.peer, given.draft, given.repeats, Path(folder, "trace.jsonl")
+        harness.print_table(HEADER, (measure(*each, *how) for each in models.items()))
     if given.moe:
         print(f"\nStart to first token: {median(first_token_s(given.moe) for _ in range(given.repeats)):.1f} s")
 

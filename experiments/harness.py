@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from colibri_jax.lab.prose import prose
+from colibri_jax.machine.confine import confined
 from colibri_jax.store.files import forget, forget_tree
 from colibri_jax.store.locate import locate
 from colibri_jax.store.routing import routing_path
@@ -26,27 +26,8 @@ def evict(model: Path) -> None:
     forget(model)
 
 
-@contextlib.contextmanager
-def _limited(limit_bytes: int | None) -> Iterator[list[str]]:
-    """What to put before a command so that a cgroup limits it, page cache included. Under v1 that needs root."""
-    entries = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-    own = next((path for _, controllers, path in entries if controllers == "memory"), None)
-    if limit_bytes is None:
-        yield []
-    elif own is None:
-        yield ["systemd-run", "--quiet", "--user", "--scope", f"-pMemoryMax={limit_bytes}", "-pMemorySwapMax=0"]
-    else:
-        group = Path(f"/sys/fs/cgroup/memory{own}/colibri-{os.getpid()}")
-        group.mkdir()
-        try:
-            (group / "memory.limit_in_bytes").write_text(str(limit_bytes))
-            yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
-        finally:
-            group.rmdir()
-
-
 def run(command: Sequence[object], limit_bytes: int | None = None) -> subprocess.CompletedProcess[str]:
-    with _limited(limit_bytes) as prefix:
+    with confined(limit_bytes) if limit_bytes else contextlib.nullcontext([]) as prefix:
         words = [*prefix, *map(str, command)]
         return subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
 

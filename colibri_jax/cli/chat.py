@@ -12,8 +12,8 @@ from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.cli.run import report
 from colibri_jax.engine.generation import Completion
 from colibri_jax.engine.loading import open_model
-from colibri_jax.engine.model import Stream
 from colibri_jax.engine.sampling import Sampling
+from colibri_jax.engine.stream import Stream
 from colibri_jax.errors import PromptError, StoreError
 
 HELP = "Ctrl-C stops an answer. /clear forgets the conversation. /exit or Ctrl-D leaves."

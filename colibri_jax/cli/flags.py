@@ -29,7 +29,7 @@ def add_fields(parser: argparse.ArgumentParser, schema: type, title: str, only: 
     """Values stay text here, and the schema parses them. Each flag also takes absl's spelling."""
     group = parser.add_argument_group(title)
     for field in dataclasses.fields(schema):
-        if only and field.name not in only:
+        if (only and field.name not in only) or not field.metadata["about"]:
             continue
         name, dashed, about = field.name, field.name.replace("_", "-"), field.metadata["about"].replace("%", "%%")
         how: dict[str, Any] = {"metavar": "X", "action": "append" if isinstance(field.default, tuple) else "store"}

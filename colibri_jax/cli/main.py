@@ -19,6 +19,9 @@ COMMANDS = {
     "plan": "Predict a model's memory and speed, from its headers alone.",
     "doctor": "Check the install, the back end, a model's store and the machine.",
     "bench": "Measure a model's speed and memory on this machine.",
+    "trace": "Tell from a trace whether tiering pays, or replay it through other cache policies.",
+    "ablate": "Vary settings, and measure each variant in fresh processes.",
+    "report": "Show an ablation's results, and write them as CSV and as a page.",
     "models": "List the stores, or remove one.",
 }
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.feeds import Feed
 
 LONGEST_MATCH = 8
 
@@ -48,14 +49,15 @@ class DraftModel:
         """Compute whatever is new in `tokens`, but for the last few, which the first guess takes along."""
         known = self._own(tokens[:-2])
         if 0 < len(known) < self.engine.plan.context:
-            self.engine.feed(self._sequence, known[self.engine.keep(self._sequence, known) :], self._logits[:0], report)
+            new = known[self.engine.keep(self._sequence, known) :]
+            self.engine.feed([Feed(self._sequence, new, self._logits[:0])], report)
 
     def guesses(self, tokens: Sequence[int]) -> Iterator[Guess]:
         """Each takes one pass, when it is asked for."""
         known = self._own(tokens)
         new = known[self.engine.keep(self._sequence, known[:-1]) :]
         while len(self._sequence.tokens) + len(new) <= self.engine.plan.context:
-            self.engine.feed(self._sequence, new, self._logits, lambda done: None)
+            self.engine.feed([Feed(self._sequence, new, self._logits)], lambda done: None)
             scores = self._logits[0, : self._shared]
             new = [int(scores.argmax())]
             sureness = np.nan_to_num(1 / np.exp(scores - scores[new[0]]).sum())

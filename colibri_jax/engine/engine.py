@@ -1,18 +1,23 @@
 """A store and a plan, made into something that computes logits."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
+from colibri_jax import plugins
 from colibri_jax.engine.cache import Held, Snapshot, StateCache
+from colibri_jax.engine.feeds import Feed, in_chunks
 from colibri_jax.engine.functions import Functions
 from colibri_jax.engine.routing import RoutingRecorder
 from colibri_jax.engine.scratch import Scratch
-from colibri_jax.engine.step import Feed, Logits, Stepper
+from colibri_jax.engine.step import Stepper
+from colibri_jax.engine.taps import AfterLayer, Taps
+from colibri_jax.engine.tracing import open_tracer
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.registry import choose_ops, describe_ops
@@ -26,10 +31,12 @@ from colibri_jax.plan.rates import RateBook
 from colibri_jax.settings import Settings
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers import READERS, open_reader
+from colibri_jax.store.routing import heat_path
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.ledger import Ledger
-from colibri_jax.tiers.policies import POLICIES
+from colibri_jax.tiers.policies import make_policy
+from colibri_jax.tiers.prefetchers import PREFETCHERS, Prefetcher
 from colibri_jax.tiers.pressure import Pressure, Watcher
 from colibri_jax.tiers.reads import ReadQueue
 from colibri_jax.tiers.residence import Residence
@@ -47,7 +54,11 @@ class Engine:
         outline, config, placement = store.outline, store.outline.config, plan._placement
         ops = choose_ops(settings.kernels, plan.threads)
         self.backend = describe_ops(ops)
-        self.reader = open_reader(settings.reader, store, frozenset(placement.host_hot))
+        policy = make_policy(settings.policy, len(outline.blocks))
+        prefetcher = plugins.make(settings.prefetcher, PREFETCHERS, Prefetcher, config.layers, config.experts)
+        self._hot = set(placement.host_hot)
+        self.reader = open_reader(settings.reader, store, self._hot)
+        self.taps, self.is_altered = Taps(), False
         self.queue_depth = _queue_depth(store, plan, settings)
         self._device, self._progress = jax.devices("cpu")[0], progress
         self._turn = threading.Lock()  # Held for a step, and to change which blocks are resident.
@@ -57,12 +68,13 @@ class Engine:
         ledger = Ledger(plan.budget_bytes)
         ledger.draw("runtime", plan.runtime_bytes + plan.draft_bytes)
         ledger.draw("trunk", plan.trunk_bytes)
-        policy = POLICIES[settings.policy](len(outline.blocks))
         self.tiers = Tiers(
             outline.sizes.tolist(), ReadQueue(store, self.reader, self.queue_depth), placement, policy, ledger
         )
         with ExitStack() as closing:
             closing.callback(self.tiers.close)
+            if tracer := open_tracer(store, plan, settings):
+                closing.callback(tracer.close)
             self._scratch = Scratch(outline, settings, plan.context, self.tiers)
             self._residence = Residence(self.tiers, placement)
             self._turn.acquire()  # Until there is a stepper.
@@ -72,7 +84,7 @@ class Engine:
             if settings.pin:
                 self._residence.lock_in_ram()
             functions = Functions(ops, outline.family, config, settings.compile_cache)
-            self._routing = routing = RoutingRecorder(store, settings.heat_profile)
+            self._routing = routing = RoutingRecorder(store, heat_path(store.path, settings))
             routing.prime(policy)
             self.cache = StateCache(
                 states=outline.states,
@@ -84,11 +96,14 @@ class Engine:
                 lazy=isinstance(ops, CpuOps),
             )
             parts = outline, outline.stages, functions, Weights(store, self.tiers), self.tiers, self.cache, routing
-            self._stepper = Stepper(*parts, settings.prefetch, fuse_runs=isinstance(ops, CpuOps))
+            self._stepper = Stepper(
+                *parts, self.taps, prefetcher if settings.prefetch else None, fuse_runs=isinstance(ops, CpuOps)
+            )
             closing.callback(routing.save)
             if settings.preload:
                 self._residence.preload(preload_order(outline, routing.earlier), progress)
             self._turn.release()
+            self.tiers.tracer = tracer
             if not plan.cold_bytes:
                 self._warm_up()
             self._closing = closing.pop_all()
@@ -108,20 +123,62 @@ class Engine:
             with self._scratch.lend(sum(len(feed.tokens) for feed in feeds)) as tidy:
                 self._stepper.step(feeds, tidy, between_layers)
 
-    def feed(self, sequence: Held, tokens: Sequence[int], logits: Logits, report: Callable[[float], None]) -> None:
-        """Compute `tokens` chunk by chunk, with the logits of the last ones in `logits`.
+    def feed(self, feeds: Sequence[Feed], report: Callable[[float], None]) -> None:
+        """Compute any number of tokens, chunk by chunk.
 
         `report` is told after each layer how many tokens' work is done, and may raise to cancel.
         """
-        unwanted, layers = len(tokens) - len(logits), self.store.outline.config.layers
-        for start in range(0, len(tokens), self.plan.chunk_tokens):
-            chunk = tokens[start : start + self.plan.chunk_tokens]
-            wanted = logits[max(start - unwanted, 0) : max(start + len(chunk) - unwanted, 0)]
+        layers, chunk_tokens = self.store.outline.config.layers, self.plan.chunk_tokens
+        for number, chunk in enumerate(in_chunks(feeds, chunk_tokens)):
+            tokens = sum(len(feed.tokens) for feed in chunk)
 
-            def after_layer(index: int, done: int = start, count: int = len(chunk)) -> None:
+            def after_layer(index: int, done: int = number * chunk_tokens, count: int = tokens) -> None:
                 report(done + count * (index + 1) / layers)
 
-            self.step([Feed(sequence, chunk, wanted)], after_layer)
+            self.step(chunk, after_layer)
+
+    def begin_request(self) -> None:
+        if self.tiers.tracer:
+            self.tiers.tracer.begin_request()
+
+    def begin_decoding(self) -> None:
+        if self.tiers.tracer:
+            self.tiers.tracer.stage = "decode"
+
+    def end_request(self) -> None:
+        """Stop reading ahead, and wait until the disk is quiet."""
+        with self._taking_turn():
+            self.tiers.rest()
+            if self.tiers.tracer:
+                self.tiers.tracer.end_request()
+
+    def replan(self, plan: Plan, settings: Settings) -> None:
+        """Run another plan for the same context. Blocks that both keep in memory are not read again."""
+        with self._taking_turn():
+            self._stop_work()
+            self.plan, self.settings = plan, settings
+            self._residence.adopt(plan._placement, plan.budget_bytes)
+            self._hot.clear()
+            self._hot.update(plan._placement.host_hot)
+            if READERS[settings.reader].kernel_caches:  # A block that was mapped would not stay.
+                self._residence.recover()
+            self._residence.load(self._progress)
+            if settings.pin:
+                self._residence.lock_in_ram()
+            self._stepper.refresh()
+        trim_heap()
+
+    def alter(self, after_layer: AfterLayer | None, masks: Mapping[int, NDArray[np.bool_]]) -> None:
+        """Change the model itself, or with neither, change it back. The caller forgets what sequences hold."""
+        with self._taking_turn():
+            self.taps.after_layer, self.is_altered = after_layer, bool(after_layer or masks)
+            self._stepper.weights.mask(masks)
+            self._stepper.refresh()
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the hot blocks are in memory. They are not while the machine needs their room."""
+        return self._residence.is_loaded
 
     @property
     def can_resume(self) -> bool:
@@ -140,11 +197,6 @@ class Engine:
         """Start filling what is free of the cache, behind whatever else runs. Only the first call does anything."""
         if not self._filler and self.plan.cache_bytes and self.settings.prefetch:
             self._filler = Filler(self.tiers, preload_order(self.store.outline, self._routing.earlier))
-
-    def rest(self) -> None:
-        """Stop reading ahead, and wait until the disk is quiet."""
-        with self._taking_turn():
-            self.tiers.rest()
 
     def close(self) -> None:
         if threading.current_thread().name.startswith("colibri-"):
@@ -201,9 +253,13 @@ class Engine:
                 self._turn.release()
 
     def _warm_up(self) -> None:
-        """Compile the decoding step, so that an answer does not stall after its first token."""
-        sequence = self.cache.open()
-        self.step([Feed(sequence, [0], np.empty((1, self.store.outline.config.vocabulary), np.float32))])
+        """Compile the decoding steps, with and without guesses, so that an answer does not stall part of the way."""
+        sequence, plan = self.cache.open(), self.plan
+        guesses = self.settings.speculation and self.can_resume and min(plan.context, plan.chunk_tokens) > 2
+        with self.tiers.tracer.muted() if self.tiers.tracer else nullcontext():
+            for count in (1, 2) if guesses else (1,):
+                logits = np.empty((count, self.store.outline.config.vocabulary), np.float32)
+                self.step([Feed(sequence, [0] * count, logits)])
         self.cache.close(sequence)
 
 

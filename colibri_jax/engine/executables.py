@@ -17,7 +17,7 @@ import jaxlib
 import xxhash
 from jax.experimental import serialize_executable
 
-import colibri_jax
+from colibri_jax._version import VERSION
 from colibri_jax.machine.cpu import cpu_features, cpu_name
 from colibri_jax.machine.disk import user_cache_dir
 
@@ -91,7 +91,7 @@ class Executables:
 
 @functools.cache
 def _surroundings() -> tuple[str, ...]:
-    package, code = Path(colibri_jax.__file__).parent, xxhash.xxh3_128()
+    package, code = Path(__file__).parents[1], xxhash.xxh3_128()
     for path in sorted(path for pattern in TRACED_CODE for path in package.glob(pattern)):
         code.update(path.read_bytes())
-    return colibri_jax.__version__, code.hexdigest(), jax.__version__, jaxlib.__version__, cpu_name(), cpu_features()
+    return VERSION, code.hexdigest(), jax.__version__, jaxlib.__version__, cpu_name(), cpu_features()

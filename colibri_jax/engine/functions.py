@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from colibri_jax.engine.compiling import Fixed, Jitted
 from colibri_jax.engine.executables import Executables
-from colibri_jax.kernels.operands import Batch, Experts, Matrix, Rows
+from colibri_jax.kernels.operands import Batch, Experts, Matrix, Routing, Rows
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.config import Config
 from colibri_jax.models.family import Family, LayerOutput, Params, Routed, StateArrays
 from colibri_jax.models.state import State
+
+MASK = "expert_mask"  # Among a layer's params: the experts that a user has taken out.
 
 
 @jax.tree_util.register_static
@@ -21,6 +25,26 @@ from colibri_jax.models.state import State
 class _Blank:
     shape: tuple[int, ...]
     dtype: type
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Wanted:
+    routing: bool
+
+
+@dataclass(frozen=True)
+class _Masking:
+    """Ops under which a router never picks the masked experts."""
+
+    ops: Ops
+    mask: Array
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.ops, name)
+
+    def route(self, scores: Array, top_k: int, count: Array) -> Routing:
+        return self.ops.route(jnp.where(self.mask[None], jnp.finfo(scores.dtype).min, scores), top_k, count)
 
 
 class Functions:
@@ -61,11 +85,15 @@ class Functions:
         """All of a layer but its routed experts. With `following`, also a guess at the next layer's experts."""
         # The barrier keeps XLA from fusing the layer with what comes after it, which would change its rounding.
         output = jax.lax.optimization_barrier(
-            self._family.layer(self._ops, self._config, state, params, x, arrays, batch)
+            self._family.layer(self._ops_for(params), self._config, state, params, x, arrays, batch)
         )
         if following is None or self._family.route is None:
             return output, None
-        return output, self._family.route(self._ops, self._config, following, output.x, batch).routing.experts
+        guess = self._family.route(self._ops_for(following), self._config, following, output.x, batch)
+        return output, guess.routing.experts
+
+    def _ops_for(self, params: Params) -> Any:
+        return _Masking(self._ops, params[MASK]) if MASK in params else self._ops
 
     def _experts(self, outputs: Array, routed: Routed, groups: Sequence[Experts]) -> Array:
         for experts in groups:
@@ -78,13 +106,22 @@ class Functions:
         return self._ops.combine(x, outputs, routed.routing.weights, self._config.residual_scale)
 
     def _resident_run(
-        self, run: Fixed, operands: Sequence[Array], x: Array, arrays: list[StateArrays], outputs: Array, batch: Batch
-    ) -> tuple[Array, list[StateArrays], Array]:
+        self,
+        run: Fixed,
+        operands: Sequence[Array],
+        x: Array,
+        arrays: list[StateArrays],
+        outputs: Array,
+        batch: Batch,
+        wanted: Wanted,
+    ) -> tuple[Array, list[StateArrays], Array, list[Array | None]]:
         """Several resident layers in one call. Streaming weights empty the CPU's caches, so each call is slow."""
         layer = jax.jit(lambda *args: self._resident_layer(*args))  # Traced once for each kind of layer.
+        chosen = []
         for index, (state, params, groups) in enumerate(run.tree(operands)):
-            x, arrays[index], outputs = layer(state, params, groups, x, arrays[index], outputs, batch)
-        return x, arrays, outputs
+            x, arrays[index], outputs, routing = layer(state, params, groups, x, arrays[index], outputs, batch)
+            chosen.append(routing.experts if routing and wanted.routing else None)
+        return x, arrays, outputs, chosen
 
     def _resident_layer(
         self,
@@ -95,13 +132,13 @@ class Functions:
         arrays: StateArrays,
         outputs: Array,
         batch: Batch,
-    ) -> tuple[Array, StateArrays, Array]:
+    ) -> tuple[Array, StateArrays, Array, Routing | None]:
         """A layer whose weights are all in place, with nothing read back."""
         (x, arrays, routed), _ = self._layer(state, params, x, arrays, batch, None)
         if routed is not None:
             outputs = self._experts(outputs, routed, groups)
             x = self._combine(x, outputs, routed)
-        return x, arrays, outputs
+        return x, arrays, outputs, routed and routed.routing
 
     def _head(self, x: Array, norm: Array, matrix: Matrix, count: Array) -> Array:
         return self._ops.linear(self._ops.rms_norm(x, norm, self._config.norm_epsilon), [matrix], count)[0]

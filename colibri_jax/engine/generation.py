@@ -3,13 +3,14 @@
 import dataclasses
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from colibri_jax.engine.cache import Held, Snapshot
 from colibri_jax.engine.engine import CancelledError, Engine
+from colibri_jax.engine.feeds import Feed
 from colibri_jax.engine.sampling import Sampler, Sampling
 from colibri_jax.engine.speculation import Speculator
 from colibri_jax.machine.memory import peak_rss_bytes
@@ -41,6 +42,8 @@ class Completion:
     peak_rss_bytes: int
     load_s: float
     backend: str
+    token_times_s: list[float] = field(default_factory=list)  # From the request's start to each token.
+    altered: bool = False  # Whether `Model.intervene` changed the model for it.
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -81,6 +84,7 @@ def generate(speaker: Speaker, request: Request) -> Generator[str, None, Complet
     engine, tokenizer, prompt, options = speaker.engine, speaker.tokenizer, request.prompt, request.options
     tiers, started = engine.tiers, time.perf_counter()
     read_before, at_start = tiers.reads.read_bytes, dataclasses.replace(tiers.traffic)
+    engine.begin_request()
     # The prompt's last token is always computed, for its logits.
     cached = engine.keep(speaker.sequence, prompt[:-1] if engine.settings.prefix_reuse and engine.can_resume else [])
     stop_ids = tokenizer.stop_ids if tokenizer and not options.ignore_eos else frozenset()
@@ -99,7 +103,7 @@ def generate(speaker: Speaker, request: Request) -> Generator[str, None, Complet
                 break
     except CancelledError:
         reason = "cancelled"
-    engine.rest()
+    engine.end_request()
     pieces.append(text.flush() if text else "")
     yield pieces[-1]
 
@@ -123,6 +127,8 @@ def generate(speaker: Speaker, request: Request) -> Generator[str, None, Complet
         peak_rss_bytes=peak_rss_bytes(),
         load_s=speaker.load_s,
         backend=engine.backend,
+        token_times_s=[at - started for at in times],
+        altered=engine.is_altered,
     )
 
 
@@ -145,7 +151,8 @@ def _pick_tokens(speaker: Speaker, request: Request, guesses: _Guesses) -> Itera
         guesser = speculator if len(known) > len(prompt) else None
         guessed = guesser.propose(known, min(most, end - len(known) - 1), report) if guesser else []
         started, before = time.perf_counter(), len(known)
-        engine.feed(sequence, known[len(sequence.tokens) :] + guessed, logits[: 1 + len(guessed)], report)
+        engine.feed([Feed(sequence, known[len(sequence.tokens) :] + guessed, logits[: 1 + len(guessed)])], report)
+        engine.begin_decoding()
         pass_s = time.perf_counter() - started
         guesses.made += len(guessed)
         for row, guess in zip(logits, [*guessed, None], strict=False):

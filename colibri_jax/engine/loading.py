@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,8 +30,9 @@ from colibri_jax.plan.survey import first_use_bytes, locate_draft
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import format_size
 from colibri_jax.store.locate import locate
+from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
-from colibri_jax.store.routing import read_routing
+from colibri_jax.store.routing import RoutingRecord, heat_path, read_routing
 from colibri_jax.store.store import Store
 from colibri_jax.text.tokenizer import Tokenizer
 
@@ -64,12 +66,9 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
         machine = replace(probe_machine(whole_process, outside_bytes), draft=machine.draft)
     disk, outline = describe_disk(store.path), store.outline
     machine = replace(machine, disk=disk, rates=RateBook().known(store.path, outline.encodings, machine, settings))
-    routing = read_routing(store.path, outline) if machine.rates and settings.heat_profile else None
-    plan = plan_for(outline, machine, settings, routing)
-    require_budget(plan, plan.least_budget_bytes, "run")
-    _log_plan(plan)
-    if settings.pin:
-        require_lock_limit(plan.hot_bytes)
+    routing = read_routing(heat_path(store.path, settings), outline) if machine.rates else None
+    planner = partial(_runnable_plan, outline, machine, routing)
+    plan = planner(settings)
 
     # The tokenizer comes first: building it takes more memory than keeping it.
     tokenizer = _tokenizer(store)
@@ -87,7 +86,16 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     speculator = Speculator(_token_cost(engine), drafter) if settings.speculation and engine.can_resume else None
     load_s = time.perf_counter() - started
     log.info("ready in %.2f s", load_s)
-    return Model(Speaker(engine, engine.cache.open(), tokenizer, speculator, load_s), progress)
+    return Model(Speaker(engine, engine.cache.open(), tokenizer, speculator, load_s), progress, planner)
+
+
+def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings) -> Plan:
+    plan = plan_for(outline, machine, settings, routing)
+    require_budget(plan, plan.least_budget_bytes, "run")
+    _log_plan(plan)
+    if settings.pin:
+        require_lock_limit(plan.hot_bytes)
+    return plan
 
 
 def _tokenizer(store: Store) -> Tokenizer | None:
@@ -113,7 +121,7 @@ def _draft(store: Store, plan: Plan, settings: Settings) -> Engine:
 
 def _token_cost(engine: Engine) -> float:
     """What a second token is first taken to add to a pass. It brings experts of its own, and shares all else."""
-    return 0.3 if engine.store.outline.config.experts else 0.03 if engine.plan.cold_bytes else 0.12
+    return 0.4 if engine.store.outline.config.experts else 0.03 if engine.plan.cold_bytes else 0.12
 
 
 def require_budget(plan: Plan, needed_bytes: int, purpose: str) -> None:

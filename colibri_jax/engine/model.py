@@ -1,59 +1,56 @@
 """A loaded model, as its users see it."""
 
+import logging
+import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from colibri_jax.engine import census, choices
 from colibri_jax.engine.cache import Snapshot
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.generation import Completion, Request, Speaker, generate
+from colibri_jax.engine.prompts import Prompt, Prompts
 from colibri_jax.engine.sampling import Sampling
-from colibri_jax.errors import ColibriError, PromptError
-from colibri_jax.machine.memory import trim_heap
+from colibri_jax.engine.scoring import Scorer
+from colibri_jax.engine.stream import Stream
+from colibri_jax.engine.taps import AfterLayer
+from colibri_jax.errors import BudgetError, ColibriError, ModelError, PromptError, SettingsError
+from colibri_jax.kernels.operands import Routing
+from colibri_jax.machine.memory import available_memory, trim_heap
+from colibri_jax.models.pure import Params
 from colibri_jax.plan import Plan
-from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.settings import Settings, expand, folder
+from colibri_jax.sizes import format_size
+from colibri_jax.store import parameters
+from colibri_jax.store.handles import Handles
 from colibri_jax.store.progress import Progress
-from colibri_jax.text.tokenizer import Tokenizer
+from colibri_jax.tables import Table
 
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+log = logging.getLogger(__name__)
 
-MAX_CHARACTERS_PER_TOKEN = 256  # Longer than any token, so a text past this many cannot fit and is not tokenized.
-SLICE_CHARACTERS = 4096
-TOKENS_PER_CUT = 16  # More than cutting a text adds to its count.
-
-
-class Stream(Iterator[str]):
-    """An answer's text, piece by piece. `completion` is set once it has ended."""
-
-    def __init__(self, start: Callable[[Callable[[], bool]], Generator[str, None, Completion]]) -> None:
-        self.completion: Completion | None = None
-        self._cancelled = threading.Event()
-        self._pieces = start(self._cancelled.is_set)
-
-    def cancel(self) -> None:
-        """End the answer within one layer. Safe to call from another thread or a signal handler."""
-        self._cancelled.set()
-
-    def __next__(self) -> str:
-        try:
-            return next(filter(None, self._pieces))
-        except StopIteration as end:
-            self.completion = self.completion or end.value
-            raise StopIteration from None
+REPLANNED = ("memory", "reserve", "tiering", "hot_layers", "hot_layer_limit", "cache_size", "placement")
 
 
 class Model:
-    """Made by `colibri_jax.load`. It answers one request at a time."""
+    """Made by `colibri_jax.load`. It answers one request at a time.
 
-    def __init__(self, speaker: Speaker, progress: Progress) -> None:
+    Each array that it gives is the caller's own, and outside the budget.
+    """
+
+    def __init__(self, speaker: Speaker, progress: Progress, planner: Callable[[Settings], Plan]) -> None:
         self.plan: Plan = speaker.engine.plan
+        self.store = Handles(speaker.engine.store)
         self._speaker: Speaker | None = speaker
-        self._progress = progress
-        self._vocabulary = speaker.engine.store.outline.config.vocabulary
+        self._progress, self._planner = progress, planner
+        self._config = speaker.engine.store.outline.config
         self._lock = threading.RLock()
         self._requests = 0
         self._finalizer = weakref.finalize(self, speaker.close)
@@ -73,39 +70,120 @@ class Model:
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Stream:
         """As `generate`, but giving the text as it comes. Starting another request ends this one."""
-        sampling, tokens = Sampling.parse(options), self.tokenize(prompt, raw=raw)
-        self._check_length(tokens, room=1)
-        self._open()
+        sampling, tokens = Sampling.parse(options), self._prompts.fitting(self.tokenize(prompt, raw=raw), room=1)
         return Stream(lambda is_cancelled: self._answer(Request(tokens, sampling, self._progress, is_cancelled)))
-
-    def logits(self, token_ids: Sequence[int]) -> jax.Array:
-        """The logits after each of these tokens, `[tokens, vocabulary]`. The array is the caller's own."""
-        tokens = self._token_ids(token_ids)
-        self._check_length(tokens, room=0)
-        logits = aligned_zeros(4 * len(tokens) * self._vocabulary).view(np.float32).reshape(len(tokens), -1)
-        with self._lock:
-            engine, sequence = self._engine, self._open().sequence
-            self._requests += 1
-            engine.cache.rollback(sequence, Snapshot(0))
-            engine.feed(sequence, tokens, logits, lambda done: self._progress("prefill", int(done), len(tokens)))
-            engine.rest()
-        return jax.device_put(logits, may_alias=True)
 
     def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
         """The token ids that `generate` would give the model for this prompt."""
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
-        if not isinstance(prompt, str) and not is_chat:
-            return self._token_ids(prompt)
-        if (tokenizer := self._open().tokenizer) is None:
-            raise PromptError("This model came without a tokenizer, so it takes token ids only.")
-        if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
-            raise PromptError("The prompt is empty. Give the model some text.")
-        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        texts = [str(message.get("content")) for message in messages if isinstance(message, Mapping)]
-        _refuse_far_too_long(texts, tokenizer, self.plan.context)
-        if raw and not isinstance(prompt, str):
-            raise PromptError("A list of messages needs the chat template. Leave out `raw`, or pass a text.")
-        return self._token_ids(tokenizer.encode(str(prompt)) if raw else tokenizer.encode_chat(messages))
+        return self._prompts.tokenize(prompt, raw)
+
+    def logits(self, token_ids: Any, positions: Iterable[int] | None = None) -> jax.Array:
+        """The logits after each token, or after those at `positions`: `[positions, vocabulary]`.
+
+        A list of sequences gives `[sequences, positions, vocabulary]`. A negative position counts from each one's end.
+        """
+        is_batch = choices.is_batch(token_ids)
+        batch = [self._ids(each) for each in (token_ids if is_batch else [token_ids])]
+        rows = choices.positions(positions, list(map(len, batch)))
+        with self._scoring() as scorer:
+            logits = scorer.logits(batch, rows)
+        return jax.device_put(logits if is_batch else logits[0], may_alias=True)
+
+    def logprobs(self, prompt: Prompt, continuations: Iterable[Any], *, raw: bool = False) -> list[jax.Array]:
+        """The log-probability of each token of each continuation, a text or ids. The prompt is computed once."""
+        if isinstance(continuations, str):
+            raise PromptError("continuations must be a list. Put a single one in brackets.")
+        tokens, ends = self.tokenize(prompt, raw=raw), list(map(self._prompts.continuation, continuations))
+        self._prompts.fitting(tokens, room=max(map(len, ends), default=1) - 1)
+        with self._scoring() as scorer:
+            found = [scorer.logprobs(tokens, end, is_known=bool(index)) for index, end in enumerate(ends)]
+        return [jax.device_put(each.astype(np.float32)) for each in found]
+
+    def perplexity(self, text: str | Sequence[int]) -> float:
+        """Of all tokens but the first. A text that is longer than the context is taken in windows of that length."""
+        if len(tokens := self._prompts.document(text)) < 2:
+            raise PromptError("A perplexity needs two tokens or more.")
+        with self._scoring() as scorer:
+            return scorer.perplexity(tokens)
+
+    def hidden_states(self, token_ids: Sequence[int], layers: Iterable[int] | None = None) -> jax.Array:
+        """What each of these layers passes on, `[layers, tokens, width]`."""
+        tokens, chosen = self._ids(token_ids), choices.indices(layers, self._config.layers, "layer")
+        with self._scoring() as scorer:
+            return scorer.hidden_states(tokens, chosen)
+
+    def routing(self, token_ids: Sequence[int]) -> Routing:
+        """Each token's `experts`, best first, and their `weights`. Both are `[layers, tokens, top_k]`."""
+        if not self._config.experts:
+            raise ModelError(f"{self.plan.model} is dense: it has no router and no experts.")
+        tokens = self._ids(token_ids)
+        with self._scoring() as scorer:
+            return scorer.routing(tokens)
+
+    @contextmanager
+    def intervene(
+        self, *, after_layer: AfterLayer | None = None, masked_experts: Mapping[int, Iterable[int]] | None = None
+    ) -> Iterator[None]:
+        """CHANGES THE OUTPUT within a `with` block, where each `Completion` says `altered`.
+
+        `after_layer(layer, hidden)` replaces what a layer passes on, `[tokens, width]`. No router picks the
+        `masked_experts` of its layer, and the next best take their place.
+        """
+        masks = choices.expert_masks(masked_experts or {}, self._config)
+        if self._engine.is_altered:
+            raise ColibriError("This model is within an intervention already. Put both changes into one.")
+        log.warning("An intervention is in force: until it ends, the output is not that of %s.", self.plan.model)
+        try:
+            self._alter(after_layer, masks)
+            yield
+        finally:
+            if self._speaker:
+                self._alter(None, {})
+
+    def replan(self, **settings: Any) -> Plan:
+        """Change the budget or the placement without loading again. None takes a setting back to its default."""
+        if other := [name for name in settings if name not in REPLANNED]:
+            raise SettingsError(f"replan cannot change {other[0]}, only {', '.join(REPLANNED)}. Load the model again.")
+        parsed = Settings.parse(settings)
+        with self._lock:
+            changed = replace(self._engine.settings, **{name: getattr(parsed, name) for name in settings})
+            self.plan = self._planner(changed)
+            self._engine.replan(self.plan, changed)
+        return self.plan
+
+    def blocks(self) -> Table:
+        """Where each block is now."""
+        return census.placement_map(self._engine)
+
+    def counters(self) -> dict[str, Any]:
+        """What has been used, read and moved since loading, and what is held now."""
+        return census.counters(self._engine)
+
+    def resident(self, block: int) -> jax.Array:
+        """A copy of the packed bytes of a block that is in memory, with the sharding and memory kind of its tier."""
+        with self._lock:
+            return census.resident_copy(self._engine, self._block(block))
+
+    def dequantize(self, block: int) -> dict[str, jax.Array]:
+        """The rows that any block holds of each matrix, in float32."""
+        return parameters.dequantize_block(self._engine.store, self._block(block))
+
+    def params(self, dtype: DTypeLike = np.float32) -> Params:
+        """All weights, dequantized, for `forward`, `route` and `expert`."""
+        store = self._engine.store
+        tree = parameters.weight_tree(store, dtype)
+        if (needed := parameters.tree_bytes(tree)) > (free := available_memory().nbytes):
+            raise BudgetError(
+                f"The parameters take {format_size(needed)} as {np.dtype(dtype).name}, and {format_size(free)} is "
+                "free. Take single blocks with `dequantize`, or write them all to disk with `export`.",
+                needed,
+            )
+        weights = jax.tree.map(lambda leaf: jax.device_put(leaf.make(), may_alias=True), tree)
+        return Params(weights, store.outline.family.model_type, self._config)
+
+    def export(self, path: str | os.PathLike[str], dtype: DTypeLike = np.float32) -> None:
+        """Write `params(dtype).weights` to a new folder as an Orbax checkpoint. They need not fit in memory."""
+        parameters.export(self._engine.store, expand(folder(path)).absolute(), dtype)
 
     def close(self) -> None:
         """Stop the reading threads and give the memory back."""
@@ -143,33 +221,26 @@ class Model:
     def _engine(self) -> Engine:
         return self._open().engine
 
-    def _token_ids(self, values: Any) -> list[int]:
-        ids = np.asarray(values, dtype=None if hasattr(values, "dtype") else object)
-        if not ids.size:
-            raise PromptError("The prompt is empty. Give the model at least one token.")
-        tokens: list[Any] = ids.tolist() if ids.ndim == 1 else [None]
-        if not all(np.issubdtype(type(token), np.integer) and 0 <= token < self._vocabulary for token in tokens):
-            raise PromptError(f"Token ids must be a flat list of whole numbers from 0 to {self._vocabulary - 1}.")
-        return list(map(int, tokens))
+    @property
+    def _prompts(self) -> Prompts:
+        return Prompts(self._open().tokenizer, self._config.vocabulary, self.plan.context)
 
-    def _check_length(self, tokens: Sequence[int], room: int) -> None:
-        if len(tokens) + room > self.plan.context:
-            raise PromptError(
-                f"The prompt has {len(tokens)} tokens, but the context is {self.plan.context}"
-                f"{', answer included' if room else ''}. Shorten it or raise --context."
-            )
+    def _ids(self, values: Any) -> list[int]:
+        return self._prompts.fitting(self._prompts.token_ids(values))
 
+    def _block(self, index: int) -> int:
+        return choices.indices([index], len(self._engine.store.outline.blocks), "block")[0]
 
-def _refuse_far_too_long(texts: Sequence[str], tokenizer: Tokenizer, context: int) -> None:
-    """Tokenizing takes hundreds of bytes for each token, so a long text is first counted slice by slice."""
-    length = sum(map(len, texts))
-    found = f"{length} characters"
-    if length <= MAX_CHARACTERS_PER_TOKEN * context:
-        if length <= SLICE_CHARACTERS:
-            return
-        slices = (text[at : at + SLICE_CHARACTERS] for text in texts for at in range(0, len(text), SLICE_CHARACTERS))
-        counts = [len(tokenizer.encode(piece)) for piece in slices]
-        if sum(counts) <= context + TOKENS_PER_CUT * len(counts):
-            return
-        found = f"about {sum(counts)} tokens"
-    raise PromptError(f"The prompt has {found}, but the context is {context} tokens. Shorten it or raise --context.")
+    @contextmanager
+    def _scoring(self) -> Iterator[Scorer]:
+        with self._lock:
+            self._requests += 1
+            self._engine.begin_request()
+            yield Scorer(self._engine, self._open().sequence, self._progress)
+            self._engine.end_request()
+
+    def _alter(self, after_layer: AfterLayer | None, masks: Mapping[int, Any]) -> None:
+        with self._lock:
+            self._requests += 1
+            self._engine.cache.rollback(self._open().sequence, Snapshot(0))
+            self._engine.alter(after_layer, masks)

@@ -1,5 +1,7 @@
 """The heat profile: the routing of streamed layers, for the planner and for the next process's cache."""
 
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,12 +14,12 @@ REMEMBERED_TOKENS = 4096  # Older records weigh at most this much against a new 
 
 
 class RoutingRecorder:
-    def __init__(self, store: Store, is_kept: bool) -> None:
+    def __init__(self, store: Store, path: Path | None) -> None:
         config = store.outline.config
-        self._store, self._is_kept = store, is_kept
+        self._store, self._path = store, path
         self._heat = np.zeros((config.layers, config.experts))
         self._seen = RoutingRecord(np.zeros_like(self._heat), np.zeros(config.experts))
-        self.earlier = read_routing(store.path, store.outline) if is_kept else None
+        self.earlier = read_routing(path, store.outline)
 
     def prime(self, policy: Policy) -> None:
         outline = self._store.outline
@@ -35,9 +37,9 @@ class RoutingRecorder:
 
     def save(self) -> None:
         seen, earlier, config = self._seen, self.earlier, self._store.outline.config
-        if not (self._is_kept and seen.ranks.any()):
+        if not (self._path and seen.ranks.any()):
             return
         if earlier:
             kept = min(1, REMEMBERED_TOKENS * config.layers * config.top_k / max(earlier.ranks.sum(), 1))
             seen = RoutingRecord(seen.uses + kept * earlier.uses, seen.ranks + kept * earlier.ranks)
-        write_routing(self._store.path, seen)
+        write_routing(self._path, seen)

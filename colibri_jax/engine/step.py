@@ -3,37 +3,32 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from colibri_jax.engine.cache import Held, StateCache
+from colibri_jax.engine.cache import StateCache
 from colibri_jax.engine.compiling import Fixed
-from colibri_jax.engine.functions import Functions
+from colibri_jax.engine.feeds import Feed
+from colibri_jax.engine.functions import Functions, Wanted
 from colibri_jax.engine.routing import RoutingRecorder
+from colibri_jax.engine.taps import Taps
 from colibri_jax.engine.weights import Weights
+from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import LayerOutput, Routed
 from colibri_jax.models.rope import rotation
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.stages import Stages
+from colibri_jax.tiers.prefetchers import Prefetcher
 from colibri_jax.tiers.tiers import Tiers
-
-Logits = NDArray[np.float32]
+from colibri_jax.tiers.trace import Tracer
 
 RUN_TOKENS = 1  # A longer step has no use for a run's lower overhead, and would have to compile it.
 DENSE_STAGES_AHEAD = 2  # Two reads in the queue keep the disk busy while one stage is computed.
-
-
-class Feed(NamedTuple):
-    """New tokens for one sequence. The logits of the last `len(logits)` of them are written to `logits`."""
-
-    sequence: Held
-    tokens: Sequence[int]
-    logits: Logits
 
 
 @dataclass
@@ -45,7 +40,8 @@ class Stepper:
     tiers: Tiers
     cache: StateCache
     routing: RoutingRecorder
-    prefetch: bool
+    taps: Taps
+    prefetcher: Prefetcher | None
     fuse_runs: bool  # Not for plain JAX, whose whole run would take long to compile.
 
     def __post_init__(self) -> None:
@@ -71,14 +67,17 @@ class Stepper:
         `tidy` is called whenever a call has freed its buffers.
         """
         lengths = {feed.sequence: len(feed.sequence.tokens) for feed in feeds}
+        count = sum(len(feed.tokens) for feed in feeds)
+        if tracer := self.tiers.tracer:
+            tracer.begin_pass(lengths[feeds[0].sequence], count)
         try:
             tokens, batch = self._batch(feeds)
             batch, x, outputs = self.functions.begin(batch)
             x = self._embed(x, tokens)
-            count = sum(len(feed.tokens) for feed in feeds)
             done = 0
             while done < self.outline.config.layers:
                 x, outputs, done = self._advance(done, x, outputs, batch, count)
+                x = self.taps.passed(done - 1, x, count)
                 if count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
                     x.block_until_ready()
                     tidy()
@@ -87,6 +86,9 @@ class Stepper:
         except BaseException:
             self.cache.recover(lengths)
             raise
+        finally:
+            if tracer:
+                tracer.end_pass()
 
     def _batch(self, feeds: Sequence[Feed]) -> tuple[NDArray[np.int32], Batch]:
         count = sum(len(feed.tokens) for feed in feeds)
@@ -114,31 +116,62 @@ class Stepper:
                 x = self.functions.embed(x, self.weights.rows(block), tokens - (block - stage[0]) * rows_each)
             return x
 
-        return self.tiers.fold([stage[i] for i in np.flatnonzero(uses)], embed, x, ahead=self._certain_after(-1))
+        x = self.tiers.fold(self._chosen(stage, uses), embed, x, ahead=self._certain_after(-1))
+        if self.tiers.tracer:  # A tied embedding's blocks come again, as the output matrix.
+            self.tiers.tracer.chosen(dict.fromkeys(stage, len(real)))
+        return x
 
     def _advance(self, index: int, x: Array, outputs: Array, batch: Batch, count: int) -> tuple[Array, Array, int]:
         """Run layer `index`, or a whole run of resident layers from it, and say which layer is next."""
         arrays, layers = self.cache.arrays, range(index, index + 1)
         if index not in self.weights.resident_experts:
             return *self._streamed_layer(index, x, outputs, batch, count), layers.stop
-        if count <= RUN_TOKENS and index in self._runs:
+        if count <= RUN_TOKENS and index in self._runs and not self.taps.is_set:
             layers, run = self._runs[index]
-            own = slice(layers.start, layers.stop)
-            x, arrays[own], outputs = self.functions.resident_run(run, run.operands, x, arrays[own], outputs, batch)
+            own, wanted = slice(layers.start, layers.stop), Wanted(routing=bool(self.tiers.tracer))
+            x, arrays[own], outputs, chosen = self.functions.resident_run(
+                run, run.operands, x, arrays[own], outputs, batch, wanted
+            )
         else:
             weights = self.cache.states[index], self.weights.layer(index), self.weights.resident_experts[index]
-            x, arrays[index], outputs = self.functions.resident_layer(*weights, x, arrays[index], outputs, batch)
-        for layer in layers:  # Nothing was read back, so this takes the tokens to share no expert.
+            x, arrays[index], outputs, routing = self.functions.resident_layer(
+                *weights, x, arrays[index], outputs, batch
+            )
+            chosen = [routing and routing.experts]
+            if routing:
+                self.taps.routed(index, routing, count)
+        if self.tiers.tracer:
+            self._trace_resident(self.tiers.tracer, layers, chosen, count)
+        for layer in layers:  # Nothing need be read back, so this takes the tokens to share no expert.
             used = self.stages.experts[layer][: count * self.outline.config.top_k]
             self.tiers.traffic.used_bytes += (
                 self._dense_bytes[layer] + len(used) * self.outline.blocks[used.start].nbytes
             )
         return x, outputs, layers.stop
 
+    def _trace_resident(self, tracer: Tracer, layers: range, chosen: Sequence[Array | None], count: int) -> None:
+        blocks: list[int] = []
+        for layer, experts in zip(layers, chosen, strict=True):
+            blocks += self.stages.dense[layer]
+            if experts is not None:
+                stage, picks = self.stages.experts[layer], np.asarray(experts)
+                if count == 1:
+                    blocks += map(stage.__getitem__, picks.tolist()[0])
+                else:
+                    blocks += self._chosen(stage, np.bincount(picks[:count].ravel()))
+        tracer.resident(blocks, self.tiers.compute_tier)
+
+    def _chosen(self, stage: range, uses: NDArray[np.intp]) -> list[int]:
+        """The blocks of a stage that have uses."""
+        blocks = (np.flatnonzero(uses) + stage[0]).tolist()
+        if self.tiers.tracer:
+            self.tiers.tracer.chosen(dict(zip(blocks, uses[uses > 0].tolist(), strict=True)))
+        return blocks
+
     def _streamed_layer(self, index: int, x: Array, outputs: Array, batch: Batch, count: int) -> tuple[Array, Array]:
         following = index + 1
         guessing = (
-            self.prefetch and following < len(self.stages.dense) and following not in self.weights.resident_experts
+            self.prefetcher and following < len(self.stages.dense) and following not in self.weights.resident_experts
         )
         router = self.weights.trunk[following] if guessing and self.stages.experts[following] else None
 
@@ -151,6 +184,8 @@ class Stepper:
         dense, experts = self.stages.dense[index], self.stages.experts[index]
         if self.tiers.resident.issuperset(dense):
             self.tiers.traffic.used_bytes += self._dense_bytes[index]
+            if self.tiers.tracer:
+                self.tiers.tracer.resident(dense, self.tiers.compute_tier)
             (x, _, routed), guess = run_dense(None, dense)
         else:
             self.tiers.record(dense, self._turn(index), np.ones(len(dense)), count)
@@ -163,32 +198,39 @@ class Stepper:
         return self.functions.combine(x, outputs, routed), outputs
 
     def _experts(self, index: int, routed: Routed, guess: Array | None, outputs: Array, count: int) -> Array:
-        stage = self.stages.experts[index]
-        uses = np.bincount(np.asarray(routed.routing.experts)[:count].ravel(), minlength=len(stage))
+        stage, picks = self.stages.experts[index], np.asarray(routed.routing.experts)[:count]
+        uses = np.bincount(picks.ravel(), minlength=len(stage))
+        self.taps.routed(index, routed.routing, count)
         self.tiers.record(stage, self._turn(index + 0.5), uses / count, count)
         self.routing.observe(index, uses, count)
         ahead = self._certain_after(index)
-        if guess is not None:
-            # Rank by rank, so the surest guesses are read first; and after the dense part, which is needed sooner.
-            likely = dict.fromkeys((np.asarray(guess)[:count].T.ravel() + self.stages.experts[index + 1][0]).tolist())
-            sooner = sum(block in self.stages.dense[index + 1] for block in ahead)
-            ahead[sooner:sooner] = likely
+        if self.prefetcher:
+            self.prefetcher.record(index, picks)
+            if guess is not None:  # After the dense part, which is needed sooner.
+                sooner = sum(block in self.stages.dense[index + 1] for block in ahead)
+                ahead[sooner:sooner] = self._guessed(self.prefetcher, index + 1, np.asarray(guess)[:count])
 
         def run(outputs: Array, blocks: Sequence[int]) -> Array:
             return self.functions.experts(outputs, routed, self.weights.experts(blocks))
 
-        return self.tiers.fold((np.flatnonzero(uses) + stage[0]).tolist(), run, outputs, ahead=ahead)
+        return self.tiers.fold(self._chosen(stage, uses), run, outputs, ahead=ahead)
+
+    def _guessed(self, prefetcher: Prefetcher, index: int, lookahead: NDArray[np.int32]) -> list[int]:
+        stage, experts = self.stages.experts[index], list(dict.fromkeys(map(int, prefetcher.guess(index, lookahead))))
+        if experts and not 0 <= min(experts) <= max(experts) < len(stage):
+            raise SettingsError(f"The prefetcher guessed {experts!s:.80}; a layer has experts 0 to {len(stage) - 1}.")
+        return [stage[expert] for expert in experts]
 
     def _head(self, x: NDArray[np.float32], feeds: Sequence[Feed], tidy: Callable[[], None]) -> None:
         groups, end = [], 0  # Of at most HEAD_TOKENS tokens: their padded states, and where their logits go.
         for feed in feeds:
-            end += len(feed.tokens)
-            wanted = x[end - len(feed.logits) : end]
-            for start in range(0, len(wanted), HEAD_TOKENS):
-                states = wanted[start : start + HEAD_TOKENS]
+            rows, places, take = feed.readout
+            for start in range(0, len(rows), HEAD_TOKENS):
+                states = x[end + rows[start : start + HEAD_TOKENS]]
                 padded = np.zeros((bucket(len(states)), x.shape[1]), np.float32)
                 padded[: len(states)] = states
-                groups.append((padded, feed.logits[start : start + HEAD_TOKENS]))
+                groups.append((padded, places[start : start + HEAD_TOKENS], take))
+            end += len(feed.tokens)
         if not groups:
             return
         stage, scale = self.stages.output, self.outline.config.logit_scale
@@ -197,9 +239,10 @@ class Stepper:
         def project(_: None, blocks: Sequence[int]) -> None:
             for block in blocks:
                 rows, first = self.weights.rows(block), self.outline.blocks[block].parts[0].first_row
-                for states, logits in groups:
-                    scores = np.asarray(self.functions.head(states, norm, (rows,), np.int32(len(logits))))
-                    np.multiply(scores[: len(logits)], scale, out=logits[:, first : first + scores.shape[1]])
+                for states, places, take in groups:
+                    scores = np.asarray(self.functions.head(states, norm, (rows,), np.int32(len(places))))
+                    scores = scores[: len(places)] * scale
+                    take(places, first, scores)
                     del scores
                     tidy()
 
@@ -211,7 +254,7 @@ class Stepper:
     def _certain_after(self, index: int) -> list[int]:
         """The blocks of the stages that follow layer `index`, into the next pass, up to the second one on disk."""
         blocks: list[int] = []
-        if self.prefetch:
+        if self.prefetcher:
             on_disk = 0
             for _, stage in sorted(self._cold_stages, key=lambda entry: entry[0] <= index):
                 blocks += (missing := self.tiers.missing(stage))

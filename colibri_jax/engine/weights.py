@@ -1,7 +1,7 @@
 """A model's weights as the operands of its functions, wherever the tiers have put them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.engine.compiling import Fixed
+from colibri_jax.engine.functions import MASK
 from colibri_jax.formats.packing import Packing, to_panels
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows
@@ -40,6 +41,13 @@ class Weights:
         self.resident_experts = {
             i: self._put(self.experts(stages.experts[i])) for i in layers if lasting(stages.layer(i))
         }
+
+    def mask(self, masks: Mapping[int, NDArray[np.bool_]]) -> None:
+        """Take these experts out of their layers, and put all others back. It holds from the next `set_resident`."""
+        for layer, params in self.trunk.items():
+            params.pop(MASK, None)
+            if layer is not None and layer in masks:
+                params[MASK] = self._put(masks[layer])
 
     def layer(self, index: int) -> Params:
         """A layer's trunk arrays and dense matrices."""

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from colibri_jax.configuration import Configuration
 from colibri_jax.engine.generation import Completion
 from colibri_jax.engine.loading import open_model
-from colibri_jax.engine.model import Model
 from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.kernels.registry import choose_ops
-from colibri_jax.lab.prose import prose
+from colibri_jax.lab.prose import prose_tokens
 from colibri_jax.machine.memory import rss_bytes
 from colibri_jax.plan import disk_probes, probes
 from colibri_jax.settings import setting, whole
@@ -16,7 +15,6 @@ from colibri_jax.store.progress import Progress
 from colibri_jax.store.store import Store
 
 USUAL_PROMPT_TOKENS = 512
-SLICE_WORDS = 256
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ def bench(configuration: Configuration, workload: Workload, progress: Progress) 
                 f"A prompt of {length} tokens and an answer of {workload.max_tokens} do not fit a context of "
                 f"{plan.context}. Raise --context, or lower --prompt-tokens or --max-tokens."
             )
-        tokens = _tokens(model, 2 * length)
+        tokens = prose_tokens(model, 2 * length)
         first, second = (
             model.generate(prompt, max_tokens=workload.max_tokens, ignore_eos=True)
             for prompt in (tokens[:length], tokens[length:])
@@ -120,14 +118,3 @@ def _disk_bytes_s(store: Store, most_bytes: int) -> float:
         return max(disk_probes.rates_by_depth(store, round_s=0.15, most_bytes=most_bytes).values())
     except OSError as error:
         raise StoreError(f"Cannot read {error.filename}: {error.strerror}. Run colibri doctor --deep.") from error
-
-
-def _tokens(model: Model, count: int) -> list[int]:
-    if model._open().tokenizer is None:
-        return [index * index % model._vocabulary for index in range(count)]
-    tokens: list[int] = []
-    skip, words = 0, min(SLICE_WORDS, model.plan.context)
-    while len(tokens) < count:  # In slices: tokenizing takes hundreds of bytes for each token.
-        tokens += model._open().tokenizer.encode(" " * bool(skip) + prose(words, skip))  # type: ignore[union-attr]
-        skip += words
-    return tokens[:count]

@@ -45,6 +45,11 @@ def cpu_quota(root: Path = ROOT) -> float | None:
         raise MachineError(f"Cannot read the cgroup's CPU quota: {error}.") from error
 
 
+def own_group(controller: str, root: Path = ROOT) -> Group | None:
+    """Where both versions are mounted, a controller that v1 has is not in v2."""
+    return min(_groups(controller, root), key=lambda group: group.version, default=None)
+
+
 def _memory_limit(group: Group) -> MemoryLimit | None:
     stat = dict(line.split() for line in _read(group.folder / "memory.stat").splitlines())
     if group.version == 1:

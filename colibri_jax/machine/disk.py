@@ -47,6 +47,24 @@ def drop_cached(fd: int, offset: int = 0, length: int = 0) -> None:
         os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)
 
 
+def own_read_bytes() -> int | None:
+    """What this process has had from disks, by the kernel's count. None where the system does not tell."""
+    try:
+        return psutil.Process().io_counters().read_bytes
+    except (AttributeError, OSError, ValueError, RuntimeError, psutil.Error):
+        return None
+
+
+def disk_traffic_bytes(path: Path, root: Path = ROOT) -> int | None:
+    """What all programs have read from and written to the disk under `path`. None if it is no block device."""
+    try:
+        device = path.stat().st_dev
+        counts = (root / f"sys/dev/block/{os.major(device)}:{os.minor(device)}/stat").read_text().split()
+    except OSError:
+        return None
+    return 512 * (int(counts[2]) + int(counts[6]))  # The kernel counts sectors of this size on every device.
+
+
 def user_cache_dir() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
     # The XDG specification has an empty or relative value ignored.

@@ -1,42 +1,23 @@
 """A plan as tables, in text and in HTML."""
 
-import html
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
+from colibri_jax import tables
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.results import Advice, Range, Speed
 from colibri_jax.sizes import format_size
+from colibri_jax.tables import Section
 
 BAR_WIDTH = 30
 
 
-class Table(NamedTuple):
-    title: str
-    align: str  # "<" or ">" for each column.
-    rows: Sequence[Sequence[str]]
-
-
 def as_text(plan: Plan) -> str:
-    lines = [_headline(plan)]
-    for title, align, rows in _tables(plan):
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        cells = (zip(row, align, widths, strict=True) for row in rows)
-        lines += ["", title, *("  " + "  ".join(f"{c:{side}{width}}" for c, side, width in row) for row in cells)]
-    return "\n".join(line.rstrip() for line in lines)
+    return tables.as_text(_headline(plan), _tables(plan))
 
 
 def as_html(plan: Plan) -> str:
-    def cell(text: str, side: str) -> str:
-        style = f"text-align:{'left' if side == '<' else 'right'};padding:1px 8px"
-        return f'<td style="{style}">{html.escape(text)}</td>'
-
-    parts = [f"<p><b>{html.escape(_headline(plan))}</b></p>"]
-    for title, align, rows in _tables(plan):
-        body = "".join(f"<tr>{''.join(map(cell, row, align))}</tr>" for row in rows)
-        parts.append(f'<p>{html.escape(title)}</p><table style="font-family:monospace">{body}</table>')
-    return "".join(parts)
+    return tables.as_html(_headline(plan), _tables(plan))
 
 
 def spans(indices: Sequence[int]) -> str:
@@ -56,7 +37,7 @@ def _headline(plan: Plan) -> str:
     return f"{plan.model}: {plan.verdict} ({plan.reason})"
 
 
-def _tables(plan: Plan) -> Iterator[Table]:
+def _tables(plan: Plan) -> Iterator[Section]:
     yield _arithmetic(plan)
     if plan.verdict != "too-small":
         yield _tiers(plan)
@@ -64,10 +45,10 @@ def _tables(plan: Plan) -> Iterator[Table]:
     if plan.advice:
         yield from _advice(plan, plan.advice)
     if plan.warnings:
-        yield Table("Warnings", "<", [[warning] for warning in plan.warnings])
+        yield Section.of_lines("Warnings", plan.warnings)
 
 
-def _arithmetic(plan: Plan) -> Table:
+def _arithmetic(plan: Plan) -> Section:
     stated = plan.budget_bytes + plan.reserve_bytes
     differs = f"; {format_size(plan.mem_available_bytes)} is free here" if stated != plan.mem_available_bytes else ""
     rows = [
@@ -81,10 +62,10 @@ def _arithmetic(plan: Plan) -> Table:
         ("- scratch", plan.scratch_bytes, f"chunks of {plan.chunk_tokens} tokens"),
         ("= hot limit", plan.hot_limit_bytes, f"{format_size(plan.ring_bytes)} of it is the read ring"),
     ]
-    return Table("Memory", "<><", [(name, format_size(nbytes), note) for name, nbytes, note in rows])
+    return Section("Memory", "<><", [(name, format_size(nbytes), note) for name, nbytes, note in rows])
 
 
-def _tiers(plan: Plan) -> Table:
+def _tiers(plan: Plan) -> Section:
     def row(name: str, nbytes: int, note: str = "") -> tuple[str, str, str]:
         filled = min(round(BAR_WIDTH * nbytes / plan.weights_bytes), BAR_WIDTH)
         return name, format_size(nbytes), f"[{'#' * filled:.<{BAR_WIDTH}}]  {note}"
@@ -97,13 +78,13 @@ def _tiers(plan: Plan) -> Table:
         ("per layer", most, "" if least == most else f"the smallest has {least}"),
         ("layers", str(len(plan.layer_bytes)), describe_layers(plan)),
     ]
-    return Table(f"Weights: {format_size(plan.weights_bytes)}", "<><", rows)
+    return Section(f"Weights: {format_size(plan.weights_bytes)}", "<><", rows)
 
 
-def _predictions(plan: Plan) -> Table:
+def _predictions(plan: Plan) -> Section:
     unknown = [("speed", "unknown", "`colibri plan` measures this machine")]
     rows = [("peak memory", format_size(plan.predicted_peak_bytes), "with the context full")]
-    return Table("Predicted", "<><", rows + (_speed_rows(plan.speed) if plan.speed else unknown))
+    return Section("Predicted", "<><", rows + (_speed_rows(plan.speed) if plan.speed else unknown))
 
 
 def _speed_rows(speed: Speed) -> list[tuple[str, str, str]]:
@@ -122,24 +103,25 @@ def _speed_rows(speed: Speed) -> list[tuple[str, str, str]]:
     return [*rows, ("memory", f"{format_size(speed.memory_bytes_s)}/s", "")]
 
 
-def _advice(plan: Plan, advice: Advice) -> Iterator[Table]:
+def _advice(plan: Plan, advice: Advice) -> Iterator[Section]:
     longest = f"the longest that fits is {advice.longest_context}" if advice.longest_context else "none fits"
     rungs = [
         (str(r.context), format_size(r.kv_bytes), _size(r.displaced_bytes), _rate(r.full_decode_tok_s), r.verdict)
         for r in advice.ladder
     ]
-    yield Table(
+    yield Section(
         f"Context: {format_size(advice.kv_bytes_per_1000_tokens)} for each 1,000 tokens; {longest}",
         ">>>><",
         [("tokens", "KV cache", "weights displaced", "decode when full", ""), *rungs],
+        has_header=True,
     )
     if remedies := advice.remedies:
         rows = [(r.name, _rate(r.full_decode_tok_s), f"{r.gain:.2f}x" if r.gain else "runs", r.how) for r in remedies]
-        yield Table("Remedies, by predicted decode speed with the context full", "<>><", rows)
+        yield Section("Remedies, by predicted decode speed with the context full", "<>><", rows)
     if target := advice.target:
         needs = f"needs {plan._flag_for(target.memory_bytes or 0)}"
         beyond = f"is out of reach: with any amount of memory, these settings give {_rate(target.best_tok_s)}"
-        yield Table("Target", "<", [[f"{target.tok_s:g} tok/s {needs if target.memory_bytes else beyond}"]])
+        yield Section("Target", "<", [[f"{target.tok_s:g} tok/s {needs if target.memory_bytes else beyond}"]])
 
 
 def _number(value: float) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from colibri_jax.plan.results import Advice, Speed
 from colibri_jax.sizes import format_size, whole_mib
+from colibri_jax.tables import data_frame
 from colibri_jax.tiers.placement import Placement
 
 SLOW_TOK_S = 1.0
@@ -110,6 +111,12 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         parts = {"speed": self.speed and asdict(self.speed), "advice": self.advice and asdict(self.advice)}
         return {key: getattr(self, key) for key in _JSON_KEYS.split()} | parts
+
+    def to_pandas(self) -> Any:
+        """One row, so that several plans can be concatenated. The predicted speeds are columns too."""
+        values = self.to_json()
+        speed, _ = values.pop("speed") or {}, values.pop("advice")
+        return data_frame([values | {f"speed.{key}": value for key, value in speed.items()}])
 
     def __repr__(self) -> str:
         from colibri_jax.plan.display import as_text

@@ -1,6 +1,6 @@
 """(model outline, machine, settings) -> Plan, as a pure function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 
@@ -23,7 +23,8 @@ DEFAULT_CONTEXT = 4096
 RESIDENT_CHUNK = 512  # With no reads to share among tokens, a longer chunk gains nothing.
 LEAST_RESERVE_BYTES = 64 * MIB
 
-_TIERING_KEYS = ("hot_layer_limit", "cache_size", "preload", "prefetch", "policy")
+_TIERING_KEYS = ("hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy", "placement")
+TIERS = ("device", "host", "disk")
 
 
 def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: RoutingRecord | None = None) -> Plan:
@@ -102,8 +103,26 @@ def _loads_everything(outline: Outline, settings: Settings) -> bool:
 
 def _effective(outline: Outline, settings: Settings) -> Settings:
     if not _loads_everything(outline, settings):
-        return settings
+        return settings if settings.placement is None else replace(settings, placement=_tiers(outline, settings))
     return replace(settings, hot_layers=ALL_LAYERS, **{key: getattr(Settings, key) for key in _TIERING_KEYS})
+
+
+def _tiers(outline: Outline, settings: Settings) -> tuple[str, ...]:
+    """The user's placement, as a tier for each block."""
+    given, blocks = settings.placement, outline.blocks
+    if settings.hot_layers is not None:
+        raise SettingsError("placement and hot_layers both say which blocks are hot. Keep one of them.")
+    if isinstance(given, Mapping):
+        if unknown := [key for key in given if key not in range(len(blocks))]:
+            raise SettingsError(f"placement names block {unknown[0]!r}; the blocks are 0 to {len(blocks) - 1}.")
+        given = [given.get(index, "disk") for index in range(len(blocks))]
+    tiers = tuple(map(given, blocks) if callable(given) else given)
+    if len(tiers) != len(blocks):
+        raise SettingsError(f"placement has {len(tiers)} tiers, and {outline.name} has {len(blocks)} blocks.")
+    for block, tier in zip(blocks, tiers, strict=True):
+        if tier not in TIERS:
+            raise SettingsError(f"placement puts {block.label} in {tier!r:.40}. The tiers are {', '.join(TIERS)}.")
+    return tiers
 
 
 def _leftovers(outline: Outline, settings: Settings) -> Iterator[str]:
@@ -122,12 +141,15 @@ def _context(outline: Outline, settings: Settings) -> int:
     return settings.context or min(DEFAULT_CONTEXT, most)
 
 
+def usual_reserve(available_bytes: int) -> int:
+    return min(max(available_bytes // 20, LEAST_RESERVE_BYTES), 2 * GIB)
+
+
 def _budget(machine: Machine, settings: Settings) -> tuple[int, int]:
     """The reserve and the budget. A stated budget keeps only a stated reserve."""
     if settings.memory is not None:
         return settings.reserve or 0, settings.memory - (settings.reserve or 0)
-    usual = min(max(machine.available_bytes // 20, LEAST_RESERVE_BYTES), 2 * GIB)
-    reserve = usual if settings.reserve is None else settings.reserve
+    reserve = usual_reserve(machine.available_bytes) if settings.reserve is None else settings.reserve
     return reserve, machine.available_bytes - reserve
 
 
@@ -158,7 +180,12 @@ def _place(outline: Outline, splitter: Splitter, split: Split, settings: Setting
         limit = splitter.total_bytes if splitter.limit_bytes is None else splitter.limit_bytes
     lasting = device_bytes - splitter.least_ring(())
     kept = np.count_nonzero(np.cumsum(outline.sizes[list(hot)]) <= lasting) if device_bytes else 0
-    is_firm = settings.hot_layers is not None or settings.pin or device_bytes
+    if settings.placement and device_bytes:
+        if (wanted := settings.placement.count("device")) > kept:
+            needed = int(outline.sizes[list(hot[:wanted])].sum()) + splitter.least_ring(())
+            raise SettingsError(f"placement needs a device_memory of {whole_mib(needed)} for what it puts there.")
+        kept = wanted
+    is_firm = settings.hot_layers is not None or settings.placement or settings.pin or device_bytes
     return Placement(
         host_hot=hot[kept:],
         host_limit_bytes=limit,

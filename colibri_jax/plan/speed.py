@@ -101,16 +101,19 @@ class _Model:
         config, stages, rates = self.outline.config, self.outline.stages, self.rates
         self.chosen = config.top_k / max(config.experts, 1)
         self.used_bytes = self.decode_s = self.prompt_s = 0.0
-        for block, count in self.outline.kinds:
-            uses = count * {"expert": self.chosen, "embedding": 0}.get(block.role, 1)
+        for block, count in (kind for kind in self.outline.kinds if kind[0].role != "embedding"):
+            uses = count * (self.chosen if block.role == "expert" else 1)
             for packing in (part.packing for part in block.parts):
                 self.used_bytes += uses * packing.nbytes
                 self.decode_s += uses * packing.nbytes / rates.decode_bytes_s[packing.encoding]
                 if block.role != "output":  # A prompt needs the logits of its last token only.
                     self.prompt_s += uses * packing.rows * packing.columns / rates.prompt_products_s[packing.encoding]
-        self.splitter, hot = Splitter(self.outline, self.settings), set(self.split.hot)
-        self.cold_dense_bytes = self.splitter.size([s for s in (*stages.dense, stages.output) if s not in hot])
-        self.cold_expert_bytes = self.splitter.size([s for s in stages.experts if s not in hot])
+        self.splitter = Splitter(self.outline, self.settings)
+        cold = self.splitter.cold_sizes(self.split.hot)
+        self.cold_dense_bytes, self.cold_expert_bytes = (
+            int(sum(cold[stage.start : stage.stop].sum() for stage in some))
+            for some in ((*stages.dense, stages.output), stages.experts)
+        )
         self.cold_block_bytes = float(self.outline.sizes[(stages.experts[-1] or stages.dense[-1])[0]])
         streamed = config.layers - self.plan.hot_layers
         self.slowness = PYTHON_STEPS_S / rates.python_steps_s

@@ -1,7 +1,7 @@
 """Divide the memory that is left for weights into hot blocks, a read ring and a cache."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -14,7 +14,7 @@ from colibri_jax.sizes import format_size, whole_mib
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers import READERS
 
-Stages = Sequence[range]  # Blocks are made hot a whole stage at a time.
+Stages = Sequence[range]  # The planner makes blocks hot a whole stage at a time.
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,12 @@ class Splitter:
         self._outline, self._settings, self._stages = outline, settings, outline.stages
         self._layers = outline.config.layers
         self._starts = [0, *np.cumsum(outline.sizes).tolist()]
+        self._dense_bytes = {stage: self.size([stage]) for stage in self._stages.dense}
         self.total_bytes = outline.block_bytes
         limit = settings.hot_layer_limit
         self.limit_bytes = int(limit * self.total_bytes) if isinstance(limit, Fraction) else limit
         # Whether the cache has a set size, so that it may not grow into memory that is left over.
-        sized = settings.hot_layers is not None or settings.cache_size is not None
+        sized = any(value is not None for value in (settings.hot_layers, settings.cache_size, settings.placement))
         self.is_capped = sized or READERS[settings.reader].kernel_caches
 
     def size(self, stages: Stages) -> int:
@@ -47,11 +48,11 @@ class Splitter:
     def least_ring(self, hot: Stages) -> int:
         """The largest single lease: all of one layer's dense blocks, or any one block."""
         kept = set(hot)
-        return max(int(self._cold_sizes(hot).max()), *(self.size([s]) * (s not in kept) for s in self._stages.dense))
+        return max(int(self.cold_sizes(hot).max()), *(size * (s not in kept) for s, size in self._dense_bytes.items()))
 
     def full_ring(self, hot: Stages) -> int:
         """Room to read the next layer's blocks while this one's are in use."""
-        sizes = self._cold_sizes(hot)
+        sizes = self.cold_sizes(hot)
         expert = int(max((sizes[stage[0]] for stage in self._stages.experts if stage), default=0))
         return min(2 * (self.least_ring(hot) + expert * self._outline.config.top_k), int(sizes.sum()))
 
@@ -75,13 +76,14 @@ class Splitter:
             return min(self.size(hot) + self.full_ring(hot) + granted, self.total_bytes) <= room
 
         hot = self._requested()
-        if stages.output not in hot and fits(extended := [stages.output, *hot]):
+        is_open = settings.hot_layers is None and settings.placement is None
+        if settings.placement is None and stages.output not in hot and fits(extended := [stages.output, *hot]):
             hot = extended
         # A stated cache stands in for hot layers. It does not for the dense parts between experts, which are small.
-        is_free = settings.hot_layers is None and (settings.cache_size is None or granted >= self.total_bytes)
+        is_free = is_open and (settings.cache_size is None or granted >= self.total_bytes)
         if is_free and self.total_bytes <= room:
             hot = self._everything()
-        elif is_free or (settings.hot_layers is None and self._outline.config.experts):
+        elif is_free or (is_open and self._outline.config.experts):
             # All dense layers may fit where one fewer does not, since the ring shrinks with the last.
             first, counts = hot, range(1, self._layers)
             count = bisect_left(counts, True, key=lambda count: not fits([*first, *self._dense(count)]))
@@ -92,11 +94,19 @@ class Splitter:
         return Split(hot, ring, min(granted, left - ring) if self.is_capped else left - ring)
 
     def _requested(self) -> Stages:
+        if self._settings.placement:
+            return [*self._placed("device"), *self._placed("host")]
         wanted = self._settings.hot_layers or 0
         layers = spread(min(wanted, self._layers), self._layers) if isinstance(wanted, int) else wanted
         if len(layers) == self._layers:
             return self._everything()
         return [stage for part in (self._stages.dense, self._stages.experts) for i in layers if (stage := part[i])]
+
+    def _placed(self, tier: str) -> Iterator[range]:
+        """The stages that the user put in this tier, and the single blocks of those that are there in part."""
+        for stage in self._everything():
+            blocks = [block for block in stage if self._settings.placement[block] == tier]
+            yield from [stage] if len(blocks) == len(stage) else (range(block, block + 1) for block in blocks)
 
     def _everything(self) -> Stages:
         """What every token uses comes first."""
@@ -106,7 +116,7 @@ class Splitter:
     def _dense(self, count: int) -> Stages:
         return [self._stages.dense[layer] for layer in spread(count, self._layers)]
 
-    def _cold_sizes(self, hot: Stages) -> NDArray[np.int64]:
+    def cold_sizes(self, hot: Stages) -> NDArray[np.int64]:
         sizes = self._outline.sizes.copy()
         for stage in hot:
             sizes[stage.start : stage.stop] = 0

@@ -19,7 +19,7 @@ from colibri_jax.store.block_writer import store_bytes
 from colibri_jax.store.locate import Located, locate
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.routing import read_routing
+from colibri_jax.store.routing import heat_path, read_routing
 from colibri_jax.store.source import FLOATS
 
 IMPORT_LEFTOVER_BYTES = 64 * MIB  # The libraries that an import loads, and that stay.
@@ -63,7 +63,7 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
     encodings = {*outline.encodings, *TARGETS}
     rates = RateBook(what_if.remeasure).measured(located.path, encodings, machine, settings, what_if.disk_rate)
-    routing = read_routing(located.path, outline) if settings.heat_profile else None
+    routing = read_routing(heat_path(located.path, settings), outline)
     plan = advise(Case(outline, replace(machine, rates=rates), settings, routing), what_if.target_tok_s)
     return replace(plan, warnings=(*plan.warnings, *_import_cautions(plan, machine, located)))
 

@@ -46,7 +46,7 @@ class Outline:
             alike[id(block.parts), block.role].append(block)
         return [(blocks[0], len(blocks)) for blocks in alike.values()]
 
-    @property
+    @cached_property
     def encodings(self) -> set[str]:
         return {part.packing.encoding for block, _ in self.kinds for part in block.parts}
 

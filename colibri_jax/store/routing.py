@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_jax.settings import Settings, expand
 from colibri_jax.store.outline import Outline
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,17 @@ def routing_path(store: Path) -> Path:
     return store.with_name(store.name + SUFFIX)
 
 
-def read_routing(store: Path, outline: Outline) -> RoutingRecord | None:
-    config, path = outline.config, routing_path(store)
+def heat_path(store: Path, settings: Settings) -> Path | None:
+    """Where these settings keep the record, if they keep one."""
+    if not settings.heat_profile:
+        return None
+    return expand(settings.heat_file) if settings.heat_file else routing_path(store)
+
+
+def read_routing(path: Path | None, outline: Outline) -> RoutingRecord | None:
+    if path is None:
+        return None
+    config = outline.config
     try:
         values = json.loads(path.read_bytes())
         record = RoutingRecord(np.array(values["uses"], np.float64), np.array(values["ranks"], np.float64))
@@ -47,8 +57,7 @@ def read_routing(store: Path, outline: Outline) -> RoutingRecord | None:
     return None
 
 
-def write_routing(store: Path, record: RoutingRecord) -> None:
-    path = routing_path(store)
+def write_routing(path: Path, record: RoutingRecord) -> None:
     draft = path.with_name(f"{path.name}-{os.getpid()}")
     values = {"version": VERSION, "uses": record.uses.round(2).tolist(), "ranks": record.ranks.round(2).tolist()}
     try:

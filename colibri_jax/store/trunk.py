@@ -23,7 +23,7 @@ ARRAY_OVERHEAD_BYTES = 24 * KIB  # On disk: an array's folders, its metadata and
 def save_trunk(folder: Path, trunk: Trunk) -> None:
     # Orbax meets a full disk or quota with a traceback from every write in flight, so meet it here first.
     try_space(folder.parent, sum(array.nbytes + ARRAY_OVERHEAD_BYTES for array in trunk.values()))
-    with _quiet_absl(), as_os_error(folder):
+    with quiet_absl(), as_os_error(folder):
         import orbax.checkpoint as ocp
 
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, use_compression=False)
@@ -49,7 +49,7 @@ def load_trunk(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Trunk:
 
 
 @contextmanager
-def _quiet_absl() -> Iterator[None]:
+def quiet_absl() -> Iterator[None]:
     """Orbax logs every step through absl, which gives the root logger a handler if it finds none."""
     import absl.logging
 

@@ -41,6 +41,10 @@ class Tokenizer:
         ids = self._encode(text)
         return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
 
+    def encode_within(self, text: str) -> list[int]:
+        """Text that goes on from other text, and so gets no BOS."""
+        return self._encode(text)
+
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """A conversation, up to where the answer begins. Only the template can write BOS or another special token."""
         from colibri_jax.text.template import render_chat  # a raw prompt need not wait for Jinja's import

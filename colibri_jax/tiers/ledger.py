@@ -13,6 +13,7 @@ class Ledger:
         self.limit_bytes = limit_bytes
         self.free_bytes = limit_bytes
         self.accounts: Counter[str] = Counter()
+        self.peaks: Counter[str] = Counter()
 
     def draw(self, account: str, nbytes: int) -> None:
         if nbytes > self.free_bytes:
@@ -21,11 +22,16 @@ class Ledger:
                 "Raise --memory or shorten --context."
             )
         self.accounts[account] += nbytes
+        self.peaks[account] = max(self.peaks[account], self.accounts[account])
         self.free_bytes -= nbytes
 
     def repay(self, account: str, nbytes: int) -> None:
         self.accounts[account] -= nbytes
         self.free_bytes += nbytes
+
+    def set_limit(self, nbytes: int) -> None:
+        """`free_bytes` is below zero until enough has been repaid."""
+        self.limit_bytes, self.free_bytes = nbytes, nbytes - self.accounts.total()
 
     def settle(self, account: str, nbytes: int) -> None:
         """Set an account to what its owner really holds."""

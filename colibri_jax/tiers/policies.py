@@ -5,16 +5,21 @@ and time is counted in passes: 7.5 is halfway through the eighth.
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_jax import plugins
+from colibri_jax.errors import SettingsError
+
 Vector = NDArray[np.float64]
 
 
-class Policy(Protocol):
-    worth: Vector  # Of each block. The lowest is evicted first.
+class Policy:
+    """Subclass it, and have `record` keep `worth` up to date. The block of the lowest worth is evicted first."""
+
+    def __init__(self, blocks: int) -> None:
+        self.worth: Vector = np.full(blocks, -1.0)
 
     def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
         """A stage was visited by `tokens` tokens, of which `shares` used each of its blocks."""
@@ -23,20 +28,14 @@ class Policy(Protocol):
         """The same, of earlier processes. It comes before any visit."""
 
 
-class Lru:
+class Lru(Policy):
     """The block that was used longest ago."""
-
-    def __init__(self, blocks: int) -> None:
-        self.worth = np.full(blocks, -1.0)
 
     def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
         self.worth[stage][shares > 0] = now
 
-    def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
-        pass
 
-
-class Frequency:
+class Frequency(Policy):
     """The block whose next use is expected last.
 
     Its chance of use on a visit is a blend of its recent and its lasting frequency, and it cannot be used before
@@ -63,3 +62,13 @@ class Frequency:
 
 
 POLICIES: dict[str, Callable[[int], Policy]] = {"frequency": Frequency, "lru": Lru}
+
+
+def make_policy(choice: str | Callable[[int], Policy], blocks: int) -> Policy:
+    policy = plugins.make(choice, POLICIES, Policy, blocks)
+    if getattr(getattr(policy, "worth", None), "shape", None) != (blocks,):
+        raise SettingsError(
+            f"{type(policy).__name__}.worth must be an array with a number for each of the {blocks} blocks. "
+            "Call super().__init__(blocks)."
+        )
+    return policy

@@ -24,7 +24,7 @@ class Pool:
         ledger: Ledger,
         limit_bytes: int,
         worth: Callable[[], Vector],
-        on_evict: Callable[[int], None] = lambda block: None,
+        on_evict: Callable[[int], None],
     ) -> None:
         self.committed_bytes = 0
         self.slabs = {size: Slab(count, size, memory_kind) for size, count in Counter(block_bytes).items()}

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 RETRY_PAUSE_S = 0.02
+KEPT_LATENCIES = 8192
 
 
 class Need(IntEnum):
@@ -35,6 +36,14 @@ class Read:
         self.cancelled = False
         self.error: Exception | None = None
         self.done = False
+        self.is_early = need != Need.NOW
+        self.nbytes = 0  # That have arrived.
+        self.started_at = self.ended_at = 0.0
+        self.wait_s = 0.0  # For which it held compute up.
+
+    @property
+    def read_s(self) -> float:
+        return self.ended_at - self.started_at
 
     @property
     def whole(self) -> bool:
@@ -43,7 +52,8 @@ class Read:
 
 class ReadQueue:
     def __init__(self, store: Store, reader: Reader, threads: int) -> None:
-        self.read_bytes = 0
+        self.read_bytes = self.read_count = 0
+        self.latencies_s: deque[float] = deque(maxlen=KEPT_LATENCIES)
         self._store, self._reader = store, reader
         self._verified: set[int] = set()
         self._queues: list[deque[Read]] = [deque() for _ in Need]  # Of the reads that have pending pieces.
@@ -111,11 +121,13 @@ class ReadQueue:
             error = self._attempt(read, piece.read)
             with self._lock:
                 read.running -= 1
+                read.ended_at = time.perf_counter()
                 if error:
                     read.error = error
                     self._abandon(read)
                 else:
                     self.read_bytes += piece.nbytes
+                    read.nbytes += piece.nbytes
                 if read.running or read.pending:
                     self._busy -= 1
                     continue
@@ -123,6 +135,9 @@ class ReadQueue:
                 read.error = self._verify(read)
             with self._lock:
                 read.done = True
+                if read.whole:
+                    self.read_count += 1
+                    self.latencies_s.append(read.read_s)
                 self._busy -= 1
                 self._finished.notify_all()
 
@@ -135,6 +150,7 @@ class ReadQueue:
             read = queue[0]
             piece = read.pending.popleft()
             read.running += 1
+            read.started_at = read.started_at or time.perf_counter()
             self._busy += 1
             if not read.pending:
                 queue.popleft()

@@ -53,9 +53,12 @@ class Residence:
             count(block)
 
         self._set_floor(placement.needed_bytes)
-        traffic, tiers.traffic = tiers.traffic, Traffic()  # Loading is no use of a block.
-        tiers.fold(placement.device_hot, keep, None)
-        tiers.traffic = traffic
+        counting = tiers.traffic, tiers.tracer
+        tiers.traffic, tiers.tracer = Traffic(), None  # Loading is no use of a block.
+        try:
+            tiers.fold(placement.device_hot, keep, None)
+        finally:
+            tiers.traffic, tiers.tracer = counting
         try:
             tiers.fetch(placement.host_hot, report)
         except _NoRoomError:
@@ -74,6 +77,25 @@ class Residence:
         self._set_floor(self.placement.least_bytes)
         given = format_size(before - self.tiers.host.committed_bytes)
         log.warning("The cache was not enough, so hot weights stream from disk for now; %s more went back.", given)
+
+    def adopt(self, placement: Placement, budget_bytes: int) -> None:
+        """Turn to another plan, which is then to be loaded. What is in memory stays as far as there is room."""
+        tiers, old, was_loaded = self.tiers, self.placement, self.is_loaded
+        with tiers.lock:
+            tiers.rest()
+            self.is_loaded, tiers.resident = False, frozenset()
+            for slab in (*tiers.device.slabs.values(), *tiers.host.slabs.values()):
+                slab.unlock()
+            for block in (staying := [block for block in placement.host_hot if block in tiers.host.slots]):
+                tiers.host.pin(block)
+            for block in old.device_hot * was_loaded:
+                tiers.device.unpin(block)
+            self._unpin(old.host_hot * was_loaded)
+            self.placement, self.allowed_bytes = placement, placement.host_limit_bytes
+            tiers.ledger.set_limit(budget_bytes)
+            self._set_floor(placement.needed_bytes)
+            tiers.host.give_back(0)
+            self._unpin(staying)
 
     def recover(self) -> None:
         """After an interrupt, which may have come anywhere. While `is_loaded`, the hot blocks are whole."""

@@ -51,8 +51,11 @@ class Slab:
             if slot not in slots:
                 self.release(slot)
 
-    def release_all(self) -> None:
+    def unlock(self) -> None:
         unlock_memory(self.rows.ctypes.data, len(self._memory))
+
+    def release_all(self) -> None:
+        self.unlock()
         self._memory.madvise(mmap.MADV_DONTNEED)
 
     def _advise(self, advice: str, slot: int, slots: int) -> None:

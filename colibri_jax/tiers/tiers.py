@@ -16,6 +16,7 @@ from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import Policy, Vector
 from colibri_jax.tiers.pool import Pool
 from colibri_jax.tiers.reads import Need, Read, ReadQueue
+from colibri_jax.tiers.trace import Tracer
 
 T = TypeVar("T")
 
@@ -28,6 +29,8 @@ class Traffic:
     missed_bytes: int = 0
     promoted_bytes: int = 0
     demoted_bytes: int = 0
+    evicted_bytes: int = 0
+    wasted_bytes: int = 0  # Read ahead for a use that did not come.
     wait_s: float = 0.0
 
 
@@ -55,16 +58,20 @@ class Tiers:
         self.lock = threading.RLock()
         self._policy = policy
         self.sizes = sizes
+        self.tracer: Tracer | None = None
+        self.compute_tier = "device" if placement.device_limit_bytes else "host"
+        host = sizes, ledger, placement.host_limit_bytes
         if limit := placement.device_limit_bytes:
             ledger.draw("device", limit)
             self.device = Pool("device", sizes, Ledger(limit), limit, lambda: policy.worth, self._demote)
-            self.host = Pool("pinned_host", sizes, ledger, placement.host_limit_bytes, self._worth_on_host)
+            self.host = Pool("pinned_host", *host, self._worth_on_host, self._evicted)
         else:
-            self.device = self.host = Pool("device", sizes, ledger, placement.host_limit_bytes, lambda: policy.worth)
+            self.device = self.host = Pool("device", *host, lambda: policy.worth, self._evicted)
         self.resident: frozenset[int] = frozenset()  # Hot where compute reads them: these need no lease.
         self.reads = reads
         self._ahead: dict[int, Read] = {}  # Started before they were asked for. Each holds a pin.
         self._unwanted: dict[int, Read] = {}  # Not asked for, but a thread may still be writing.
+        self._offered: Read | None = None
         self._now = 0.0
 
     def fetch(self, blocks: Sequence[int], report: Callable[[int], None]) -> None:
@@ -85,6 +92,7 @@ class Tiers:
                 self.reads.wait([read])
                 if read.error:
                     raise read.error
+                self._trace_read("fill", read)
                 report(read.block)
         except BaseException:
             self._end(lease)
@@ -135,9 +143,7 @@ class Tiers:
                         while lease.ready:
                             self.device.unpin(lease.ready.pop())
                 elif lease.reading:
-                    started = time.perf_counter()
-                    self.reads.wait(lease.reading)
-                    self.traffic.wait_s += time.perf_counter() - started
+                    self._stall(lease.reading, any)
         finally:
             self._end(lease)
 
@@ -150,6 +156,7 @@ class Tiers:
                 return False
             (read,) = self._start([block], Need.MAYBE)
             self._unwanted[block] = read
+            self._offered = read
         self.reads.wait([read])
         with self.lock:
             self._sweep()
@@ -215,6 +222,9 @@ class Tiers:
             else:
                 lease.waiting.append(block)
             self.traffic.missed_bytes += self.sizes[block]
+        if self.tracer:
+            self.tracer.resident(lease.ready, self.compute_tier)
+            self.tracer.resident(lease.staged, "host")
 
     def _advance(self, lease: Lease) -> None:
         """Move each block on as far as it can go without waiting."""
@@ -222,6 +232,8 @@ class Tiers:
             if read.error:
                 raise read.error
             lease.reading.remove(read)
+            if self.tracer:
+                self.tracer.missed(read.block, read.read_s, read.wait_s, read.is_early)
             (lease.ready if self.host is self.device else lease.staged).append(read.block)
         while lease.staged and self._promote(lease.staged[0]):
             lease.ready.append(lease.staged.popleft())
@@ -240,6 +252,13 @@ class Tiers:
             for read in lease.reading:
                 self.reads.cancel(read)
                 self._unwanted[read.block] = read
+
+    def _stall(self, reads: list[Read], until: Callable[[Iterable[bool]], bool]) -> None:
+        """Wait, and charge the time to the read that ended the wait."""
+        started = time.perf_counter()
+        self.reads.wait(reads, until)
+        self.traffic.wait_s += (waited := time.perf_counter() - started)
+        max((read for read in reads if read.done), key=lambda read: read.ended_at).wait_s += waited
 
     def _start(self, blocks: Iterable[int], need: Need) -> list[Read]:
         return self.reads.start({block: self.host.memory(block) for block in blocks}, need)
@@ -264,9 +283,11 @@ class Tiers:
         if awaited := [self._unwanted[block] for block in wait_for if block in self._unwanted]:
             for read in awaited:
                 self.reads.hurry(read)
-            self.reads.wait(awaited, all)
+            self._stall(awaited, all)
         for read in [read for read in self._unwanted.values() if read.done]:
             del self._unwanted[read.block]
+            self.traffic.wasted_bytes += read.nbytes * (read is not self._offered)
+            self._trace_read("fill" if read is self._offered else "unused", read)
             self.host.unpin(read.block)
             if not read.whole:
                 self.host.drop(read.block)
@@ -287,13 +308,28 @@ class Tiers:
         np.copyto(self.device.memory(block), self.host.memory(block))
         self.host.unpin(block)
         self.traffic.promoted_bytes += self.sizes[block]
+        if self.tracer:
+            self.tracer.event("promote", block, tier="device")
         return True
 
     def _demote(self, block: int) -> None:
+        self._evicted(block, "device")
         if block not in self.host.slots and self.host.claim(block, below=self._policy.worth[block]):
             np.copyto(self.host.memory(block), self.device.memory(block))
             self.host.unpin(block)
             self.traffic.demoted_bytes += self.sizes[block]
+            if self.tracer:
+                self.tracer.event("demote", block, tier="host")
+
+    def _evicted(self, block: int, tier: str = "host") -> None:
+        self.traffic.evicted_bytes += self.sizes[block]
+        if self.tracer:
+            self.tracer.event("evict", block, tier=tier)
+
+    def _trace_read(self, event: str, read: Read) -> None:
+        if self.tracer and read.nbytes:
+            times = {"read_ms": round(1000 * read.read_s, 3), "wait_ms": round(1000 * read.wait_s, 3)}
+            self.tracer.event(event, read.block, read_bytes=read.nbytes, **times)
 
     def _worth_on_host(self) -> Vector:
         """A second copy of what the device holds is worth nothing."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import colibri_jax
-from colibri_jax.engine.step import Feed
+from colibri_jax.engine.feeds import Feed
 from colibri_jax.plan.split import Splitter
 from colibri_jax.settings import Settings
 from colibri_jax.store.locate import locate

@@ -1,0 +1,35 @@
+"""`colibri report`: an ablation's results."""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+
+from colibri_jax.lab.report import Report, read_report
+
+log = logging.getLogger(__name__)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run folder.")
+    parser.add_argument("--out", metavar="FOLDER", help="Where the page and the CSV files go. Default: the run folder.")
+    add_output_flags(parser)
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--quiet", action="store_true", help="Log warnings only.")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    report = read_report(arguments.run)
+    report.save(arguments.out)
+    return show(report, arguments, Path(arguments.out or report.path))
+
+
+def show(report: Report, arguments: argparse.Namespace, saved_in: Path) -> int:
+    print(json.dumps(report.to_json()) if arguments.json else report)
+    log.info("Wrote report.html, report.csv and trials.csv in %s.", saved_in)
+    if report.output_changed:
+        log.warning("OUTPUT CHANGED between variants that must give the same answer.")
+    return int(report.output_changed)

@@ -1,0 +1,55 @@
+"""Check the positions, layers and experts that a user picks."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.errors import PromptError, SettingsError
+from colibri_jax.models.config import Config
+
+
+def indices(chosen: Iterable[Any] | None, count: int, what: str) -> list[int]:
+    """All, if none are chosen. A negative one counts from the end."""
+    if chosen is None:
+        return list(range(count))
+    values: Any = chosen.tolist() if hasattr(chosen, "tolist") else chosen
+    if not isinstance(values, Iterable) or not (values := list(values)):
+        raise SettingsError(f"Give a list with at least one {what}, not {chosen!r:.80}.")
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    for value in values:
+        if not isinstance(value, Integral) or not -count <= int(value) < count:
+            raise SettingsError(f"There is no {what} {value!r:.80}: the {what}s are 0 to {count - 1}.")
+    return [int(value) % count for value in values]
+
+
+def is_batch(token_ids: Any) -> bool:
+    if hasattr(token_ids, "ndim"):
+        return token_ids.ndim == 2 and len(token_ids) > 0
+    return isinstance(token_ids, list | tuple) and any(np.ndim(np.asarray(each, object)) for each in token_ids[:1])
+
+
+def positions(chosen: Iterable[int] | None, lengths: Sequence[int]) -> list[list[int]]:
+    if chosen is None and min(lengths) != max(lengths):
+        raise PromptError(
+            f"The sequences have from {min(lengths)} to {max(lengths)} tokens, so their logits make no array. "
+            "Pass positions, such as [-1]."
+        )
+    chosen = list(chosen) if isinstance(chosen, Iterable) else chosen
+    return [indices(chosen, length, "position") for length in lengths]
+
+
+def expert_masks(masked: Mapping[int, Iterable[int]], config: Config) -> dict[int, NDArray[np.bool_]]:
+    if not isinstance(masked, Mapping) or (masked and not config.experts):
+        raise SettingsError("masked_experts maps each layer to a list of its experts, in a model that has experts.")
+    masks: dict[int, NDArray[np.bool_]] = {}
+    for key, experts in masked.items():
+        (layer,) = indices([key], config.layers, "layer")
+        mask = masks.setdefault(layer, np.zeros(config.experts, bool))
+        if not (isinstance(experts, Iterable) and not (experts := list(experts))):
+            mask[indices(experts, config.experts, "expert")] = True
+        if (left := config.experts - mask.sum()) < config.top_k:
+            raise SettingsError(f"That leaves layer {layer} with {left} experts, and each token takes {config.top_k}.")
+    return masks

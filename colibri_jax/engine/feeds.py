@@ -1,0 +1,62 @@
+"""What a step is given, and where its logits go."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.engine.cache import Held
+
+Logits = NDArray[np.float32]
+Indices = NDArray[np.intp]
+
+
+class Readout(NamedTuple):
+    """The logits after the tokens at `rows` go to `take(places, first_token_id, logits)`, a block at a time."""
+
+    rows: Indices
+    places: Indices
+    take: Callable[[Indices, int, Logits], None]
+
+    @classmethod
+    def into(cls, logits: Logits, rows: Sequence[int]) -> Self:
+        def take(places: Indices, first: int, part: Logits) -> None:
+            logits[places, first : first + part.shape[1]] = part
+
+        return cls(np.array(rows, np.intp), np.arange(len(rows)), take)
+
+    def within(self, start: int, stop: int) -> "Readout":
+        """For a feed of the tokens from `start` to `stop`."""
+        inside = (start <= self.rows) & (self.rows < stop)
+        return Readout(self.rows[inside] - start, self.places[inside], self.take)
+
+
+class Feed(NamedTuple):
+    """New tokens for one sequence. An array as `logits` is filled with those of the last ones."""
+
+    sequence: Held
+    tokens: Sequence[int]
+    logits: Logits | Readout
+
+    @property
+    def readout(self) -> Readout:
+        if isinstance(self.logits, Readout):
+            return self.logits
+        return Readout.into(self.logits, range(len(self.tokens) - len(self.logits), len(self.tokens)))
+
+
+def in_chunks(feeds: Sequence[Feed], chunk_tokens: int) -> list[list[Feed]]:
+    """The same work as steps of at most `chunk_tokens` tokens."""
+    steps: list[list[Feed]] = []
+    room = 0
+    for feed in feeds:
+        start, readout = 0, feed.readout
+        while start < len(feed.tokens):
+            if not room:
+                steps.append([])
+                room = chunk_tokens
+            stop = min(start + room, len(feed.tokens))
+            steps[-1].append(Feed(feed.sequence, feed.tokens[start:stop], readout.within(start, stop)))
+            start, room = stop, room - (stop - start)
+    return steps

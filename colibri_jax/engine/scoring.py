@@ -1,0 +1,120 @@
+"""Passes over given tokens: their logits and log-probabilities, and what the layers made of them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.engine.cache import Held, Snapshot
+from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.feeds import Feed, Indices, Logits, Readout
+from colibri_jax.kernels.operands import Routing
+from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.progress import Progress
+
+Tokens = Sequence[int]
+
+
+class _Likelihood:
+    """The log-probability of one token at each place, from logits that come in parts and are not kept."""
+
+    def __init__(self, targets: Tokens) -> None:
+        self._targets = np.array(targets)
+        self._picked, self._log_sums = np.zeros(len(targets)), np.full(len(targets), -np.inf)
+
+    def take(self, places: Indices, first: int, logits: Logits) -> None:
+        columns = self._targets[places] - first
+        here = np.flatnonzero((columns >= 0) & (columns < logits.shape[1]))
+        self._picked[places[here]] = logits[here, columns[here]]
+        logits -= (peaks := logits.max(axis=1, keepdims=True))
+        sums = np.exp(logits, out=logits).sum(axis=1, dtype=np.float64)
+        self._log_sums[places] = np.logaddexp(self._log_sums[places], peaks[:, 0] + np.log(sums))
+
+    @property
+    def logprobs(self) -> NDArray[np.float64]:
+        return self._picked - self._log_sums
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """For one request. What it gives is the caller's own, and outside the budget."""
+
+    engine: Engine
+    sequence: Held
+    progress: Progress
+
+    def logits(self, batch: Sequence[Tokens], rows: Sequence[Sequence[int]]) -> Logits:
+        """`[sequences, rows, vocabulary]`. As many as `batch_size` share each pass."""
+        engine, shape = self.engine, (len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary)
+        logits = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
+        with ExitStack() as closing:
+            held = [self.sequence]
+            while len(held) < min(len(batch), engine.plan.batch_size):
+                held.append(engine.cache.open())
+                closing.callback(engine.cache.close, held[-1])
+            work = list(zip(batch, map(Readout.into, logits, rows), strict=True))
+            for start in range(0, len(work), len(held)):
+                self._anew([Feed(sequence, *each) for sequence, each in zip(held, work[start:], strict=False)])
+        return logits
+
+    def logprobs(self, prompt: Tokens, continuation: Tokens, is_known: bool = False) -> NDArray[np.float64]:
+        """With `is_known`, the sequence holds this prompt already."""
+        kept = self.engine.keep(self.sequence, prompt[:-1] if is_known and self.engine.can_resume else [])
+        likelihood, places = _Likelihood(continuation), np.arange(len(continuation))
+        readout = Readout(places + len(prompt) - 1 - kept, places, likelihood.take)
+        self._feed([Feed(self.sequence, [*prompt[kept:], *continuation[:-1]], readout)])
+        return likelihood.logprobs
+
+    def perplexity(self, tokens: Tokens) -> float:
+        """In windows of one context each. A window starts with the last token of the one before."""
+        size = self.engine.plan.context
+        starts = range(0, len(tokens) - 1, size)
+        total = sum(self.logprobs(tokens[at : at + 1], tokens[at + 1 : at + 1 + size]).sum() for at in starts)
+        return float(np.exp(-total / (len(tokens) - 1)))
+
+    def hidden_states(self, tokens: Tokens, layers: Sequence[int]) -> jax.Array:
+        shape = len(layers), len(tokens), self.engine.store.outline.config.width
+        states = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
+
+        def see(layer: int, x: NDArray[np.float32]) -> None:
+            end = len(self.sequence.tokens)
+            states[np.equal(layers, layer), end - len(x) : end] = x
+
+        with self._tapping("see_hidden", see):
+            self._anew([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
+        return jax.device_put(states, may_alias=True)
+
+    def routing(self, tokens: Tokens) -> Routing:
+        config = self.engine.store.outline.config
+        shape = config.layers, len(tokens), config.top_k
+        experts, weights = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
+
+        def see(layer: int, chosen: NDArray[np.int32], shares: NDArray[np.float32]) -> None:
+            own = layer, slice(len(self.sequence.tokens) - len(chosen), len(self.sequence.tokens))
+            experts[own], weights[own] = chosen, shares
+
+        with self._tapping("see_routing", see):
+            self._anew([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
+        return Routing(jax.device_put(experts), jax.device_put(weights))
+
+    @contextmanager
+    def _tapping(self, tap: str, see: object) -> Iterator[None]:
+        setattr(self.engine.taps, tap, see)
+        try:
+            yield
+        finally:
+            setattr(self.engine.taps, tap, None)
+
+    def _anew(self, feeds: Sequence[Feed]) -> None:
+        for feed in feeds:
+            self.engine.cache.rollback(feed.sequence, Snapshot(0))
+        self._feed(feeds)
+
+    def _feed(self, feeds: Sequence[Feed]) -> None:
+        report = partial(self.progress, "prefill")
+        total = sum(len(feed.tokens) for feed in feeds)
+        self.engine.feed(feeds, lambda done: report(int(done), total))

@@ -1,0 +1,26 @@
+"""An answer while it is being written."""
+
+import threading
+from collections.abc import Callable, Generator, Iterator
+
+from colibri_jax.engine.generation import Completion
+
+
+class Stream(Iterator[str]):
+    """An answer's text, piece by piece. `completion` is set once it has ended."""
+
+    def __init__(self, start: Callable[[Callable[[], bool]], Generator[str, None, Completion]]) -> None:
+        self.completion: Completion | None = None
+        self._cancelled = threading.Event()
+        self._pieces = start(self._cancelled.is_set)
+
+    def cancel(self) -> None:
+        """End the answer within one layer. Safe to call from another thread or a signal handler."""
+        self._cancelled.set()
+
+    def __next__(self) -> str:
+        try:
+            return next(filter(None, self._pieces))
+        except StopIteration as end:
+            self.completion = self.completion or end.value
+            raise StopIteration from None

@@ -1,0 +1,49 @@
+"""Where a user may look into a pass, or change it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from colibri_jax.errors import SettingsError
+from colibri_jax.kernels.operands import Routing
+
+AfterLayer = Callable[[int, Array], Array]
+
+
+@dataclass
+class Taps:
+    """Each is given a layer's index, and arrays without the padding that are its own to keep."""
+
+    after_layer: AfterLayer | None = None
+    see_hidden: Callable[[int, NDArray[np.float32]], None] | None = None
+    see_routing: Callable[[int, NDArray[np.int32], NDArray[np.float32]], None] | None = None
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.after_layer or self.see_hidden or self.see_routing)
+
+    def routed(self, layer: int, routing: Routing, count: int) -> None:
+        if self.see_routing:
+            self.see_routing(layer, np.array(routing.experts)[:count], np.array(routing.weights)[:count])
+
+    def passed(self, layer: int, x: Array, count: int) -> Array:
+        """What the next layer is to take."""
+        if not (self.after_layer or self.see_hidden):
+            return x
+        padded = np.array(x)
+        if self.after_layer:
+            altered = self.after_layer(layer, jax.device_put(padded[:count].copy()))
+            if (shape := getattr(altered, "shape", None)) != padded[:count].shape:
+                raise SettingsError(
+                    f"after_layer was given hidden states of shape {padded[:count].shape}, and must return an array "
+                    f"of that shape, not {'one of ' + str(shape) if shape else type(altered).__name__}."
+                )
+            padded[:count] = altered
+            x = jax.device_put(padded, x.sharding)
+        if self.see_hidden:
+            self.see_hidden(layer, padded[:count].copy())
+        return x

@@ -1,0 +1,100 @@
+"""A model as pure functions of its parameters, for a user's own `jit`, `vmap` and `grad`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from colibri_jax.errors import ModelError, PromptError
+from colibri_jax.kernels.floats import FloatOps
+from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Routing
+from colibri_jax.models.config import Config
+from colibri_jax.models.family import Routed
+from colibri_jax.models.registry import FAMILIES
+from colibri_jax.models.rope import rotation
+
+_OPS = FloatOps()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Params:
+    """A pytree. `weights` has `output`, `output_norm`, `embedding` unless it is tied, and a list of `layers`.
+
+    A matrix is `[outputs, inputs]`. A layer's `experts` are its `gate`, `up` and `down` matrices, stacked.
+    """
+
+    weights: dict[str, Any]
+    model_type: str = field(metadata={"static": True})
+    config: Config = field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        count = sum(np.size(leaf) for leaf in jax.tree.leaves(self.weights))
+        return f"Params({self.model_type}, {self.config.layers} layers, {count:,} weights)"
+
+
+def route(params: Params, layer: int, x: Activations) -> Routing:
+    """Each token's experts and their weights, from the hidden state that the layer's attention left."""
+    router = FAMILIES[params.model_type].route
+    _experts_of(params, layer)
+    assert router
+    return router(_OPS, params.config, params.weights["layers"][layer], x, _batch(params.config, len(x))).routing
+
+
+def expert(params: Params, layer: int, index: Int[ArrayLike, ""], x: Float[Array, "*tokens width"]) -> Array:
+    """What one expert makes of normalised states. `index` may be traced."""
+    return _expert({name: jnp.asarray(stack)[index] for name, stack in _experts_of(params, layer).items()}, x)
+
+
+def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "tokens vocabulary"]:
+    """The logits after each token of one sequence. Those from an id outside the vocabulary on are NaN."""
+    config, weights, family, ids = params.config, params.weights, FAMILIES[params.model_type], jnp.asarray(tokens)
+    if ids.ndim != 1 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise PromptError(f"forward takes one sequence of token ids, not {ids.dtype}{ids.shape}. vmap it over several.")
+    batch, table = _batch(config, len(ids)), jnp.asarray(weights.get("embedding", weights["output"]))
+    x = table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32) * config.embedding_scale
+    for index, layer in enumerate(weights["layers"]):
+        state = family.state(config, index)
+        shapes = [(batch.pages.size, *paged.shape) for paged in state.paged] + [(1, *s) for s in state.recurrent]
+        blank = tuple(jnp.zeros(shape, jnp.float32) for shape in shapes)
+        x, _, routed = family.layer(_OPS, config, state, layer, x, blank, batch)
+        if routed:
+            x += config.residual_scale * _mixture(layer["experts"], routed)
+    (logits,) = _OPS.linear(_OPS.rms_norm(x, weights["output_norm"], config.norm_epsilon), [weights["output"]])
+    return logits * config.logit_scale
+
+
+def _expert(matrices: dict[str, Array], x: Array) -> Array:
+    hidden = _OPS.swiglu(*_OPS.linear(x, [matrices["gate"], matrices["up"]]))
+    return _OPS.linear(hidden, [matrices["down"]])[0]
+
+
+def _mixture(experts: dict[str, Array], routed: Routed) -> Array:
+    """Shapes cannot depend on the routing, so every expert takes every token."""
+
+    def add(total: Array, one: tuple[Array, dict[str, Array]]) -> tuple[Array, None]:
+        share = jnp.where(routed.routing.experts == one[0], routed.routing.weights, 0).sum(-1, keepdims=True)
+        return total + share * _expert(one[1], routed.x), None
+
+    return jax.lax.scan(add, jnp.zeros_like(routed.x), (jnp.arange(len(experts["gate"])), experts))[0]
+
+
+def _experts_of(params: Params, layer: int) -> dict[str, Array]:
+    if "experts" not in params.weights["layers"][layer]:
+        raise ModelError(f"Layer {layer} of this {params.model_type} model is dense: it has no router and no experts.")
+    return params.weights["layers"][layer]["experts"]
+
+
+def _batch(config: Config, tokens: int) -> Batch:
+    positions, pages = np.arange(tokens, dtype=np.int32), np.arange(-(-tokens // PAGE_TOKENS), dtype=np.int32)
+    arrays = (
+        np.int32(tokens),
+        np.zeros_like(positions),
+        positions,
+        pages[None],
+        rotation(config.rope, positions, tokens),
+    )
+    return Batch(*map(jnp.asarray, arrays))

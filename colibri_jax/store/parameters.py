@@ -1,0 +1,122 @@
+"""A store's weights as ordinary arrays."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from colibri_jax.errors import SettingsError, StoreError
+from colibri_jax.formats import packing
+from colibri_jax.sizes import format_size
+from colibri_jax.store.arrays import as_os_error
+from colibri_jax.store.direct_reader import DirectReader
+from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.files import try_space
+from colibri_jax.store.manifest import damaged
+from colibri_jax.store.store import Store
+from colibri_jax.store.trunk import quiet_absl
+
+_dequantize = jax.jit(packing.dequantize, static_argnums=1)
+
+
+@dataclass(frozen=True)
+class Unread:
+    """An array that is made when it is asked for."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    make: Callable[[], NDArray[Any]]
+
+
+def dequantize_block(store: Store, index: int, only: str | None = None) -> dict[str, jax.Array]:
+    """The rows that a block holds of each matrix, or of one, in float32."""
+    block = store.outline.blocks[index]
+    data = aligned_zeros(block.nbytes)
+    try:
+        for piece in DirectReader(store.extents).pieces(index, data):
+            piece.read()
+    except OSError as error:
+        raise damaged(store.path, f"Cannot read {block.label} from {error.filename}: {error.strerror}") from error
+    store.verify(index, data.data)
+    parts = (part for part in block.parts if only in (None, part.name))
+    return {part.name: _dequantize(data[part.offset :][: part.packing.nbytes], part.packing) for part in parts}
+
+
+def weight_tree(store: Store, dtype: DTypeLike) -> dict[str, Any]:
+    """What `Params.weights` holds, with each leaf `Unread`. The trunk stays float32."""
+    if np.dtype(dtype).name not in ("float32", "bfloat16", "float16"):
+        raise SettingsError(f"dtype is {np.dtype(dtype).name}; it may be float32, bfloat16 or float16.")
+    outline, trunk = store.outline, store.read_trunk()
+    tree: dict[str, Any] = {"layers": [{} for _ in range(outline.config.layers)]}
+
+    def add(parent: dict[str, Any], stage: range, stacked: bool = False) -> None:
+        for name in dict.fromkeys(part.name for index in stage for part in outline.blocks[index].parts):
+            runs = [(i, part.packing) for i in stage for part in outline.blocks[i].parts if part.name == name]
+            rows, columns = sum(run.rows for _, run in runs), runs[0][1].columns
+            shape = (len(stage), rows // len(stage), columns) if stacked else (rows, columns)
+            blocks = [index for index, _ in runs]
+            parent[name] = Unread(shape, np.dtype(dtype), partial(_gather, store, blocks, name, shape, dtype))
+
+    for weight in outline.family.weights(outline.config):
+        if weight.role == "trunk":
+            parent, array = tree if weight.layer is None else tree["layers"][weight.layer], trunk[weight.path]
+            parent[weight.name] = Unread(array.shape, array.dtype, array.copy)
+    add(tree, outline.stages.embedding)
+    add(tree, outline.stages.output)
+    for layer, dense, experts in zip(tree["layers"], outline.stages.dense, outline.stages.experts, strict=True):
+        add(layer, dense)
+        if experts:
+            add(layer.setdefault("experts", {}), experts, stacked=True)
+    return tree
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def export(store: Store, path: Path, dtype: DTypeLike) -> None:
+    """Write the tree as an Orbax checkpoint, holding one array at a time."""
+    tree = weight_tree(store, dtype)
+    if path.exists():
+        raise StoreError(f"{path} exists. Export to a new folder.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try_space(path.parent, tree_bytes(tree))
+        with quiet_absl(), as_os_error(path):
+            _save(tree, path, {"model_type": store.outline.family.model_type, "config": store.outline.config.to_json()})
+    except OSError as error:
+        raise StoreError(f"Cannot write {format_size(tree_bytes(tree))} to {path}: {error.strerror}.") from error
+
+
+def _save(tree: Any, path: Path, metadata: dict[str, Any]) -> None:
+    import orbax.checkpoint as ocp
+
+    class OneByOne(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
+        async def serialize(self, values: Sequence[Unread], infos: Sequence[Any], args: Any = None) -> list[Any]:
+            for value, info, arg in zip(values, infos, args or [ocp.SaveArgs()] * len(values), strict=True):
+                for commit in await super().serialize([value.make()], [info], [arg]):
+                    await asyncio.to_thread(commit.result)
+            return []
+
+        def memory_size(self, values: Sequence[Unread]) -> list[tuple[int, int]]:
+            return [(tree_bytes(value), tree_bytes(value)) for value in values]
+
+    registry = ocp.type_handlers.create_type_handler_registry((Unread, OneByOne()))
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=registry)) as checkpointer:
+        checkpointer.save(path, args=ocp.args.PyTreeSave(tree, custom_metadata=metadata))
+
+
+def _gather(store: Store, blocks: list[int], name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    array = aligned_zeros(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(-1, shape[-1])
+    done = 0
+    for index in blocks:
+        rows = dequantize_block(store, index, name)[name]
+        array[done : (done := done + len(rows))] = rows
+    return array.reshape(shape)

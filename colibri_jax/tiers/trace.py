@@ -1,0 +1,159 @@
+"""Write what happens to each block as JSON Lines. docs/tracing.md has the format."""
+
+import json
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from colibri_jax.errors import SettingsError
+from colibri_jax.machine.disk import drop_cached, own_read_bytes
+from colibri_jax.sizes import KIB, MIB
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+CACHED_BYTES = 4 * MIB  # Of the file, before its pages are sent on their way out of the page cache.
+
+
+class Tracer:
+    """Lines are gathered during a pass and written at its end. Any thread may add an event.
+
+    `describe` gives the keys that name a block. `header` opens the trace, and its `store` tells models apart.
+    """
+
+    def __init__(self, path: Path, header: Mapping[str, Any], describe: Callable[[int], Mapping[str, Any]]) -> None:
+        self.path, self._lines = path, list[str]()
+        try:
+            is_continued = _require_own(path, header["store"])
+            self._fd: int | None = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise SettingsError(f"Cannot write the trace {path}: {error.strerror}. Choose another file.") from error
+        self._names = cache(lambda block: _pairs(describe(block)))
+        self._tag = f"{secrets.token_hex(3)}-" * is_continued
+        self._requests = self._tokens = self._cached_bytes = 0
+        self._request: str | None = None
+        self._context = _pairs({"req": None, "stage": "idle"})
+        self._uses: dict[int, int] = {}
+        if is_continued:
+            log.info("adding to the trace in %s", path)
+            self._lines.append("\n" * (not _ends_with_newline(path)))
+        self._add({"event": "start", "version": VERSION, **header})
+        self._flush()
+
+    def begin_request(self) -> None:
+        self.end_request()
+        self._requests += 1
+        self._request, self.stage = f"q-{self._tag}{self._requests}", "prefill"
+        self._seconds = {"prefill": 0.0, "decode": 0.0}
+        self._kernel_bytes = own_read_bytes()
+
+    def end_request(self) -> None:
+        if self._request:
+            before, after = self._kernel_bytes, own_read_bytes()
+            times = {f"{stage}_ms": round(1000 * seconds, 3) for stage, seconds in self._seconds.items()}
+            read = None if before is None or after is None else after - before
+            self._add({"event": "request", "req": self._request, **times, "kernel_read_bytes": read})
+        self._request, self._context = None, _pairs({"req": None, "stage": "idle"})
+        self._flush()
+
+    def begin_pass(self, token: int, tokens: int) -> None:
+        if not self._request:
+            self.begin_request()
+        self._context = f'"req":"{self._request}","stage":"{self.stage}","token":{token},"tokens":{tokens}'
+        self._tokens, self._uses, self._started = tokens, {}, time.perf_counter()
+
+    def end_pass(self) -> None:
+        self._seconds[self.stage] += time.perf_counter() - self._started
+        self._flush()
+
+    def chosen(self, uses: Mapping[int, int]) -> None:
+        """How many of the pass's tokens use each of these blocks. All of them use any other."""
+        self._uses.update(uses)
+
+    def resident(self, blocks: Iterable[int], tier: str) -> None:
+        """Uses of blocks that were in memory. Nearly all lines are these, so they are only joined from parts."""
+        head = f'{{{self._context},"source":"resident","tier":"{tier}","read_ms":0,"wait_ms":0,"prefetched":false'
+        names, known, every = self._names, self._uses, self._tokens
+        self._lines += [f'{head},"uses":{known.get(block, every)},{names(block)}}}\n' for block in blocks]
+
+    def missed(self, block: int, read_s: float, wait_s: float, prefetched: bool) -> None:
+        times = f'"read_ms":{1000 * read_s:.3f},"wait_ms":{1000 * wait_s:.3f},"prefetched":{str(prefetched).lower()}'
+        uses = self._uses.get(block, self._tokens)
+        self._lines.append(
+            f'{{{self._context},"source":"disk","tier":"disk",{times},"uses":{uses},{self._names(block)}}}\n'
+        )
+
+    def event(self, name: str, block: int, **details: Any) -> None:
+        self._lines.append(f'{{"event":"{name}",{self._context},{self._names(block)},{_pairs(details)}}}\n')
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For a pass that no user asked for."""
+        fd, self._fd, requests = self._fd, None, self._requests
+        try:
+            yield
+        finally:
+            self.end_request()
+            self._fd, self._requests = fd, requests
+
+    def close(self) -> None:
+        self.end_request()
+        self._stop()
+
+    def _add(self, record: Mapping[str, Any]) -> None:
+        self._lines.append(f"{{{_pairs(record)}}}\n")
+
+    def _flush(self) -> None:
+        lines = self._lines[:]
+        del self._lines[: len(lines)]
+        if self._fd is None:
+            return
+        data, done = "".join(lines).encode(), 0
+        try:
+            while done < len(data):
+                done += os.write(self._fd, data[done:])
+        except OSError as error:
+            with suppress(OSError):  # Back to the last whole line.
+                os.ftruncate(self._fd, os.fstat(self._fd).st_size - (done - data.rfind(b"\n", 0, done) - 1))
+            log.warning(
+                "Cannot write to %s: %s. The trace ends here, and keeps what it has.", self.path, error.strerror
+            )
+            self._stop()
+            return
+        self._cached_bytes += done
+        if self._cached_bytes >= CACHED_BYTES:
+            self._cached_bytes = 0
+            with suppress(OSError):  # A pipe has no pages.
+                drop_cached(self._fd)
+
+    def _stop(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            os.close(fd)
+
+
+def _pairs(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, separators=(",", ":"))[1:-1]
+
+
+def _require_own(path: Path, store: str) -> bool:
+    """Whether the file has lines already. It is added to and never replaced, so they must be of this model."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, suppress(ValueError, AttributeError, RecursionError):
+        first = json.loads(file.readline(64 * KIB))
+        if (first.get("event"), first.get("version"), first.get("store")) == ("start", VERSION, store):
+            return True
+    raise SettingsError(f"{path} exists, and is not a trace of this model. Remove it, or choose another file.")
+
+
+def _ends_with_newline(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() == b"\n"
