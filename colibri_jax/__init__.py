@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from colibri_jax.lab.report import Report, read_report
     from colibri_jax.lab.trace import Trace, read_trace
     from colibri_jax.models.pure import Params, expert, forward, route
+    from colibri_jax.store.parameters import read_params
     from colibri_jax.tiers.policies import Policy
     from colibri_jax.tiers.prefetchers import Prefetcher
 
@@ -52,6 +53,7 @@ __all__ = [
     "expert",
     "forward",
     "load",
+    "read_params",
     "read_report",
     "read_trace",
     "route",
@@ -66,6 +68,7 @@ _LAZY = {
     "lab.report": ["Report", "read_report"],
     "lab.trace": ["Trace", "read_trace"],
     "models.pure": ["Params", "expert", "forward", "route"],
+    "store.parameters": ["read_params"],
     "tiers.policies": ["Policy"],
     "tiers.prefetchers": ["Prefetcher"],
 }

@@ -5,7 +5,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral
@@ -100,9 +100,9 @@ def plugin(*names: str) -> Parser:
 
 
 def placer(value: object) -> object:
-    if isinstance(value, str) or not (callable(value) or isinstance(value, Mapping | Sequence)):
+    if isinstance(value, str) or not (callable(value) or isinstance(value, Collection)):
         raise SettingsError("Only Python can give this: a function of a block, or a tier for each block's index.")
-    return value
+    return value if callable(value) or isinstance(value, Mapping) else tuple(value)  # type: ignore[arg-type]
 
 
 def switch(value: object) -> bool:

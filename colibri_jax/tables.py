@@ -3,8 +3,10 @@
 import csv
 import html
 import io
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from colibri_jax.errors import MachineError
@@ -97,10 +99,13 @@ class Table(Sequence[Record]):
     def to_pandas(self) -> Any:
         return data_frame(list(self.records))
 
-    def to_csv(self) -> str:
+    def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The text, which is also written to `path`."""
         out, columns = io.StringIO(), self.columns
         rows: list[list[Any]] = [columns, *([record.get(key) for key in columns] for record in self.records)]
         csv.writer(out).writerows(map(_inert, row) for row in rows)
+        if path is not None:
+            Path(path).write_text(out.getvalue(), encoding="utf-8", newline="")
         return out.getvalue()
 
     def sections(self, *only: str) -> Iterator[Section]:

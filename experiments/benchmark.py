@@ -9,6 +9,7 @@ speculation gives the share of the bound and the hit rate.
 
 import argparse
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,8 @@ def peer_rate(peer: Path, model: Path, row: Row, prompt: str, flags: Sequence[st
     harness.evict(model)
     command = [peer / "llama-completion", "-m", model, "-t", thread_count(), "-c", row.context, "-n", row.tokens]
     done = harness.run([*command, "--temp", 0, "--ignore-eos", "-no-cnv", "-p", prompt, *flags], row.limit_bytes)
+    if done.returncode == -signal.SIGKILL and flags != row.peer_flags[0]:  # These need more than the limit.
+        return 0
     line = "prompt eval" if row.tokens == 1 else "  eval"
     if not (found := re.search(rf"{line} time =.*?([\d.]+) tokens per second", done.stderr)):
         sys.exit(f"llama-completion ended with status {done.returncode}:\n{done.stderr[-2000:]}")

@@ -1,10 +1,13 @@
 """`colibri ablate`: vary settings, and measure each variant in fresh processes."""
 
 import argparse
+import logging
 
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.cli.report import add_output_flags, show
+from colibri_jax.cli.report import SAVED, add_output_flags, show
 from colibri_jax.lab.ablation import ablate
+
+log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,4 +20,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     with ProgressDisplay() as progress:
         report = ablate(arguments.spec, arguments.out, model=arguments.model, progress=progress)
-    return show(report, arguments, report.path)
+    status = show(report, arguments)
+    log.info(SAVED, report.path)
+    return status

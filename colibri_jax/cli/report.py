@@ -3,11 +3,13 @@
 import argparse
 import json
 import logging
-from pathlib import Path
 
 from colibri_jax.lab.report import Report, read_report
 
 log = logging.getLogger(__name__)
+
+OUTPUT_CHANGED, NOTHING_MEASURED = 3, 4
+SAVED = "Wrote report.html, report.csv and trials.csv in %s."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,13 +25,15 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     report = read_report(arguments.run)
+    status = show(report, arguments)
     report.save(arguments.out)
-    return show(report, arguments, Path(arguments.out or report.path))
+    log.info(SAVED, arguments.out or report.path)
+    return status
 
 
-def show(report: Report, arguments: argparse.Namespace, saved_in: Path) -> int:
+def show(report: Report, arguments: argparse.Namespace) -> int:
     print(json.dumps(report.to_json()) if arguments.json else report)
-    log.info("Wrote report.html, report.csv and trials.csv in %s.", saved_in)
     if report.output_changed:
         log.warning("OUTPUT CHANGED between variants that must give the same answer.")
-    return int(report.output_changed)
+        return OUTPUT_CHANGED
+    return 0 if any(trial["status"] == "ok" for trial in report.trials) else NOTHING_MEASURED

@@ -78,8 +78,9 @@ class Engine:
             self._scratch = Scratch(outline, settings, plan.context, self.tiers)
             self._residence = Residence(self.tiers, placement)
             self._turn.acquire()  # Until there is a stepper.
+            self._pressure = Pressure(self._residence, plan.reserve_bytes)
             if watch:
-                closing.callback(Watcher(Pressure(self._residence, plan.reserve_bytes), self._yield_if_idle).stop)
+                closing.callback(Watcher(self._pressure, self._yield_if_idle).stop)
             self._residence.load(progress)
             if settings.pin:
                 self._residence.lock_in_ram()
@@ -158,6 +159,7 @@ class Engine:
             self._stop_work()
             self.plan, self.settings = plan, settings
             self._residence.adopt(plan._placement, plan.budget_bytes)
+            self._pressure.reserve_bytes = plan.reserve_bytes
             self._hot.clear()
             self._hot.update(plan._placement.host_hot)
             if READERS[settings.reader].kernel_caches:  # A block that was mapped would not stay.

@@ -106,16 +106,19 @@ class Model:
         with self._scoring() as scorer:
             return scorer.perplexity(tokens)
 
-    def hidden_states(self, token_ids: Sequence[int], layers: Iterable[int] | None = None) -> jax.Array:
-        """What each of these layers passes on, `[layers, tokens, width]`."""
+    def hidden_states(
+        self, token_ids: Sequence[int], layers: Iterable[int] | None = None, *, before_experts: bool = False
+    ) -> jax.Array:
+        """What each of these layers passes on, or has before its experts: `[layers, tokens, width]`."""
+        if before_experts:
+            self._require_experts()
         tokens, chosen = self._ids(token_ids), choices.indices(layers, self._config.layers, "layer")
         with self._scoring() as scorer:
-            return scorer.hidden_states(tokens, chosen)
+            return scorer.hidden_states(tokens, chosen, before_experts)
 
     def routing(self, token_ids: Sequence[int]) -> Routing:
         """Each token's `experts`, best first, and their `weights`. Both are `[layers, tokens, top_k]`."""
-        if not self._config.experts:
-            raise ModelError(f"{self.plan.model} is dense: it has no router and no experts.")
+        self._require_experts()
         tokens = self._ids(token_ids)
         with self._scoring() as scorer:
             return scorer.routing(tokens)
@@ -126,8 +129,8 @@ class Model:
     ) -> Iterator[None]:
         """CHANGES THE OUTPUT within a `with` block, where each `Completion` says `altered`.
 
-        `after_layer(layer, hidden)` replaces what a layer passes on, `[tokens, width]`. No router picks the
-        `masked_experts` of its layer, and the next best take their place.
+        `after_layer(layer, hidden, positions)` replaces what a layer passes on, `[tokens, width]`. No router picks
+        the `masked_experts` of its layer, and the next best take their place.
         """
         masks = choices.expert_masks(masked_experts or {}, self._config)
         if self._engine.is_altered:
@@ -224,6 +227,10 @@ class Model:
     @property
     def _prompts(self) -> Prompts:
         return Prompts(self._open().tokenizer, self._config.vocabulary, self.plan.context)
+
+    def _require_experts(self) -> None:
+        if not self._config.experts:
+            raise ModelError(f"{self.plan.model} is dense: it has no router and no experts.")
 
     def _ids(self, values: Any) -> list[int]:
         return self._prompts.fitting(self._prompts.token_ids(values))

@@ -76,7 +76,7 @@ class Scorer:
         total = sum(self.logprobs(tokens[at : at + 1], tokens[at + 1 : at + 1 + size]).sum() for at in starts)
         return float(np.exp(-total / (len(tokens) - 1)))
 
-    def hidden_states(self, tokens: Tokens, layers: Sequence[int]) -> jax.Array:
+    def hidden_states(self, tokens: Tokens, layers: Sequence[int], before_experts: bool) -> jax.Array:
         shape = len(layers), len(tokens), self.engine.store.outline.config.width
         states = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
 
@@ -84,7 +84,7 @@ class Scorer:
             end = len(self.sequence.tokens)
             states[np.equal(layers, layer), end - len(x) : end] = x
 
-        with self._tapping("see_hidden", see):
+        with self._tapping("see_attended" if before_experts else "see_hidden", see):
             self._anew([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
         return jax.device_put(states, may_alias=True)
 

@@ -77,7 +77,7 @@ class Stepper:
             done = 0
             while done < self.outline.config.layers:
                 x, outputs, done = self._advance(done, x, outputs, batch, count)
-                x = self.taps.passed(done - 1, x, count)
+                x = self.taps.passed(done - 1, x, batch.positions, count)
                 if count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
                     x.block_until_ready()
                     tidy()
@@ -124,7 +124,7 @@ class Stepper:
     def _advance(self, index: int, x: Array, outputs: Array, batch: Batch, count: int) -> tuple[Array, Array, int]:
         """Run layer `index`, or a whole run of resident layers from it, and say which layer is next."""
         arrays, layers = self.cache.arrays, range(index, index + 1)
-        if index not in self.weights.resident_experts:
+        if index not in self.weights.resident_experts or self.taps.see_attended:
             return *self._streamed_layer(index, x, outputs, batch, count), layers.stop
         if count <= RUN_TOKENS and index in self._runs and not self.taps.is_set:
             layers, run = self._runs[index]
@@ -194,6 +194,8 @@ class Stepper:
             (x, _, routed), guess = self.tiers.fold(dense, run_dense, nothing, together=True, ahead=ahead)
         if routed is None:
             return x, outputs
+        if self.taps.see_attended:
+            self.taps.see_attended(index, np.array(x)[:count])
         outputs = self._experts(index, routed, guess, outputs, count)
         return self.functions.combine(x, outputs, routed), outputs
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.operands import Routing
 
-AfterLayer = Callable[[int, Array], Array]
+AfterLayer = Callable[[int, Array, Array], Array]
 
 
 @dataclass
@@ -20,6 +20,7 @@ class Taps:
 
     after_layer: AfterLayer | None = None
     see_hidden: Callable[[int, NDArray[np.float32]], None] | None = None
+    see_attended: Callable[[int, NDArray[np.float32]], None] | None = None  # What a layer's router and experts take.
     see_routing: Callable[[int, NDArray[np.int32], NDArray[np.float32]], None] | None = None
 
     @property
@@ -30,13 +31,13 @@ class Taps:
         if self.see_routing:
             self.see_routing(layer, np.array(routing.experts)[:count], np.array(routing.weights)[:count])
 
-    def passed(self, layer: int, x: Array, count: int) -> Array:
+    def passed(self, layer: int, x: Array, positions: Array, count: int) -> Array:
         """What the next layer is to take."""
         if not (self.after_layer or self.see_hidden):
             return x
         padded = np.array(x)
         if self.after_layer:
-            altered = self.after_layer(layer, jax.device_put(padded[:count].copy()))
+            altered = self.after_layer(layer, *jax.device_put((padded[:count].copy(), np.array(positions)[:count])))
             if (shape := getattr(altered, "shape", None)) != padded[:count].shape:
                 raise SettingsError(
                     f"after_layer was given hidden states of shape {padded[:count].shape}, and must return an array "

@@ -68,13 +68,16 @@ def ablate(
     parsed = read_spec(source, model)
     variants = variants_of(parsed)
     modules = _own_modules(variants, home)
-    target = (target or _default_folder(parsed)).absolute()
-    if is_run(target) and read_spec(target / SPEC) != parsed:
-        raise RecordError(f"{target} holds a run of another spec. Pass --out with a new folder.")
-    if not is_run(target) or not _is_finished(target, parsed):
+    target = (target or _default_folder(parsed, modules)).absolute()
+    if is_run(target) and not _is_run_of(target, parsed, modules):
+        raise RecordError(f"{target} holds a run of another spec, or of other code. Pass --out with a new folder.")
+    if is_run(target) and _is_finished(target, parsed):
+        log.warning("%s is finished, so nothing is measured. To run it again, pass --out with a new folder.", target)
+    else:
         stores = {variant.name: _import(variant, progress or silent) for variant in variants}
         with _claimed(target):
-            _Runner(target, parsed, _open_run(target, parsed, variants, stores, modules), stores).finish()
+            run = _open_run(target, parsed, variants, stores, modules)
+            _Runner(target, parsed, run, stores, [target / CODE, home.absolute()]).finish()
     report = read_report(target)
     report.save()
     return report
@@ -108,11 +111,11 @@ def _own_modules(variants: list[Variant], home: Path) -> set[Path]:
     return files
 
 
-def _default_folder(spec: Spec) -> Path:
+def _default_folder(spec: Spec, modules: set[Path]) -> Path:
     name = re.sub(r"[^\w-]+", "-", spec.method.name).strip("-")[:80] or "ablation"
     for number in count(1):
         path = RUNS / (name if number == 1 else f"{name}-{number}")
-        if _is_vacant(path) or (is_run(path) and read_spec(path / SPEC) == spec and not _is_finished(path, spec)):
+        if _is_vacant(path) or (is_run(path) and _is_run_of(path, spec, modules) and not _is_finished(path, spec)):
             break
     return path
 
@@ -122,6 +125,11 @@ def _is_vacant(path: Path) -> bool:
     return not path.exists() or (
         path.is_dir() and not is_run(path) and ((path / LOCK).exists() or not any(path.iterdir()))
     )
+
+
+def _is_run_of(path: Path, spec: Spec, modules: set[Path]) -> bool:
+    copies = ((module, path / CODE / module.name) for module in modules)
+    return read_spec(path / SPEC) == spec and all(c.is_file() and c.read_bytes() == m.read_bytes() for m, c in copies)
 
 
 def _is_finished(path: Path, spec: Spec) -> bool:
@@ -191,6 +199,7 @@ class _Runner:
     spec: Spec
     run: Run
     stores: dict[str, _Stores]
+    code: list[Path]
 
     def finish(self) -> None:
         pending = _pending(self.spec, self.run, read_rows(self.folder))
@@ -220,7 +229,7 @@ class _Runner:
         if with_quality:
             logits = str(self._private(reference, ".npz"))
             job = replace(job, quality_text=self.spec.method.quality_text or "", baseline_logits=logits)
-        return launch(job, self.folder / CODE, self.spec.method.timeout_s)
+        return launch(job, self.code, self.spec.method.timeout_s)
 
     def _trial(self, variant: Variant, repeat: int) -> Row:
         """Its heat profile starts empty. If the spec names the setting, it starts as preparing left it."""
@@ -228,9 +237,7 @@ class _Runner:
         if "heat_profile" in variant.settings and (trained := self._private(variant.name, ".routing")).exists():
             shutil.copyfile(trained, heat)
         job = self._job(variant, heat, f"{self._number(variant.name)}-{repeat}.jsonl")
-        return launch(
-            replace(job, is_confined=not self.run.cgroup_fault), self.folder / CODE, self.spec.method.timeout_s
-        )
+        return launch(replace(job, is_confined=not self.run.cgroup_fault), self.code, self.spec.method.timeout_s)
 
     def _job(self, variant: Variant, heat: Path, trace_name: str | None = None) -> Job:
         stores, conditions = self.stores[variant.name], Conditions(**variant.conditions)

@@ -31,17 +31,17 @@ def versus(result: Result, baseline: Result | None, key: str) -> str | None:
     if baseline is None or baseline is result or not (result.median(key) and baseline.median(key)):
         return None
     ratio, sign = f"{result.median(key) / baseline.median(key):.2f}x", result.against(baseline, key)
-    return f"{ratio}, noise unknown" if sign is None else ratio if sign else "no difference"
+    return f"{ratio}, uncertain" if sign is None else ratio if sign else "no difference"
 
 
 def self_check(result: Result, baseline: Result | None) -> str | None:
-    """Of a tiered variant, against a baseline that is not."""
+    """Of a tiered variant, against a baseline that is not and does the same work."""
     if not (baseline and baseline.good and result.plan.get("cold_bytes")) or baseline.plan.get("cold_bytes"):
         return None
-    sign = result.against(baseline, TOKEN)
-    is_slower = result.median(TOKEN) > baseline.median(TOKEN) if sign is None else sign > 0
+    if len({(answer_key(each.variant), each.variant.settings.get("threads")) for each in (result, baseline)}) > 1:
+        return None
     is_late = result.median("first_ttft_s") > FIRST_TOKEN_FACTOR * baseline.median("first_ttft_s")
-    return "only trades speed for room" if is_slower or is_late else "pays"
+    return "only trades speed for room" if is_late or _is_slower(result, baseline) else "pays"
 
 
 def knees(results: Sequence[Result]) -> Iterator[tuple[Result | None, str]]:
@@ -53,7 +53,7 @@ def knees(results: Sequence[Result]) -> Iterator[tuple[Result | None, str]]:
             )
             if len(steps) < 3 or any(step.against(step, TOKEN) is None for step in steps):
                 continue
-            at = next(i for i, step in enumerate(steps) if all(more.against(step, TOKEN) != -1 for more in steps[i:]))
+            at = next(i for i, step in enumerate(steps) if not any(_is_slower(step, more) for more in steps[i:]))
             if at == len(steps) - 1:
                 yield None, f"More memory helps up to the last step, {steps[at].name}."
             else:
@@ -99,6 +99,11 @@ def cautions(run: Run, results: Sequence[Result]) -> Iterator[str]:
     readers = (row.reader for result in results for row in result.good)
     if bypassing := sorted({reader for reader in readers if reader and not reader.startswith("mmap")}):
         yield f"These readers bypass the page cache or empty it, so a warm start gains little: {', '.join(bypassing)}."
+
+
+def _is_slower(result: Result, other: Result) -> bool:
+    sign = result.against(other, TOKEN)
+    return result.median(TOKEN) > other.median(TOKEN) if sign is None else sign > 0
 
 
 def _sweeps(results: Sequence[Result], axis: str) -> list[list[Result]]:

@@ -6,8 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -29,8 +31,8 @@ def cgroup_fault() -> str | None:
         return str(error)
 
 
-def launch(job: Job, code: Path, timeout_s: float) -> Row:
-    """`code` holds the user's own classes."""
+def launch(job: Job, code: Sequence[Path], timeout_s: float) -> Row:
+    """The user's own classes are looked for in the first folder of `code`, then as usual, then in the others."""
     store = Path(job.store)
     if job.is_timed:
         for folder in map(Path, filter(None, (job.store, job.settings.get("draft")))):
@@ -43,22 +45,23 @@ def launch(job: Job, code: Path, timeout_s: float) -> Row:
     return row
 
 
-def _run(job: Job, code: Path, timeout_s: float) -> Row:
+def _run(job: Job, code: Sequence[Path], timeout_s: float) -> Row:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("COLIBRI_")}
-    environment["PYTHONPATH"] = os.pathsep.join([str(code), *(entry or "." for entry in sys.path)])
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, [*code[:1], *(entry or "." for entry in sys.path), *code[1:]]))
     limit = job.conditions.memory_limit if job.is_confined else None
     with tempfile.TemporaryDirectory() as folder, ExitStack() as closing:
         prefix = closing.enter_context(confined(limit)) if job.is_confined else []
         files = Path(folder, "job.json"), Path(folder, "row.json")
         files[0].write_bytes(msgspec.json.encode(replace(job, launched_at=time.time())))
         command = [*prefix, sys.executable, "-P", "-m", "colibri_jax.cli.trial", *map(str, files)]
+        pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        done = closing.enter_context(subprocess.Popen(command, env=environment, **pipes))
+        closing.callback(done.wait)  # Its cgroup can go only after it. `subprocess.run` does not wait after Ctrl-C.
+        closing.callback(done.kill)
         try:
-            done = subprocess.run(
-                command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s
-            )
+            errors = done.communicate(timeout=timeout_s)[1].decode(errors="replace").strip()[-2000:]
         except subprocess.TimeoutExpired:
             return Row(status="timeout", message=f"It was stopped after {timeout_s:g} s, which timeout_s sets.")
-        errors = done.stderr.decode(errors="replace").strip()[-2000:]
         if done.returncode == -signal.SIGINT:
             raise KeyboardInterrupt
         if done.returncode < 0:

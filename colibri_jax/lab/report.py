@@ -123,7 +123,7 @@ class Report:
             target.mkdir(parents=True, exist_ok=True)
             (target / "report.html").write_text(page, encoding="utf-8")
             for name, table in ("report.csv", self.summary), ("trials.csv", self.trials):
-                (target / name).write_text(table.to_csv(), encoding="utf-8", newline="")
+                table.to_csv(target / name)
         except OSError as error:
             raise RecordError(
                 f"Cannot write the report in {target}: {error.strerror}. Choose another folder."

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from colibri_jax.lab.run_folder import Row, Run, Variant
 
 LEAST_NOISE = 0.02  # A few trials may agree by chance.
+MOST_NOISE = 0.25  # Medians that are further apart are never called alike.
 
 
 class Spread(NamedTuple):
@@ -22,15 +23,14 @@ class Spread(NamedTuple):
         return cls(median(known), min(known), max(known), len(known)) if known else None
 
     def against(self, other: "Spread") -> int | None:
-        """1 if clearly above, -1 if clearly below, 0 if within the noise. One trial cannot tell its noise.
-
-        Neither may have a trial past the midpoint of the two medians.
-        """
+        """1 if clearly above, -1 if clearly below, 0 if within the noise, and None if the trials cannot tell."""
         if min(self.trials, other.trials) < 2:
             return None
-        middle = (self.median + other.median) / 2
-        if abs(self.median - other.median) <= LEAST_NOISE * middle:
+        middle, gap = (self.median + other.median) / 2, abs(self.median - other.median)
+        if gap <= LEAST_NOISE * middle:
             return 0
+        if gap > MOST_NOISE * middle:
+            return (self.least > other.most) - (self.most < other.least) or None
         return (self.least > middle > other.most) - (self.most < middle < other.least)
 
 

@@ -116,6 +116,11 @@ def read_spec(source: Path | Mapping[str, Any], model: str | os.PathLike[str] | 
             raise SettingsError(_unknown(entry, key))
         elif entry.value is not None:
             method[key] = _parse(_METHOD[key], entry)
+    method.setdefault("quality", "quality_text" in method)
+    if model and any(entry.key == "model" for entry in sections["vary"]):
+        raise SettingsError(f"{where} varies the model, so --model cannot take its place. Edit the list in the spec.")
+    if empty := [entry for entry in sections["baseline"] if entry.value is None]:
+        raise SettingsError(f"baseline.{empty[0].key} has no value (in {empty[0].where}).")
     base = _values(sections["base"]) | ({"model": from_anywhere(model)} if model else {})
     baseline = _values(sections["baseline"]) if has_baseline else None
     return _checked(Spec(Method(**method), base, _axes(sections["vary"]), baseline), where)

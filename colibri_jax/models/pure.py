@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from colibri_jax.errors import ModelError, PromptError
+from colibri_jax.errors import ModelError, PromptError, SettingsError
 from colibri_jax.kernels.floats import FloatOps
 from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Routing
 from colibri_jax.models.config import Config
@@ -37,25 +37,26 @@ class Params:
 
 
 def route(params: Params, layer: int, x: Activations) -> Routing:
-    """Each token's experts and their weights, from the hidden state that the layer's attention left."""
-    router = FAMILIES[params.model_type].route
-    _experts_of(params, layer)
-    assert router
-    return router(_OPS, params.config, params.weights["layers"][layer], x, _batch(params.config, len(x))).routing
+    """Each token's experts and their weights, from the hidden states that the layer's attention left."""
+    return _routed(params, layer, x).routing
 
 
 def expert(params: Params, layer: int, index: Int[ArrayLike, ""], x: Float[Array, "*tokens width"]) -> Array:
-    """What one expert makes of normalised states. `index` may be traced."""
-    return _expert({name: jnp.asarray(stack)[index] for name, stack in _experts_of(params, layer).items()}, x)
+    """What one expert makes of the same states. `index` may be traced, and then gives NaN if there is no such one."""
+    normed, count = _routed(params, layer, x.reshape(-1, x.shape[-1])).x, params.config.experts
+    if not isinstance(index, jax.core.Tracer) and not 0 <= int(jnp.asarray(index)) < count:
+        raise SettingsError(f"There is no expert {index}: the experts are 0 to {count - 1}.")
+    stacks = params.weights["layers"][layer]["experts"]
+    return _expert({name: _pick(stack, index) for name, stack in stacks.items()}, normed).reshape(x.shape)
 
 
 def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "tokens vocabulary"]:
-    """The logits after each token of one sequence. Those from an id outside the vocabulary on are NaN."""
+    """The logits after each token of one sequence. An id outside the vocabulary gives NaN."""
     config, weights, family, ids = params.config, params.weights, FAMILIES[params.model_type], jnp.asarray(tokens)
     if ids.ndim != 1 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise PromptError(f"forward takes one sequence of token ids, not {ids.dtype}{ids.shape}. vmap it over several.")
-    batch, table = _batch(config, len(ids)), jnp.asarray(weights.get("embedding", weights["output"]))
-    x = table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32) * config.embedding_scale
+    batch, table = _batch(config, len(ids)), weights.get("embedding", weights["output"])
+    x = _pick(table, ids).astype(jnp.float32) * config.embedding_scale
     for index, layer in enumerate(weights["layers"]):
         state = family.state(config, index)
         shapes = [(batch.pages.size, *paged.shape) for paged in state.paged] + [(1, *s) for s in state.recurrent]
@@ -82,10 +83,15 @@ def _mixture(experts: dict[str, Array], routed: Routed) -> Array:
     return jax.lax.scan(add, jnp.zeros_like(routed.x), (jnp.arange(len(experts["gate"])), experts))[0]
 
 
-def _experts_of(params: Params, layer: int) -> dict[str, Array]:
-    if "experts" not in params.weights["layers"][layer]:
+def _routed(params: Params, layer: int, x: Activations) -> Routed:
+    router, weights = FAMILIES[params.model_type].route, params.weights["layers"][layer]
+    if router is None or "experts" not in weights:
         raise ModelError(f"Layer {layer} of this {params.model_type} model is dense: it has no router and no experts.")
-    return params.weights["layers"][layer]["experts"]
+    return router(_OPS, params.config, weights, x, _batch(params.config, len(x)))
+
+
+def _pick(rows: ArrayLike, indices: ArrayLike) -> Array:
+    return jnp.asarray(rows).at[indices].get(mode="fill", wrap_negative_indices=False)
 
 
 def _batch(config: Config, tokens: int) -> Batch:

@@ -1,6 +1,7 @@
 """A store's weights as ordinary arrays."""
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,10 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.formats import packing
+from colibri_jax.models.config import Config
+from colibri_jax.models.pure import Params
+from colibri_jax.models.registry import FAMILIES
+from colibri_jax.settings import expand, folder
 from colibri_jax.sizes import format_size
 from colibri_jax.store.arrays import as_os_error
 from colibri_jax.store.direct_reader import DirectReader
@@ -93,6 +98,20 @@ def export(store: Store, path: Path, dtype: DTypeLike) -> None:
             _save(tree, path, {"model_type": store.outline.family.model_type, "config": store.outline.config.to_json()})
     except OSError as error:
         raise StoreError(f"Cannot write {format_size(tree_bytes(tree))} to {path}: {error.strerror}.") from error
+
+
+def read_params(path: str | os.PathLike[str]) -> Params:
+    """The parameters that `Model.export` wrote."""
+    import orbax.checkpoint as ocp
+
+    place = expand(folder(path)).absolute()
+    try:
+        with quiet_absl(), ocp.PyTreeCheckpointer() as checkpointer:
+            about = checkpointer.metadata(place).custom_metadata
+            family, config = FAMILIES[about["model_type"]], Config.from_json(about["config"])
+            return Params(jax.device_put(checkpointer.restore(place)), family.model_type, config)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise StoreError(f"{place} is not a whole checkpoint from Model.export ({error!r:.200}).") from error
 
 
 def _save(tree: Any, path: Path, metadata: dict[str, Any]) -> None:

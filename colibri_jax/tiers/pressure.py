@@ -25,7 +25,7 @@ class Pressure:
     """Keeps half of the plan's reserve free, by limiting the host tier."""
 
     def __init__(self, residence: Residence, reserve_bytes: int) -> None:
-        self._residence, self._headroom_bytes = residence, max(reserve_bytes // 2, LEAST_HEADROOM_BYTES)
+        self._residence, self.reserve_bytes = residence, reserve_bytes
         self._within_reach_bytes = 0  # At the last look: what was free, and what this process held.
         self._short_at: float | None = None
         self._told_of_floor = self._told_of_swap = False
@@ -34,7 +34,7 @@ class Pressure:
         """Act on what is free. Gives the time until the next look."""
         taken = max(self._within_reach_bytes - available.nbytes - own_bytes, 0)  # By others, since the last look.
         self._within_reach_bytes = available.nbytes + own_bytes
-        spare = available.nbytes - self._headroom_bytes
+        spare = available.nbytes - max(self.reserve_bytes // 2, LEAST_HEADROOM_BYTES)
         if (expected := spare - 2 * min(taken, EXTRA_BYTES)) < 0:
             self._shrink(EXTRA_BYTES - expected, available)
             self._short_at = now

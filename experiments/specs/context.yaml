@@ -2,7 +2,7 @@
 name: Context ladder
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 base:
-  memory: 1500M
+  memory: 1G
 vary:
   prompt_tokens: [2048, 4096, 8192, 16384, 32768]
 baseline: none

@@ -71,7 +71,7 @@ def test_a_mistake_in_one_is_named(moe, settings, message):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_set_of_hot_blocks_gives_the_same_bits(source, seed):
     with colibri_jax.load(source) as model:
-        tiers = np.random.default_rng(seed).choice(["host", "disk"], len(model.blocks())).tolist()
+        tiers = np.random.default_rng(seed).choice(["host", "disk"], len(model.blocks()))
         model.replan(placement=tiers)
         assert [row["hot"] for row in model.blocks()] == [tier == "host" for tier in tiers]
     assert answer(source, placement=tiers)[0] == resident(source)

@@ -78,6 +78,8 @@ def test_hidden_states_and_routing_are_those_of_the_oracle(pair):
         hook.remove()
     close(model.hidden_states(TOKENS, [1, 0]), torch.cat([hidden[2], hidden[1]]))
     experts, weights = model.routing(TOKENS)
+    (attended,) = model.hidden_states(TOKENS, [2], before_experts=True)
+    np.testing.assert_array_equal(colibri_jax.route(model.params(), 2, attended).experts, experts[2])
     for layer, x in enumerate(normed):
         (router,) = oracle.model.layers[layer].block_sparse_moe.router.parameters()
         scores, chosen = (x @ router.T).topk(2)
@@ -88,9 +90,11 @@ def test_hidden_states_and_routing_are_those_of_the_oracle(pair):
 def test_a_function_between_layers_changes_the_output_until_its_block_ends(pair, caplog):
     model, oracle = pair
     before = model.generate(TOKENS[:9], max_tokens=5, ignore_eos=True)
-    hook = oracle.model.layers[1].register_forward_hook(lambda module, args, out: out * 0.5 + 1)
+    hook = oracle.model.layers[1].register_forward_hook(
+        lambda module, args, out: out * 0.5 + torch.arange(out.shape[1])[:, None] / 8
+    )
     wanted = oracle_logits(oracle, TOKENS[:9])
-    with model.intervene(after_layer=lambda layer, x: x * 0.5 + 1 if layer == 1 else x):
+    with model.intervene(after_layer=lambda layer, x, at: x * 0.5 + at[:, None] / 8 if layer == 1 else x):
         close(model.logits(TOKENS[:9]), wanted)
         steered = model.generate(TOKENS[:9], max_tokens=5, ignore_eos=True)
     logprobs = oracle_logits(oracle, TOKENS[:9] + steered.token_ids[:-1])[8:].log_softmax(-1)
@@ -99,7 +103,7 @@ def test_a_function_between_layers_changes_the_output_until_its_block_ends(pair,
     after = model.generate(TOKENS[:9], max_tokens=5, ignore_eos=True)
     assert (steered.altered, after.altered, after.logprobs) == (True, False, before.logprobs)
     assert "An intervention is in force" in caplog.text
-    with pytest.raises(SettingsError, match="not NoneType"), model.intervene(after_layer=lambda layer, x: None):
+    with pytest.raises(SettingsError, match="not NoneType"), model.intervene(after_layer=lambda *_: None):
         model.logits([1])
     assert model.generate(TOKENS[:9], max_tokens=5, ignore_eos=True).logprobs == before.logprobs
 
@@ -148,7 +152,9 @@ def test_route_and_expert_make_up_the_oracle_s_mixture(saved):
     normed = layer.post_attention_layernorm(torch.tensor(x))
     experts, weights = jax.jit(colibri_jax.route, static_argnums=1)(params, 2, x)
     each = jax.vmap(jax.vmap(lambda index, row: colibri_jax.expert(params, 2, index, row), (0, None)))
-    outputs = each(experts, normed.detach().numpy())
+    with pytest.raises(SettingsError, match="no expert 6"):
+        colibri_jax.expert(params, 2, 6, x)
+    outputs = each(experts, x)
     close((outputs * weights[..., None]).sum(1), layer.block_sparse_moe(normed[None])[0])
 
 
@@ -171,6 +177,9 @@ def test_plain_orbax_restores_an_export(source, tmp_path, dtype):
         model.export(tmp_path / "out", dtype)
         with pytest.raises(StoreError, match="exists"):
             model.export(tmp_path / "out")
+    assert jax.tree.structure(colibri_jax.read_params(tmp_path / "out")) == jax.tree.structure(params)
+    with pytest.raises(StoreError, match="not a whole checkpoint"):
+        colibri_jax.read_params(tmp_path)
     for checkpointer in ocp.PyTreeCheckpointer(), ocp.StandardCheckpointer():
         restored = dataclasses.replace(params, weights=checkpointer.restore(tmp_path / "out"))
         assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and np.array_equal(a, b), restored, params))

@@ -22,6 +22,7 @@ from tests.cli.test_commands import colibri
 
 POLICY = """
 import colibri_jax
+import own_helper
 
 class Newest(colibri_jax.Policy):
     def record(self, stage, shares, tokens, now):
@@ -31,6 +32,7 @@ class Newest(colibri_jax.Policy):
 
 def test_a_spec_runs_with_a_policy_beside_it_and_judges_quality(moe, tmp_path, monkeypatch):
     (tmp_path / "own_policy.py").write_text(POLICY)
+    (tmp_path / "own_helper.py").touch()
     (spec := tmp_path / "spec.yaml").write_text(
         "base: {hot_layer_limit: 50%}\nvary: {policy: ['own_policy:Newest'], kv_dtype: [q8]}\n"
         "repeats: 1\nquality: true\ntrace: true\nprompt_tokens: 70\nmax_tokens: 6\n"
@@ -50,6 +52,8 @@ def test_a_spec_runs_with_a_policy_beside_it_and_judges_quality(moe, tmp_path, m
         colibri_jax.read_trace(run / "traces/1-0.jsonl").to_json()["origins"]["traced_read_bytes"] == own["read_bytes"]
     )
     assert (run / "code/own_policy.py").read_text() == POLICY
+    (tmp_path / "own_policy.py").write_text(POLICY.replace("-now", "now"))
+    assert "other code" in colibri("ablate", spec, "--model", moe, "--out", run, status=1)[1]
     timed = [row for row in read_rows(run) if row.repeat is not None]
     assert [request["prompt_tokens"] for request in timed[0].requests] == [70, 70]
     assert len({row.plan["budget_bytes"] for row in timed}) == 1
@@ -59,7 +63,7 @@ def test_a_spec_runs_with_a_policy_beside_it_and_judges_quality(moe, tmp_path, m
 
 def trial(moe, tmp_path, settings=(), timeout_s=300, is_confined=False, **conditions):
     store, asked = str(locate(moe).open().path), Conditions(max_tokens=3, **conditions)
-    return launch(Job(store, dict(settings), asked, ["the dog"], is_confined=is_confined), tmp_path, timeout_s)
+    return launch(Job(store, dict(settings), asked, ["the dog"], is_confined=is_confined), [tmp_path], timeout_s)
 
 
 def test_a_cold_trial_reads_from_the_disk_and_a_warm_conversation_does_not(moe, tmp_path):

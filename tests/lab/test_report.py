@@ -49,6 +49,13 @@ def test_noise_is_no_difference_and_the_knee_and_self_check_follow_from_that(tmp
     assert not report.output_changed
 
 
+def test_one_slow_trial_of_the_baseline_does_not_make_tiering_pay(tmp_path):
+    outcomes = [{"mean_token_ms": ms, "first_ttft_s": 1} for ms in ([20, 20, 45], 60, 40, 10)]
+    rows = made_up(tmp_path, {"hot_layers": [0, 1], "model": ["small/one"]}, outcomes).summary[1:]
+    assert [row["mean_token_ms_versus"] for row in rows] == ["3.00x", "2.00x, uncertain", "0.50x"]
+    assert [row["self_check"] for row in rows] == ["only trades speed for room"] * 2 + [None]
+
+
 def test_a_ladder_gives_its_slope_its_first_failure_and_what_dominates(tmp_path):
     rungs = [{"kv_bytes": n << 20, "peak_rss_bytes": (99 + 2 * n) << 20, "weights_bytes": 3 << 20} for n in (2, 4)]
     report = made_up(tmp_path, {"prompt_tokens": [2000, 4000, 8000]}, [*rungs, "killed"], baseline="none")
@@ -64,7 +71,7 @@ def test_another_output_is_an_alarm_only_if_placement_caused_it(tmp_path):
     (tmp_path / "kv").mkdir()
     assert not made_up(tmp_path / "kv", {"kv_dtype": ["q8"]}, [{}, {"hash": "1"}]).output_changed
     made_up(tmp_path, {"policy": ["lru"]}, [{}, {"hash": ["0", "0", "1"]}])
-    out, err = colibri("report", tmp_path, status=1)
+    out, err = colibri("report", tmp_path, status=3)
     assert "OUTPUT CHANGED" in out.splitlines()[0] and "OUTPUT CHANGED" in err
 
 

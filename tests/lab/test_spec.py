@@ -65,6 +65,7 @@ def test_what_varies_is_switched_on_and_only_placement_must_keep_the_answer():
         (SPEC + "cache: tepid", "not one of cold, warm, hot"),
         (SPEC + "rounds: 3\nraw: yes", "Leave out prompt_tokens and raw"),
         (SPEC + f"  context: {list(range(1, 100))}\ngrid: true", "594 variants"),
+        (SPEC + "baseline: {policy: null}", "baseline.policy has no value"),
         ("model: a/b", "varies nothing"),
         ("model: a/b\nvary: hot_layers", "vary is a section"),
         ("vary: {pin: [on]}", "names no model"),
