@@ -1,6 +1,7 @@
 """Measure how fast this machine multiplies weights that are in its memory, and runs Python."""
 
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -63,9 +64,9 @@ class KernelProbe:
         return median_s(lambda _: self._linear(*operands).block_until_ready(), 1, seconds)
 
 
-def python_steps_s(steps: int = 5000) -> float:
-    """The pace of what runs between the products, as turns of a small loop."""
-    return steps / median_s(lambda _: len({step % 512: str(step) for step in range(steps)}), 1, seconds=0.006)
+def python_steps_s(steps: int = 200) -> float:
+    """The pace of what runs between the products, as turns of a small loop. Short bursts find a core to themselves."""
+    return steps / min(timeit.repeat(lambda: {step % 64: str(step) for step in range(steps)}, number=1, repeat=150))
 
 
 def median_s(work: Callable[[int], object], threads: int, seconds: float) -> float:

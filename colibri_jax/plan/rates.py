@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 from colibri_jax._version import VERSION
 from colibri_jax.kernels.registry import choose_ops, describe_ops
@@ -113,15 +112,15 @@ class _Probes:
         return Rates(disk_bytes_s or known[self._disk], decode, prompt, known[self._python])
 
     def measure(self, known: Container[str], with_disk: bool) -> dict[str, float]:
-        """A shared processor's pace can halve from one moment to the next, so each rate is sampled at several."""
+        """A shared processor's pace can halve from one moment to the next, so the best of several moments counts."""
         kernels = [(key, probe) for key, probe in self._kernels.items() if key not in known]
         disk = [(self._disk, partial(_disk_rate, self._store))] * (with_disk and self._disk not in known)
         python = [(self._python, probes.python_steps_s)] * (self._python not in known)
         one_round = [each for pair in kernels for each in (pair, *python)] or python * ROUNDS
         samples = defaultdict(list)
-        for key, probe in (*one_round, *disk, *one_round * (ROUNDS - 1)):
+        for key, probe in (*disk, *one_round * ROUNDS):
             samples[key].append(probe())
-        return {key: median(values) for key, values in samples.items()}
+        return {key: max(values) for key, values in samples.items()}
 
 
 def _disk_rate(store: Path) -> float:

@@ -24,7 +24,7 @@ PRIOR_EXPONENTS = (1, 2, 3)
 LEAST_RECORDED_TOKENS = 32
 
 # These are fitted to the runs of experiments/planner.py. The times are for a processor with this pace, and scale.
-PYTHON_STEPS_S = 7.5e6
+PYTHON_STEPS_S = 12.5e6
 RESIDENT_LAYER_S = 120e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
 STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
 READ_S = 260e-6  # The processor's time for one cold block, whatever its size.

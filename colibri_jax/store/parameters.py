@@ -1,6 +1,5 @@
 """A store's weights as ordinary arrays."""
 
-import asyncio
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -115,6 +114,8 @@ def read_params(path: str | os.PathLike[str]) -> Params:
 
 
 def _save(tree: Any, path: Path, metadata: dict[str, Any]) -> None:
+    import asyncio
+
     import orbax.checkpoint as ocp
 
     class OneByOne(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
