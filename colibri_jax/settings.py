@@ -102,7 +102,7 @@ def plugin(*names: str) -> Parser:
 def placer(value: object) -> object:
     if isinstance(value, str) or not (callable(value) or isinstance(value, Collection)):
         raise SettingsError("Only Python can give this: a function of a block, or a tier for each block's index.")
-    return value if callable(value) or isinstance(value, Mapping) else tuple(value)  # type: ignore[arg-type]
+    return value if callable(value) or isinstance(value, Mapping) else tuple(value)
 
 
 def switch(value: object) -> bool:

@@ -4,6 +4,7 @@ import csv
 import html
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,9 +75,7 @@ def spell(key: str, value: Any) -> str:
 
 
 def heading(key: str) -> str:
-    for unit in ("_bytes", "_tok_s", "_ms", "_s"):
-        key = key.removesuffix(unit)
-    return key.replace("_", " ")
+    return re.sub(r"_m?s$", "_time", re.sub(r"_(bytes|tok_s)$", "", key)).replace("_", " ")
 
 
 @dataclass(frozen=True, repr=False)

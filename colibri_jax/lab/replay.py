@@ -117,7 +117,7 @@ def recording_of(trace: TraceFile) -> Recording:
         raise RecordError(f"{trace.path} records no use of a layer, so there is nothing to replay.")
     layer = uses["layer"].astype(np.int64)
     keys = layer << 21 | (uses["expert"] if is_routed else uses["block"].clip(0))
-    never_used = (np.unique(layer)[:, None] << 21 | np.arange(trace.start.experts * is_routed)).ravel()
+    never_used = (np.unique(layer)[:, None] << 21 | np.arange((trace.start.experts or 0) * is_routed)).ravel()
     every = np.union1d(keys, never_used)
     blocks, owners = np.searchsorted(every, keys), every >> 21
     sizes = np.ones(len(every), np.int64)

@@ -56,7 +56,9 @@ def origins(trace: TraceFile) -> Figures | None:
 
 def _stage_ms(trace: TraceFile) -> NDArray[np.float64]:
     endings = (request.ending for request in trace.requests)
-    return np.array([(ending.prefill_ms, ending.decode_ms) if ending else (0, 0) for ending in endings], float)
+    return np.array(
+        [(ending.prefill_ms or 0, ending.decode_ms or 0) if ending else (0, 0) for ending in endings], float
+    )
 
 
 def _event_wait_ms(trace: TraceFile) -> NDArray[np.float64]:

@@ -41,6 +41,8 @@ USE = np.dtype(
 
 
 class Line(msgspec.Struct, gc=False):
+    """A trace that went through a data frame has null for each key that a line lacked, and 7.0 for 7."""
+
     event: str | None = None
     req: str | int | None = None
     layer: Annotated[int, msgspec.Meta(ge=-1, le=4096)] | None = None
@@ -57,14 +59,13 @@ class Line(msgspec.Struct, gc=False):
     uses: _Count | None = None
     prefetched: bool | None = None
     # Of events.
-    read_bytes: _Bytes = 0
-    prefill_ms: _Time = 0
-    decode_ms: _Time = 0
+    read_bytes: _Bytes | None = None
+    prefill_ms: _Time | None = None
+    decode_ms: _Time | None = None
     kernel_read_bytes: _Bytes | None = None
-    version: int = VERSION
+    version: int | None = None
     model: str | None = None
-    layers: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
-    experts: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
+    experts: Annotated[int, msgspec.Meta(ge=0, le=4096)] | None = None
 
 
 @dataclass
@@ -110,7 +111,7 @@ class _Reader:
         self._numbers: dict[str | int, int] = {}
 
     def read(self, file: TextIO) -> None:
-        decode, batches, rows = msgspec.json.Decoder(Line).decode, [], []
+        decode, batches, rows = msgspec.json.Decoder(Line, strict=False).decode, [], []
         for number, text in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
             try:
                 if (line := decode(text)).event is None:
@@ -151,14 +152,14 @@ class _Reader:
         trace, name = self.trace, str(line.event)
         trace.events[name] = trace.events.get(name, 0) + 1
         if name == "start":
-            if line.version > VERSION:
+            if (line.version or 0) > VERSION:
                 raise RecordError(f"{trace.path} is a trace of version {line.version}. Upgrade colibri_jax to read it.")
             trace.start = line
         elif line.req is not None and name in ("request", "unused", "fill"):
             request = trace.requests[self._request(line.req)]
             request.ending = line if name == "request" else request.ending
-            request.unused_bytes += line.read_bytes * (name == "unused")
-            request.filled_bytes += line.read_bytes * (name == "fill")
+            request.unused_bytes += (line.read_bytes or 0) * (name == "unused")
+            request.filled_bytes += (line.read_bytes or 0) * (name == "fill")
             if line.stage in STAGES:
                 request.event_wait_ms[line.stage] += line.wait_ms or 0
 

@@ -130,7 +130,7 @@ def _save(tree: Any, path: Path, metadata: dict[str, Any]) -> None:
 
     registry = ocp.type_handlers.create_type_handler_registry((Unread, OneByOne()))
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=registry)) as checkpointer:
-        checkpointer.save(path, args=ocp.args.PyTreeSave(tree, custom_metadata=metadata))
+        checkpointer.save(path, args=ocp.args.PyTreeSave(tree), custom_metadata=metadata)
 
 
 def _gather(store: Store, blocks: list[int], name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -7,6 +7,7 @@ from collections import Counter
 from functools import cache
 
 import numpy as np
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -178,6 +179,12 @@ def test_a_trace_that_is_cut_anywhere_keeps_its_whole_lines(tmp_path_factory, da
     trace = read_trace(path)
     assert trace.total["uses"] == sum('"source"' in line and line.endswith("}") for line in text.splitlines())
     assert trace.to_json() and repr(trace)
+
+
+def test_a_trace_that_pandas_has_written_again_reads_the_same(tmp_path):
+    original = ROOT / "checkpoints/trace-v1.jsonl"
+    pandas.read_json(original, lines=True).to_json(tmp_path / "t", orient="records", lines=True)
+    assert repr(read_trace(tmp_path / "t")) == repr(read_trace(original))
 
 
 def test_a_trace_of_version_1_opens():
