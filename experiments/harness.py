@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,19 @@ def colibri(*arguments: object, limit_bytes: int | None = None) -> dict[str, Any
     if done.returncode:
         sys.exit(f"colibri ended with status {done.returncode}:\n{done.stderr}")
     return json.loads(done.stdout)
+
+
+def time_and_peak(*arguments: object) -> tuple[float, int]:
+    """The time that a colibri command takes, and its peak RSS."""
+    started, peak = time.perf_counter(), 0
+    process = subprocess.Popen([*COLIBRI, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        peak = max([peak, *(int(line.split()[1]) * 1024 for line in status.splitlines() if "VmHWM" in line)])
+        time.sleep(0.02)
+    if process.returncode:
+        sys.exit(f"colibri ended with status {process.returncode}.")
+    return time.perf_counter() - started, peak
 
 
 def text_of(model: object, tokens: int) -> str:

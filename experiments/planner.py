@@ -10,10 +10,7 @@ Speculation is off: its gain depends on the text, and is not predicted.
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -100,15 +97,7 @@ def plan_large(*flags: str) -> tuple[float, int]:
     """The time and the peak RSS of a plan for a shape of 760B weights."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LARGE))
-        started, peak = time.perf_counter(), 0
-        process = subprocess.Popen([*harness.COLIBRI, "plan", folder, "--quiet", *flags], stdout=subprocess.DEVNULL)
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max([peak, *(int(line.split()[1]) * 1024 for line in status.splitlines() if "VmHWM" in line)])
-            time.sleep(0.02)
-        if process.returncode:
-            sys.exit("The large plan failed.")
-        return time.perf_counter() - started, peak
+        return harness.time_and_peak("plan", folder, "--quiet", *flags)
 
 
 def main() -> None:

@@ -15,12 +15,13 @@ from colibri_jax.machine.disk import Disk
 from colibri_jax.plan import make_plan, probes
 from colibri_jax.plan.advice import Case, advise
 from colibri_jax.plan.machine import Rates
+from colibri_jax.plan.speed import PYTHON_STEPS_S
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import GIB, MIB
 from colibri_jax.store.routing import RoutingRecord
 from tests.plan.outlines import DENSE, MACHINE, MOE, outline_of, outlines
 
-RATES = Rates(2e9, defaultdict(lambda: 40e9, q8_0=40e9), defaultdict(lambda: 200e9), 7.5e6)
+RATES = Rates(2e9, defaultdict(lambda: 40e9, q8_0=40e9), defaultdict(lambda: 200e9), PYTHON_STEPS_S)
 
 
 def case(outline, disk_bytes_s=2e9, routing=None, **settings):
