@@ -51,7 +51,7 @@ def main() -> None:
     model = parser.parse_args().model
     prepare_process(quiet=True)
     with tempfile.TemporaryDirectory() as folder:
-        for name, tokens, limit in ("resident", 600, None), ("half in memory", 200, "50%"):
+        for name, tokens, limit in ("resident", 600, None), ("half in memory", 300, "50%"):
             seconds, share = cost(model, trace := Path(folder, name), tokens, hot_layer_limit=limit, heat_profile=False)
             print(f"{name}: {1000 * seconds:.1f} ms a token, and tracing adds {share:.1%}", flush=True)
         seconds, peak = analysis(trace, Path(folder, "long"))

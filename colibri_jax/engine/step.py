@@ -116,8 +116,8 @@ class Stepper:
                 x = self.functions.embed(x, self.weights.rows(block), tokens - (block - stage[0]) * rows_each)
             return x
 
-        x = self.tiers.fold(self._chosen(stage, uses), embed, x, ahead=self._certain_after(-1))
-        if self.tiers.tracer:  # A tied embedding's blocks come again, as the output matrix.
+        x = self.tiers.fold(self._chosen(stage, uses, len(real)), embed, x, ahead=self._certain_after(-1))
+        if self.tiers.tracer and len(real) > 1:  # A tied embedding's blocks come again, as the output matrix.
             self.tiers.tracer.chosen(dict.fromkeys(stage, len(real)))
         return x
 
@@ -158,13 +158,13 @@ class Stepper:
                 if count == 1:
                     blocks += map(stage.__getitem__, picks.tolist()[0])
                 else:
-                    blocks += self._chosen(stage, np.bincount(picks[:count].ravel()))
+                    blocks += self._chosen(stage, np.bincount(picks[:count].ravel()), count)
         tracer.resident(blocks, self.tiers.compute_tier)
 
-    def _chosen(self, stage: range, uses: NDArray[np.intp]) -> list[int]:
+    def _chosen(self, stage: range, uses: NDArray[np.intp], count: int) -> list[int]:
         """The blocks of a stage that have uses."""
         blocks = (np.flatnonzero(uses) + stage[0]).tolist()
-        if self.tiers.tracer:
+        if self.tiers.tracer and count > 1:
             self.tiers.tracer.chosen(dict(zip(blocks, uses[uses > 0].tolist(), strict=True)))
         return blocks
 
@@ -215,7 +215,7 @@ class Stepper:
         def run(outputs: Array, blocks: Sequence[int]) -> Array:
             return self.functions.experts(outputs, routed, self.weights.experts(blocks))
 
-        return self.tiers.fold(self._chosen(stage, uses), run, outputs, ahead=ahead)
+        return self.tiers.fold(self._chosen(stage, uses, count), run, outputs, ahead=ahead)
 
     def _guessed(self, prefetcher: Prefetcher, index: int, lookahead: NDArray[np.int32]) -> list[int]:
         stage, experts = self.stages.experts[index], list(dict.fromkeys(map(int, prefetcher.guess(index, lookahead))))

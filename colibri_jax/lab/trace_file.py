@@ -57,7 +57,7 @@ class Line(msgspec.Struct, gc=False):
     token: _Count | None = None
     tokens: _Count | None = None
     uses: _Count | None = None
-    prefetched: bool | None = None
+    prefetched: bool | float | None = None
     # Of events.
     read_bytes: _Bytes | None = None
     prefill_ms: _Time | None = None

@@ -233,7 +233,7 @@ class Tiers:
                 raise read.error
             lease.reading.remove(read)
             if self.tracer:
-                self.tracer.missed(read.block, read.read_s, read.wait_s, read.is_early)
+                self.tracer.missed(read)
             (lease.ready if self.host is self.device else lease.staged).append(read.block)
         while lease.staged and self._promote(lease.staged[0]):
             lease.ready.append(lease.staged.popleft())
@@ -309,7 +309,7 @@ class Tiers:
         self.host.unpin(block)
         self.traffic.promoted_bytes += self.sizes[block]
         if self.tracer:
-            self.tracer.event("promote", block, tier="device")
+            self.tracer.moved("promote", block, "device")
         return True
 
     def _demote(self, block: int) -> None:
@@ -319,17 +319,16 @@ class Tiers:
             self.host.unpin(block)
             self.traffic.demoted_bytes += self.sizes[block]
             if self.tracer:
-                self.tracer.event("demote", block, tier="host")
+                self.tracer.moved("demote", block, "host")
 
     def _evicted(self, block: int, tier: str = "host") -> None:
         self.traffic.evicted_bytes += self.sizes[block]
         if self.tracer:
-            self.tracer.event("evict", block, tier=tier)
+            self.tracer.moved("evict", block, tier)
 
     def _trace_read(self, event: str, read: Read) -> None:
         if self.tracer and read.nbytes:
-            times = {"read_ms": round(1000 * read.read_s, 3), "wait_ms": round(1000 * read.wait_s, 3)}
-            self.tracer.event(event, read.block, read_bytes=read.nbytes, **times)
+            self.tracer.read(event, read)
 
     def _worth_on_host(self) -> Vector:
         """A second copy of what the device holds is worth nothing."""

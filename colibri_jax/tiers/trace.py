@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 from colibri_jax.errors import SettingsError
 from colibri_jax.machine.disk import drop_cached, own_read_bytes
 from colibri_jax.sizes import KIB, MIB
+from colibri_jax.tiers.reads import Read
 
 log = logging.getLogger(__name__)
 
@@ -22,19 +23,21 @@ CACHED_BYTES = 4 * MIB  # Of the file, before its pages are sent on their way ou
 
 
 class Tracer:
-    """Lines are gathered during a pass and written at its end. Any thread may add an event.
+    """Any thread may note an event. Notes become lines at the end of a pass: between layers, where the weights have
+    emptied the processor's caches, that would take several times as long.
 
     `describe` gives the keys that name a block. `header` opens the trace, and its `store` tells models apart.
     """
 
     def __init__(self, path: Path, header: Mapping[str, Any], describe: Callable[[int], Mapping[str, Any]]) -> None:
-        self.path, self._lines = path, list[str]()
+        self.path = path
+        self._notes: list[tuple[Any, ...]] = []  # Each is a function that gives lines, and its arguments.
         try:
             is_continued = _require_own(path, header["store"])
             self._fd: int | None = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
             raise SettingsError(f"Cannot write the trace {path}: {error.strerror}. Choose another file.") from error
-        self._names = cache(lambda block: _pairs(describe(block)))
+        self._ending = cache(lambda block: f"{_pairs(describe(block))}}}\n")
         self._tag = f"{secrets.token_hex(3)}-" * is_continued
         self._requests = self._tokens = self._cached_bytes = 0
         self._request: str | None = None
@@ -42,7 +45,7 @@ class Tracer:
         self._uses: dict[int, int] = {}
         if is_continued:
             log.info("adding to the trace in %s", path)
-            self._lines.append("\n" * (not _ends_with_newline(path)))
+            self._notes.append((str, "\n" * (not _ends_with_newline(path))))
         self._add({"event": "start", "version": VERSION, **header})
         self._flush()
 
@@ -74,23 +77,20 @@ class Tracer:
 
     def chosen(self, uses: Mapping[int, int]) -> None:
         """How many of the pass's tokens use each of these blocks. All of them use any other."""
-        self._uses.update(uses)
+        self._uses = {**self._uses, **uses}
 
-    def resident(self, blocks: Iterable[int], tier: str) -> None:
-        """Uses of blocks that were in memory. Nearly all lines are these, so they are only joined from parts."""
-        head = f'{{{self._context},"source":"resident","tier":"{tier}","read_ms":0,"wait_ms":0,"prefetched":false'
-        names, known, every = self._names, self._uses, self._tokens
-        self._lines += [f'{head},"uses":{known.get(block, every)},{names(block)}}}\n' for block in blocks]
+    def resident(self, blocks: Sequence[int], tier: str) -> None:
+        if blocks:
+            self._notes.append((self._resident, self._context, tuple(blocks), tier, self._uses))
 
-    def missed(self, block: int, read_s: float, wait_s: float, prefetched: bool) -> None:
-        times = f'"read_ms":{1000 * read_s:.3f},"wait_ms":{1000 * wait_s:.3f},"prefetched":{str(prefetched).lower()}'
-        uses = self._uses.get(block, self._tokens)
-        self._lines.append(
-            f'{{{self._context},"source":"disk","tier":"disk",{times},"uses":{uses},{self._names(block)}}}\n'
-        )
+    def missed(self, read: Read) -> None:
+        self._notes.append((self._missed, self._context, read, self._uses))
 
-    def event(self, name: str, block: int, **details: Any) -> None:
-        self._lines.append(f'{{"event":"{name}",{self._context},{self._names(block)},{_pairs(details)}}}\n')
+    def read(self, event: str, read: Read) -> None:
+        self._notes.append((self._read, self._context, event, read))
+
+    def moved(self, event: str, block: int, tier: str) -> None:
+        self._notes.append((self._moved, self._context, event, block, tier))
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -106,15 +106,31 @@ class Tracer:
         self.end_request()
         self._stop()
 
+    def _resident(self, context: str, blocks: Sequence[int], tier: str, uses: Mapping[int, int]) -> str:
+        head = f'{{{context},"source":"resident","tier":"{tier}","read_ms":0,"wait_ms":0,"prefetched":false,"uses":'
+        if uses:
+            return "".join(f"{head}{uses.get(block, self._tokens)},{self._ending(block)}" for block in blocks)
+        return f"{head}{self._tokens},".join(["", *map(self._ending, blocks)])
+
+    def _missed(self, context: str, read: Read, uses: Mapping[int, int]) -> str:
+        how = f'"prefetched":{"true" if read.is_early else "false"},"uses":{uses.get(read.block, self._tokens)}'
+        return f'{{{context},"source":"disk","tier":"disk",{_times(read)},{how},{self._ending(read.block)}'
+
+    def _read(self, context: str, event: str, read: Read) -> str:
+        return f'{{"event":"{event}",{context},"read_bytes":{read.nbytes},{_times(read)},{self._ending(read.block)}'
+
+    def _moved(self, context: str, event: str, block: int, tier: str) -> str:
+        return f'{{"event":"{event}",{context},"tier":"{tier}",{self._ending(block)}'
+
     def _add(self, record: Mapping[str, Any]) -> None:
-        self._lines.append(f"{{{_pairs(record)}}}\n")
+        self._notes.append((str, f"{{{_pairs(record)}}}\n"))
 
     def _flush(self) -> None:
-        lines = self._lines[:]
-        del self._lines[: len(lines)]
+        notes = self._notes[:]
+        del self._notes[: len(notes)]
         if self._fd is None:
             return
-        data, done = "".join(lines).encode(), 0
+        data, done = "".join([note[0](*note[1:]) for note in notes]).encode(), 0
         try:
             while done < len(data):
                 done += os.write(self._fd, data[done:])
@@ -136,6 +152,10 @@ class Tracer:
         fd, self._fd = self._fd, None
         if fd is not None:
             os.close(fd)
+
+
+def _times(read: Read) -> str:
+    return f'"read_ms":{1000 * read.read_s:.3f},"wait_ms":{1000 * read.wait_s:.3f}'
 
 
 def _pairs(record: Mapping[str, Any]) -> str:

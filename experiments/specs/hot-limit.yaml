@@ -4,4 +4,4 @@ model: ibm-granite/granite-3.1-1b-a400m-instruct
 base:
   context: 512
 vary:
-  hot_layer_limit: [25%, 50%, 75%, 90%, 100%]
+  hot_layer_limit: [25%, 50%, 75%, 100%]
