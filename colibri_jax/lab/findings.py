@@ -7,6 +7,7 @@ from colibri_jax.lab.results import Result
 from colibri_jax.lab.run_folder import Run
 from colibri_jax.lab.variants import answer_key
 from colibri_jax.sizes import format_size
+from colibri_jax.tables import spell
 
 MEMORY_AXES = ("memory", "memory_limit", "hot_layers", "hot_layer_limit", "cache_size")
 FIRST_TOKEN_FACTOR = 2
@@ -80,6 +81,13 @@ def ladders(results: Sequence[Result]) -> Iterator[str]:
         if rungs:
             failed = next((rung for rung in rungs if len(rung.good) < len(rung.trials)), None)
             yield f"The first rung that fails is {failed.name} ({failed.status})." if failed else "No rung fails."
+
+
+def conversations(results: Sequence[Result]) -> Iterator[str]:
+    for result in results:
+        if len(times := result.rounds_ttft_s) > 2:
+            second, last = spell("_s", times[1]), spell("_s", times[-1])
+            yield f"{result.name}: the first token takes {second} in round 2, and {last} in round {len(times)}."
 
 
 def cautions(run: Run, results: Sequence[Result]) -> Iterator[str]:

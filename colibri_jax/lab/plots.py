@@ -46,7 +46,7 @@ def lines(series: Mapping[str, tuple[Sequence[float], Sequence[float]]], x_label
 def bars(names: Sequence[str], panels: Mapping[str, Sequence[Bar | str]]) -> "Figure":
     """A row for each name, and a panel for each figure. Text stands where there is no figure."""
     with _drawing(2 + 2.6 * len(panels), 1.1 + 0.32 * len(names)) as figure:
-        every, keys = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], {}
+        every, keys = figure.subplots(1, len(panels), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})[0], {}
         for axes, (title, row) in zip(every, panels.items(), strict=True):
             for at, bar in enumerate(row):
                 if isinstance(bar, str):

@@ -92,7 +92,7 @@ class Report:
             if names := [name for name, check in checks if check == outcome]:
                 found.append(f"{sentence}: {'; '.join(names)}.")
         found += [sentence for _, sentence in findings.knees(results)]
-        return [*found, *findings.ladders(results), *findings.cautions(self._run, results)]
+        return [*found, *findings.ladders(results), *findings.conversations(results), *findings.cautions(self._run, results)]
 
     @cached_property
     def summary(self) -> Table:
@@ -187,6 +187,7 @@ class Report:
 
         yield "trials", f"{run.repeats} of each, as fresh processes in turn; the median, ± half the range"
         yield "baseline", each(variant.baseline or variants[0].name for variant in variants)
+        yield "predicted", "by the planner; its peak is that of a run that compiles and fills the context"
         yield "cache state", each(variant.conditions.get("cache") for variant in variants)
         compiled = (variant.settings.get("compile_cache", True) for variant in variants)
         yield "compiling", each("before the trials" if is_kept else "in each trial" for is_kept in compiled)
@@ -208,11 +209,8 @@ class Report:
         if any(result.good for result in self._results):
             panels = {title: [bar(each, key, unit) for each in self._results] for key, (title, unit) in _PANELS.items()}
             yield plots.bars(list(self._by_name), panels)
-        rounds = {}
-        for result in (each for each in self._results if each.good and each.variant.conditions.get("rounds")):
-            by_round = zip(*(row.requests for row in result.good), strict=False)
-            spreads = [Spread.of([request["ttft_s"] for request in requests]) for requests in by_round]
-            rounds[result.name] = range(1, len(spreads) + 1), [spread.median if spread else 0 for spread in spreads]
+        times = {result.name: result.rounds_ttft_s for result in self._results}
+        rounds = {name: (range(1, len(own) + 1), own) for name, own in times.items() if own}
         if rounds:
             yield plots.lines(rounds, "round of the conversation", "first token, s")
 

@@ -71,6 +71,12 @@ class Result:
                 found["first_ttft_s"] = prompt / speed["prefill_tok_s"]
         return found
 
+    @property
+    def rounds_ttft_s(self) -> list[float]:
+        """The median for each round, if the trials were a conversation."""
+        by_round = zip(*(row.requests for row in self.good if self.variant.conditions.get("rounds")), strict=False)
+        return [median(request["ttft_s"] or 0 for request in requests) for requests in by_round]
+
     def spread(self, key: str) -> Spread | None:
         return Spread.of([row.figures.get(key) for row in self.good])
 
