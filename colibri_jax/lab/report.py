@@ -92,7 +92,12 @@ class Report:
             if names := [name for name, check in checks if check == outcome]:
                 found.append(f"{sentence}: {'; '.join(names)}.")
         found += [sentence for _, sentence in findings.knees(results)]
-        return [*found, *findings.ladders(results), *findings.conversations(results), *findings.cautions(self._run, results)]
+        return [
+            *found,
+            *findings.ladders(results),
+            *findings.conversations(results),
+            *findings.cautions(self._run, results),
+        ]
 
     @cached_property
     def summary(self) -> Table:
