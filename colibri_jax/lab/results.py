@@ -31,6 +31,8 @@ class Spread(NamedTuple):
             return 0
         if gap > MOST_NOISE * middle:
             return (self.least > other.most) - (self.most < other.least) or None
+        if 2 * gap <= max(self.most - self.least, other.most - other.least):
+            return 0
         return (self.least > middle > other.most) - (self.most < middle < other.least)
 
 

@@ -1,5 +1,8 @@
 """A user's own placement, policy, prefetcher and budget change the traffic and never the answer."""
 
+import itertools
+import sys
+
 import numpy as np
 import pytest
 
@@ -113,3 +116,26 @@ def test_memory_follows_the_budget_and_comes_back_from_one_of_two_models(tmp_pat
         model.close()
         assert rss_bytes() < full - 130 * MIB
         np.testing.assert_array_equal(other.logits(TOKENS), wanted)
+
+
+def test_an_interrupt_anywhere_leaves_the_model_usable(moe, tmp_path):
+    def work(model):
+        model.logits([TOKENS, TOKENS[::-1]], [-1])
+        model.replan(hot_layers=1 - model.plan.hot_layers)
+        model.routing(TOKENS)
+        model.generate(TOKENS[:9], max_tokens=4, ignore_eos=True)
+
+    def interrupt(frame, event, argument):
+        if "colibri_jax" in frame.f_code.co_filename and not next(calls):
+            raise KeyboardInterrupt
+
+    with colibri_jax.load(moe, hot_layers=0, batch_size=2, trace=tmp_path / "trace") as model:
+        wanted = np.asarray(model.logits([TOKENS, TOKENS[::-1]]))
+        for count in np.random.default_rng(5).integers(0, 5000, 25):
+            calls, tracing = itertools.count(count, -1), sys.gettrace()
+            with pytest.raises(KeyboardInterrupt):
+                sys.settrace(interrupt)
+                for _ in range(50):
+                    work(model)
+            sys.settrace(tracing)
+            np.testing.assert_array_equal(model.logits([TOKENS, TOKENS[::-1]]), wanted)

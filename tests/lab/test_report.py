@@ -49,6 +49,11 @@ def test_noise_is_no_difference_and_the_knee_and_self_check_follow_from_that(tmp
     assert not report.output_changed
 
 
+def test_a_gap_that_is_small_beside_the_spread_is_no_difference(tmp_path):
+    report = made_up(tmp_path, {"pin": [True]}, [{"mean_token_ms": ms} for ms in ([124, 134, 135], [137, 138, 159])])
+    assert report.summary[1]["mean_token_ms_versus"] == "no difference"
+
+
 def test_one_slow_trial_of_the_baseline_does_not_make_tiering_pay(tmp_path):
     outcomes = [{"mean_token_ms": ms, "first_ttft_s": 1} for ms in ([20, 20, 45], 60, 40, 10)]
     rows = made_up(tmp_path, {"hot_layers": [0, 1], "model": ["small/one"]}, outcomes).summary[1:]
