@@ -71,6 +71,10 @@ class StateCache:
         self.rollback(held, Snapshot(0))
         del self._held[held.row]
 
+    def close_others(self, kept: Held) -> None:
+        for held in [held for held in self._held.values() if held is not kept]:
+            self.close(held)
+
     def extend(self, held: Held, tokens: Sequence[int]) -> None:
         """Make room for `tokens`, which the caller is about to compute."""
         length = len(held.tokens) + len(tokens)

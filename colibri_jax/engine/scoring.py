@@ -1,7 +1,7 @@
 """Passes over given tokens: their logits and log-probabilities, and what the layers made of them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -51,14 +51,12 @@ class Scorer:
         """`[sequences, rows, vocabulary]`. As many as `batch_size` share each pass."""
         engine, shape = self.engine, (len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary)
         logits = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
-        with ExitStack() as closing:
-            held = [self.sequence]
-            while len(held) < min(len(batch), engine.plan.batch_size):
-                held.append(engine.cache.open())
-                closing.callback(engine.cache.close, held[-1])
-            work = list(zip(batch, map(Readout.into, logits, rows), strict=True))
-            for start in range(0, len(work), len(held)):
-                self._anew([Feed(sequence, *each) for sequence, each in zip(held, work[start:], strict=False)])
+        engine.cache.close_others(self.sequence)  # An interrupt may have left some.
+        held = [self.sequence, *(engine.cache.open() for _ in batch[1 : engine.plan.batch_size])]
+        work = list(zip(batch, map(Readout.into, logits, rows), strict=True))
+        for start in range(0, len(work), len(held)):
+            self._anew([Feed(sequence, *each) for sequence, each in zip(held, work[start:], strict=False)])
+        engine.cache.close_others(self.sequence)
         return logits
 
     def logprobs(self, prompt: Tokens, continuation: Tokens, is_known: bool = False) -> NDArray[np.float64]:

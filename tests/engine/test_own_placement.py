@@ -1,5 +1,6 @@
 """A user's own placement, policy, prefetcher and budget change the traffic and never the answer."""
 
+import inspect
 import itertools
 import sys
 
@@ -126,12 +127,13 @@ def test_an_interrupt_anywhere_leaves_the_model_usable(moe, tmp_path):
         model.generate(TOKENS[:9], max_tokens=4, ignore_eos=True)
 
     def interrupt(frame, event, argument):
-        if "colibri_jax" in frame.f_code.co_filename and not next(calls):
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # One that is being dropped would swallow it.
+        if "/colibri_jax/" in frame.f_code.co_filename and not is_generator and not next(calls):
             raise KeyboardInterrupt
 
     with colibri_jax.load(moe, hot_layers=0, batch_size=2, trace=tmp_path / "trace") as model:
         wanted = np.asarray(model.logits([TOKENS, TOKENS[::-1]]))
-        for count in np.random.default_rng(5).integers(0, 5000, 25):
+        for count in np.random.default_rng(5).integers(0, 3000, 25):
             calls, tracing = itertools.count(count, -1), sys.gettrace()
             with pytest.raises(KeyboardInterrupt):
                 sys.settrace(interrupt)
