@@ -19,6 +19,7 @@ from colibri_jax.errors import (
 )
 
 if TYPE_CHECKING:
+    from colibri_jax.engine.decision import Decision
     from colibri_jax.engine.generation import Completion
     from colibri_jax.engine.loading import load
     from colibri_jax.engine.model import Model
@@ -36,6 +37,7 @@ __all__ = [
     "BudgetError",
     "ColibriError",
     "Completion",
+    "Decision",
     "MachineError",
     "Model",
     "ModelError",
@@ -60,6 +62,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "engine.decision": ["Decision"],
     "engine.generation": ["Completion"],
     "engine.loading": ["load"],
     "engine.model": ["Model"],

@@ -12,7 +12,7 @@ import yaml
 
 from colibri_jax.config_files import Entry, read_config
 from colibri_jax.errors import SettingsError
-from colibri_jax.settings import ALL_LAYERS, Parser, Settings, expand, folder, layers, suggestion, switch
+from colibri_jax.settings import ALL_LAYERS, Parser, Serving, Settings, expand, folder, layers, suggestion, switch
 from colibri_jax.sizes import exact_size
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,12 @@ ALIASES = {
     "layers.hot.pin": "pin",
     "layers.cold.path": "cold_dir",
     "layers.cold.preload": "preload",
+    "server.host": "host",
+    "server.port": "port",
+    "server.api_key": "api_key",
 }
-_SIZES = ("memory", "reserve", "hot_layer_limit", "cache_size", "device_memory")
+_SIZES = ("memory", "reserve", "hot_layer_limit", "cache_size", "device_memory", "sessions_size", "max_body")
+_SERVING = {field.name: field.default for field in dataclasses.fields(Serving)}
 
 
 def _model_name(value: Any) -> ModelName:
@@ -49,7 +53,7 @@ def _model_name(value: Any) -> ModelName:
 
 _PARSERS: dict[str, Parser] = {
     "model": _model_name,
-    **{field.name: field.metadata["parse"] for field in dataclasses.fields(Settings)},
+    **{field.name: field.metadata["parse"] for schema in (Settings, Serving) for field in dataclasses.fields(schema)},
     "cold_mmap": lambda value: "mmap" if switch(value) else Settings.reader,
     "layers.hot.indices": lambda value: layers(f"{value}," if str(value).isdecimal() else value),
 }
@@ -65,6 +69,8 @@ class Choice(NamedTuple):
 class Configuration:
     named_model: ModelName | None
     settings: Settings
+    serving: Serving = dataclasses.field(default_factory=Serving)
+    named: frozenset[str] = frozenset()  # The settings that were given, though maybe with their defaults.
 
     @property
     def model(self) -> ModelName:
@@ -73,19 +79,29 @@ class Configuration:
         return self.named_model
 
 
-def configure(given: Mapping[str, Any], where: str) -> Configuration:
+def configure(given: Mapping[str, Any], where: str, serves: bool = False) -> Configuration:
     """`given` may hold `model` and `config` beside the settings, and came from `where`. None stands for absent."""
     given = dict(given)
+    refuse_serving(() if serves else given)
     config = given.pop("config", None) or os.environ.get(f"{PREFIX}CONFIG")
     from_file = read_config(expand(folder(config))) if config else []
     chosen: dict[str, Choice] = {}
     for entries in (from_file, _environment(), [Entry(key, value, where) for key, value in given.items()]):
         chosen |= {name: new for name, new in _choose(entries).items() if not _gives_way(new, chosen.get(name))}
     for name, (value, entry) in chosen.items():
-        if value != getattr(Settings, name, None) and (name, entry.where) != ("model", where):
-            log.info("%s = %.200s, from %s", name, _spell(name, value), _origin(name, entry))
+        if value != _SERVING.get(name, getattr(Settings, name, None)) and (name, entry.where) != ("model", where):
+            log.info(
+                "%s = %.200s, from %s", name, "***" if name == "api_key" else _spell(name, value), _origin(name, entry)
+            )
     values = {name: choice.value for name, choice in chosen.items()}
-    return Configuration(values.pop("model", None), Settings(**values))
+    serving = Serving(**{name: values.pop(name) for name in _SERVING if name in values})
+    return Configuration(values.pop("model", None), Settings(**values), serving, frozenset(chosen))
+
+
+def refuse_serving(names: Iterable[str]) -> None:
+    """A file or the environment may hold them for later, but where one is given outright it would be ignored."""
+    if found := [name for name in names if name in _SERVING]:
+        raise SettingsError(f"{found[0]} is a setting of `colibri serve`, and has no effect here.")
 
 
 def write_config(path: Path, model: ModelName, settings: Settings) -> None:
@@ -106,7 +122,7 @@ def spelled(entries: Iterable[Entry], others: Iterable[str]) -> dict[str, Any]:
 
     `others` are further keys that the caller takes, to suggest for a mistyped one.
     """
-    chosen = _choose(entries, tuple(others))
+    refuse_serving(chosen := _choose(entries, tuple(others)))
     return {name: from_anywhere(v) if name == "draft" else _spell(name, v) for name, (v, _) in chosen.items()}
 
 
@@ -140,10 +156,8 @@ def _choose(entries: Iterable[Entry], others: tuple[str, ...] = ()) -> dict[str,
             raise SettingsError(f"{entry.key}: {error} (In {entry.where}.)") from None
         earlier, first = chosen.setdefault(name, new := Choice(value, entry))
         if earlier != value and not _gives_way(new, chosen[name]):
-            raise SettingsError(
-                f"{first.key} = {first.value} (in {first.where}) and {entry.key} = {entry.value} (in {entry.where}) "
-                f"disagree: both set {name}. Keep one of them."
-            )
+            one, other = (f"{e.key} = {'***' if name == 'api_key' else e.value} (in {e.where})" for e in (first, entry))
+            raise SettingsError(f"{one} and {other} disagree: both set {name}. Keep one of them.")
     return chosen
 
 

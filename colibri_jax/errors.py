@@ -34,4 +34,4 @@ class MachineError(ColibriError):
 
 
 class RecordError(ColibriError):
-    """A trace or a run folder cannot be read or written."""
+    """A trace, a run folder or a session cannot be read or written."""

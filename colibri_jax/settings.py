@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.sizes import parse_size
+from colibri_jax.sizes import GIB, MIB, parse_size
 
 Parser = Callable[[Any], Any]
 Plugin = str | Callable[..., Any]
@@ -129,6 +129,19 @@ def model_name(value: Any) -> str:
     return os.fspath(value)
 
 
+def word(value: object) -> str:
+    """The message leaves the value out, since it may be a key."""
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
+        raise SettingsError("This takes one word of visible ASCII characters.")
+    return value.strip()
+
+
+def words(value: object) -> tuple[str, ...]:
+    """A list, or text with commas."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(word(part) for item in items for part in str(item).split(",") if part.strip())
+
+
 def expand(path: str | os.PathLike[str]) -> Path:
     """With `~` as the home folder. pathlib's own raises on a user that does not exist."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
@@ -151,7 +164,7 @@ class Settings:
     memory: int | None = setting(None, size, "The budget, such as 1.5G. Default: what is free, less the reserve.")
     reserve: int | None = setting(None, size, "Free memory to leave to others. Default: 5% of it, from 64M to 2G.")
     context: int | None = setting(None, whole(1, 1 << 26), "The most tokens in prompt and answer. Default: 4096.")
-    batch_size: int = setting(1, whole(1, 1024), "How many sequences the KV cache is planned for.")
+    batch_size: int = setting(1, whole(1, 1024), "The most requests in one pass. Default: 1; up to 4 for serve.")
     tiering: bool = setting(True, switch, "Leave weights on disk when they do not fit.")
     hot_layers: int | tuple[int, ...] | None = setting(
         None, layers, "The layers to keep in memory: a count, all, or indices such as 0,4,8-11. The rest stream."
@@ -175,7 +188,12 @@ class Settings:
     )
     prefetch: bool = setting(True, switch, "Read blocks ahead of their use.")
     prefetcher: Plugin = setting("lookahead", plugin("lookahead"), "What guesses experts: lookahead, or module:Class.")
-    prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with the last request.")
+    prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with earlier ones.")
+    sessions: Path | None = setting(None, folder, "Keep conversations' KV cache in this folder, across restarts.")
+    sessions_size: int = setting(4 * GIB, size, "The most KV cache to keep on disk. Default: 4G; 0 for none.")
+    overflow: str | None = setting(
+        None, choice("error", "window"), "When a conversation outgrows the context: error, or window to drop old turns."
+    )
     speculation: bool = setting(True, switch, "Guess tokens and check several in one pass, while that gains.")
     draft: str | None = setting(None, model_name, "A small model with the same tokenizer, to guess tokens.")
     heat_profile: bool = setting(True, switch, "Remember which experts are used most, and start with those.")
@@ -195,6 +213,22 @@ class Settings:
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """From values as people write them. None stands for the default."""
         return cls(**parse_fields(cls, values))
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The settings that only `serve` has a use for."""
+
+    host: str = setting("127.0.0.1", word, "The address to listen on. Default: 127.0.0.1.")
+    port: int = setting(8000, whole(0, 65535), "Default: 8000; 0 takes a free one.")
+    api_key: str | None = setting(None, word, "The key that clients must send. Safer as COLIBRI_API_KEY.")
+    allow_no_key: bool = setting(False, switch, "Listen beyond loopback without a key.")
+    allow_hosts: tuple[str, ...] = setting((), words, "Further names that clients may reach the server by.")
+    allow_origins: tuple[str, ...] = setting((), words, "Web pages that may call it, such as http://localhost:3000.")
+    max_body: int = setting(4 * MIB, size, "The largest request. Default: 4M.")
+    max_queue: int = setting(64, whole(0, 1 << 16), "The most answers that may wait for their turn. Default: 64.")
+    keep_alive_s: float = setting(15.0, number(0, 3600), "A silent stream gets a comment this often. 0: never.")
+    drain_s: float = setting(600.0, number(0, 1e6), "How long SIGTERM lets requests finish. Default: 600.")
 
 
 def parse_fields(schema: type, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,55 +3,128 @@
 import argparse
 import contextlib
 import importlib
+import logging
 import signal
 import sys
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.cli.run import report
 from colibri_jax.engine.generation import Completion
 from colibri_jax.engine.loading import open_model
+from colibri_jax.engine.model import Model
 from colibri_jax.engine.sampling import Sampling
 from colibri_jax.engine.stream import Stream
-from colibri_jax.errors import PromptError, StoreError
+from colibri_jax.engine.window import SHARE
+from colibri_jax.errors import PromptError, RecordError, StoreError
+from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.store.history import Message, claim_session, read_history, session_folder, write_history
 
-HELP = "Ctrl-C stops an answer. /clear forgets the conversation. /exit or Ctrl-D leaves."
+log = logging.getLogger(__name__)
+
+HELP = "Ctrl-C stops an answer. /compact sums up old turns. /clear forgets all. /exit or Ctrl-D leaves."
+SUM_UP = "Sum up our conversation so far in a few sentences. Keep every name, number and decision."
+SUMMARY_TOKENS = 512
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
+    parser.add_argument("--session", metavar="NAME", help="Keep the conversation under this name, and resume it.")
     add_fields(parser, Sampling, "sampling")
     add_model_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
     configuration, options = configuration_of(arguments), given(arguments, Sampling)
-    sampling = Sampling.parse(options)
-    opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
+    Sampling.parse(options)
+    settings = replace(configuration.settings, overflow=configuration.settings.overflow or "window")
+    folder = None if arguments.session is None else session_folder(settings.sessions, arguments.session)
+    configuration = replace(configuration, settings=replace(settings, sessions=folder or settings.sessions))
+    with (
+        claim_session(folder) if folder else contextlib.nullcontext(),
+        ProgressDisplay() as progress,
+        open_model(configuration, progress, whole_process=True) as model,
+    ):
+        if folder and (shelf := model._open().sequences.shelf):  # It has one conversation, of one context at most.
+            shelf.limit_pages(-(-model.plan.context // PAGE_TOKENS))
         model._engine.fill_cache()
+        chat = _Chat(model, options, folder, arguments.system)
         print(HELP, file=sys.stderr)
-        history = opening
         for line in _lines():
             if line in ("/exit", "/quit"):
                 break
-            if line == "/clear":
-                history = opening
-            elif line.startswith("/") and line[1:].isalpha():
-                print(HELP, file=sys.stderr)
-            else:
-                asked = [*history, {"role": "user", "content": line}]
-                try:
-                    completion = _show(model.stream(asked, **options))
-                except (PromptError, StoreError) as error:  # That ends this answer, and not the conversation.
-                    progress.clear()
-                    print(f"colibri: {error}", file=sys.stderr)
-                    continue
+            try:
+                chat.take(line, progress)
+            except (PromptError, StoreError, RecordError) as error:  # That ends this answer, not the conversation.
                 progress.clear()
-                report(completion, sampling)
-                if completion.token_ids:
-                    history = [*asked, {"role": "assistant", "content": completion.text}]
+                print(f"colibri: {error}", file=sys.stderr)
+
+
+class _Chat:
+    def __init__(self, model: Model, options: Mapping[str, Any], folder: Path | None, system: str | None) -> None:
+        self._model, self._options, self._folder = model, options, folder
+        earlier = read_history(folder) if folder else []
+        self._turns = [message for message in earlier if message["role"] != "system"]
+        self._opening = [message for message in earlier if message["role"] == "system"]
+        if system is not None:
+            self._opening = [Message(role="system", content=system)] * bool(system)
+        self._dropped = 0
+        if self._turns:
+            log.info("resuming %d messages", len(self._turns))
+
+    def take(self, line: str, progress: ProgressDisplay) -> None:
+        if line == "/clear":
+            self._keep([])
+        elif line == "/compact":
+            self._compact()
+        elif line.startswith("/") and line[1:].isalpha():
+            print(HELP, file=sys.stderr)
+        else:
+            asked = [*self._turns, Message(role="user", content=line)]
+            completion = _show(self._model.stream([*self._opening, *asked], **self._options))
+            progress.clear()
+            report(completion, Sampling.parse(self._options))
+            if (dropped := completion.dropped_messages) > self._dropped:
+                log.warning("The context is full, so the model no longer sees the first %d messages.", dropped)
+            self._dropped = dropped
+            if completion.token_ids:
+                self._keep([*asked, Message(role="assistant", content=completion.text)])
+
+    def _compact(self) -> None:
+        """The last exchange stays as it is. Turns that do not fit one context are summed up part by part."""
+        old, last = self._turns[:-2], self._turns[-2:]
+        if not old:
+            raise PromptError("There are no old turns to sum up yet.")
+        question, summary = Message(role="user", content=SUM_UP), list[Message]()
+        most = max(min(SUMMARY_TOKENS, self._model.plan.context // SHARE), 1)
+
+        def asking(count: int) -> list[Message]:
+            return [*self._opening, *summary, *old[:count], question]
+
+        def overflows(count: int) -> bool:
+            try:
+                return len(self._model.tokenize(asking(count))) + most > self._model.plan.context
+            except PromptError:
+                return True
+
+        while old:
+            count = 2 * max(bisect_left(range(2, len(old) + 1, 2), True, key=overflows), 1)
+            completion = _show(self._model.stream(asking(count), max_tokens=most))
+            if completion.finish_reason == "cancelled" or not completion.text.strip():
+                raise PromptError("There is no summary, so the conversation stays as it was.")
+            summary, old = [question, Message(role="assistant", content=completion.text)], old[count:]
+        log.info("%d messages were replaced by that summary", len(self._turns) - len(last))
+        self._keep([*summary, *last])
+
+    def _keep(self, turns: list[Message]) -> None:
+        self._turns = turns
+        if self._folder:
+            write_history(self._folder, [*self._opening, *turns])
 
 
 def _lines() -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from colibri_jax.configuration import Configuration, configure
-from colibri_jax.settings import Settings
+from colibri_jax.settings import Serving, Settings
 
 
 def add_model_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
@@ -20,9 +20,9 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] = (
     add_fields(parser, Settings, "settings", only)
 
 
-def configuration_of(arguments: argparse.Namespace) -> Configuration:
+def configuration_of(arguments: argparse.Namespace, serves: bool = False) -> Configuration:
     named = {"model": getattr(arguments, "model", None), "config": arguments.config}
-    return configure(named | given(arguments, Settings), "the command line")
+    return configure(named | given(arguments, Settings) | given(arguments, Serving), "the command line", serves)
 
 
 def add_fields(parser: argparse.ArgumentParser, schema: type, title: str, only: Collection[str] = ()) -> None:

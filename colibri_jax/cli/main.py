@@ -15,6 +15,8 @@ from colibri_jax.errors import ColibriError, MachineError
 COMMANDS = {
     "run": "Answer one prompt.",
     "chat": "Talk with a model.",
+    "serve": "Serve OpenAI's and Anthropic's APIs, and a page. `colibri --config FILE` does the same.",
+    "decide": "Give the probability of each of some answers to a prompt.",
     "convert": "Import a model into a store ahead of its first use.",
     "plan": "Predict a model's memory and speed, from its headers alone.",
     "doctor": "Check the install, the back end, a model's store and the machine.",
@@ -45,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: Sequence[str]) -> int | None:
+    if argv and argv[0].startswith("-") and any(word.partition("=")[0] == "--config" for word in argv):
+        argv = ["serve", *argv]
     parser = argparse_flags.ArgumentParser(
         prog="colibri", description="Run language models far larger than memory.", inherited_absl_flags=None
     )

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import logging
 import sys
+import traceback
 
 import jax
 from absl import flags
@@ -20,7 +21,8 @@ class _Handler(absl_logging.PythonHandler):  # type: ignore[type-arg]
         super().emit(record)
 
     def format(self, record: logging.LogRecord) -> str:
-        return f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}"
+        trace = "".join(["\n", *traceback.format_exception(*record.exc_info)]) if record.exc_info else ""
+        return f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}{trace}"
 
 
 def prepare_process(quiet: bool) -> None:

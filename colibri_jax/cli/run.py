@@ -19,19 +19,26 @@ MAX_INPUT_BYTES = 16 * MIB
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="The text to answer; - reads standard input.")
-    parser.add_argument("--raw", action="store_true", help="Continue the text as it is, without the chat template.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object with the answer and its figures.")
+    add_prompt_flags(parser)
     add_fields(parser, Sampling, "sampling")
     add_model_flags(parser)
 
 
+def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="The text to answer; - reads standard input.")
+    parser.add_argument("--raw", action="store_true", help="Continue the text as it is, without the chat template.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object with the answer and its figures.")
+
+
+def prompt_of(arguments: argparse.Namespace) -> str:
+    if not (prompt := _read_input() if arguments.prompt == "-" else arguments.prompt):
+        raise PromptError("The prompt is empty. Give --prompt some text.")
+    return prompt
+
+
 def main(arguments: argparse.Namespace) -> None:
     configuration, options = configuration_of(arguments), given(arguments, Sampling)
-    sampling = Sampling.parse(options)
-    prompt = _read_input() if arguments.prompt == "-" else arguments.prompt
-    if not prompt:
-        raise PromptError("The prompt is empty. Give --prompt some text.")
+    sampling, prompt = Sampling.parse(options), prompt_of(arguments)
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
         stream = model.stream(prompt, raw=arguments.raw, **options)
         for piece in stream:

@@ -1,8 +1,10 @@
 """The state of every sequence: paged KV, and whatever else the layers declare."""
 
 import heapq
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -53,11 +55,11 @@ class StateCache:
         self.is_recurrent = any(state.recurrent for state in states)
         self.page_table: NDArray[np.int32] = np.zeros((sequences, _pages_for(context)), np.int32)
         self._dtype, self._zeros, self._draw = dtype, zeros, draw
-        self._page_bytes = sum(state.page_bytes(dtype) for state in states)
+        self.page_bytes = sum(state.page_bytes(dtype) for state in states)
         self._free_pages = list(range(self.page_table.size))  # A heap, so that touched pages are used again first.
         self._touched_pages = 0 if lazy else self.page_table.size
         self._held: dict[int, Held] = {}
-        draw(self._touched_pages * self._page_bytes + sequences * sum(state.sequence_bytes for state in states))
+        draw(self._touched_pages * self.page_bytes + sequences * sum(state.sequence_bytes for state in states))
         self.arrays = [self._allocate(state) for state in states]
 
     def open(self) -> Held:
@@ -71,22 +73,27 @@ class StateCache:
         self.rollback(held, Snapshot(0))
         del self._held[held.row]
 
-    def close_others(self, kept: Held) -> None:
-        for held in [held for held in self._held.values() if held is not kept]:
-            self.close(held)
-
     def extend(self, held: Held, tokens: Sequence[int]) -> None:
         """Make room for `tokens`, which the caller is about to compute."""
-        length = len(held.tokens) + len(tokens)
+        self.reserve(held, len(held.tokens) + len(tokens))
+        held.tokens += tokens
+
+    def reserve(self, held: Held, length: int) -> None:
         if length > self.context:
             raise PromptError(f"The sequence would have {length} tokens, but the context is {self.context}.")
         while len(held.pages) < _pages_for(length):
             if self._free_pages[0] >= self._touched_pages:
-                self._draw(self._page_bytes)
+                self._draw(self.page_bytes)
                 self._touched_pages += 1
             held.pages.append(heapq.heappop(self._free_pages))
             self.page_table[held.row, len(held.pages) - 1] = held.pages[-1]
-        held.tokens += tokens
+
+    def parts_of(self, data: memoryview) -> Iterator[NDArray[Any]]:
+        """A page's bytes, as what each paged array holds of it."""
+        values: NDArray[Any] = np.frombuffer(data, self._dtype)
+        for shape in (paged.shape_in(self._dtype) for state in self.states for paged in state.paged):
+            part, values = np.split(values, [math.prod(shape)])
+            yield part.reshape(shape)
 
     def snapshot(self, held: Held) -> Snapshot:
         pairs = zip(self.states, self.arrays, strict=True)

@@ -1,9 +1,11 @@
 """A store and a plan, made into something that computes logits."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import islice
+from typing import Any
 
 import jax
 import numpy as np
@@ -33,6 +35,7 @@ from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers import READERS, open_reader
 from colibri_jax.store.routing import heat_path
 from colibri_jax.store.store import Store
+from colibri_jax.text.tokens import shared_length
 from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import make_policy
@@ -48,8 +51,10 @@ class CancelledError(Exception):
 
 
 class Engine:
-    def __init__(self, store: Store, plan: Plan, settings: Settings, progress: Progress, watch: bool = True) -> None:
-        """Without `watch`, it gives no memory back to other programs."""
+    def __init__(
+        self, store: Store, plan: Plan, settings: Settings, progress: Progress, watch: bool = True, heat: bool = False
+    ) -> None:
+        """Without `watch`, it gives no memory back to other programs. With `heat`, it follows every layer's router."""
         self.store, self.plan, self.settings = store, plan, settings
         outline, config, placement = store.outline, store.outline.config, plan._placement
         ops = choose_ops(settings.kernels, plan.threads)
@@ -84,8 +89,8 @@ class Engine:
             self._residence.load(progress)
             if settings.pin:
                 self._residence.lock_in_ram()
-            functions = Functions(ops, outline.family, config, settings.compile_cache)
-            self._routing = routing = RoutingRecorder(store, heat_path(store.path, settings))
+            self.functions = functions = Functions(ops, outline.family, config, settings.compile_cache)
+            self.routing = routing = RoutingRecorder(store, heat_path(store.path, settings), heat)
             routing.prime(policy)
             self.cache = StateCache(
                 states=outline.states,
@@ -138,20 +143,31 @@ class Engine:
 
             self.step(chunk, after_layer)
 
-    def begin_request(self) -> None:
-        if self.tiers.tracer:
-            self.tiers.tracer.begin_request()
-
-    def begin_decoding(self) -> None:
-        if self.tiers.tracer:
-            self.tiers.tracer.stage = "decode"
-
-    def end_request(self) -> None:
+    def rest(self) -> None:
         """Stop reading ahead, and wait until the disk is quiet."""
         with self._taking_turn():
             self.tiers.rest()
-            if self.tiers.tracer:
-                self.tiers.tracer.end_request()
+
+    def read_page(self, page: int) -> Iterator[NDArray[Any]]:
+        """A copy of what each paged array holds in this page of the KV cache."""
+        for layer, state in enumerate(self.cache.states):
+            with self._taking_turn():
+                parts = self.functions.read_page(self.cache.arrays[layer][: len(state.paged)], np.int32(page))
+                jax.block_until_ready(parts)
+            yield from map(np.asarray, parts)
+
+    def write_page(self, page: int, parts: Iterable[NDArray[Any]]) -> None:
+        """The reverse."""
+        parts, arrays = iter(parts), self.cache.arrays
+        try:
+            for layer, state in enumerate(self.cache.states):
+                own = tuple(islice(parts, count := len(state.paged)))
+                with self._taking_turn():
+                    paged = jax.block_until_ready(self.functions.write_page(arrays[layer][:count], np.int32(page), own))
+                    arrays[layer] = (*paged, *arrays[layer][count:])
+        except BaseException:
+            self.cache.recover({})
+            raise
 
     def replan(self, plan: Plan, settings: Settings) -> None:
         """Run another plan for the same context. Blocks that both keep in memory are not read again."""
@@ -189,16 +205,14 @@ class Engine:
 
     def keep(self, sequence: Held, tokens: Sequence[int]) -> int:
         """Roll the sequence back to what it shares with `tokens`, and give that length."""
-        shared = min(len(sequence.tokens), len(tokens))
-        if sequence.tokens[:shared] != list(tokens[:shared]):
-            shared = next(index for index in range(shared) if sequence.tokens[index] != tokens[index])
+        shared = shared_length(sequence.tokens, tokens)
         self.cache.rollback(sequence, Snapshot(shared))
         return shared
 
     def fill_cache(self) -> None:
         """Start filling what is free of the cache, behind whatever else runs. Only the first call does anything."""
         if not self._filler and self.plan.cache_bytes and self.settings.prefetch:
-            self._filler = Filler(self.tiers, preload_order(self.store.outline, self._routing.earlier))
+            self._filler = Filler(self.tiers, preload_order(self.store.outline, self.routing.earlier))
 
     def close(self) -> None:
         if threading.current_thread().name.startswith("colibri-"):

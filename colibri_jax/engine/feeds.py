@@ -20,7 +20,7 @@ class Readout(NamedTuple):
     take: Callable[[Indices, int, Logits], None]
 
     @classmethod
-    def into(cls, logits: Logits, rows: Sequence[int]) -> Self:
+    def into(cls, logits: Logits, rows: Sequence[int] | Indices) -> Self:
         def take(places: Indices, first: int, part: Logits) -> None:
             logits[places, first : first + part.shape[1]] = part
 

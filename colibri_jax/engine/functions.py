@@ -63,6 +63,8 @@ class Functions:
         self.resident_layer = Jitted(self._resident_layer, kept, donate_argnums=(4, 5))
         self.resident_run = Jitted(self._resident_run, kept, donate_argnums=(3, 4))
         self.head = Jitted(self._head, kept)
+        self.read_page = Jitted(self._read_page, kept)
+        self.write_page = Jitted(self._write_page, kept, donate_argnums=0)
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
         return self._blank(_Blank(shape, dtype))
@@ -139,6 +141,12 @@ class Functions:
             outputs = self._experts(outputs, routed, groups)
             x = self._combine(x, outputs, routed)
         return x, arrays, outputs, routed and routed.routing
+
+    def _read_page(self, arrays: StateArrays, page: Array) -> StateArrays:
+        return tuple(jax.lax.dynamic_index_in_dim(array, page, keepdims=False) for array in arrays)
+
+    def _write_page(self, arrays: StateArrays, page: Array, parts: StateArrays) -> StateArrays:
+        return tuple(jax.lax.dynamic_update_index_in_dim(*each, page, 0) for each in zip(arrays, parts, strict=True))
 
     def _head(self, x: Array, norm: Array, matrix: Matrix, count: Array) -> Array:
         return self._ops.linear(self._ops.rms_norm(x, norm, self._config.norm_epsilon), [matrix], count)[0]

@@ -1,35 +1,36 @@
-"""One request, from its prompt's tokens to its last one."""
+"""One answer, from its prompt's tokens to its last one."""
 
 import dataclasses
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from colibri_jax.engine.cache import Held, Snapshot
-from colibri_jax.engine.engine import CancelledError, Engine
-from colibri_jax.engine.feeds import Feed
-from colibri_jax.engine.sampling import Sampler, Sampling
-from colibri_jax.engine.speculation import Speculator
+from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.feeds import Indices, Logits, Readout
+from colibri_jax.engine.jobs import Job, Reading
+from colibri_jax.engine.likelihood import Likelihood, Top, likeliest, require_finite
+from colibri_jax.engine.prompts import Prompts
+from colibri_jax.engine.sampling import Constraint, Sampler, Sampling
+from colibri_jax.errors import SettingsError
 from colibri_jax.machine.memory import peak_rss_bytes
-from colibri_jax.plan.footprint import MOST_GUESSES
-from colibri_jax.store.progress import Progress
 from colibri_jax.text.stream import TextStream
-from colibri_jax.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Completion:
-    """An answer and what it took. A rate is None when there was nothing to time."""
+    """An answer and what it took. A rate is None when there was nothing to time.
+
+    In a batch, the bytes are those of all its passes, which its mates share.
+    """
 
     text: str
     token_ids: list[int]  # With the end-of-sequence token, if one ended the answer.
     logprobs: list[float]
     finish_reason: str  # "stop", "length" or "cancelled"
     prompt_tokens: int
-    cached_tokens: int  # Of the prompt, kept from the request before.
+    cached_tokens: int  # Of the prompt, kept from earlier requests.
     ttft_s: float | None
     prefill_tok_s: float | None
     decode_tok_s: float | None
@@ -44,125 +45,143 @@ class Completion:
     backend: str
     token_times_s: list[float] = field(default_factory=list)  # From the request's start to each token.
     altered: bool = False  # Whether `Model.intervene` changed the model for it.
+    dropped_messages: int = 0  # The oldest of the conversation, which `overflow = window` left out.
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: Sequence[int]
-    options: Sampling
-    progress: Progress
-    is_cancelled: Callable[[], bool]
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    text: str  # What it made certain, which may be nothing.
+    at: float
+    top: Top | None
 
 
 @dataclass(frozen=True)
-class Speaker:
-    """What a model keeps from one request to the next."""
+class Extras:
+    """What the server's requests may ask for besides sampling."""
 
-    engine: Engine
-    sequence: Held
-    tokenizer: Tokenizer | None
-    speculator: Speculator | None
-    load_s: float
-
-    def close(self) -> None:
-        self.engine.close()
-        if self.speculator and self.speculator.draft:
-            self.speculator.draft.engine.close()
+    top: int = 0  # How many of the likeliest tokens to keep at each place.
+    scores_prompt: bool = False
+    constraint: Constraint | None = None
+    spelled: frozenset[int] = frozenset()  # Special tokens that are to appear in the text.
 
 
-@dataclass
-class _Guesses:
-    made: int = 0
-    accepted: int = 0
+class Answer(Job):
+    """`picked` only grows, so another thread may follow it. `rest` is the text that the end made certain."""
 
+    def __init__(
+        self, prompts: Prompts, prompt: Sequence[int], options: Sampling, extras: Extras | None = None
+    ) -> None:
+        super().__init__(prompt)
+        if outside := [token for token in options.logit_bias or () if token >= prompts.vocabulary]:
+            raise SettingsError(f"logit_bias names token {outside[0]}; the tokens are 0 to {prompts.vocabulary - 1}.")
+        tokenizer, extras = prompts.tokenizer, extras or Extras()
+        self.picked: list[Token] = []
+        self.rest, self.finish_reason, self.dropped_messages = "", "cancelled", 0
+        self.prompt_scores = Likelihood(prompt[1:], extras.top) if extras.scores_prompt else None
+        self.reusable *= not extras.scores_prompt
+        # The last token of the answer is never fed back, but it must have a place in the context.
+        wanted = prompts.context if options.max_tokens is None else options.max_tokens
+        self._end = min(len(prompt) + wanted, prompts.context)
+        self._stop_ids = tokenizer.stop_ids if tokenizer and not options.ignore_eos else frozenset()
+        self._text = tokenizer and TextStream(tokenizer, options.stop, prompt, extras.spelled)
+        self._sampler, self._top = Sampler(options, prompt, extras.constraint), extras.top
+        self._logits = np.empty((0, prompts.vocabulary), np.float32)
+        self._guesses: list[int] = []  # The last of `tokens`.
+        self._guessed = self._accepted = 0
+        self._first: Reading | None = None
 
-def generate(speaker: Speaker, request: Request) -> Generator[str, None, Completion]:
-    """Yields the text that each token makes certain, which may be none."""
-    engine, tokenizer, prompt, options = speaker.engine, speaker.tokenizer, request.prompt, request.options
-    tiers, started = engine.tiers, time.perf_counter()
-    read_before, at_start = tiers.reads.read_bytes, dataclasses.replace(tiers.traffic)
-    engine.begin_request()
-    # The prompt's last token is always computed, for its logits.
-    cached = engine.keep(speaker.sequence, prompt[:-1] if engine.settings.prefix_reuse and engine.can_resume else [])
-    stop_ids = tokenizer.stop_ids if tokenizer and not options.ignore_eos else frozenset()
-    text, guesses = tokenizer and TextStream(tokenizer, options.stop, prompt), _Guesses()
-    tokens, logprobs, pieces, times, at_first, reason = [], [], [], [], None, "length"
-    try:
-        for token, logprob in _pick_tokens(speaker, request, guesses):
-            tokens.append(token)
-            logprobs.append(logprob)
-            times.append(time.perf_counter())
-            at_first = at_first or dataclasses.replace(tiers.traffic)
-            pieces.append(text.push(token) if text and token not in stop_ids else "")
-            yield pieces[-1]
-            if token in stop_ids or (text and text.stopped):
-                reason = "stop"
-                break
-    except CancelledError:
-        reason = "cancelled"
-    engine.end_request()
-    pieces.append(text.flush() if text else "")
-    yield pieces[-1]
+    @property
+    def room(self) -> int:
+        """How many more tokens it may have."""
+        return self._end - len(self.prompt) - len(self.picked)
 
-    traffic, at_first = tiers.traffic, at_first or tiers.traffic
-    return Completion(
-        text="".join(pieces),
-        token_ids=tokens,
-        logprobs=logprobs,
-        finish_reason=reason,
-        prompt_tokens=len(prompt),
-        cached_tokens=cached,
-        ttft_s=times[0] - started if times else None,
-        prefill_tok_s=(len(prompt) - cached) / (times[0] - started) if times else None,
-        decode_tok_s=(len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
-        disk_read_bytes=tiers.reads.read_bytes - read_before,
-        hit_rate=1 - (traffic.missed_bytes - at_start.missed_bytes) / max(traffic.used_bytes - at_start.used_bytes, 1),
-        decode_used_bytes=traffic.used_bytes - at_first.used_bytes,
-        decode_missed_bytes=traffic.missed_bytes - at_first.missed_bytes,
-        guessed_tokens=guesses.made,
-        accepted_tokens=guesses.accepted,
-        peak_rss_bytes=peak_rss_bytes(),
-        load_s=speaker.load_s,
-        backend=engine.backend,
-        token_times_s=[at - started for at in times],
-        altered=engine.is_altered,
-    )
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stopped_by if self._text else None
 
+    def guess(self, tokens: list[int]) -> None:
+        """Have the next pass check these, in place of any that an abandoned pass was to."""
+        self.tokens[len(self.tokens) - len(self._guesses) :] = self._guesses = tokens
 
-def _pick_tokens(speaker: Speaker, request: Request, guesses: _Guesses) -> Iterator[tuple[int, float]]:
-    """Each pass gives one token, and one more for each right guess that it took along."""
-    engine, sequence, speculator, prompt = speaker.engine, speaker.sequence, speaker.speculator, request.prompt
-    # The last token of the answer is never fed back, but it must have a place in the context.
-    end = min(len(prompt) + (request.options.max_tokens or engine.plan.context), engine.plan.context)
-    known, cached, sampler = list(prompt), len(sequence.tokens), Sampler(request.options, prompt)
-    most = min(MOST_GUESSES, engine.plan.chunk_tokens - 1) if speculator else 0
-    logits = np.empty((1 + most, engine.store.outline.config.vocabulary), np.float32)
+    def readout(self, start: int, stop: int) -> Readout:
+        last = len(self.tokens) - len(self._guesses) - 1  # The first whose logits give a new token.
+        if stop > last and len(self._logits) != 1 + len(self._guesses):
+            self._logits = np.empty((1 + len(self._guesses), self._logits.shape[1]), np.float32)
+        if not self.prompt_scores or self.is_decoding:
+            places = np.arange(max(start, last), stop)
+            return Readout.into(self._logits, places - start)
+        places, scores = np.arange(start, stop), self.prompt_scores
+        scores.reset(places[places < last])
 
-    def report(done: float) -> None:
-        if request.is_cancelled():
-            raise CancelledError
-        if len(known) == len(prompt):
-            request.progress("prefill", int(done), len(prompt) - cached)
+        def take(places: Indices, first: int, logits: Logits) -> None:
+            scored = np.count_nonzero(places < last)
+            self._logits[: len(places) - scored, first : first + logits.shape[1]] = logits[scored:]
+            scores.take(places[:scored], first, logits[:scored])
 
-    while len(known) < end:
-        guesser = speculator if len(known) > len(prompt) else None
-        guessed = guesser.propose(known, min(most, end - len(known) - 1), report) if guesser else []
-        started, before = time.perf_counter(), len(known)
-        engine.feed([Feed(sequence, known[len(sequence.tokens) :] + guessed, logits[: 1 + len(guessed)])], report)
-        engine.begin_decoding()
-        pass_s = time.perf_counter() - started
-        guesses.made += len(guessed)
-        for row, guess in zip(logits, [*guessed, None], strict=False):
-            token, logprob = sampler.pick(row)
-            known.append(token)
-            guesses.accepted += token == guess
-            yield token, logprob
+        return Readout(places - start, places, take)
+
+    def advance(self, now: Reading) -> int | None:
+        """A pass gives one token, and one more for each right guess that it took along."""
+        if self.prompt_scores and not self.is_decoding:
+            require_finite(self.prompt_scores.logprobs)
+        guesses, self.is_decoding, self._first = self._guesses, True, self._first or now
+        self._guessed += len(guesses)
+        self.guess([])
+        for logits, guess in zip(self._logits[: self.room], [*guesses, None], strict=False):
+            token = self._pick(logits, now.at)
+            self._accepted += token == guess
+            if token in self._stop_ids or self.stop_string:
+                self.finish_reason = "stop"
+                return None
             if token != guess:
                 break
-        if guessed:
-            engine.cache.rollback(sequence, Snapshot(len(known) - 1))
-        if guesser:
-            guesser.learn(known[before:], pass_s)
+        if not self.room:
+            self.finish_reason = "length"
+            return None
+        self.notify()
+        return len(self.tokens) - 1
+
+    def end(self, now: Reading) -> None:
+        self.rest, self._logits = self._text.flush() if self._text else "", self._logits[:0].copy()
+        super().end(now)
+
+    def completion(self, engine: Engine, load_s: float) -> Completion:
+        """Once it has ended."""
+        began, first, ended = self.began, self._first or self.ended, self.ended
+        times = [token.at - self.asked_at for token in self.picked]
+        return Completion(
+            text="".join(token.text for token in self.picked) + self.rest,
+            token_ids=[token.id for token in self.picked],
+            logprobs=[token.logprob for token in self.picked],
+            finish_reason=self.finish_reason,
+            prompt_tokens=len(self.prompt),
+            cached_tokens=self.cached_tokens,
+            ttft_s=times[0] if times else None,
+            prefill_tok_s=(len(self.prompt) - self.cached_tokens) / (first.at - began.at) if self._first else None,
+            decode_tok_s=(len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
+            disk_read_bytes=ended.read_bytes - began.read_bytes,
+            hit_rate=ended.hit_rate_since(began),
+            decode_used_bytes=ended.used_bytes - first.used_bytes,
+            decode_missed_bytes=ended.missed_bytes - first.missed_bytes,
+            guessed_tokens=self._guessed,
+            accepted_tokens=self._accepted,
+            peak_rss_bytes=peak_rss_bytes(),
+            load_s=load_s,
+            backend=engine.backend,
+            token_times_s=times,
+            altered=engine.is_altered,
+            dropped_messages=self.dropped_messages,
+        )
+
+    def _pick(self, logits: Logits, at: float) -> int:
+        token, logprob = self._sampler.pick(logits)
+        best = likeliest(logits, self._top) if self._top else None
+        top = None if best is None else Top(best, logits[best].astype(np.float64) - float(logits[token]) + logprob)
+        text = self._text.push(token) if self._text and token not in self._stop_ids else ""
+        self.tokens.append(token)
+        self.picked.append(Token(token, logprob, text, at, top))
+        return token

@@ -12,8 +12,10 @@ import jax
 from colibri_jax.configuration import Configuration, ModelName, configure
 from colibri_jax.engine.drafters import DraftModel
 from colibri_jax.engine.engine import Engine
-from colibri_jax.engine.generation import Speaker
 from colibri_jax.engine.model import Model
+from colibri_jax.engine.prompts import Prompts
+from colibri_jax.engine.scheduler import Scheduler
+from colibri_jax.engine.sequences import Sequences, open_shelf
 from colibri_jax.engine.speculation import Speculator
 from colibri_jax.errors import BudgetError, MachineError, SettingsError
 from colibri_jax.kernels.registry import choose_ops
@@ -22,9 +24,9 @@ from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import rss_bytes, trim_heap
 from colibri_jax.plan import Plan
 from colibri_jax.plan.display import describe_layers
-from colibri_jax.plan.footprint import SMALL_CHUNK
+from colibri_jax.plan.footprint import SMALL_CHUNK, server_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
-from colibri_jax.plan.planner import plan_for
+from colibri_jax.plan.planner import affordable_batch, plan_for
 from colibri_jax.plan.rates import RateBook
 from colibri_jax.plan.survey import first_use_bytes, locate_draft
 from colibri_jax.settings import Settings
@@ -50,23 +52,30 @@ def load(model: ModelName | None = None, *, progress: Progress | None = None, **
     return open_model(configure({"model": model, **settings}, "the keywords"), progress or silent, whole_process=False)
 
 
-def open_model(configuration: Configuration, progress: Progress, whole_process: bool) -> Model:
+def open_model(configuration: Configuration, progress: Progress, whole_process: bool, serves: bool = False) -> Model:
     started, outside_bytes, settings = time.perf_counter(), rss_bytes(), configuration.settings
     _refuse_early(settings)
     machine = probe_machine(whole_process)
     located = locate(configuration.model, settings.cold_dir, settings.quantize)
     draft = locate_draft(settings, located.outline)
-    machine = replace(machine, draft=draft.outline if draft else None)
+    extra_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
+
+    def with_extras(probed: Machine) -> Machine:
+        return replace(probed, draft=draft.outline if draft else None, process_bytes=probed.process_bytes + extra_bytes)
+
+    machine = with_extras(machine)
     if imports := [each for each in (located, draft) if each and each.import_bytes]:
         plan = plan_for(located.outline, machine, settings)
         require_budget(plan, max(first_use_bytes(plan, machine, each) for each in imports), "import and run")
     store, draft_store = located.open(progress), draft.open(progress) if draft else None
     if imports:
         trim_heap()
-        machine = replace(probe_machine(whole_process, outside_bytes), draft=machine.draft)
+        machine = with_extras(probe_machine(whole_process, outside_bytes))
     disk, outline = describe_disk(store.path), store.outline
     machine = replace(machine, disk=disk, rates=RateBook().known(store.path, outline.encodings, machine, settings))
     routing = read_routing(heat_path(store.path, settings), outline) if machine.rates else None
+    if serves and "batch_size" not in configuration.named:
+        settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
     planner = partial(_runnable_plan, outline, machine, routing)
     plan = planner(settings)
 
@@ -80,13 +89,16 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
         if draft_store:
             drafter = DraftModel(_draft(draft_store, plan, settings), outline.config.vocabulary)
             closing.callback(drafter.engine.close)
-        engine = Engine(store, plan, settings, progress)
+        if shelf := open_shelf(store, plan, settings, spills=serves):
+            closing.callback(shelf.close)
+        engine = Engine(store, plan, settings, progress, heat=serves)
         closing.pop_all()
     _log_engine(engine, disk)
     speculator = Speculator(_token_cost(engine), drafter) if settings.speculation and engine.can_resume else None
     load_s = time.perf_counter() - started
     log.info("ready in %.2f s", load_s)
-    return Model(Speaker(engine, engine.cache.open(), tokenizer, speculator, load_s), progress, planner)
+    prompts = Prompts(tokenizer, outline.config.vocabulary, plan.context, slides=settings.overflow == "window")
+    return Model(Scheduler(engine, Sequences(engine, shelf), speculator, progress), prompts, planner, load_s)
 
 
 def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings) -> Plan:

@@ -1,8 +1,10 @@
 """A loaded model, as its users see it."""
 
+import itertools
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,12 +15,15 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from colibri_jax.engine import census, choices
-from colibri_jax.engine.cache import Snapshot
+from colibri_jax.engine import census
+from colibri_jax.engine.choices import expert_masks, indices, is_batch, rows_of
+from colibri_jax.engine.decision import Decision, Weighing, tokenize_choices
 from colibri_jax.engine.engine import Engine
-from colibri_jax.engine.generation import Completion, Request, Speaker, generate
+from colibri_jax.engine.generation import Answer, Completion
+from colibri_jax.engine.jobs import Job
 from colibri_jax.engine.prompts import Prompt, Prompts
 from colibri_jax.engine.sampling import Sampling
+from colibri_jax.engine.scheduler import Scheduler
 from colibri_jax.engine.scoring import Scorer
 from colibri_jax.engine.stream import Stream
 from colibri_jax.engine.taps import AfterLayer
@@ -31,7 +36,6 @@ from colibri_jax.settings import Settings, expand, folder
 from colibri_jax.sizes import format_size
 from colibri_jax.store import parameters
 from colibri_jax.store.handles import Handles
-from colibri_jax.store.progress import Progress
 from colibri_jax.tables import Table
 
 log = logging.getLogger(__name__)
@@ -40,38 +44,51 @@ REPLANNED = ("memory", "reserve", "tiering", "hot_layers", "hot_layer_limit", "c
 
 
 class Model:
-    """Made by `colibri_jax.load`. It answers one request at a time.
+    """Made by `colibri_jax.load`. It takes one call at a time.
 
     Each array that it gives is the caller's own, and outside the budget.
     """
 
-    def __init__(self, speaker: Speaker, progress: Progress, planner: Callable[[Settings], Plan]) -> None:
-        self.plan: Plan = speaker.engine.plan
-        self.store = Handles(speaker.engine.store)
-        self._speaker: Speaker | None = speaker
-        self._progress, self._planner = progress, planner
-        self._config = speaker.engine.store.outline.config
+    def __init__(
+        self, scheduler: Scheduler, prompts: Prompts, planner: Callable[[Settings], Plan], load_s: float
+    ) -> None:
+        self.plan: Plan = scheduler.engine.plan
+        self.store = Handles(scheduler.engine.store)
+        self._scheduler: Scheduler | None = scheduler
+        self._open_prompts: Prompts | None = prompts
+        self._planner, self._load_s = planner, load_s
+        self._config = scheduler.engine.store.outline.config
         self._lock = threading.RLock()
         self._requests = 0
-        self._finalizer = weakref.finalize(self, speaker.close)
+        self._finalizer = weakref.finalize(self, scheduler.close)
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Completion:
         """Answer a text, a list of chat messages or a list of token ids. `raw` skips the chat template.
 
         The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
-        `presence_penalty`, `frequency_penalty`, `seed`, `stop` and `ignore_eos`.
+        `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop` and `ignore_eos`.
         """
-        with self._lock:
-            stream = self.stream(prompt, raw=raw, **options)
-            for _ in stream:
-                pass
-        assert stream.completion
-        return stream.completion
+        return self.generate_many([prompt], raw=raw, **options)[0]
+
+    def generate_many(self, prompts: Iterable[Prompt], *, raw: bool = False, **options: Any) -> list[Completion]:
+        """What `generate` would give for each. As many as `batch_size` share each pass over the weights."""
+        if isinstance(prompts, str):
+            raise PromptError("prompts must be a list. Put a single one in brackets.")
+        sampling = Sampling.parse(options)
+        self._finish(answers := [self._answer(prompt, raw, sampling) for prompt in prompts])
+        return [answer.completion(self._engine, self._load_s) for answer in answers]
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Stream:
         """As `generate`, but giving the text as it comes. Starting another request ends this one."""
-        sampling, tokens = Sampling.parse(options), self._prompts.fitting(self.tokenize(prompt, raw=raw), room=1)
-        return Stream(lambda is_cancelled: self._answer(Request(tokens, sampling, self._progress, is_cancelled)))
+        answer = self._answer(prompt, raw, Sampling.parse(options))
+        return Stream(self._follow(answer), answer.cancel)
+
+    def decide(self, prompt: Prompt, choices: Sequence[str], *, raw: bool = False) -> Decision:
+        """The probability of each of these answers, given that it is one of them. The prompt is computed once."""
+        ids = tokenize_choices(self._prompts, choices)
+        tokens, _ = self._prompts.for_answer(prompt, raw, max(map(len, ids.values())))
+        self._finish([weighing := Weighing(self._prompts, tokens, ids)])
+        return weighing.decision()
 
     def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
         """The token ids that `generate` would give the model for this prompt."""
@@ -82,12 +99,12 @@ class Model:
 
         A list of sequences gives `[sequences, positions, vocabulary]`. A negative position counts from each one's end.
         """
-        is_batch = choices.is_batch(token_ids)
-        batch = [self._ids(each) for each in (token_ids if is_batch else [token_ids])]
-        rows = choices.positions(positions, list(map(len, batch)))
+        are_several = is_batch(token_ids)
+        batch = [self._ids(each) for each in (token_ids if are_several else [token_ids])]
+        rows = rows_of(positions, list(map(len, batch)))
         with self._scoring() as scorer:
             logits = scorer.logits(batch, rows)
-        return jax.device_put(logits if is_batch else logits[0], may_alias=True)
+        return jax.device_put(logits if are_several else logits[0], may_alias=True)
 
     def logprobs(self, prompt: Prompt, continuations: Iterable[Any], *, raw: bool = False) -> list[jax.Array]:
         """The log-probability of each token of each continuation, a text or ids. The prompt is computed once."""
@@ -112,7 +129,7 @@ class Model:
         """What each of these layers passes on, or has before its experts: `[layers, tokens, width]`."""
         if before_experts:
             self._require_experts()
-        tokens, chosen = self._ids(token_ids), choices.indices(layers, self._config.layers, "layer")
+        tokens, chosen = self._ids(token_ids), indices(layers, self._config.layers, "layer")
         with self._scoring() as scorer:
             return scorer.hidden_states(tokens, chosen, before_experts)
 
@@ -132,7 +149,7 @@ class Model:
         `after_layer(layer, hidden, positions)` replaces what a layer passes on, `[tokens, width]`. No router picks
         the `masked_experts` of its layer, and the next best take their place.
         """
-        masks = choices.expert_masks(masked_experts or {}, self._config)
+        masks = expert_masks(masked_experts or {}, self._config)
         if self._engine.is_altered:
             raise ColibriError("This model is within an intervention already. Put both changes into one.")
         log.warning("An intervention is in force: until it ends, the output is not that of %s.", self.plan.model)
@@ -140,7 +157,7 @@ class Model:
             self._alter(after_layer, masks)
             yield
         finally:
-            if self._speaker:
+            if self._scheduler:
                 self._alter(None, {})
 
     def replan(self, **settings: Any) -> Plan:
@@ -192,7 +209,7 @@ class Model:
         """Stop the reading threads and give the memory back."""
         with self._lock:
             self._finalizer()
-            self._speaker = None
+            self._scheduler = self._open_prompts = None
         trim_heap()
 
     def __enter__(self) -> Self:
@@ -201,24 +218,53 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _answer(self, request: Request) -> Generator[str, None, Completion]:
-        self._requests = own = self._requests + 1
-        pieces = generate(self._open(), request)
-        while True:
+    def _answer(self, prompt: Prompt, raw: bool, sampling: Sampling) -> Answer:
+        tokens, dropped = self._prompts.for_answer(prompt, raw, sampling.max_tokens)
+        answer = Answer(self._prompts, tokens, sampling)
+        answer.dropped_messages = dropped
+        return answer
+
+    def _begin(self, jobs: Sequence[Job]) -> int:
+        """End whatever an earlier request has left. Gives the new one's number."""
+        with self._lock:
+            self._requests += 1
+            self._open().clear()
+            for job in jobs:
+                job.asked_at = time.perf_counter()
+            self._open().submit(jobs)
+            return self._requests
+
+    def _finish(self, jobs: Sequence[Job]) -> None:
+        with self._lock:
+            self._begin(jobs)
+            for job in jobs:
+                while not job.has_ended:
+                    self._open().step()
+                if job.error:
+                    raise job.error
+
+    def _follow(self, answer: Answer) -> Generator[str, None, Completion]:
+        """Yields the text that each token makes certain, which may be none."""
+        own = self._begin([answer])
+        for given in itertools.count():
             with self._lock:
-                self._open()
+                scheduler = self._open()
                 if self._requests != own:
                     raise ColibriError("This stream was ended by a later request to the same model.")
-                try:
-                    piece = next(pieces)
-                except StopIteration as end:
-                    return end.value
-            yield piece
+                while given == len(answer.picked) and not answer.has_ended:
+                    scheduler.step()
+            if given == len(answer.picked):
+                break
+            yield answer.picked[given].text
+        if answer.error:
+            raise answer.error
+        yield answer.rest
+        return answer.completion(scheduler.engine, self._load_s)
 
-    def _open(self) -> Speaker:
-        if self._speaker is None:
+    def _open(self) -> Scheduler:
+        if self._scheduler is None:
             raise ColibriError("This model has been closed. Load it again.")
-        return self._speaker
+        return self._scheduler
 
     @property
     def _engine(self) -> Engine:
@@ -226,7 +272,9 @@ class Model:
 
     @property
     def _prompts(self) -> Prompts:
-        return Prompts(self._open().tokenizer, self._config.vocabulary, self.plan.context)
+        self._open()
+        assert self._open_prompts
+        return self._open_prompts
 
     def _require_experts(self) -> None:
         if not self._config.experts:
@@ -236,18 +284,22 @@ class Model:
         return self._prompts.fitting(self._prompts.token_ids(values))
 
     def _block(self, index: int) -> int:
-        return choices.indices([index], len(self._engine.store.outline.blocks), "block")[0]
+        return indices([index], len(self._engine.store.outline.blocks), "block")[0]
 
     @contextmanager
     def _scoring(self) -> Iterator[Scorer]:
         with self._lock:
-            self._requests += 1
-            self._engine.begin_request()
-            yield Scorer(self._engine, self._open().sequence, self._progress)
-            self._engine.end_request()
+            self._begin([])
+            scheduler, tracer = self._open(), self._engine.tiers.tracer
+            if tracer:
+                tracer.begin_request()
+            yield Scorer(scheduler.engine, scheduler.sequences.all, scheduler.progress)
+            scheduler.engine.rest()
+            if tracer:
+                tracer.end_requests()
 
     def _alter(self, after_layer: AfterLayer | None, masks: Mapping[int, Any]) -> None:
         with self._lock:
-            self._requests += 1
-            self._engine.cache.rollback(self._open().sequence, Snapshot(0))
+            self._begin([])
+            self._open().sequences.forget()
             self._engine.alter(after_layer, masks)

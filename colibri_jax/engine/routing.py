@@ -14,11 +14,13 @@ REMEMBERED_TOKENS = 4096  # Older records weigh at most this much against a new 
 
 
 class RoutingRecorder:
-    def __init__(self, store: Store, path: Path | None) -> None:
+    """`heat` is the share of recent tokens that chose each expert. That of resident layers takes `sees_all`."""
+
+    def __init__(self, store: Store, path: Path | None, sees_all: bool) -> None:
         config = store.outline.config
-        self._store, self._path = store, path
-        self._heat = np.zeros((config.layers, config.experts))
-        self._seen = RoutingRecord(np.zeros_like(self._heat), np.zeros(config.experts))
+        self._store, self._path, self.sees_all = store, path, sees_all and bool(config.experts)
+        self.heat = np.zeros((config.layers, config.experts))
+        self._seen = RoutingRecord(np.zeros_like(self.heat), np.zeros(config.experts))
         self.earlier = read_routing(path, store.outline)
 
     def prime(self, policy: Policy) -> None:
@@ -29,11 +31,17 @@ class RoutingRecorder:
 
     def observe(self, layer: int, uses: NDArray[np.intp], tokens: int) -> None:
         """`uses` counts, for each expert, the tokens of this step that chose it."""
-        heat = self._heat[layer]
+        heat = self.heat[layer]
         if tokens == 1:
             self._seen.uses[layer] += uses
             np.add.at(self._seen.ranks, (heat >= heat[uses > 0, None]).sum(axis=1) - 1, 1)
-        heat += (1 - 0.5 ** (tokens / HALF_LIFE_TOKENS)) * (uses / tokens - heat)
+        _warm(heat, uses, tokens)
+
+    def observe_resident(self, layers: range, picks: NDArray[np.int32]) -> None:
+        """`picks` is `[layers, tokens, top_k]`."""
+        heat = self.heat[layers.start : layers.stop]
+        cells = picks + heat.shape[1] * np.arange(len(layers))[:, None, None]
+        _warm(heat, np.bincount(cells.ravel(), minlength=heat.size).reshape(heat.shape), picks.shape[1])
 
     def save(self) -> None:
         seen, earlier, config = self._seen, self.earlier, self._store.outline.config
@@ -43,3 +51,7 @@ class RoutingRecorder:
             kept = min(1, REMEMBERED_TOKENS * config.layers * config.top_k / max(earlier.ranks.sum(), 1))
             seen = RoutingRecord(seen.uses + kept * earlier.uses, seen.ranks + kept * earlier.ranks)
         write_routing(self._path, seen)
+
+
+def _warm(heat: NDArray[np.float64], uses: NDArray[np.intp], tokens: int) -> None:
+    heat += (1 - 0.5 ** (tokens / HALF_LIFE_TOKENS)) * (uses / tokens - heat)

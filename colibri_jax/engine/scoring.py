@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import Held, Snapshot
 from colibri_jax.engine.engine import Engine
-from colibri_jax.engine.feeds import Feed, Indices, Logits, Readout
+from colibri_jax.engine.feeds import Feed, Logits, Readout
+from colibri_jax.engine.likelihood import Likelihood
 from colibri_jax.kernels.operands import Routing
 from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.progress import Progress
@@ -19,50 +20,31 @@ from colibri_jax.store.progress import Progress
 Tokens = Sequence[int]
 
 
-class _Likelihood:
-    """The log-probability of one token at each place, from logits that come in parts and are not kept."""
-
-    def __init__(self, targets: Tokens) -> None:
-        self._targets = np.array(targets)
-        self._picked, self._log_sums = np.zeros(len(targets)), np.full(len(targets), -np.inf)
-
-    def take(self, places: Indices, first: int, logits: Logits) -> None:
-        columns = self._targets[places] - first
-        here = np.flatnonzero((columns >= 0) & (columns < logits.shape[1]))
-        self._picked[places[here]] = logits[here, columns[here]]
-        logits -= (peaks := logits.max(axis=1, keepdims=True))
-        sums = np.exp(logits, out=logits).sum(axis=1, dtype=np.float64)
-        self._log_sums[places] = np.logaddexp(self._log_sums[places], peaks[:, 0] + np.log(sums))
-
-    @property
-    def logprobs(self) -> NDArray[np.float64]:
-        return self._picked - self._log_sums
-
-
 @dataclass(frozen=True)
 class Scorer:
     """For one request. What it gives is the caller's own, and outside the budget."""
 
     engine: Engine
-    sequence: Held
+    sequences: Sequence[Held]
     progress: Progress
+
+    @property
+    def sequence(self) -> Held:
+        return self.sequences[0]
 
     def logits(self, batch: Sequence[Tokens], rows: Sequence[Sequence[int]]) -> Logits:
         """`[sequences, rows, vocabulary]`. As many as `batch_size` share each pass."""
-        engine, shape = self.engine, (len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary)
+        held, shape = self.sequences, (len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary)
         logits = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
-        engine.cache.close_others(self.sequence)  # An interrupt may have left some.
-        held = [self.sequence, *(engine.cache.open() for _ in batch[1 : engine.plan.batch_size])]
         work = list(zip(batch, map(Readout.into, logits, rows), strict=True))
         for start in range(0, len(work), len(held)):
             self._anew([Feed(sequence, *each) for sequence, each in zip(held, work[start:], strict=False)])
-        engine.cache.close_others(self.sequence)
         return logits
 
     def logprobs(self, prompt: Tokens, continuation: Tokens, is_known: bool = False) -> NDArray[np.float64]:
         """With `is_known`, the sequence holds this prompt already."""
         kept = self.engine.keep(self.sequence, prompt[:-1] if is_known and self.engine.can_resume else [])
-        likelihood, places = _Likelihood(continuation), np.arange(len(continuation))
+        likelihood, places = Likelihood(continuation), np.arange(len(continuation))
         readout = Readout(places + len(prompt) - 1 - kept, places, likelihood.take)
         self._feed([Feed(self.sequence, [*prompt[kept:], *continuation[:-1]], readout)])
         return likelihood.logprobs

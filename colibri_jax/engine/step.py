@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import StateCache
 from colibri_jax.engine.compiling import Fixed
-from colibri_jax.engine.feeds import Feed
+from colibri_jax.engine.feeds import Feed, Readout
 from colibri_jax.engine.functions import Functions, Wanted
 from colibri_jax.engine.routing import RoutingRecorder
 from colibri_jax.engine.taps import Taps
@@ -128,7 +128,7 @@ class Stepper:
             return *self._streamed_layer(index, x, outputs, batch, count), layers.stop
         if count <= RUN_TOKENS and index in self._runs and not self.taps.is_set:
             layers, run = self._runs[index]
-            own, wanted = slice(layers.start, layers.stop), Wanted(routing=bool(self.tiers.tracer))
+            own, wanted = slice(layers.start, layers.stop), Wanted(bool(self.tiers.tracer) or self.routing.sees_all)
             x, arrays[own], outputs, chosen = self.functions.resident_run(
                 run, run.operands, x, arrays[own], outputs, batch, wanted
             )
@@ -142,6 +142,8 @@ class Stepper:
                 self.taps.routed(index, routing, count)
         if self.tiers.tracer:
             self._trace_resident(self.tiers.tracer, layers, chosen, count)
+        if self.routing.sees_all and chosen[0] is not None:
+            self.routing.observe_resident(layers, np.array([np.asarray(experts)[:count] for experts in chosen]))
         for layer in layers:  # Nothing need be read back, so this takes the tokens to share no expert.
             used = self.stages.experts[layer][: count * self.outline.config.top_k]
             self.tiers.traffic.used_bytes += (
@@ -224,15 +226,7 @@ class Stepper:
         return [stage[expert] for expert in experts]
 
     def _head(self, x: NDArray[np.float32], feeds: Sequence[Feed], tidy: Callable[[], None]) -> None:
-        groups, end = [], 0  # Of at most HEAD_TOKENS tokens: their padded states, and where their logits go.
-        for feed in feeds:
-            rows, places, take = feed.readout
-            for start in range(0, len(rows), HEAD_TOKENS):
-                states = x[end + rows[start : start + HEAD_TOKENS]]
-                padded = np.zeros((bucket(len(states)), x.shape[1]), np.float32)
-                padded[: len(states)] = states
-                groups.append((padded, places[start : start + HEAD_TOKENS], take))
-            end += len(feed.tokens)
+        groups = _head_groups(x, feeds)
         if not groups:
             return
         stage, scale = self.stages.output, self.outline.config.logit_scale
@@ -241,10 +235,12 @@ class Stepper:
         def project(_: None, blocks: Sequence[int]) -> None:
             for block in blocks:
                 rows, first = self.weights.rows(block), self.outline.blocks[block].parts[0].first_row
-                for states, places, take in groups:
-                    scores = np.asarray(self.functions.head(states, norm, (rows,), np.int32(len(places))))
-                    scores = scores[: len(places)] * scale
-                    take(places, first, scores)
+                for states, readouts in groups:
+                    count = sum(len(readout.rows) for readout in readouts)
+                    scores = np.asarray(self.functions.head(states, norm, (rows,), np.int32(count)))[:count] * scale
+                    for readout in readouts:
+                        readout.take(readout.places, first, scores[: len(readout.rows)])
+                        scores = scores[len(readout.rows) :]
                     del scores
                     tidy()
 
@@ -266,3 +262,26 @@ class Stepper:
 
     def _turn(self, layer: float) -> float:
         return (layer + 1) / (len(self.stages.dense) + 2)
+
+
+def _head_groups(x: NDArray[np.float32], feeds: Sequence[Feed]) -> list[tuple[NDArray[np.float32], list[Readout]]]:
+    """The padded states of at most HEAD_TOKENS tokens, of any sequences, and where their logits go."""
+    groups: list[list[Readout]] = []
+    end = room = 0
+    for feed in feeds:
+        rows, places, take = feed.readout
+        while len(rows):
+            if not room:
+                groups.append([])
+                room = HEAD_TOKENS
+            groups[-1].append(Readout(end + rows[:room], places[:room], take))
+            rows, places, room = rows[room:], places[room:], max(room - len(rows), 0)
+        end += len(feed.tokens)
+
+    def padded(readouts: Sequence[Readout]) -> NDArray[np.float32]:
+        rows = np.concatenate([readout.rows for readout in readouts])
+        states = np.zeros((bucket(len(rows)), x.shape[1]), np.float32)
+        states[: len(rows)] = x[rows]
+        return states
+
+    return [(padded(readouts), readouts) for readouts in groups]

@@ -1,6 +1,5 @@
 """An answer while it is being written."""
 
-import threading
 from collections.abc import Callable, Generator, Iterator
 
 from colibri_jax.engine.generation import Completion
@@ -9,14 +8,13 @@ from colibri_jax.engine.generation import Completion
 class Stream(Iterator[str]):
     """An answer's text, piece by piece. `completion` is set once it has ended."""
 
-    def __init__(self, start: Callable[[Callable[[], bool]], Generator[str, None, Completion]]) -> None:
+    def __init__(self, pieces: Generator[str, None, Completion], cancel: Callable[[], None]) -> None:
         self.completion: Completion | None = None
-        self._cancelled = threading.Event()
-        self._pieces = start(self._cancelled.is_set)
+        self._pieces, self._cancel = pieces, cancel
 
     def cancel(self) -> None:
         """End the answer within one layer. Safe to call from another thread or a signal handler."""
-        self._cancelled.set()
+        self._cancel()
 
     def __next__(self) -> str:
         try:

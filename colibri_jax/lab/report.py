@@ -24,7 +24,12 @@ _TABLES = {
         "first_ttft_s": "first token",
         "second_ttft_s": "second request",
     },
-    "Time for each token": {"mean_token_ms": "mean", "median_token_ms": "median", "p95_token_ms": "p95"},
+    "Time for each token": {
+        "mean_token_ms": "mean",
+        "median_token_ms": "median",
+        "p95_token_ms": "p95",
+        "total_tok_s": "all streams",
+    },
     "Memory": {
         "idle_rss_bytes": "idle",
         "peak_rss_bytes": "peak",

@@ -68,6 +68,8 @@ class Result:
         if speed := self.plan.get("speed"):
             prompt = self.good[0].requests[0]["prompt_tokens"] or 0
             is_full = 2 * prompt > self.plan["context"]
+            if self.variant.conditions.get("concurrency", 1) > 1:  # The planner's speeds are for one request.
+                return found
             found["mean_token_ms"] = 1000 / speed["full_decode_tok_s" if is_full else "decode_tok_s"]
             if 2 * prompt >= speed["prompt_tokens"] >= prompt / 2:  # Further off, the time is not in proportion.
                 found["first_ttft_s"] = prompt / speed["prefill_tok_s"]
@@ -76,7 +78,11 @@ class Result:
     @property
     def rounds_ttft_s(self) -> list[float]:
         """The median for each round, if the trials were a conversation."""
-        by_round = zip(*(row.requests for row in self.good if self.variant.conditions.get("rounds")), strict=False)
+        conditions = self.variant.conditions
+        first_streams = (
+            row.requests[:: conditions.get("concurrency", 1)] for row in self.good if conditions.get("rounds")
+        )
+        by_round = zip(*first_streams, strict=False)
         return [median(request["ttft_s"] or 0 for request in requests) for requests in by_round]
 
     def spread(self, key: str) -> Spread | None:

@@ -45,6 +45,7 @@ class Conditions:
     prompt_tokens: int | None = setting(None, whole(1, 1 << 26), "Ask with prose of this length, not the prompts.")
     max_tokens: int = setting(32, whole(2, 1 << 26), "The length of each answer.")
     rounds: int | None = setting(None, whole(2, 1000), "Take the prompts as the turns of one conversation.")
+    concurrency: int = setting(1, whole(1, 1024), "How many requests are made at once.")
     raw: bool = setting(False, switch, "Skip the chat template.")
     temperature: float = setting(0.0, number(0, 100), "Of the answers.")
     seed: int = setting(0, whole(0, (1 << 63) - 1), "Of the answers.")

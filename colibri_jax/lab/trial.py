@@ -3,7 +3,6 @@
 import resource
 import time
 from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from colibri_jax.engine.generation import Completion
 from colibri_jax.engine.loading import open_model
 from colibri_jax.engine.model import Model
 from colibri_jax.errors import ColibriError
-from colibri_jax.lab.prose import prose_tokens
+from colibri_jax.lab.prose import prose, prose_tokens
 from colibri_jax.lab.quality import measure_quality
 from colibri_jax.lab.run_folder import Figures, Row
 from colibri_jax.lab.spec import Conditions
@@ -29,6 +28,7 @@ from colibri_jax.settings import Settings
 from colibri_jax.store.progress import silent
 
 WARM_UP_TOKENS = 32
+STREAM_WORDS = 1009  # Between the places in the prose where concurrent requests start.
 OTHER_WORDS = 12_000  # Prose from here on is for warming up, so that it is not what is asked next.
 
 _REQUEST_KEYS = ("prompt_tokens", "cached_tokens", "ttft_s", "decode_tok_s", "disk_read_bytes", "hit_rate")
@@ -59,10 +59,12 @@ def _prepare(model: Model, job: Job) -> Row:
     """A step of each size that the trials will take is enough to have it compiled."""
     asked, plan = job.conditions, model.plan
     lengths = (len(model.tokenize(prompt, raw=asked.raw)) for prompt in job.prompts)
-    longest = plan.context if asked.rounds else asked.prompt_tokens or max(lengths)
+    longest = asked.concurrency * (plan.context if asked.rounds else asked.prompt_tokens or max(lengths))
     for size in BUCKETS:
-        if size < bucket(min(longest, plan.chunk_tokens)) and size + 1 < plan.context:
-            model.generate(prose_tokens(model, size + 1, OTHER_WORDS + size), max_tokens=1)
+        length = size // asked.concurrency + 1
+        if size < bucket(min(longest, plan.chunk_tokens)) and length < plan.context:
+            starts = range(OTHER_WORDS + size, OTHER_WORDS + size + asked.concurrency)
+            model.generate_many([prose_tokens(model, length, start) for start in starts], max_tokens=1)
     _warm_up(model, asked)
     if job.quality_text is None:
         return Row()
@@ -81,7 +83,8 @@ def _measure(model: Model, job: Job) -> Row:
         _warm_up(model, job.conditions)
     engine.tiers.reads.latencies_s.clear()
     before, kernel_before, faults_before = model.counters(), own_read_bytes(), _usage().ru_majflt
-    answers = list(_answers(model, job))
+    waves = list(_waves(model, job))
+    answers = [answer for wave in waves for answer in wave]
     after, kernel_after, peak = model.counters(), own_read_bytes(), peak_rss_bytes()
     gaps_ms = 1000 * np.concatenate([np.diff(answer.token_times_s) for answer in answers])
     reads_ms = 1000 * np.array(engine.tiers.reads.latencies_s)
@@ -90,7 +93,8 @@ def _measure(model: Model, job: Job) -> Row:
     figures |= {
         "load_s": answers[0].load_s,
         "first_ttft_s": answers[0].ttft_s,
-        "second_ttft_s": answers[1].ttft_s,
+        "second_ttft_s": waves[1][0].ttft_s,
+        "total_tok_s": _total_tok_s(waves),
         "mean_token_ms": float(gaps_ms.mean()) if len(gaps_ms) else None,
         **_percentiles("token", gaps_ms),
         "peak_rss_bytes": peak,
@@ -119,21 +123,42 @@ def _measure(model: Model, job: Job) -> Row:
     )
 
 
-def _answers(model: Model, job: Job) -> Iterator[Completion]:
-    """At least two."""
-    asked = job.conditions
+def _waves(model: Model, job: Job) -> Iterator[list[Completion]]:
+    """At least two, each of `concurrency` requests with different prompts."""
+    asked, streams = job.conditions, range(job.conditions.concurrency)
     options: Any = {"max_tokens": asked.max_tokens, "temperature": asked.temperature, "seed": asked.seed}
     if length := asked.prompt_tokens:
         model._prompts.check_length(length, room=1)
-        tokens = prose_tokens(model, 2 * length)
-        for prompt in tokens[:length], tokens[length:]:
-            yield model.generate(prompt, ignore_eos=True, **options)
+        tokens = [prose_tokens(model, 2 * length, STREAM_WORDS * stream) for stream in streams]
+        for part in slice(length), slice(length, None):
+            yield model.generate_many([each[part] for each in tokens], ignore_eos=True, **options)
         return
-    history: list[dict[str, str]] = []
-    for text in islice(cycle(job.prompts), asked.rounds or max(len(job.prompts), 2)):
-        history.append({"role": "user", "content": text})
-        yield (answer := model.generate(history if asked.rounds else text, raw=asked.raw, ignore_eos=True, **options))
-        history.append({"role": "assistant", "content": answer.text})
+    histories: list[list[dict[str, str]]] = [[] for _ in streams]
+    for turn in range(asked.rounds or max(len(job.prompts), 2)):
+        texts = [_text(job.prompts, turn, stream) for stream in streams]
+        for history, text in zip(histories, texts, strict=True):
+            history.append({"role": "user", "content": text})
+        yield (
+            wave := model.generate_many(histories if asked.rounds else texts, raw=asked.raw, ignore_eos=True, **options)
+        )
+        for history, answer in zip(histories, wave, strict=True):
+            history.append({"role": "assistant", "content": answer.text})
+
+
+def _text(prompts: Sequence[str], turn: int, stream: int) -> str:
+    """Streams past the number of prompts get prose, since two with one prompt would share all their experts."""
+    if stream < len(prompts):
+        return prompts[(turn + stream) % len(prompts)]
+    return prose(len(prompts[0].split()), STREAM_WORDS * stream + 50 * turn)
+
+
+def _total_tok_s(waves: Sequence[Sequence[Completion]]) -> float | None:
+    """Of all streams together, from each wave's first token to its last."""
+    tokens, seconds = 0, 0.0
+    for wave in waves:
+        times = [at for answer in wave for at in answer.token_times_s]
+        tokens, seconds = tokens + len(times) - len(wave), seconds + max(times) - min(times)
+    return tokens / seconds if tokens and seconds else None
 
 
 def _percentiles(name: str, times_ms: Any) -> Figures:

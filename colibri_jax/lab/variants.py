@@ -14,7 +14,7 @@ from colibri_jax.sizes import exact_size
 _TIERING = ("hot_layers", "hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy")
 _ROOM = ("memory", "reserve", "memory_limit", "device_memory", "reader", "pin")
 # A variant is compared with a baseline that has the same of these.
-_WORKLOAD = ("cache", "prompt_tokens", "max_tokens", "rounds", "raw", "temperature", "seed")
+_WORKLOAD = ("cache", "prompt_tokens", "max_tokens", "rounds", "concurrency", "raw", "temperature", "seed")
 _DEFAULTS = {field.name: field.default for schema in (Settings, Conditions) for field in dataclasses.fields(schema)}
 _DEFAULTS |= {"speculation": False, "prefix_reuse": False}
 
@@ -42,7 +42,7 @@ def answer_key(variant: Variant) -> str:
     """Variants that agree in this must agree in their output."""
     settings, conditions = variant.settings, variant.conditions
     keys = "kernels", "kv_dtype", "quantize", "context", *["chunk_tokens"] * (settings.get("kernels") == "jax")
-    asked = [conditions[key] for key in ("model", *_WORKLOAD) if key != "cache"]
+    asked = [conditions.get(key, _DEFAULTS[key]) for key in ("model", *_WORKLOAD) if key != "cache"]
     return repr(([settings.get(key) for key in keys], asked))
 
 
@@ -63,6 +63,8 @@ def _complete(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
     values.setdefault("model", spec.base["model"])
     values.setdefault("speculation", "draft" in given or "speculation" in given)
     values.setdefault("prefix_reuse", "prefix_reuse" in given)
+    if values.get("concurrency", 1) > 1:
+        values.setdefault("batch_size", values["concurrency"])
     if "prompt_tokens" in values:
         values.setdefault("context", values["prompt_tokens"] + values.get("max_tokens", Conditions.max_tokens))
     return values

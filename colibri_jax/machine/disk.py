@@ -66,6 +66,14 @@ def disk_traffic_bytes(path: Path, root: Path = ROOT) -> int | None:
 
 
 def user_cache_dir() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return _user_dir("XDG_CACHE_HOME", ".cache")
+
+
+def user_state_dir() -> Path:
+    return _user_dir("XDG_STATE_HOME", ".local/state")
+
+
+def _user_dir(variable: str, default: str) -> Path:
+    base = Path(os.environ.get(variable, ""))
     # The XDG specification has an empty or relative value ignored.
-    return (base if base.is_absolute() else Path.home() / ".cache") / "colibri_jax"
+    return (base if base.is_absolute() else Path.home() / default) / "colibri_jax"

@@ -6,7 +6,7 @@ from colibri_jax.kernels.cpu.ops import GROUP_TOKENS, UNPACKED_BYTES
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.settings import Settings
-from colibri_jax.sizes import MIB, round_up
+from colibri_jax.sizes import KIB, MIB, round_up
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers import READERS
 from colibri_jax.store.source import FLOATS
@@ -24,6 +24,9 @@ TOKENIZER_BYTES_PER_JSON_BYTE = 6
 TOKENIZING_BYTES = 512  # For each token of a prompt.
 BOOKKEEPING_BYTES = 2048  # For each block.
 DRAFT_COMPILER_BYTES = 24 * MIB
+PAGING_COMPILER_BYTES = 0 * MIB
+BODY_COPIES = 8  # Of the largest request: those being received, and the forms that one takes while it is read.
+GRAMMAR_BYTES = 256  # For each token.
 BUFFERED_READS = 2  # In flight, for a reader that takes buffers of its own.
 
 
@@ -56,6 +59,8 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
         + BOOKKEEPING_BYTES * len(outline.blocks)
     )
     total += TOKENIZING_BYTES * context
+    if settings.sessions:
+        total += paging_bytes(outline, settings)
     total += BUFFERED_READS * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
     if settings.kernels == "jax":
         return total + JAX_KERNELS_COMPILER_BYTES
@@ -64,6 +69,22 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
     values = 2 * config.width * bool(config.experts) + max(config.hidden_width, config.heads * config.head_width)
     packed = int(GROUP_TOKENS * max(value_bytes * values, 4 * config.width))
     return total + packed + threads * (MIB // 4 + 48 * context + UNPACKED_BYTES * max(values, config.width))
+
+
+def paging_bytes(outline: Outline, settings: Settings) -> int:
+    """To move KV pages: one in a buffer, the same in the page cache, and the code that copies it."""
+    return PAGING_COMPILER_BYTES + 2 * kv_bytes(outline, PAGE_TOKENS, kv_dtype(outline, settings))
+
+
+def server_bytes(outline: Outline, settings: Settings, max_body_bytes: int) -> int:
+    """What a server adds to its imports: requests on their way in and out, and the tokens' tree for grammars."""
+    paging = 0 if settings.sessions else paging_bytes(outline, settings)
+    passing = BODY_COPIES * max_body_bytes + response_bytes(settings.context or 0)
+    return paging + passing + GRAMMAR_BYTES * outline.config.vocabulary
+
+
+def response_bytes(context: int) -> int:
+    return max(32 * MIB, KIB * context)
 
 
 def draft_bytes(draft: Outline, settings: Settings, context: int) -> int:
@@ -78,7 +99,7 @@ def draft_bytes(draft: Outline, settings: Settings, context: int) -> int:
 def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: int) -> int:
     """The activations of a step of `tokens` tokens, the logits of a pass with guesses, and the sampler's copies."""
     config, padded = outline.config, bucket(tokens)
-    floats = padded * (1 + config.top_k) * config.width + (16 + MOST_GUESSES) * config.vocabulary
+    floats = padded * (1 + config.top_k) * config.width + (15 + MOST_GUESSES + settings.batch_size) * config.vocabulary
     if settings.kernels == "jax":
         # Plain JAX may dequantize all of a layer's matrices at once, and widens a sequence's whole KV cache.
         leases = ([outline.blocks[index] for index in stage] for stage in outline.stages.dense)
@@ -92,7 +113,9 @@ def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: in
 
 def decoding_scratch_bytes(outline: Outline, settings: Settings, context: int) -> int:
     guesses = MOST_GUESSES * (settings.speculation and settings.kernels != "jax")
-    return scratch_bytes(outline, settings, context, min(1 + guesses, settings.chunk_tokens or SMALL_CHUNK))
+    return scratch_bytes(
+        outline, settings, context, min(max(1 + guesses, settings.batch_size), settings.chunk_tokens or SMALL_CHUNK)
+    )
 
 
 def call_bytes(outline: Outline, tokens: int) -> int:

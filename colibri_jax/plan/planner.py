@@ -21,6 +21,7 @@ from colibri_jax.tiers.placement import Placement
 
 DEFAULT_CONTEXT = 4096
 RESIDENT_CHUNK = 512  # With no reads to share among tokens, a longer chunk gains nothing.
+SERVED_BATCH = 4
 LEAST_RESERVE_BYTES = 64 * MIB
 
 _TIERING_KEYS = ("hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy", "placement")
@@ -92,6 +93,17 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
     if machine.rates and budget >= least:
         plan = replace(plan, speed=predict_speed(outline, plan, split, settings, machine.rates, routing))
     return replace(plan, warnings=(*notices, *cautions(plan, machine, settings)))
+
+
+def affordable_batch(outline: Outline, machine: Machine, settings: Settings) -> int:
+    """The most sequences whose KV cache leaves a resident model so, and takes a quarter of another's room at most."""
+    alone = plan_for(outline, machine, replace(settings, batch_size=1))
+    for size in range(SERVED_BATCH, 1, -1):
+        plan = plan_for(outline, machine, replace(settings, batch_size=size))
+        is_cheap = 4 * (plan.kv_bytes - alone.kv_bytes) <= alone.hot_limit_bytes and alone.cold_bytes
+        if plan.verdict != "too-small" and (is_cheap or plan.cold_bytes <= alone.cold_bytes):
+            return size
+    return 1
 
 
 def _loads_everything(outline: Outline, settings: Settings) -> bool:

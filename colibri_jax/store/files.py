@@ -4,6 +4,7 @@ import errno
 import os
 import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
 
@@ -26,6 +27,12 @@ def read_file(path: Path) -> bytes:
 def write_file(path: Path, data: bytes | memoryview) -> None:
     path.write_bytes(data)
     forget(path, sync=True)
+
+
+def open_private(path: Path) -> BinaryIO:
+    """A new file to write, which only this user may read."""
+    path.unlink(missing_ok=True)
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
 
 
 def try_space(folder: Path, nbytes: int) -> None:

@@ -1,7 +1,7 @@
 """Generated tokens to text that is safe to show at once."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.text.tokenizer import Tokenizer
@@ -10,20 +10,33 @@ from colibri_jax.text.tokenizer import Tokenizer
 class TextStream:
     """One answer. Its pieces add up to the decoded tokens, cut before the first stop string to be completed."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt_ids: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        prompt_ids: Sequence[int] = (),
+        spelled: Collection[int] = (),
+    ) -> None:
+        """Of the special tokens, only the `spelled` ones appear."""
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise SettingsError(f"Each stop string must be text of at least one character; got {stop!r}.")
-        self.stopped = False
-        self._tokenizer = tokenizer
+        self.stopped_by: str | None = None
+        self._tokenizer, self._spelled = tokenizer, spelled
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # keeps an unfinished character
         self._held = ""  # may yet turn out to be the start of a stop string
         # After a prompt that ends in text a leading space is real; after a special token it is SentencePiece's own.
         self._first = len(prompt_ids) == 0 or not tokenizer.is_text(prompt_ids[-1])
 
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
+
     def push(self, token_id: int) -> str:
         """The text that this token makes certain, which may be none."""
         data = self._tokenizer.token_bytes(token_id, first=self._first)
+        if token_id in self._spelled:
+            data = self._tokenizer.special_spelling(token_id).encode()
         self._first = self._first and not self._tokenizer.is_text(token_id)
         return self._release(data, final=False)
 
@@ -37,8 +50,9 @@ class TextStream:
         text = self._held + self._utf8.decode(data, final)
         # The match that ends first wins, so the result does not depend on where tokens begin and end.
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.stopped_by = text[start:end]
+            return text[:start]
         certain = len(text) if final else self._possible_stop(text)
         self._held = text[certain:]
         return text[:certain]

@@ -20,10 +20,15 @@ BASE_CHARS, CHARS_PER_INPUT_CHAR = 1 << 20, 16
 _CURE = "Write the prompt out in full and pass --raw (raw=True)."
 
 
-def render_chat(source: str, messages: Sequence[Mapping[str, str]], special_tokens: Mapping[str, str]) -> str:
+def render_chat(
+    source: str,
+    messages: Sequence[Mapping[str, Any]],
+    special_tokens: Mapping[str, str],
+    extra: Mapping[str, Any] | None = None,
+) -> str:
     """The prompt for `messages`, ending where the assistant's answer begins."""
-    limit = BASE_CHARS + CHARS_PER_INPUT_CHAR * sum(len(text) for message in messages for text in message.values())
-    variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **(extra or {}), "messages": messages}
+    limit = BASE_CHARS + CHARS_PER_INPUT_CHAR * len(repr(variables))
     parts, length = [], 0
     try:
         for part in _compile(source).generate({**special_tokens, **variables}):
@@ -36,6 +41,15 @@ def render_chat(source: str, messages: Sequence[Mapping[str, str]], special_toke
     except Exception as error:  # a template is a program, and can fail in any way that Python can
         raise ModelError(f"The model's chat template failed ({type(error).__name__}: {error}). {_CURE}") from error
     return "".join(parts)
+
+
+@functools.lru_cache(maxsize=4)
+def variables_of(source: str) -> frozenset[str]:
+    """The names that a template reads. One that cannot be parsed reads none, and says why when it is used."""
+    try:
+        return frozenset(node.name for node in _compile(source).environment.parse(source).find_all(jinja2.nodes.Name))
+    except (jinja2.TemplateError, RecursionError):
+        return frozenset()
 
 
 @functools.lru_cache(maxsize=4)

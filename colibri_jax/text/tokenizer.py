@@ -3,6 +3,8 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
 
 from tokenizers import normalizers
 
@@ -13,19 +15,25 @@ from colibri_jax.text.spec import TextSpec
 # Put inside the spelling of a special token, this keeps it from being matched. The normalizer, which runs after
 # matching, takes it out again, so the spelling is tokenized as plain text among its neighbours.
 _WEDGE = "\ufdd0\ufdef\ufdd0"  # Unicode sets these code points aside for a program's internal use
+_ESCAPED_WEDGE = _WEDGE.encode("unicode_escape").decode()  # as a template's `tojson` may write it
 
 # A byte-level vocabulary spells a printable byte as itself, and the others with the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
     chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_LONG_CHARACTERS = 256  # From here on a text is encoded as a batch of one, since only a batch lets go of the GIL.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Trusted(str):
+    """A text in which every spelling of a special token is meant as that token."""
 
 
 class Tokenizer:
     def __init__(self, spec: TextSpec) -> None:
         self.stop_ids = frozenset(spec.stop_ids)
-        self._template, self._template_tokens = spec.chat_template, spec.special_tokens
+        self.template, self._template_tokens = spec.chat_template, spec.special_tokens
         self._backend = backend = load_backend(spec.tokenizer_json, "The store's tokenizer")
         unwedge = normalizers.Replace(_WEDGE, "")
         own = backend.normalizer
@@ -45,21 +53,50 @@ class Tokenizer:
         """Text that goes on from other text, and so gets no BOS."""
         return self._encode(text)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """A conversation, up to where the answer begins. Only the template can write BOS or another special token."""
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return self._encode(self.chat_text(messages))
+
+    def chat_text(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None, opening: str = ""
+    ) -> str:
+        """A conversation, up to where the answer begins, and the answer's `opening`. For `encode_within`.
+
+        Only the template can write BOS or another special token. `variables` are its own, such as `tools`.
+        """
         from colibri_jax.text.template import render_chat  # a raw prompt need not wait for Jinja's import
 
-        _check(messages)
-        if not self._template:
+        check_chat(messages)
+        if not self.template:
             raise PromptError("This model has no chat template. Pass --raw (raw=True) to have it continue plain text.")
-        plain = [{key: self._as_text(text) for key, text in message.items()} for message in messages]
-        return self._encode(render_chat(self._template, plain, self._template_tokens))
+        text = render_chat(self.template, self.as_text(messages), self._template_tokens, self.as_text(variables))
+        return text.replace(_ESCAPED_WEDGE, _WEDGE) + self.as_text(opening)
+
+    def as_text(self, value: Any) -> Any:
+        """A text, or JSON with texts in it, in which no special token will be found."""
+        if isinstance(value, str):
+            return value if isinstance(value, Trusted) else self._special_start.sub(rf"\g<0>{_WEDGE}", value)
+        if isinstance(value, Mapping):
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
+        return list(map(self.as_text, value)) if isinstance(value, list | tuple) else value
+
+    def special_id(self, spelling: str) -> int | None:
+        return next((key for key, added in self._added.items() if added.special and added.content == spelling), None)
+
+    def special_spelling(self, token_id: int) -> str:
+        return added.content if (added := self._added.get(token_id)) and added.special else ""
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids` without special tokens. Bytes that are not UTF-8 become U+FFFD."""
         shown = (token_id for token_id in ids if self.is_text(token_id))
         data = b"".join(self.token_bytes(token_id, first=at == 0) for at, token_id in enumerate(shown))
         return data.decode(errors="replace")
+
+    def spell(self, ids: Iterable[int]) -> str:
+        """The same, with special tokens spelled out."""
+        runs = groupby(ids, self.is_text)
+        return "".join(
+            self.decode(run) if is_text else "".join(map(self.special_spelling, run)) for is_text, run in runs
+        )
 
     def is_text(self, token_id: int) -> bool:
         """False for a special token, and for an id that only pads the model's output matrix."""
@@ -92,10 +129,9 @@ class Tokenizer:
             raise PromptError(f"A prompt must be text, not {type(text).__name__}.")
         if surrogate := re.search(r"[\ud800-\udfff]", text):
             raise PromptError(f"The prompt is not valid Unicode: it holds {surrogate[0]!a}. Convert it to UTF-8.")
-        return self._backend.encode(text, add_special_tokens=False).ids
-
-    def _as_text(self, text: str) -> str:
-        return self._special_start.sub(rf"\g<0>{_WEDGE}", text)
+        if len(text) < _LONG_CHARACTERS:
+            return self._backend.encode(text, add_special_tokens=False).ids
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     @functools.cached_property
     def _special_start(self) -> re.Pattern[str]:
@@ -104,7 +140,7 @@ class Tokenizer:
         return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in spellings) or "(?!)")
 
 
-def _check(messages: Sequence[Mapping[str, str]]) -> None:
+def check_chat(messages: Sequence[Mapping[str, Any]]) -> None:
     example = '{"role": "user", "content": "Hello"}'
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise PromptError(f"A chat must be a list of one or more messages like {example}.")
@@ -112,5 +148,5 @@ def _check(messages: Sequence[Mapping[str, str]]) -> None:
         if not isinstance(message, Mapping) or not message.get("role") or "content" not in message:
             raise PromptError(f"Message {number} needs a role and a content, like {example}.")
         for key, value in message.items():
-            if not isinstance(value, str):
+            if not isinstance(value, str) and key != "tool_calls":
                 raise PromptError(f"The {key} of message {number} must be text, not {type(value).__name__}.")

@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,13 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 CACHED_BYTES = 4 * MIB  # Of the file, before its pages are sent on their way out of the page cache.
+_IDLE = '"req":null,"stage":"idle"'
+
+
+@dataclass
+class _Account:
+    seconds: dict[str, float] = field(default_factory=lambda: {"prefill": 0.0, "decode": 0.0})
+    kernel_bytes: int = 0
 
 
 class Tracer:
@@ -41,7 +49,8 @@ class Tracer:
         self._tag = f"{secrets.token_hex(3)}-" * is_continued
         self._requests = self._tokens = self._cached_bytes = 0
         self._request: str | None = None
-        self._context = _pairs({"req": None, "stage": "idle"})
+        self._accounts: dict[str, _Account] = {}
+        self._context, self._kernel_bytes = _IDLE, own_read_bytes()
         self._uses: dict[int, int] = {}
         if is_continued:
             log.info("adding to the trace in %s", path)
@@ -49,30 +58,46 @@ class Tracer:
         self._add({"event": "start", "version": VERSION, **header})
         self._flush()
 
-    def begin_request(self) -> None:
-        self.end_request()
+    def new_name(self) -> str:
         self._requests += 1
-        self._request, self.stage = f"q-{self._tag}{self._requests}", "prefill"
-        self._seconds = {"prefill": 0.0, "decode": 0.0}
-        self._kernel_bytes = own_read_bytes()
+        return f"q-{self._tag}{self._requests}"
 
-    def end_request(self) -> None:
-        if self._request:
-            before, after = self._kernel_bytes, own_read_bytes()
-            times = {f"{stage}_ms": round(1000 * seconds, 3) for stage, seconds in self._seconds.items()}
-            read = None if before is None or after is None else after - before
-            self._add({"event": "request", "req": self._request, **times, "kernel_read_bytes": read})
-        self._request, self._context = None, _pairs({"req": None, "stage": "idle"})
+    def begin_request(self) -> None:
+        """For one that runs alone."""
+        self.end_requests()
+        self.charge(self.new_name(), "prefill")
+
+    def charge(self, request: str, stage: str, batch: Sequence[str] = ()) -> None:
+        """What follows counts for this request, though the others of its batch share it."""
+        if request != self._request:
+            self._turn_to(request)
+        self._stage, self._batch = stage, f',"batch":{json.dumps(batch, separators=(",", ":"))}' * (len(batch) > 1)
+
+    def end_request(self, request: str) -> None:
+        if request == self._request:
+            self._turn_to(None)
+            self._context = _IDLE
+        account = self._accounts.pop(request, _Account())
+        times = {f"{stage}_ms": round(1000 * seconds, 3) for stage, seconds in account.seconds.items()}
+        read = None if self._kernel_bytes is None else account.kernel_bytes
+        self._add({"event": "request", "req": request, **times, "kernel_read_bytes": read})
+        self._flush()
+
+    def end_requests(self) -> None:
+        for request in list(self._accounts):
+            self.end_request(request)
         self._flush()
 
     def begin_pass(self, token: int, tokens: int) -> None:
         if not self._request:
             self.begin_request()
-        self._context = f'"req":"{self._request}","stage":"{self.stage}","token":{token},"tokens":{tokens}'
+        self._context = (
+            f'"req":"{self._request}"{self._batch},"stage":"{self._stage}","token":{token},"tokens":{tokens}'
+        )
         self._tokens, self._uses, self._started = tokens, {}, time.perf_counter()
 
     def end_pass(self) -> None:
-        self._seconds[self.stage] += time.perf_counter() - self._started
+        self._accounts[str(self._request)].seconds[self._stage] += time.perf_counter() - self._started
         self._flush()
 
     def chosen(self, uses: Mapping[int, int]) -> None:
@@ -99,12 +124,20 @@ class Tracer:
         try:
             yield
         finally:
-            self.end_request()
+            self.end_requests()
             self._fd, self._requests = fd, requests
 
     def close(self) -> None:
-        self.end_request()
+        self.end_requests()
         self._stop()
+
+    def _turn_to(self, request: str | None) -> None:
+        before, self._kernel_bytes = self._kernel_bytes, own_read_bytes()
+        if self._request and before is not None and self._kernel_bytes is not None:
+            self._accounts[self._request].kernel_bytes += self._kernel_bytes - before
+        if request:
+            self._accounts.setdefault(request, _Account())
+        self._request = request
 
     def _resident(self, context: str, blocks: Sequence[int], tier: str, uses: Mapping[int, int]) -> str:
         head = f'{{{context},"source":"resident","tier":"{tier}","read_ms":0,"wait_ms":0,"prefetched":false,"uses":'

@@ -83,6 +83,30 @@ def test_chat_keeps_its_history_and_outlives_a_prompt_that_is_too_long(dense):
     assert "the context is 256" in err
 
 
+def test_a_named_chat_resumes_without_computing_its_past_again(dense, tmp_path):
+    chat = "chat", dense, "--max-tokens", 4, "--sessions", tmp_path, "--session"
+    whole, _ = colibri(*chat, "whole", "--system", "be quick", stdin=b"the lazy dog " * 9 + b"\ntwo\n")
+    first, _ = colibri(*chat, "parts", "--system", "be quick", stdin=b"the lazy dog " * 9)
+    second, err = colibri(*chat, "parts", stdin=b"two\n")
+    assert first + second == whole
+    assert int(re.search(r"(\d+) prompt tokens", err)[1]) < 30
+
+
+def test_a_chat_slides_past_its_context_and_compacts_to_a_summary(dense, tmp_path):
+    chat = "chat", dense, "--max-tokens", 4, "--sessions", tmp_path, "--session", "long", "--system", "be quick"
+    out, err = colibri(*chat, stdin=b"/compact\n" + b"the quick brown fox\n" * 15 + b"last\n/compact\n")
+    assert re.search("no old turns.*no longer sees the first.*30 messages were replaced", err, re.DOTALL), err
+    system, _, summary, last, _ = json.loads((tmp_path / "long/chat.json").read_text())["messages"]
+    assert (system["content"], last["content"]) == ("be quick", "last")
+    assert out.endswith(summary["content"] + "\n")
+
+
+def test_decide_prints_the_probabilities_of_the_library(dense):
+    out, _ = colibri("decide", dense, "--prompt", "why", "--choice", "the sky", "--choice", "no", "--json")
+    with colibri_jax.load(dense) as model:
+        assert json.loads(out)["probabilities"] == model.decide("why", ["the sky", "no"]).probabilities
+
+
 def test_ctrl_c_stops_the_answer_and_not_the_chat(tmp_path):
     tiny.save_hf(tmp_path, "llama", max_position_embeddings=100_000)
     process = start("chat", tmp_path, "--ignore-eos", "--context", 100_000)

@@ -59,7 +59,7 @@ def test_a_draft_that_is_the_model_itself_is_always_right_and_another_changes_no
 def test_a_stop_among_accepted_guesses_ends_the_answer_there(moe):
     with colibri_jax.load(moe, draft=moe) as model:
         whole = model.generate(PROMPT, max_tokens=40, ignore_eos=True)
-        model._open().tokenizer.stop_ids = frozenset([stop := whole.token_ids[12]])
+        model._prompts.tokenizer.stop_ids = frozenset([stop := whole.token_ids[12]])
         assert model.generate(PROMPT).token_ids == whole.token_ids[: whole.token_ids.index(stop) + 1]
         assert model.generate(PROMPT, max_tokens=40, ignore_eos=True).logprobs == whole.logprobs
 

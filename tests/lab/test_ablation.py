@@ -143,3 +143,12 @@ def test_a_limit_that_nothing_enforces_is_said_to_be_so(moe, launched, monkeypat
     report = colibri_jax.ablate({"model": moe, "vary": {"memory_limit": ["1G"]}, "baseline": "none"})
     assert "nothing enforces it" in caplog.text and "NOT enforced" in repr(report)
     assert (launched[0].settings["memory"], launched[0].is_confined) == (1 << 30, False)
+
+
+def test_concurrent_requests_share_their_reads_and_give_the_same_output_in_any_batch(dense, tmp_path):
+    base = {"hot_layers": 0, "concurrency": 3, "max_tokens": 8}
+    spec = {"model": dense, "base": base, "vary": {"batch_size": [1, "default"]}, "baseline": "none", "repeats": 1}
+    report = colibri_jax.ablate(spec, tmp_path / "run")
+    in_turn, together = report.summary
+    assert in_turn["read_bytes"] > 2 * together["read_bytes"] > 0 < together["total_tok_s"]
+    assert len({trial["output_hash"] for trial in report.trials}) == 1

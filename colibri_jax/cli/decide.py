@@ -1,0 +1,28 @@
+"""`colibri decide`: the probability of each of some answers."""
+
+import argparse
+import json
+
+from colibri_jax.cli.flags import add_model_flags, configuration_of
+from colibri_jax.cli.progress import ProgressDisplay
+from colibri_jax.cli.run import add_prompt_flags, prompt_of
+from colibri_jax.engine.decision import check_choices
+from colibri_jax.engine.loading import open_model
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_prompt_flags(parser)
+    parser.add_argument("--choice", required=True, action="append", metavar="TEXT", help="An answer. Give two or more.")
+    add_model_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    configuration, prompt = configuration_of(arguments), prompt_of(arguments)
+    check_choices(arguments.choice)
+    with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
+        decision = model.decide(prompt, arguments.choice, raw=arguments.raw)
+    if arguments.json:
+        print(json.dumps(decision.to_json()))
+        return
+    for choice, probability in sorted(decision.probabilities.items(), key=lambda item: -item[1]):
+        print(f"{probability:.4f}  {choice}")

@@ -1,0 +1,65 @@
+"""What the scheduler takes through passes."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.feeds import Readout
+
+
+class Reading(NamedTuple):
+    """The clock and the engine's counters. Between two readings lies the work of a job and of its batch mates."""
+
+    at: float
+    read_bytes: int
+    used_bytes: int
+    missed_bytes: int
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Reading":
+        tiers = engine.tiers
+        return cls(time.perf_counter(), tiers.reads.read_bytes, tiers.traffic.used_bytes, tiers.traffic.missed_bytes)
+
+    def hit_rate_since(self, earlier: "Reading") -> float:
+        return 1 - (self.missed_bytes - earlier.missed_bytes) / max(self.used_bytes - earlier.used_bytes, 1)
+
+
+class Job(ABC):
+    """Work on one sequence. The scheduler computes whatever the sequence lacks of `tokens`, then calls `advance`.
+
+    Any thread may `cancel` it. All else belongs to the scheduler's thread until the job `has_ended`.
+    """
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self.prompt, self.tokens = prompt, list(prompt)
+        self.reusable = len(prompt) - 1  # The tokens that may come from a cache. The last is needed for its logits.
+        self.name = ""  # In a trace. The jobs of one request share it.
+        self.notify: Callable[[], None] = lambda: None  # When there is a new token, and at the end.
+        self.cached_tokens = 0
+        self.is_decoding = self.has_ended = False
+        self.error: Exception | None = None
+        self.began = self.ended = Reading(time.perf_counter(), 0, 0, 0)
+        self.asked_at = self.began.at
+        self._cancelled = threading.Event()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    @abstractmethod
+    def readout(self, start: int, stop: int) -> Readout:
+        """Where the logits of a pass over `tokens[start:stop]` go. A pass that failed may be asked for again."""
+
+    @abstractmethod
+    def advance(self, now: Reading) -> int | None:
+        """Change `tokens`, and give how many of the sequence's still hold; or None if the work is done."""
+
+    def end(self, now: Reading) -> None:
+        self.ended, self.has_ended = now, True
+        self.notify()

@@ -1,0 +1,132 @@
+"""Give each job a sequence of the KV cache that already holds as much of its prompt as can be found."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from colibri_jax.engine.cache import Held, Snapshot
+from colibri_jax.engine.engine import Engine
+from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.plan import Plan
+from colibri_jax.plan.footprint import kv_bytes
+from colibri_jax.settings import Settings, expand
+from colibri_jax.store.files import checksum
+from colibri_jax.store.locate import cold_folder
+from colibri_jax.store.shelf import Shelf
+from colibri_jax.store.store import Store
+from colibri_jax.text.tokens import shared_length
+
+log = logging.getLogger(__name__)
+
+
+def open_shelf(store: Store, plan: Plan, settings: Settings, spills: bool) -> Shelf | None:
+    """In the `sessions` folder, or with `spills` in a temporary one."""
+    if not (settings.prefix_reuse and settings.kernels != "jax" and settings.sessions_size):
+        if settings.sessions:
+            log.warning("No KV cache is kept in %s: that takes prefix_reuse, C++ kernels and room.", settings.sessions)
+        return None
+    manifest, rope = store.manifest, store.outline.config.rope
+    is_long = bool(rope.long_frequencies) and plan.context > rope.short_context
+    subject = checksum(json.dumps([manifest.digest, manifest.block_checksums, plan.kv_dtype, is_long]).encode())
+    sizes = kv_bytes(store.outline, PAGE_TOKENS, plan.kv_dtype), settings.sessions_size
+    if settings.sessions:
+        return Shelf(expand(settings.sessions).absolute(), subject, *sizes)
+    return Shelf.temporary(cold_folder(settings.cold_dir), subject, *sizes) if spills else None
+
+
+class Sequences:
+    """An idle sequence keeps its tokens until another job needs it, and they then go to the shelf.
+
+    A lasting shelf gets each page as soon as it is full, and the last one before the job's end is told.
+    """
+
+    def __init__(self, engine: Engine, shelf: Shelf | None) -> None:
+        self._engine, self._shelf = engine, shelf
+        self.all = [engine.cache.open() for _ in range(engine.plan.batch_size)]
+        self.idle = list(self.all)  # The longest idle first.
+
+    @property
+    def reuses(self) -> bool:
+        return self._engine.settings.prefix_reuse and self._engine.can_resume
+
+    @property
+    def shelf(self) -> Shelf | None:
+        return None if self._engine.is_altered else self._shelf
+
+    def take(self, tokens: Sequence[int], is_cancelled: Callable[[], bool]) -> Held:
+        """An idle one, with as many of `tokens` as any sequence or the shelf has."""
+        tokens = tokens if self.reuses else []
+        shared = {each: shared_length(each.tokens, tokens) for each in self.all}
+        sequence, richest = self._cheapest(shared), max(shared, key=shared.__getitem__)
+        if shared[sequence] < len(sequence.tokens):
+            self._shelve(sequence, len(sequence.tokens))
+        self._engine.keep(sequence, tokens)
+        shelved = self.shelf.find(tokens) if self.shelf else []
+        for index in range(len(sequence.tokens) // PAGE_TOKENS, -(-len(tokens) // PAGE_TOKENS)):
+            if is_cancelled():
+                break
+            start, end = index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS
+            in_memory = min(shared[richest], len(richest.tokens), end)
+            on_disk = start + shelved[index].shared if index < len(shelved) else 0
+            is_better = on_disk > max(in_memory, len(sequence.tokens))
+            if is_better and self.shelf and (data := self.shelf.read(shelved[index].key)):
+                self._fill(sequence, tokens[start:on_disk], start, self._engine.cache.parts_of(data))
+            if in_memory > len(sequence.tokens):
+                self._fill(sequence, tokens[start:in_memory], start, self._engine.read_page(richest.pages[index]))
+            if len(sequence.tokens) < end:
+                break
+        self.idle.remove(sequence)
+        return sequence
+
+    def grew(self, sequence: Held, before: int) -> None:
+        """After a pass, and the rollback of its wrong guesses."""
+        if (
+            self.shelf
+            and self.shelf.is_lasting
+            and before < (whole := len(sequence.tokens) // PAGE_TOKENS * PAGE_TOKENS)
+        ):
+            self._shelve(sequence, whole)
+
+    def give_back(self, sequence: Held) -> None:
+        self.idle.append(sequence)
+        if self.shelf and self.shelf.is_lasting:
+            self._shelve(sequence, len(sequence.tokens))
+
+    def reclaim(self) -> None:
+        """When no job runs. An interrupt may have left a sequence with none."""
+        self.idle += [each for each in self.all if each not in self.idle]
+
+    def forget(self) -> None:
+        for sequence in self.all:
+            self._engine.cache.rollback(sequence, Snapshot(0))
+
+    def close(self) -> None:
+        if self._shelf:
+            self._shelf.close()
+
+    def _cheapest(self, shared: dict[Held, int]) -> Held:
+        """One whose conversation this goes on, or else an empty one, or else the longest idle."""
+        if not self.reuses:  # Its pages are used again, where an empty one would need more.
+            return max(self.idle, key=lambda each: len(each.tokens))
+        best = max(self.idle, key=shared.__getitem__)
+        if 2 * shared[best] > len(best.tokens):
+            return best
+        return next((each for each in self.idle if not each.tokens), self.idle[0])
+
+    def _fill(self, sequence: Held, tokens: Sequence[int], start: int, parts: Iterable[NDArray[Any]]) -> None:
+        """Make the page from `start` on hold these. The sequence claims no token whose values are not there yet."""
+        cache = self._engine.cache
+        cache.rollback(sequence, Snapshot(start))
+        cache.reserve(sequence, start + len(tokens))
+        self._engine.write_page(sequence.pages[-1], parts)
+        sequence.tokens += tokens
+
+    def _shelve(self, sequence: Held, length: int) -> None:
+        if self.shelf:
+            pages = sequence.pages
+            self.shelf.put(
+                sequence.tokens[:length], lambda index: (p.data for p in self._engine.read_page(pages[index]))
+            )

@@ -1,0 +1,51 @@
+"""Fit a conversation into the context by leaving out its oldest turns."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from colibri_jax.errors import PromptError
+
+Messages = Sequence[Mapping[str, Any]]
+
+SHARE = 4  # The answer gets room for a quarter of the context, and turns go a quarter at a time.
+
+
+class TooLongError(PromptError):
+    """A prompt does not fit the context."""
+
+
+def slide(
+    messages: Messages, encode: Callable[[Messages], list[int]], count: Callable[[str], int], context: int, room: int
+) -> tuple[list[int], int]:
+    """The tokens of what is kept, and how many messages are not. `encode` may raise a TooLongError.
+
+    A window that moves must be computed again, so it moves seldom: it starts only at turns where another quarter of a
+    context has passed. Those depend on nothing that comes later, so a client that sends its whole history each time
+    gets the same window until that is full.
+    """
+    most = context - max(min(room, context // SHARE), 1)
+
+    def kept(start: int) -> Messages:
+        return [message for index, message in enumerate(messages) if index >= start or message["role"] == "system"]
+
+    def fitting(start: int) -> list[int] | None:
+        try:
+            return tokens if len(tokens := encode(kept(start))) <= most else None
+        except TooLongError:
+            return None
+
+    if tokens := fitting(0):
+        return tokens, 0
+    turns, starts, passed = [0], [], 0
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            turns.append(index)
+            if passed >= context // SHARE:
+                starts.append(index)
+                passed = 0
+        if message["role"] != "system":
+            passed += count(str(message.get("content"))) + SHARE
+    starts += [turn for turn in turns if not starts or turn > starts[-1]]
+    start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: bool(fitting(start)))]
+    return encode(kept(start)), len(messages) - len(kept(start))

@@ -1,0 +1,180 @@
+"""The routes."""
+
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from importlib import resources
+from typing import Any, TypeVar
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from colibri_jax.serve.anthropic_requests import CountRequest, MessageRequest
+from colibri_jax.serve.bodies import P, read_parameters
+from colibri_jax.serve.failures import ApiError, as_api_error, json_response
+from colibri_jax.serve.guards import Guards
+from colibri_jax.serve.metrics import Metrics
+from colibri_jax.serve.openai_requests import ChatRequest, TextRequest
+from colibri_jax.serve.orders import Desk, new_id
+from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, TokenizeRequest
+from colibri_jax.serve.pace import Pace
+from colibri_jax.serve.replies import Answering, Reply
+from colibri_jax.serve.service import Service
+
+T = TypeVar("T")
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/chat.js": ("chat.js", "text/javascript"),
+    "/map.js": ("map.js", "text/javascript"),
+    "/api.js": ("api.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_OPEN = ("/health", *_PAGE)  # These need no key.
+_ANSWERING: dict[str, Any] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": TextRequest,
+    "/v1/messages": MessageRequest,
+}
+_COUNTING: dict[str, Any] = {
+    "/v1/messages/count_tokens": CountRequest,
+    "/tokenize": TokenizeRequest,
+    "/v1/tokenize": TokenizeRequest,
+    "/detokenize": DetokenizeRequest,
+    "/v1/detokenize": DetokenizeRequest,
+}
+
+
+class App:
+    """The ASGI application: the guards, then the routes. Whatever either raises becomes an API's error."""
+
+    def __init__(self, service: Service, guards: Guards) -> None:
+        self._service, self._guards = service, guards
+        self._pace, self._metrics = Pace(lambda: service.is_busy), Metrics(service)
+        self._api = api = FastAPI(openapi_url=None, redirect_slashes=False)
+        api.add_exception_handler(HTTPException, _no_such_route)
+        for kind in (ApiError, Exception):
+            api.add_exception_handler(kind, _pass_up)
+        for paths, endpoint in (_ANSWERING, self._answer), (_COUNTING, self._count), (["/v1/decide"], self._decide):
+            for path in paths:
+                api.add_route(path, endpoint, ["POST"])
+        for path, endpoint in {
+            "/v1/models": self._models,
+            "/v1/models/{name:path}": self._models,
+            "/health": self._health,
+            "/metrics": self._exposition,
+            "/status": self._status,
+            **dict.fromkeys(_PAGE, self._page),
+        }.items():
+            api.add_route(path, endpoint, ["GET"])
+        self._checked: ASGIApp = self._check
+        if guards.origins:
+            self._checked = CORSMiddleware(self._check, guards.origins, ["GET", "POST"], ["*"])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._checked(scope, receive, send)
+
+    async def _check(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path, has_begun = Headers(scope=scope), scope["path"], False
+
+        async def counted(message: Message) -> None:
+            nonlocal has_begun
+            if message["type"] == "http.response.start":
+                route = path if path in _ANSWERING or path in _COUNTING or path == "/v1/decide" else "other"
+                has_begun = True
+                self._metrics.responses[route, message["status"]] += 1
+            await send(message)
+
+        try:
+            self._guards.check_host(headers)
+            if path not in _OPEN:
+                self._guards.check_key(headers)
+            await self._pace.turn()
+            await self._api(scope, receive, counted)
+        except Exception as error:
+            response = as_api_error(error).response(path)
+            if not has_begun:
+                await response(scope, receive, counted)
+
+    async def _read(self, request: Request, schema: type[P], use: Callable[[P, Desk], T]) -> T:
+        self._service.require_ready()
+        desk = self._service.desk
+
+        def prepare(data: bytearray) -> T:
+            parameters = read_parameters(data, schema)
+            desk.require_name(parameters.model)
+            return use(parameters, desk)
+
+        async with self._guards.body(request) as data:
+            return await self._pace.run(prepare, data)
+
+    async def _answer(self, request: Request) -> Response:
+        schema = _ANSWERING[request.scope["path"]]
+        return Answering(self._service, self._pace, self._metrics, await self._read(request, schema, schema.writer))
+
+    async def _count(self, request: Request) -> Response:
+        schema = _COUNTING[request.scope["path"]]
+        return json_response(await self._read(request, schema, schema.answer))
+
+    async def _decide(self, request: Request) -> Response:
+        job, dropped = await self._read(request, DecisionRequest, DecisionRequest.job)
+        head = {"id": (name := new_id("decision-")), "object": "decision", "model": self._service.desk.name}
+
+        def make() -> dict[str, Any]:
+            return head | job.decision().to_json() | {"dropped_messages": dropped}
+
+        return Reply(self._service, self._pace, self._metrics, name, [job], make)
+
+    async def _models(self, request: Request) -> Response:
+        """With the keys of both APIs."""
+        self._service.require_ready()
+        desk, started = self._service.desk, int(self._service.started_at)
+        model = {"id": desk.name, "object": "model", "created": started, "owned_by": "colibri", "type": "model"}
+        model |= {"display_name": desk.name, "created_at": datetime.fromtimestamp(started, UTC), "lifecycle": "active"}
+        model |= {"max_model_len": desk.prompts.context, "max_input_tokens": desk.prompts.context}
+        if name := request.path_params.get("name"):
+            desk.require_name(name)
+            return json_response(model | {"id": name})
+        listed = [model, model | {"id": "colibri"}]
+        return json_response(
+            {"object": "list", "data": listed, "has_more": False, "first_id": desk.name, "last_id": "colibri"}
+        )
+
+    async def _health(self, request: Request) -> Response:
+        status = self._service.status
+        return json_response(
+            {"status": status, **(self._service.progress if status == "loading" else {})},
+            200 if status == "ready" else 503,
+        )
+
+    async def _exposition(self, request: Request) -> Response:
+        return Response(self._metrics.exposition(), headers={"content-type": prometheus_client.CONTENT_TYPE_LATEST})
+
+    async def _status(self, request: Request) -> Response:
+        service = self._service
+        status = {"status": service.status, "at_s": time.monotonic(), "progress": service.progress}
+        if service.status != "loading":
+            status |= {"model": service.desk.name, **self._metrics.figures(), **self._metrics.layer_map()}
+        return json_response(status)
+
+    async def _page(self, request: Request) -> Response:
+        name, kind = _PAGE[request.scope["path"]]
+        return Response((resources.files(__package__) / "page" / name).read_bytes(), 200, _PAGE_HEADERS, kind)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    path, status = request.scope["path"], getattr(error, "status_code", 404)
+    return ApiError(f"This server has no route {request.method:.20} {path:.200}.", status=status).response(path)
+
+
+async def _pass_up(request: Request, error: Exception) -> Response:
+    raise error

@@ -1,0 +1,72 @@
+"""From a request's bytes to its parameters, within stated limits."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+import numpy as np
+
+from colibri_jax.serve.failures import ApiError
+from colibri_jax.settings import suggestion
+
+MAX_DEPTH = 64
+MAX_CONTAINERS = 50_000  # Objects and arrays. These two bound the memory of what a body is parsed into.
+MAX_VALUES = 300_000
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+class Parameters(msgspec.Struct, kw_only=True):
+    """Any other key is refused, unless it cannot change the answer or has a value that does not."""
+
+    harmless: ClassVar[tuple[str, ...]] = ()
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
+    model: str = ""
+
+
+P = TypeVar("P", bound=Parameters)
+
+
+def parse_json(data: bytes | bytearray | str, what: str = "The body") -> Any:
+    data = data.encode() if isinstance(data, str) else data.removeprefix(b"\xef\xbb\xbf")
+    bare, strings = _STRING.subn(b"", data, 2 * MAX_VALUES)
+    brackets = np.frombuffer(bare.translate(None, _NOT_BRACKETS), np.uint8)
+    if strings < 2 * MAX_VALUES and len(brackets) <= 2 * MAX_CONTAINERS and bare.count(b",") <= MAX_VALUES:
+        if np.cumsum(np.where(np.isin(brackets, list(b"[{")), 1, -1)).max(initial=0) > MAX_DEPTH:
+            raise ApiError(f"{what} is nested more than {MAX_DEPTH} deep.")
+        try:
+            return msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ApiError(f"{what} is not valid JSON in UTF-8: {error}.") from None
+    raise ApiError(f"{what} has more than {MAX_VALUES} values, or {MAX_CONTAINERS} objects and arrays.")
+
+
+def read_parameters(data: bytes | bytearray, schema: type[P]) -> P:
+    """A null is the same as a key left out."""
+    if not isinstance(values := parse_json(data), dict):
+        raise ApiError("The body must be a JSON object.")
+    values = {key: value for key, value in values.items() if value is not None}
+    for key, value in values.items():
+        if key in schema.__struct_fields__ or key in schema.harmless or value in schema.neutral.get(key, ()):
+            continue
+        if key in schema.neutral:
+            cure = f" Leave it out, or set it to {msgspec.json.encode(schema.neutral[key][0]).decode()}."
+        else:
+            cure = suggestion(key, schema.__struct_fields__, cutoff=0.8) or " Leave it out."
+        raise ApiError(f"The parameter {key:.80} is not supported.{cure}", key[:80], code="unsupported_parameter")
+    return convert(values, schema)
+
+
+T = TypeVar("T")
+
+
+def convert(value: Any, schema: type[T], where: str = "") -> T:
+    try:
+        return msgspec.convert(value, schema)
+    except msgspec.ValidationError as error:
+        fault, _, path = str(error).rpartition(" - at `$") if " - at `$" in str(error) else (str(error), "", "")
+        path = (where + path.removesuffix("`")).removeprefix(".")
+        raise ApiError(f"{path}: " * bool(path) + f"{fault:.300}.", path or None) from None

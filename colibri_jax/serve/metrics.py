@@ -1,0 +1,136 @@
+"""What the server has done and holds, for Prometheus and for the page."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from colibri_jax.engine.generation import Answer
+from colibri_jax.engine.jobs import Job
+from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes
+from colibri_jax.serve.service import Service
+
+log = logging.getLogger(__name__)
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600, 3600)
+_LATENCIES = {
+    "queue": "From a request to its first pass.",
+    "time_to_first_token": "From a request to its first token.",
+    "time_per_output_token": "From one token to the next.",
+    "request_duration": "From a request to its end.",
+}
+
+
+class Metrics:
+    """Used on the event loop's thread."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._registry = service, prometheus.CollectorRegistry()
+        self._latencies = {
+            name: prometheus.Histogram(f"colibri_{name}_seconds", about, buckets=_SECONDS, registry=self._registry)
+            for name, about in _LATENCIES.items()
+        }
+        self.responses: Counter[tuple[str, int]] = Counter()  # By route and status.
+        self._outcomes, self._tokens = Counter[str](), Counter(prompt=0, cached=0, generated=0)
+        self._registry.register(self)
+
+    def count(self, name: str, jobs: Sequence[Job]) -> None:
+        """A request that has ended, or been left."""
+        before = self._tokens.copy()
+        for job in jobs:
+            times = [token.at for token in job.picked] if isinstance(job, Answer) else []
+            self._outcomes[
+                "failed" if job.error else "cancelled" if job.is_cancelled or not job.has_ended else "done"
+            ] += 1
+            self._tokens.update(prompt=len(job.prompt), cached=job.cached_tokens, generated=len(times))
+            for earlier, later in pairwise(times):
+                self._latencies["time_per_output_token"].observe(later - earlier)
+            if times:
+                self._latencies["time_to_first_token"].observe(times[0] - job.asked_at)
+            if job.has_ended:
+                self._latencies["queue"].observe(job.began.at - job.asked_at)
+                self._latencies["request_duration"].observe(job.ended.at - job.asked_at)
+        counts = (self._tokens[key] - before[key] for key in ("prompt", "cached", "generated"))
+        log.info("%s: %d prompt tokens, %d of them cached, %d generated", name, *counts)
+
+    def exposition(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
+
+    def figures(self) -> dict[str, Any]:
+        """Totals since the start, and what is held now."""
+        scheduler, jobs = self._service.scheduler, self._service.jobs
+        tiers, plan, shelf = scheduler.engine.tiers, scheduler.engine.plan, scheduler.sequences.shelf
+        running, apart = len(scheduler.running), tiers.device is not tiers.host
+        return {
+            "running": running,
+            "waiting": max(sum(not job.has_ended for job in jobs) - running, 0),
+            "generated_tokens": self._tokens["generated"] + sum(len(j.picked) for j in jobs if isinstance(j, Answer)),
+            "used_bytes": tiers.traffic.used_bytes,
+            "missed_bytes": tiers.traffic.missed_bytes,
+            "read_bytes": tiers.reads.read_bytes,
+            "device_bytes": tiers.device.committed_bytes * apart,
+            "host_bytes": tiers.host.committed_bytes + plan.trunk_bytes,
+            "disk_bytes": int(scheduler.engine.store.outline.sizes[~(tiers.host.present | tiers.device.present)].sum()),
+            "kv_bytes": tiers.ledger.accounts["KV cache"],
+            "sessions_bytes": shelf.nbytes if shelf else 0,
+            "rss_bytes": rss_bytes(),
+            "peak_rss_bytes": peak_rss_bytes(),
+            "budget_bytes": plan.budget_bytes,
+        }
+
+    def layer_map(self) -> dict[str, Any]:
+        """A row for each layer, and a letter for its dense part and each expert: device, host, or - for disk.
+
+        `heat` is the percentage of recent tokens that chose each expert.
+        """
+        engine = self._service.scheduler.engine
+        tiers, stages = engine.tiers, engine.store.outline.stages
+        ranks = np.maximum(tiers.host.present, tiers.device.present * (1 + (tiers.device is not tiers.host)))
+        letters = np.frombuffer(b"-hd", np.uint8)[ranks.astype(np.intp)]
+        rows = [
+            chr(letters[dense.start + ranks[dense.start : dense.stop].argmin()])
+            + letters[own.start : own.stop].tobytes().decode()
+            for dense, own in zip(stages.dense, stages.experts, strict=True)
+        ]
+        return {"tiers": rows, "heat": np.rint(100 * engine.routing.heat).astype(int).tolist()}
+
+    def collect(self) -> Iterator[Metric]:
+        def family(kind: Any, name: str, about: str, label: str, values: dict[str, float]) -> Metric:
+            metric = kind(f"colibri_{name}", about, labels=[label])
+            for key, value in values.items():
+                metric.add_metric([key], value)
+            return metric
+
+        responses = CounterMetricFamily("colibri_responses", "HTTP responses.", labels=["route", "status"])
+        for (route, status), count in self.responses.items():
+            responses.add_metric([route, str(status)], count)
+        yield responses
+        yield GaugeMetricFamily("colibri_ready", "1 while requests are taken.", self._service.status == "ready")
+        if self._service.status == "loading":
+            return
+        now = self.figures()
+        tiers = {tier: now[f"{tier}_bytes"] for tier in ("device", "host", "disk")}
+        uses = {"memory": now["used_bytes"] - now["missed_bytes"], "disk": now["missed_bytes"]}
+        tokens = {**self._tokens, "generated": now["generated_tokens"]}
+        yield family(CounterMetricFamily, "answers", "Answers that have ended.", "outcome", dict(self._outcomes))
+        yield family(CounterMetricFamily, "tokens", "Cached tokens are among the prompt's.", "kind", tokens)
+        yield family(CounterMetricFamily, "used_bytes", "Weights used, by where they came from.", "tier", uses)
+        yield family(GaugeMetricFamily, "weights_bytes", "Where the weights are.", "tier", tiers)
+        yield CounterMetricFamily("colibri_disk_read_bytes", "Blocks read, wrong guesses too.", now["read_bytes"])
+        hit_rate = 1 - now["missed_bytes"] / max(now["used_bytes"], 1)
+        yield GaugeMetricFamily("colibri_hit_rate", "The share of the used bytes that were in memory.", hit_rate)
+        for name, key, about in (
+            ("running_answers", "running", "In the batch."),
+            ("queued_answers", "waiting", "Waiting for a place in the batch."),
+            ("kv_bytes", "kv_bytes", "KV cache in memory."),
+            ("sessions_bytes", "sessions_bytes", "KV cache on disk."),
+            ("memory_rss_bytes", "rss_bytes", "The process's memory."),
+            ("memory_peak_bytes", "peak_rss_bytes", "The most that it has been."),
+            ("memory_budget_bytes", "budget_bytes", "The most that it may be."),
+        ):
+            yield GaugeMetricFamily(f"colibri_{name}", about, now[key])

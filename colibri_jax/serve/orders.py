@@ -1,0 +1,181 @@
+"""What a request asks of the model, whichever API it came by, and the jobs that this takes."""
+
+import dataclasses
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from colibri_jax.engine.generation import Answer, Extras
+from colibri_jax.engine.prompts import Prompts
+from colibri_jax.engine.sampling import Sampling
+from colibri_jax.engine.window import TooLongError
+from colibri_jax.plan.footprint import response_bytes
+from colibri_jax.serve.failures import ApiError
+from colibri_jax.serve.grammar import Form, Grammars, Schema
+from colibri_jax.sizes import format_size
+from colibri_jax.text.reply import END_THINK, THINK, ReplyParser
+from colibri_jax.text.template import variables_of
+from colibri_jax.text.tools import Json, dialect_of, with_tools
+
+MAX_ANSWERS = 64  # Of one request.
+MAX_TOOLS = 512
+MAX_TOP = 20
+MAX_TOKENIZED = 32_768  # Or the context, if that is longer.
+# What an answer holds for each token, and what a response adds for each log-probability.
+TOKEN_BYTES, LOGPROB_BYTES = 256, 256
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages and tools are as chat templates take them."""
+
+    messages: Sequence[Json]
+    tools: Sequence[Json] = ()
+    must_call: Sequence[str] | None = None  # The tools of which the answer must call one. Empty forbids any call.
+    is_parallel: bool = True
+    schema: Schema | None = None
+    opening: str = ""  # The answer goes on from this text.
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Order:
+    id: str
+    answers: list[Answer]
+    parsers: Sequence[ReplyParser | None]  # For each answer. A raw completion has none.
+    dropped_messages: int = 0
+
+
+class Desk:
+    """Makes orders. `defaults` are the sampling options that a request may leave out."""
+
+    def __init__(self, name: str, other_names: Collection[str], prompts: Prompts, defaults: Mapping[str, Any]) -> None:
+        self._names = {
+            "",
+            "colibri",
+            name,
+            *other_names,
+            (short := name.rpartition("/")[2]),
+            short.removesuffix(".gguf"),
+        }
+        self.name, self.prompts, self._defaults = name, prompts, {"temperature": 1.0, **defaults}
+        tokenizer = prompts.tokenizer
+        self.template = (tokenizer and tokenizer.template) or ""
+        self._dialect = dialect_of(self.template)
+        self._grammars = Grammars(tokenizer, prompts.vocabulary) if tokenizer and tokenizer.stop_ids else None
+
+    def require_name(self, name: str) -> None:
+        if name not in self._names:
+            message = f"There is no model {name!r:.80} here. This server has {self.name}, also called colibri."
+            raise ApiError(message, "model", 404, "model_not_found")
+
+    def sampling(self, values: Mapping[str, Any], **fallbacks: Any) -> Sampling:
+        given = {name: value for name, value in values.items() if value is not None}
+        if "seed" in given:  # The API's may be negative.
+            given["seed"] %= 1 << 64
+        return Sampling.parse(fallbacks | self._defaults | given)
+
+    def reads(self, variable: str) -> bool:
+        return variable in variables_of(self.template)
+
+    def tokenize(self, prompt: Chat | str, is_within: bool = False) -> list[int]:
+        """Of a prompt that need not fit the context. Within another text, one gets no BOS."""
+        wide = dataclasses.replace(self.prompts, context=max(self.prompts.context, MAX_TOKENIZED))
+        try:
+            if isinstance(prompt, Chat):
+                return wide.encode_chat(*self._written(prompt), prompt.opening)
+            return wide.continuation(prompt) if is_within else wide.tokenize(prompt, raw=True)
+        except TooLongError:
+            raise ApiError(f"That is over {wide.context} tokens, the limit. Split it.") from None
+
+    def count(self, chat: Chat) -> int:
+        """Past the limit of `tokenize` it is counted in slices, each of which may add a token or two."""
+        text = self.prompts.text_tokenizer.chat_text(*self._written(chat), chat.opening)
+        count = self.prompts.count(text)
+        return count if count > max(self.prompts.context, MAX_TOKENIZED) else len(self.tokenize(text, is_within=True))
+
+    def fitted(self, chat: Chat, room: int | None) -> tuple[list[int], int]:
+        messages, variables = self._written(chat)
+        return self.prompts.chat(messages, room, variables, chat.opening)
+
+    def chat(self, prefix: str, chat: Chat, options: Sampling, count: int = 1, top: int = 0) -> Order:
+        tokenizer, (prompt, dropped) = self.prompts.text_tokenizer, self.fitted(chat, options.max_tokens)
+        names = [tool["function"]["name"] for tool in chat.tools]
+        if unknown := [name for name in chat.must_call or () if name not in names]:
+            raise ApiError(f"tool_choice names {unknown[0]!r:.80}, which is not among the tools.", "tool_choice")
+        dialect = self._dialect if names and chat.must_call != () else None
+        ending = tokenizer.spell(prompt[-8:])
+        is_thinking = ending.rstrip().endswith(THINK)
+        marks = (THINK, END_THINK, *((*dialect.marks, "</tool_call>") if dialect else ()))
+        special = {mark: token for mark in marks if (token := tokenizer.special_id(mark)) is not None}
+        matcher = None
+        if form := self._form(chat, is_thinking, may_think=END_THINK in self.template and END_THINK not in ending):
+            if not self._grammars or options.ignore_eos or chat.opening:
+                raise ApiError(
+                    "A schema or a tool_choice is enforced from an answer's start to the model's end token. "
+                    "That rules out ignore_eos, a last message from the assistant, and a model without such a token."
+                )
+            matcher = self._grammars.matcher(form)
+        extras = [Extras(top, False, matcher and matcher.copy(), frozenset(special.values())) for _ in range(count)]
+        answers = [Answer(self.prompts, prompt, _reseeded(options, n), each) for n, each in enumerate(extras)]
+        parsers = [ReplyParser(dialect, names, is_thinking, special) for _ in answers]
+        return Order(new_id(prefix), answers, parsers, dropped)
+
+    def completion(self, prompts: Sequence[str | list[int]], options: Sampling, count: int, extras: Extras) -> Order:
+        if not 1 <= len(prompts) * count <= MAX_ANSWERS:
+            raise ApiError(
+                f"That asks for {len(prompts) * count} choices; the limits are 1 and {MAX_ANSWERS}.", "prompt"
+            )
+        room = int(options.max_tokens != 0)
+        tokenized = [self.prompts.fitting(self.prompts.tokenize(prompt, raw=True), room) for prompt in prompts]
+        answers = [
+            Answer(self.prompts, each, _reseeded(options, n), extras) for each in tokenized for n in range(count)
+        ]
+        return Order(new_id("cmpl-"), answers, [None] * len(answers))
+
+    def require_small(self, order: Order, logprobs: int) -> None:
+        """`logprobs` is how many the response has for each token."""
+        places = sum(answer.room + len(answer.prompt) * bool(answer.prompt_scores) for answer in order.answers)
+        needed, most = places * (TOKEN_BYTES + logprobs * LOGPROB_BYTES), response_bytes(self.prompts.context)
+        if needed > most:
+            raise ApiError(
+                f"The response could take {format_size(needed)} of memory; the limit is {format_size(most)}. "
+                "Ask for fewer tokens, choices or log-probabilities.",
+                "max_tokens",
+            )
+
+    def _written(self, chat: Chat) -> tuple[list[Json], dict[str, Any]]:
+        if len(chat.tools) > MAX_TOOLS:
+            raise ApiError(f"There are {len(chat.tools)} tools; the limit is {MAX_TOOLS}.", "tools")
+        tools = [] if chat.must_call == () else list(chat.tools)
+        return with_tools(self.prompts.text_tokenizer, chat.messages, tools), {**chat.variables, "tools": tools or None}
+
+    def _form(self, chat: Chat, is_thinking: bool, may_think: bool) -> Form | None:
+        """None if the answer is free."""
+        functions = [tool["function"] for tool in chat.tools]
+        if chat.must_call is not None:
+            functions = [function for function in functions if function["name"] in chat.must_call]
+        is_bound = functions and (not chat.is_parallel or any(function.get("strict") for function in functions))
+        if not (chat.must_call or is_bound or chat.schema is not None):
+            return None
+
+        def arguments(function: Json) -> Schema:
+            is_enforced = chat.must_call or function.get("strict")
+            return {"type": "object", **((function.get("parameters") or NO_ARGUMENTS) if is_enforced else {})}
+
+        tools = {function["name"]: arguments(function) for function in functions}
+        schema, may_talk = None if chat.must_call else chat.schema, not chat.must_call and chat.schema is None
+        return Form(schema, tools, self._dialect, may_talk, chat.is_parallel, may_think, is_thinking)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def _reseeded(options: Sampling, number: int) -> Sampling:
+    """Each choice draws its own tokens, and the first is that of a request for one."""
+    if options.seed is None:
+        return options
+    return dataclasses.replace(options, seed=(options.seed + number * 0x9E3779B97F4A7C15) % (1 << 64))

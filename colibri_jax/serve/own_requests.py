@@ -1,0 +1,62 @@
+"""The requests that neither API has: tokenizing, and deciding among choices."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from colibri_jax.engine.decision import Weighing, tokenize_choices
+from colibri_jax.serve.bodies import Parameters
+from colibri_jax.serve.failures import ApiError
+from colibri_jax.serve.openai_requests import Message
+from colibri_jax.serve.orders import Chat, Desk
+from colibri_jax.text.tools import Json
+
+_Messages = Annotated[list[Message], Meta(min_length=1)]
+
+
+class TokenizeRequest(Parameters, kw_only=True):
+    prompt: str | None = None
+    content: str | None = None  # The same, as llama.cpp's clients call it.
+    messages: _Messages | None = None
+    add_special_tokens: bool = True
+
+    def answer(self, desk: Desk) -> Json:
+        _require_one(prompt=self.prompt, content=self.content, messages=self.messages)
+        if self.messages:
+            tokens = desk.tokenize(Chat([message.as_json() for message in self.messages]))
+        else:
+            text = self.prompt or self.content
+            tokens = desk.tokenize(text, is_within=not self.add_special_tokens) if text else []
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": desk.prompts.context}
+
+
+class DetokenizeRequest(Parameters, kw_only=True):
+    tokens: list[int]
+
+    def answer(self, desk: Desk) -> Json:
+        text = desk.prompts.text_tokenizer.spell(desk.prompts.token_ids(self.tokens) if self.tokens else [])
+        return {"prompt": text, "content": text}
+
+
+class DecisionRequest(Parameters, kw_only=True):
+    choices: list[str]
+    prompt: str | list[int] | None = None
+    messages: _Messages | None = None
+    raw: bool = False
+
+    def job(self, desk: Desk) -> tuple[Weighing, int]:
+        """With how many messages were dropped."""
+        _require_one(prompt=self.prompt, messages=self.messages)
+        choices = tokenize_choices(desk.prompts, self.choices)
+        room = max(map(len, choices.values()))
+        if self.messages and not self.raw:
+            tokens, dropped = desk.fitted(Chat([message.as_json() for message in self.messages]), room)
+        else:
+            prompt = [message.as_json() for message in self.messages] if self.messages else self.prompt
+            tokens, dropped = desk.prompts.for_answer(prompt or "", self.raw, room)
+        return Weighing(desk.prompts, tokens, choices), dropped
+
+
+def _require_one(**given: object) -> None:
+    if sum(value is not None for value in given.values()) != 1:
+        raise ApiError(f"Give exactly one of {', '.join(given)}.")

@@ -1,0 +1,152 @@
+"""Send a response while its jobs run, and cancel them when the client leaves."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from colibri_jax.engine.jobs import Job
+from colibri_jax.serve.failures import as_api_error, json_response
+from colibri_jax.serve.metrics import Metrics
+from colibri_jax.serve.pace import Pace
+from colibri_jax.serve.service import Service
+from colibri_jax.serve.wire import Delta, Writer
+from colibri_jax.text.reply import Part
+
+log = logging.getLogger(__name__)
+
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
+
+
+class Reply(Response):
+    """One JSON object, made by `make` when all jobs have ended."""
+
+    is_streamed = False
+
+    def __init__(
+        self, service: Service, pace: Pace, metrics: Metrics, name: str, jobs: Sequence[Job], make: Callable[[], Any]
+    ) -> None:
+        super().__init__()
+        self._service, self._pace, self._metrics, self._name, self._jobs, self._make = (
+            service,
+            pace,
+            metrics,
+            name,
+            jobs,
+            make,
+        )
+        self._changed = asyncio.Event()
+        self._has_left = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service.submit(self._name, self._jobs, self._changed, self.is_streamed)
+        watcher = asyncio.create_task(self._watch(receive))
+        try:
+            await self._send(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._metrics.count(self._name, self._jobs)
+            self._service.release(self._jobs)
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        while not all(job.has_ended for job in self._jobs) and not self._has_left:
+            await self._wait(None)
+        self._require_sound()
+        if not self._has_left:
+            response = await self._pace.run(lambda: json_response(self._make(), headers={"x-request-id": self._name}))
+            await response(scope, receive, send)
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._has_left = True
+        for job in self._jobs:
+            job.cancel()
+        self._changed.set()
+
+    async def _wait(self, timeout_s: float | None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._changed.wait()
+        self._changed.clear()
+        self._require_sound()
+
+    def _require_sound(self) -> None:
+        for job in self._jobs:
+            if job.has_ended and job.error:
+                raise job.error
+
+
+class Answering(Reply):
+    """An order's answers. A stream sends nothing, headers included, before its first token or keep-alive."""
+
+    def __init__(self, service: Service, pace: Pace, metrics: Metrics, writer: Writer) -> None:
+        order = writer.order
+        super().__init__(
+            service, pace, metrics, order.id, order.answers, lambda: writer.whole(list(self._deltas(None)))
+        )
+        self._writer, self.is_streamed = writer, writer.is_streamed
+        self._given: dict[int, int] = dict.fromkeys(range(len(order.answers)), 0)  # Of those not yet told to the end.
+        self._has_begun = False
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self.is_streamed:
+            return await super()._send(scope, receive, send)
+        try:
+            await self._stream(send)
+            ending = (
+                b""
+                if self._has_left
+                else b"".join(self._writer.closing(list(map(self._service.completion, self._writer.order.answers))))
+            )
+        except Exception as error:
+            if not self._has_begun:
+                raise
+            ending = self._writer.failure(as_api_error(error))
+        return await self._write(send, ending, is_last=True)
+
+    async def _stream(self, send: Send) -> None:
+        loop, every_s = asyncio.get_running_loop(), self._service.serving.keep_alive_s
+        sent_at = loop.time()
+        while self._given and not self._has_left:
+            deltas = list(self._deltas(1))
+            data = b"".join(each for delta in deltas for each in self._writer.events(delta))
+            if data or (every_s and loop.time() - sent_at >= every_s):
+                await self._write(send, data or b": keep-alive\n\n")
+                sent_at = loop.time()
+            if deltas:
+                await asyncio.sleep(0)  # One that has fallen behind must not hold up the others.
+            else:
+                await self._wait(sent_at + every_s - loop.time() if every_s else None)
+
+    async def _write(self, send: Send, data: bytes, is_last: bool = False) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            headers = [
+                (key.encode(), value.encode())
+                for key, value in (_STREAM_HEADERS | {"x-request-id": self._name}).items()
+            ]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+    def _deltas(self, most: int | None) -> Iterator[Delta]:
+        order = self._writer.order
+        for index, given in list(self._given.items()):
+            answer, parser = order.answers[index], order.parsers[index]
+            has_ended = answer.has_ended  # Before its tokens are read, since they grow until then.
+            tokens = answer.picked[given : most and given + most]
+            is_last = has_ended and given + len(tokens) == len(answer.picked)
+            if is_last and answer.error:
+                raise answer.error
+            if not (tokens or is_last):
+                continue
+            text = "".join(token.text for token in tokens) + answer.rest * is_last
+            parts = parser.push(text, is_last) if parser else [Part("text", text)] * bool(text)
+            self._given[index] += len(tokens)
+            if is_last:
+                del self._given[index]
+            yield Delta(index, answer, tokens, parts, not given, self._service.completion(answer) if is_last else None)

@@ -1,0 +1,96 @@
+"""The process: HTTP on a thread of its own, and the engine on the main one."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import uvicorn
+
+from colibri_jax.configuration import Configuration
+from colibri_jax.engine.loading import open_model
+from colibri_jax.errors import MachineError, SettingsError
+from colibri_jax.serve.app import App
+from colibri_jax.serve.failures import ApiError
+from colibri_jax.serve.guards import Guards, is_loopback
+from colibri_jax.serve.service import Service
+from colibri_jax.settings import Serving
+from colibri_jax.store.progress import Progress
+
+log = logging.getLogger(__name__)
+
+SWITCH_INTERVAL_S = 0.0002  # The engine takes the GIL back after every kernel, and by default would wait 5 ms for it.
+LAST_WORDS_S = 2.0  # For the errors of requests that were cut off to reach their clients.
+
+
+def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: Progress) -> None:
+    """Until SIGTERM or Ctrl-C. The port is open from the start, so that /health can tell of the loading."""
+    service, listener = Service(configuration.serving), _listen(configuration.serving)
+    address, port = listener.getsockname()[:2]
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+    app = App(service, Guards(configuration.serving, address))
+    http = uvicorn.Server(
+        uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=75,
+        )
+    )
+    thread = threading.Thread(target=http.run, args=([listener],), name="colibri-http", daemon=True)
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    thread.start()
+    log.info("listening on %s", url)
+
+    def report(stage: str, done: int, total: int) -> None:
+        service.progress = {"stage": stage, "done": done, "total": total} if done < total else {}
+        progress(stage, done, total)
+
+    deadline = float("inf")
+
+    def drain(*_: object) -> None:
+        """A second signal waits no longer."""
+        nonlocal deadline
+        deadline = time.monotonic() + configuration.serving.drain_s * (service.status != "draining")
+        service.status, http.should_exit = "draining", True
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading, there is nothing to wait for.
+    with open_model(configuration, report, whole_process=True, serves=True) as model:
+        service.open(model, os.fspath(configuration.model), defaults)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, drain)
+        service.scheduler.must_stop = lambda: time.monotonic() >= deadline
+        model._engine.fill_cache()
+        log.info("serving %s at %s, up to %d at once", model.plan.model, url, model.plan.batch_size)
+        while thread.is_alive() and not service.scheduler.must_stop():
+            service.work(wait_s=0.1)
+        service.scheduler.clear(ApiError("The server was shut down before this request ended.", status=503))
+        thread.join(LAST_WORDS_S)
+
+
+def _listen(serving: Serving) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(serving.host.strip("[]"), serving.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if not (is_loopback(str(address[0])) or serving.api_key or serving.allow_no_key):
+            raise SettingsError(
+                f"Other machines can reach {serving.host}, so the server needs a key. Set COLIBRI_API_KEY or "
+                "--api-key, or pass --allow-no-key to let anyone in."
+            )
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise MachineError(
+            f"Cannot listen on {serving.host}:{serving.port}: {cause}. Choose another --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it. A token must not wait.
+    return listener

@@ -1,0 +1,81 @@
+"""Where the event loop's thread meets the engine's."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from colibri_jax.engine.generation import Answer, Completion
+from colibri_jax.engine.jobs import Job
+from colibri_jax.engine.model import Model
+from colibri_jax.engine.scheduler import Scheduler
+from colibri_jax.serve.failures import ApiError
+from colibri_jax.serve.orders import Desk
+from colibri_jax.settings import Serving
+
+
+class Service:
+    """`status` goes from loading to ready to draining."""
+
+    desk: Desk
+    scheduler: Scheduler
+
+    def __init__(self, serving: Serving) -> None:
+        self.serving, self.status, self.started_at = serving, "loading", time.time()
+        self.progress: dict[str, Any] = {}
+        self.jobs: set[Job] = set()  # Of the requests that are being answered.
+        self._is_wanted = threading.Event()
+        self._load_s = 0.0
+
+    def open(self, model: Model, typed_name: str, defaults: Mapping[str, Any]) -> None:
+        self.scheduler, self._load_s = model._open(), model._load_s
+        self.desk = Desk(model.plan.model, [typed_name], model._prompts, defaults)
+        self.status = "ready"
+
+    @property
+    def is_busy(self) -> bool:
+        return self.status != "loading" and self.scheduler.has_work
+
+    def require_ready(self) -> None:
+        if self.status != "ready":
+            state = "still loading the model" if self.status == "loading" else "shutting down"
+            raise ApiError(f"The server is {state}.", status=503, code=self.status)
+
+    def require_room(self, count: int = 1) -> None:
+        """A request for more answers than the queue holds is taken when it is alone."""
+        serving, held = self.serving, sum(not job.has_ended for job in self.jobs)
+        if held and held + count > self.scheduler.engine.plan.batch_size + serving.max_queue:
+            message = f"The queue is full: max_queue is {serving.max_queue}. Try again when an answer has ended."
+            raise ApiError(message, status=429, code="queue_full")
+
+    def submit(self, name: str, jobs: Sequence[Job], changed: asyncio.Event, each_token: bool) -> None:
+        """`changed` is set whenever a job ends, or with `each_token`, grows."""
+        self.require_room(len(jobs))
+        loop = asyncio.get_running_loop()
+        for job in jobs:
+
+            def notify(job: Job = job) -> None:
+                if (each_token or job.has_ended) and not job.is_cancelled:
+                    loop.call_soon_threadsafe(changed.set)
+
+            job.name, job.notify = name, notify
+        self.jobs.update(jobs)
+        self.scheduler.submit(jobs)
+        self._is_wanted.set()
+
+    def release(self, jobs: Sequence[Job]) -> None:
+        """Nobody waits for them any more."""
+        for job in jobs:
+            job.cancel()
+        self.jobs.difference_update(jobs)
+
+    def completion(self, answer: Answer) -> Completion:
+        return answer.completion(self.scheduler.engine, self._load_s)
+
+    def work(self, wait_s: float) -> None:
+        """On the engine's thread: one pass, or a wait for something to do."""
+        if self.scheduler.has_work:
+            self.scheduler.step()
+        elif self._is_wanted.wait(wait_s):
+            self._is_wanted.clear()
