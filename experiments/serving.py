@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -109,9 +110,12 @@ def disturbance(models: dict[str, Path], repeats: int) -> Iterator[Sequence[obje
         row = ROWS[name]
         with serving(models[row.model], "--context", 512, "--no-speculation", limit_bytes=row.limit_bytes) as client:
             token_s(client, tokens, None)
-            runs = [[token_s(client, tokens, load) for load in (None, *loads.values())] for _ in range(2 * repeats + 1)]
-        for index, kind in enumerate(loads, 1):
-            yield name, kind, f"{median(1 - run[0] / run[index] for run in runs):.0%}"
+            shares = {kind: [] for kind in loads}
+            for _, (kind, load) in product(range(repeats), loads.items()):
+                before, during, after = (token_s(client, tokens, each) for each in (None, load, None))
+                shares[kind].append(1 - (before + after) / 2 / during)
+        for kind, lost in shares.items():
+            yield name, kind, f"{median(lost):.0%}"
 
 
 PARTS = {

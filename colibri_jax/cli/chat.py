@@ -80,6 +80,9 @@ class _Chat:
     def take(self, line: str, progress: ProgressDisplay) -> None:
         if line == "/clear":
             self._keep([])
+            (sequences := self._model._open().sequences).forget()
+            if self._folder and sequences.shelf:
+                sequences.shelf.clear()
         elif line == "/compact":
             self._compact()
         elif line.startswith("/") and line[1:].isalpha():

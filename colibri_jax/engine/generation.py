@@ -103,6 +103,9 @@ class Answer(Job):
     def stop_string(self) -> str | None:
         return self._text.stopped_by if self._text else None
 
+    def shorten(self, most_tokens: int) -> None:
+        self._end = min(self._end, len(self.prompt) + most_tokens)
+
     def guess(self, tokens: list[int]) -> None:
         """Have the next pass check these, in place of any that an abandoned pass was to."""
         self.tokens[len(self.tokens) - len(self._guesses) :] = self._guesses = tokens

@@ -20,6 +20,7 @@ from colibri_jax.text.tokens import shared_length
 # A pass that mixes prompts with running answers aims to take this long, or this many passes without prompts.
 MIXED_PASS_S, MIXED_PASSES = 0.25, 4
 LEAST_PROMPT_TOKENS = 16  # In such a pass, however slow it is.
+PAGING_S = 0.05  # Or one pass if that is longer: the most that moving a job's pages holds running answers up.
 WORTH_WAITING_TOKENS = 16  # For another job to compute them, when two prompts begin alike.
 
 Shares = dict[Job, int]  # How many tokens each has in a pass.
@@ -32,6 +33,7 @@ class Scheduler:
         self.engine, self.sequences, self.speculator, self.progress = engine, sequences, speculator, progress
         self.waiting: list[Job] = []
         self.running: dict[Job, Held] = {}
+        self._unprepared: list[Job] = []  # Of the running ones: pages are still moving into or out of their sequences.
         self._arrived: deque[list[Job]] = deque()
         self._prompt_tokens, self._decode_s = float(LEAST_PROMPT_TOKENS), 0.0  # For the next mixed pass.
         self._turns = count()
@@ -49,9 +51,12 @@ class Scheduler:
         self._take_arrivals()
         for job in [job for job in (*self.waiting, *self.running) if job.is_cancelled]:
             self._end(job)
+        for job in list(self._unprepared):
+            self._attempt(job, self._prepare)
         for job in list(self.waiting):
             if self.sequences.idle and not self._should_wait(job):
-                self._attempt(job, self._admit)
+                self._admit(job)
+                self._attempt(job, self._prepare)
         if len(self.running) == 1 and isinstance(alone := next(iter(self.running)), Answer) and alone.is_decoding:
             self._attempt(alone, self._speculate)
         elif len(shares := self._shares()) == 1:
@@ -91,7 +96,8 @@ class Scheduler:
     def _should_wait(self, job: Job) -> bool:
         """Whether a running job has yet to compute tokens that this one could then copy."""
         return self.sequences.reuses and any(
-            shared_length(job.tokens[: job.reusable], other.prompt) >= len(sequence.tokens) + WORTH_WAITING_TOKENS
+            shared_length(job.tokens[: job.reusable], other.prompt)
+            >= shared_length(sequence.tokens, other.prompt) + WORTH_WAITING_TOKENS
             for other, sequence in self.running.items()
             if not other.is_decoding
         )
@@ -100,16 +106,23 @@ class Scheduler:
         job.began = Reading.of(self.engine)
         if (tracer := self.engine.tiers.tracer) and not job.name:
             job.name = tracer.new_name()
-        self.running[job] = sequence = self.sequences.take(job.tokens[: job.reusable], lambda: job.is_cancelled)
+        self._unprepared.append(job)
+        self.running[job] = self.sequences.take(job.tokens[: job.reusable])
         self.waiting.remove(job)
-        job.cached_tokens = len(sequence.tokens)
+
+    def _prepare(self, job: Job) -> None:
+        sequence, deadline = self.running[job], time.perf_counter() + max(PAGING_S, self._decode_s)
+        if self.sequences.prepare(sequence, job.tokens[: job.reusable], lambda: time.perf_counter() > deadline):
+            job.cached_tokens = len(sequence.tokens)
+            self._unprepared.remove(job)
 
     def _shares(self) -> Shares:
         """A token for each answer. Prompts divide the rest evenly, and get little while answers wait for the pass."""
         for job in self.running:
             if isinstance(job, Answer):
                 job.guess([])
-        lacking = {job: len(job.tokens) - len(sequence.tokens) for job, sequence in self.running.items()}
+        ready = (job for job in self.running if job not in self._unprepared)
+        lacking = {job: len(job.tokens) - len(self.running[job].tokens) for job in ready}
         room, decoding = self.engine.plan.chunk_tokens, sum(job.is_decoding for job in lacking)
         if decoding:
             room = min(room, decoding + int(self._prompt_tokens))
@@ -199,14 +212,16 @@ class Scheduler:
         return self.sequences.grew(sequence, before)
 
     def _end(self, job: Job) -> None:
-        with suppress(ValueError):
-            self.waiting.remove(job)
+        has_begun = job not in self._unprepared
+        for jobs in self.waiting, self._unprepared:
+            with suppress(ValueError):
+                jobs.remove(job)
         sequence = self.running.pop(job, None)
         try:
             if sequence:
                 if not self.running:
                     self.engine.rest()
-                if self.sequences.reuses:
+                if self.sequences.reuses and has_begun:
                     self.engine.keep(sequence, job.tokens)  # Without guesses that the answer did not reach.
                 self.sequences.give_back(sequence)
             tracer = self.engine.tiers.tracer

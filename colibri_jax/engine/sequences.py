@@ -56,18 +56,23 @@ class Sequences:
     def shelf(self) -> Shelf | None:
         return None if self._engine.is_altered else self._shelf
 
-    def take(self, tokens: Sequence[int], is_cancelled: Callable[[], bool]) -> Held:
-        """An idle one, with as many of `tokens` as any sequence or the shelf has."""
+    def take(self, tokens: Sequence[int]) -> Held:
+        """An idle one, to `prepare` for these tokens."""
+        self.idle.remove(sequence := self._cheapest(tokens))
+        return sequence
+
+    def prepare(self, sequence: Held, tokens: Sequence[int], pause: Callable[[], bool]) -> bool:
+        """Give it as many of `tokens` as any sequence or the shelf has.
+
+        False if `pause` said so after a page. It is then called again, and goes on from whatever is there by then.
+        """
         tokens = tokens if self.reuses else []
         shared = {each: shared_length(each.tokens, tokens) for each in self.all}
-        sequence, richest = self._cheapest(shared), max(shared, key=shared.__getitem__)
-        if shared[sequence] < len(sequence.tokens):
-            self._shelve(sequence, len(sequence.tokens))
+        if shared[sequence] < len(sequence.tokens) and not self._shelve(sequence, len(sequence.tokens), pause):
+            return False
         self._engine.keep(sequence, tokens)
-        shelved = self.shelf.find(tokens) if self.shelf else []
+        richest, shelved = max(shared, key=shared.__getitem__), self.shelf.find(tokens) if self.shelf else []
         for index in range(len(sequence.tokens) // PAGE_TOKENS, -(-len(tokens) // PAGE_TOKENS)):
-            if is_cancelled():
-                break
             start, end = index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS
             in_memory = min(shared[richest], len(richest.tokens), end)
             on_disk = start + shelved[index].shared if index < len(shelved) else 0
@@ -78,8 +83,9 @@ class Sequences:
                 self._fill(sequence, tokens[start:in_memory], start, self._engine.read_page(richest.pages[index]))
             if len(sequence.tokens) < end:
                 break
-        self.idle.remove(sequence)
-        return sequence
+            if pause():
+                return False
+        return True
 
     def grew(self, sequence: Held, before: int) -> None:
         """After a pass, and the rollback of its wrong guesses."""
@@ -107,10 +113,11 @@ class Sequences:
         if self._shelf:
             self._shelf.close()
 
-    def _cheapest(self, shared: dict[Held, int]) -> Held:
+    def _cheapest(self, tokens: Sequence[int]) -> Held:
         """One whose conversation this goes on, or else an empty one, or else the longest idle."""
         if not self.reuses:  # Its pages are used again, where an empty one would need more.
             return max(self.idle, key=lambda each: len(each.tokens))
+        shared = {each: shared_length(each.tokens, tokens) for each in self.idle}
         best = max(self.idle, key=shared.__getitem__)
         if 2 * shared[best] > len(best.tokens):
             return best
@@ -124,9 +131,8 @@ class Sequences:
         self._engine.write_page(sequence.pages[-1], parts)
         sequence.tokens += tokens
 
-    def _shelve(self, sequence: Held, length: int) -> None:
-        if self.shelf:
-            pages = sequence.pages
-            self.shelf.put(
-                sequence.tokens[:length], lambda index: (p.data for p in self._engine.read_page(pages[index]))
-            )
+    def _shelve(self, sequence: Held, length: int, pause: Callable[[], bool] = lambda: False) -> bool:
+        def contents(index: int) -> Iterable[memoryview]:
+            return (part.data for part in self._engine.read_page(sequence.pages[index]))
+
+        return not self.shelf or self.shelf.put(sequence.tokens[:length], contents, pause)

@@ -8,7 +8,9 @@ from colibri_jax.errors import PromptError
 
 Messages = Sequence[Mapping[str, Any]]
 
-SHARE = 4  # The answer gets room for a quarter of the context, and turns go a quarter at a time.
+SHARE = 4  # Turns go a quarter of the context at a time.
+ANSWER_SHARE = 8  # They go to give an answer room, up to an eighth of it.
+MESSAGE_TOKENS = 4  # About what a template adds to each.
 
 
 class TooLongError(PromptError):
@@ -24,10 +26,13 @@ def slide(
     context has passed. Those depend on nothing that comes later, so a client that sends its whole history each time
     gets the same window until that is full.
     """
-    most = context - max(min(room, context // SHARE), 1)
+    most = context - max(min(room, context // ANSWER_SHARE), 1)
+
+    roles = [message["role"] for message in messages]
+    asked = max((index for index, role in enumerate(roles) if role == "user"), default=0)
 
     def kept(start: int) -> Messages:
-        return [message for index, message in enumerate(messages) if index >= start or message["role"] == "system"]
+        return [each for at, each in enumerate(messages) if at >= start or at == asked or roles[at] == "system"]
 
     def fitting(start: int) -> list[int] | None:
         try:
@@ -39,13 +44,13 @@ def slide(
         return tokens, 0
     turns, starts, passed = [0], [], 0
     for index, message in enumerate(messages):
-        if message["role"] == "user":
+        if roles[index] == "user" or (index > asked and roles[index] == "assistant"):  # Or a round of tools after it.
             turns.append(index)
             if passed >= context // SHARE:
                 starts.append(index)
                 passed = 0
         if message["role"] != "system":
-            passed += count(str(message.get("content"))) + SHARE
+            passed += count(str(message["content"])) + MESSAGE_TOKENS
     starts += [turn for turn in turns if not starts or turn > starts[-1]]
     start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: bool(fitting(start)))]
     return encode(kept(start)), len(messages) - len(kept(start))

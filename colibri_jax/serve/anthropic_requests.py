@@ -10,7 +10,6 @@ from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.openai_requests import ToolName, call_json, tool_json
 from colibri_jax.serve.orders import Chat, Desk
-from colibri_jax.text.reply import THINK
 from colibri_jax.text.tools import Json
 
 
@@ -63,6 +62,7 @@ class _ToolChoice(Struct):
 
 class _Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
 class _Format(Struct):
@@ -102,12 +102,13 @@ class CountRequest(Parameters, kw_only=True):
         )
         is_parallel = not choice.disable_parallel_tool_use and choice.type != "tool"
         schema = output.format.schema if output.format else None
-        return Chat(messages, tools, must_call, is_parallel, schema, opening, self._variables(desk, output.effort))
+        budget = self.thinking.budget_tokens if self.thinking and self.thinking.type == "enabled" else None
+        return Chat(
+            messages, tools, must_call, is_parallel, schema, opening, self._variables(desk, output.effort), budget
+        )
 
     def _variables(self, desk: Desk, effort: str | None) -> Json:
         variables: Json = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
-        if self.thinking and self.thinking.type == "enabled" and THINK not in desk.template:
-            raise ApiError("The parameter thinking is not supported by this model, except as adaptive or disabled.")
         if effort and desk.reads("reasoning_effort"):
             return variables | {"reasoning_effort": effort}
         if effort not in (None, "high"):

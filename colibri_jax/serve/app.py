@@ -21,7 +21,7 @@ from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.openai_requests import ChatRequest, TextRequest
 from colibri_jax.serve.orders import Desk, new_id
 from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, TokenizeRequest
-from colibri_jax.serve.pace import Pace
+from colibri_jax.serve.pace import MOST_WAIT_S, Pace
 from colibri_jax.serve.replies import Answering, Reply
 from colibri_jax.serve.service import Service
 
@@ -39,6 +39,7 @@ _PAGE_HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
+HEALTH_WAIT_S = 0.01
 _OPEN = ("/health", *_PAGE)  # These need no key.
 _ANSWERING: dict[str, Any] = {
     "/v1/chat/completions": ChatRequest,
@@ -98,7 +99,9 @@ class App:
             self._guards.check_host(headers)
             if path not in _OPEN:
                 self._guards.check_key(headers)
-            await self._pace.turn()
+            self._guards.check_size(int(headers.get("content-length", 0)))
+            scope["asked_at"] = time.perf_counter()
+            await self._pace.turn(HEALTH_WAIT_S if path == "/health" else MOST_WAIT_S)
             await self._api(scope, receive, counted)
         except Exception as error:
             response = as_api_error(error).response(path)
@@ -157,14 +160,16 @@ class App:
         )
 
     async def _exposition(self, request: Request) -> Response:
-        return Response(self._metrics.exposition(), headers={"content-type": prometheus_client.CONTENT_TYPE_LATEST})
+        with self._pace.counted():
+            return Response(self._metrics.exposition(), headers={"content-type": prometheus_client.CONTENT_TYPE_LATEST})
 
     async def _status(self, request: Request) -> Response:
         service = self._service
         status = {"status": service.status, "at_s": time.monotonic(), "progress": service.progress}
-        if service.status != "loading":
-            status |= {"model": service.desk.name, **self._metrics.figures(), **self._metrics.layer_map()}
-        return json_response(status)
+        with self._pace.counted():
+            if service.status != "loading":
+                status |= {"model": service.desk.name, **self._metrics.figures(), **self._metrics.layer_map()}
+            return json_response(status)
 
     async def _page(self, request: Request) -> Response:
         name, kind = _PAGE[request.scope["path"]]

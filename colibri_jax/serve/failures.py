@@ -8,6 +8,7 @@ from fastapi import Response
 
 from colibri_jax.engine.window import TooLongError
 from colibri_jax.errors import ColibriError, PromptError, SettingsError
+from colibri_jax.text.template import TemplateError
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, PromptError | SettingsError):
         return ApiError(str(error), code="context_length_exceeded" if isinstance(error, TooLongError) else None)
+    if isinstance(error, TemplateError):
+        return ApiError(f"{error.fault} Change the request, or write the prompt out for /v1/completions.")
     if isinstance(error, ColibriError):
         log.warning("A request failed: %s", error)
         return ApiError(str(error), status=500)

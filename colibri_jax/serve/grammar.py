@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,9 @@ from colibri_jax.text.tools import Dialect
 Schema = Mapping[str, Any]
 
 # Free white space would let a model that has lost its way write nothing else for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-MOST_LEXER_STATES = 20_000  # Each takes a kilobyte or two.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+MOST_LEXER_STATES = 100_000  # A string with a maxLength takes about nine for each character.
+_MARK = re.compile(r"(<[^<>]+>|\[[A-Z_]+\])")
 _ANY = r"/(?s:.*)/"
 
 
@@ -29,6 +30,7 @@ class Form:
 
     schema: Schema | None
     tools: Mapping[str, Schema]
+    strict_tools: Collection[str]  # In the schemas of the others, a keyword that llguidance lacks is passed over.
     dialect: Dialect
     may_talk: bool
     is_parallel: bool
@@ -61,6 +63,27 @@ class Matcher:
             raise PromptError(f"The JSON schema cannot be enforced: {cause:.400}")
 
 
+class ThoughtBudget:
+    """A `Constraint` that ends the reasoning once the answer has `budget` tokens, within what `inner` allows."""
+
+    def __init__(
+        self, budget: int, ends: tuple[int | None, int], is_thinking: bool, inner: Matcher | None, vocabulary: int
+    ) -> None:
+        self._left, (self._opening, self._end), self._is_thinking, self._inner = budget, ends, is_thinking, inner
+        self._all = np.ones(vocabulary, np.bool_)
+
+    def allowed(self) -> NDArray[np.bool_]:
+        allowed = self._inner.allowed() if self._inner else self._all
+        is_over = self._is_thinking and self._left <= 0 and allowed[self._end]
+        return np.arange(len(allowed)) == self._end if is_over else allowed
+
+    def accept(self, token: int) -> None:
+        self._left -= 1
+        self._is_thinking = token == self._opening or (self._is_thinking and token != self._end)
+        if self._inner:
+            self._inner.accept(token)
+
+
 class _Vocabulary:
     """What llguidance asks of a tokenizer. Given the JSON, it would build a second one."""
 
@@ -74,7 +97,9 @@ class _Vocabulary:
             self.tokens[token] = f"<[{token}]>".encode()
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode_within(self._tokenizer.as_text(text))
+        """After a character that joins no other, since SentencePiece puts a space before the start of a text."""
+        tokenizer = self._tokenizer
+        return tokenizer.encode_within("\x02" + tokenizer.as_text(text))[len(tokenizer.encode_within("\x02")) :]
 
 
 class Grammars:
@@ -97,11 +122,11 @@ class Grammars:
         dialect, rules = form.dialect, []
         answers = [_json(form.schema)] if form.schema is not None else []
         if form.tools:
-            heads = (f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{dialect.key}": ' for name in form.tools)
+            heads = {name: f'{{"name": {_literal(name)}, "{dialect.key}": ' for name in form.tools}
             calls = (
-                f'{_literal(head)} {_json(each)} "}}"' for head, each in zip(heads, form.tools.values(), strict=True)
+                f'{_literal(heads[n])} {_json(each, n in form.strict_tools)} "}}"' for n, each in form.tools.items()
             )
-            more = f"({self._spelled(dialect.separator)} call)*" * form.is_parallel
+            more = f"({self._spelled(dialect.separator)} call)*" * (form.is_parallel and bool(dialect.separator))
             rules += [f"call: {' | '.join(calls)}"]
             rules += [f"calls: {_literal(dialect.opening)} call {more} {self._spelled(dialect.closing)}"]
             answers += [f"{self._spelled(dialect.mark)} calls"] * (not (form.may_talk and dialect.mark))
@@ -124,18 +149,13 @@ class Grammars:
 
     def _spelled(self, text: str) -> str:
         """A text in which special tokens stand for themselves."""
-        items, plain = list[str](), b""
-        for token in self._tokenizer.encode_within(text) if text else ():
-            if self._tokenizer.is_text(token):
-                plain += self._tokenizer.token_bytes(token, first=not (items or plain))
-            else:
-                items, plain = [*items, _literal(plain.decode()), f"<[{token}]>"], b""
-        return " ".join([*items, _literal(plain.decode())])
+        pieces = {piece: self._tokenizer.special_id(piece) for piece in _MARK.split(text)}
+        return " ".join(_literal(each) if pieces[each] is None else f"<[{pieces[each]}]>" for each in _MARK.split(text))
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def _json(schema: Schema) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+def _json(schema: Schema, is_strict: bool = True) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"

@@ -55,10 +55,9 @@ class Guards:
         """It counts against the bodies that may be held at once, until the block ends."""
         data, most = bytearray(), self._serving.max_body
         try:
-            self._require_small(int(request.headers.get("content-length", 0)))
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 async for chunk in request.stream():
-                    self._require_small(len(data) + len(chunk))
+                    self.check_size(len(data) + len(chunk))
                     if self._received_bytes + len(chunk) > BODIES_AT_ONCE * most:
                         raise ApiError("Too many large requests are arriving at once. Try again.", status=429)
                     data += chunk
@@ -69,7 +68,7 @@ class Guards:
         finally:
             self._received_bytes -= len(data)
 
-    def _require_small(self, nbytes: int) -> None:
+    def check_size(self, nbytes: int) -> None:
         if nbytes > (most := self._serving.max_body):
             raise ApiError(f"The body is larger than {format_size(most)}, the limit. See --max-body.", status=413)
 

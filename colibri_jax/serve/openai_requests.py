@@ -15,6 +15,7 @@ from colibri_jax.serve.orders import MAX_ANSWERS, MAX_TOP, Chat, Desk
 from colibri_jax.text.tools import Json
 
 ToolName = Annotated[str, Meta(pattern=r'^[^"\\\x00-\x1f]{1,256}\Z')]
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _Top = Annotated[int, Meta(ge=0, le=MAX_TOP)]
 
 
@@ -146,7 +147,7 @@ class ChatRequest(_Sampled, kw_only=True):
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         options = desk.sampling(self.values | {"max_tokens": most})
         order = desk.chat("chatcmpl-", self._chat(desk), options, self.n, self.top_logprobs)
-        desk.require_small(order, self.logprobs + self.top_logprobs)
+        desk.fit_memory(order, options, self.logprobs + self.top_logprobs)
         return ChatWriter(order, desk, self.stream, self.sends_usage, self.logprobs)
 
     def _chat(self, desk: Desk) -> Chat:
@@ -191,7 +192,7 @@ class TextRequest(_Sampled, kw_only=True):
             options = dataclasses.replace(options, max_tokens=0)
         is_scored = self.logprobs is not None
         order = desk.completion(self._prompts(), options, self.n, Extras(self.logprobs or 0, self.echo and is_scored))
-        desk.require_small(order, is_scored + (self.logprobs or 0))
+        desk.fit_memory(order, options, is_scored + (self.logprobs or 0))
         return TextWriter(order, desk, self.stream, self.sends_usage, is_scored, self.echo)
 
     def _prompts(self) -> list[Any]:
@@ -201,8 +202,9 @@ class TextRequest(_Sampled, kw_only=True):
 
 
 def tool_json(name: str, description: str | None, parameters: Schema | None, strict: bool | None) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+    """Some templates fail on a tool that lacks a description or parameters."""
+    function = {"name": name, "description": description or "", "parameters": parameters or _NO_ARGUMENTS}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def call_json(call_id: str, name: str, arguments: Any) -> Json:

@@ -18,6 +18,8 @@ from colibri_jax.serve.wire import Delta, Writer, event
 from colibri_jax.text.reply import joined
 from colibri_jax.text.tools import Json
 
+_Place = tuple[int, bytes, float | None, Top | None]  # A token, and what it adds to the text.
+
 
 class _OpenAiWriter(Writer):
     kinds: tuple[str, str]  # Of a whole response, and of a chunk.
@@ -141,13 +143,15 @@ class TextWriter(_OpenAiWriter):
 
     def _choice(self, delta: Delta) -> Json:
         text, answer = "".join(part.text for part in delta.parts), delta.answer
-        places: list[tuple[int, float | None, Top | None]] = []
+        places: list[_Place] = []
         if delta.is_first and self._echoes:
-            text = b"".join(map(self._bytes, answer.prompt)).decode(errors="replace") + text
+            prompt, tokenizer = answer.prompt, self._tokenizer
+            pieces = tokenizer.pieces(prompt, shows_bos=False) if tokenizer else list(map(self._bytes, prompt))
+            text = b"".join(pieces).decode(errors="replace") + text
             if scores := answer.prompt_scores:
-                tops = map(scores.top, range(len(answer.prompt) - 1))
-                places += zip(answer.prompt, [None, *scores.logprobs.tolist()], [None, *tops], strict=True)
-        places += [(token.id, token.logprob, token.top) for token in delta.tokens]
+                tops = map(scores.top, range(len(prompt) - 1))
+                places += zip(prompt, pieces, [None, *scores.logprobs.tolist()], [None, *tops], strict=True)
+        places += [(token.id, self._bytes(token.id), token.logprob, token.top) for token in delta.tokens]
         return {
             "index": delta.number,
             "text": text,
@@ -155,9 +159,9 @@ class TextWriter(_OpenAiWriter):
             "finish_reason": delta.completion and delta.completion.finish_reason,
         }
 
-    def _scored(self, index: int, places: Sequence[tuple[int, float | None, Top | None]]) -> Json:
+    def _scored(self, index: int, places: Sequence[_Place]) -> Json:
         scored: dict[str, list[Any]] = defaultdict(list)
-        for token, logprob, top in places:
+        for token, piece, logprob, top in places:
             # Worst first, so that of two tokens with one spelling the likelier stays. The token itself is always there.
             pairs = sorted({token: logprob or 0, **dict(_pairs(top))}.items(), key=lambda pair: pair[1])
             best = dict(reversed({self._name(each): value for each, value in pairs}.items()))
@@ -165,7 +169,7 @@ class TextWriter(_OpenAiWriter):
             scored["token_logprobs"].append(logprob)
             scored["top_logprobs"].append(None if logprob is None else msgspec.Raw(msgspec.json.encode(best)))
             scored["text_offset"].append(self._offsets[index])
-            self._offsets[index] += len(self._decoders[index].decode(self._bytes(token)))
+            self._offsets[index] += len(self._decoders[index].decode(piece))
         return scored
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from colibri_jax.engine.generation import Answer, Extras
 from colibri_jax.engine.prompts import Prompts
-from colibri_jax.engine.sampling import Sampling
+from colibri_jax.engine.sampling import Constraint, Sampling
 from colibri_jax.engine.window import TooLongError
 from colibri_jax.plan.footprint import response_bytes
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.grammar import Form, Grammars, Schema
+from colibri_jax.serve.grammar import Form, Grammars, Matcher, Schema, ThoughtBudget
 from colibri_jax.sizes import format_size
 from colibri_jax.text.reply import END_THINK, THINK, ReplyParser
 from colibri_jax.text.template import variables_of
@@ -24,7 +24,6 @@ MAX_TOP = 20
 MAX_TOKENIZED = 32_768  # Or the context, if that is longer.
 # What an answer holds for each token, and what a response adds for each log-probability.
 TOKEN_BYTES, LOGPROB_BYTES = 256, 256
-NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Chat:
     schema: Schema | None = None
     opening: str = ""  # The answer goes on from this text.
     variables: Mapping[str, Any] = field(default_factory=dict)
+    thought_budget: int | None = None  # In tokens.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,10 @@ class Desk:
                     "That rules out ignore_eos, a last message from the assistant, and a model without such a token."
                 )
             matcher = self._grammars.matcher(form)
-        extras = [Extras(top, False, matcher and matcher.copy(), frozenset(special.values())) for _ in range(count)]
+        constraints = (
+            self._budgeted(chat.thought_budget, is_thinking, matcher and matcher.copy()) for _ in range(count)
+        )
+        extras = [Extras(top, False, constraint, frozenset(special.values())) for constraint in constraints]
         answers = [Answer(self.prompts, prompt, _reseeded(options, n), each) for n, each in enumerate(extras)]
         parsers = [ReplyParser(dialect, names, is_thinking, special) for _ in answers]
         return Order(new_id(prefix), answers, parsers, dropped)
@@ -135,16 +138,26 @@ class Desk:
         ]
         return Order(new_id("cmpl-"), answers, [None] * len(answers))
 
-    def require_small(self, order: Order, logprobs: int) -> None:
-        """`logprobs` is how many the response has for each token."""
-        places = sum(answer.room + len(answer.prompt) * bool(answer.prompt_scores) for answer in order.answers)
-        needed, most = places * (TOKEN_BYTES + logprobs * LOGPROB_BYTES), response_bytes(self.prompts.context)
-        if needed > most:
+    def fit_memory(self, order: Order, options: Sampling, logprobs: int) -> None:
+        """Shorten answers that were given no length. `logprobs` is how many the response has for each token."""
+        each, most = TOKEN_BYTES + logprobs * LOGPROB_BYTES, response_bytes(self.prompts.context)
+        scored = sum(len(answer.prompt) for answer in order.answers if answer.prompt_scores)
+        for answer in order.answers if options.max_tokens is None else ():
+            answer.shorten(max((most // each - scored) // len(order.answers), 1))
+        if (needed := each * (scored + sum(answer.room for answer in order.answers))) > most:
             raise ApiError(
                 f"The response could take {format_size(needed)} of memory; the limit is {format_size(most)}. "
                 "Ask for fewer tokens, choices or log-probabilities.",
                 "max_tokens",
             )
+
+    def _budgeted(self, budget: int | None, is_thinking: bool, matcher: Matcher | None) -> Constraint | None:
+        if budget is None:
+            return matcher
+        opening, end = map(self.prompts.text_tokenizer.token_id, (THINK, END_THINK))
+        if end is None or THINK not in self.template:
+            raise ApiError("The parameter thinking is not supported by this model, except as adaptive or disabled.")
+        return ThoughtBudget(budget, (opening, end), is_thinking, matcher, self.prompts.vocabulary)
 
     def _written(self, chat: Chat) -> tuple[list[Json], dict[str, Any]]:
         if len(chat.tools) > MAX_TOOLS:
@@ -161,13 +174,13 @@ class Desk:
         if not (chat.must_call or is_bound or chat.schema is not None):
             return None
 
-        def arguments(function: Json) -> Schema:
-            is_enforced = chat.must_call or function.get("strict")
-            return {"type": "object", **((function.get("parameters") or NO_ARGUMENTS) if is_enforced else {})}
-
-        tools = {function["name"]: arguments(function) for function in functions}
+        strict = [function["name"] for function in functions if function.get("strict")]
+        tools = {
+            each["name"]: {"type": "object", **(each["parameters"] if chat.must_call or each["name"] in strict else {})}
+            for each in functions
+        }
         schema, may_talk = None if chat.must_call else chat.schema, not chat.must_call and chat.schema is None
-        return Form(schema, tools, self._dialect, may_talk, chat.is_parallel, may_think, is_thinking)
+        return Form(schema, tools, strict, self._dialect, may_talk, chat.is_parallel, may_think, is_thinking)
 
 
 def new_id(prefix: str) -> str:

@@ -2,13 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-SHARE = 0.05  # Of one core.
-BURST_S = 0.05  # Of work that never waits.
+SHARE = 0.04  # Of one core.
+BURST_S = 0.02  # Of work that never waits.
+REQUEST_S = 0.0005  # About what HTTP itself takes for one.
 MOST_WAIT_S = 2.0
+LOOK_EVERY_S = 0.05
 
 T = TypeVar("T")
 
@@ -16,37 +19,35 @@ T = TypeVar("T")
 class Pace:
     """The kernels use every core and the engine needs the GIL between them, so any other work stalls a pass.
 
-    While the engine is busy, new requests therefore wait until the server's own threads are within their share.
+    While the engine is busy, a new request therefore waits until the work of earlier ones is within its share.
     """
 
     def __init__(self, is_busy: Callable[[], bool]) -> None:
         self._is_busy = is_busy
         self._worker = ThreadPoolExecutor(1, "colibri-prepare")  # One, so that one body at a time is parsed.
         self._gate = asyncio.Lock()
-        self._worked_s = self._counted_s = self._debt_s = self._counted_at = 0.0
+        self._paid_at = 0.0  # When the work so far will have been within the share.
 
-    async def turn(self) -> None:
-        async with self._gate:
-            while self._is_busy() and (wait_s := (self._debt() - BURST_S) / SHARE) > 0:
-                await asyncio.sleep(min(wait_s + 0.001, 0.05))
-            if not self._is_busy():
-                self._debt()
-                self._debt_s = 0
+    async def turn(self, most_wait_s: float = MOST_WAIT_S) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(most_wait_s), self._gate:
+                while self._is_busy() and (wait_s := self._paid_at - BURST_S / SHARE - time.monotonic()) > 0:
+                    await asyncio.sleep(min(wait_s, LOOK_EVERY_S))
+        self._charge(REQUEST_S)
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._charge(time.monotonic() - started)
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """Away from the event loop, which streams need."""
+        return await asyncio.get_running_loop().run_in_executor(self._worker, self.counted()(work), *arguments)
 
-        def timed() -> T:
-            started = time.perf_counter()
-            try:
-                return work(*arguments)
-            finally:
-                self._worked_s += time.perf_counter() - started
-
-        return await asyncio.get_running_loop().run_in_executor(self._worker, timed)
-
-    def _debt(self) -> float:
-        now, spent_s = time.perf_counter(), time.thread_time() + self._worked_s
-        owed = max(self._debt_s - SHARE * (now - self._counted_at), 0) + spent_s - self._counted_s
-        self._debt_s, self._counted_s, self._counted_at = min(owed, BURST_S + SHARE * MOST_WAIT_S), spent_s, now
-        return self._debt_s
+    def _charge(self, work_s: float) -> None:
+        now = time.monotonic()
+        owed_s = max(self._paid_at - now, 0) + work_s / SHARE
+        self._paid_at = now + min(owed_s, BURST_S / SHARE + MOST_WAIT_S) * self._is_busy()

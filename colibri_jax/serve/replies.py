@@ -40,9 +40,11 @@ class Reply(Response):
             make,
         )
         self._changed = asyncio.Event()
-        self._has_left = False
+        self._has_left, self._id_headers = False, {"x-request-id": name, "request-id": name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        for job in self._jobs:
+            job.asked_at = scope["asked_at"]
         self._service.submit(self._name, self._jobs, self._changed, self.is_streamed)
         watcher = asyncio.create_task(self._watch(receive))
         try:
@@ -57,7 +59,7 @@ class Reply(Response):
             await self._wait(None)
         self._require_sound()
         if not self._has_left:
-            response = await self._pace.run(lambda: json_response(self._make(), headers={"x-request-id": self._name}))
+            response = await self._pace.run(lambda: json_response(self._make(), headers=self._id_headers))
             await response(scope, receive, send)
 
     async def _watch(self, receive: Receive) -> None:
@@ -126,10 +128,7 @@ class Answering(Reply):
     async def _write(self, send: Send, data: bytes, is_last: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
-            headers = [
-                (key.encode(), value.encode())
-                for key, value in (_STREAM_HEADERS | {"x-request-id": self._name}).items()
-            ]
+            headers = [(key.encode(), value.encode()) for key, value in (_STREAM_HEADERS | self._id_headers).items()]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 

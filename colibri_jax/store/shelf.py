@@ -129,8 +129,16 @@ class Shelf:
         self._discard(key)
         return None
 
-    def put(self, tokens: Sequence[int], contents: Callable[[int], Iterable[memoryview]]) -> None:
-        """Write the pages of a sequence that are not here yet. `contents` gives one by its index."""
+    def put(
+        self,
+        tokens: Sequence[int],
+        contents: Callable[[int], Iterable[memoryview]],
+        pause: Callable[[], bool] = lambda: False,
+    ) -> bool:
+        """Write the pages of a sequence that are not here yet. `contents` gives one by its index.
+
+        False if it stopped because `pause` said so after a page.
+        """
         parent = self._subject
         for index, start in enumerate(range(0, len(tokens), PAGE_TOKENS)):
             header = Header(VERSION, self._subject, parent, tuple(tokens[start : start + PAGE_TOKENS]))
@@ -141,9 +149,16 @@ class Shelf:
             if nearest and nearest.shared == len(self._pages[nearest.key].header.tokens):
                 self._discard(nearest.key)  # The same page, when it was less full.
             if not (self._make_room(self._capacity - 1, parent) and self._write(header, contents(index))):
-                return
+                break
             self._add(header, time.time())
             parent = header.key
+            if pause():
+                return False
+        return True
+
+    def clear(self) -> None:
+        for key in list(self._pages):
+            self._discard(key)
 
     def close(self) -> None:
         if not self.is_lasting:

@@ -20,6 +20,14 @@ BASE_CHARS, CHARS_PER_INPUT_CHAR = 1 << 20, 16
 _CURE = "Write the prompt out in full and pass --raw (raw=True)."
 
 
+class TemplateError(ModelError):
+    """The fault may be the template's or that of what it was given."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"{fault} {_CURE}")
+        self.fault = fault
+
+
 def render_chat(
     source: str,
     messages: Sequence[Mapping[str, Any]],
@@ -34,12 +42,12 @@ def render_chat(
         for part in _compile(source).generate({**special_tokens, **variables}):
             length += len(part)
             if length > limit:
-                raise ModelError(f"The model's chat template wrote more than {limit:,} characters. {_CURE}")
+                raise TemplateError(f"The model's chat template wrote more than {limit:,} characters.")
             parts.append(part)
     except ColibriError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way that Python can
-        raise ModelError(f"The model's chat template failed ({type(error).__name__}: {error}). {_CURE}") from error
+        raise TemplateError(f"The model's chat template failed ({type(error).__name__}: {error}).") from error
     return "".join(parts)
 
 

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from tokenizers import normalizers
@@ -82,6 +81,9 @@ class Tokenizer:
     def special_id(self, spelling: str) -> int | None:
         return next((key for key, added in self._added.items() if added.special and added.content == spelling), None)
 
+    def token_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling)
+
     def special_spelling(self, token_id: int) -> str:
         return added.content if (added := self._added.get(token_id)) and added.special else ""
 
@@ -91,12 +93,18 @@ class Tokenizer:
         data = b"".join(self.token_bytes(token_id, first=at == 0) for at, token_id in enumerate(shown))
         return data.decode(errors="replace")
 
-    def spell(self, ids: Iterable[int]) -> str:
+    def spell(self, ids: Sequence[int]) -> str:
         """The same, with special tokens spelled out."""
-        runs = groupby(ids, self.is_text)
-        return "".join(
-            self.decode(run) if is_text else "".join(map(self.special_spelling, run)) for is_text, run in runs
-        )
+        return b"".join(self.pieces(ids)).decode(errors="replace")
+
+    def pieces(self, ids: Sequence[int], shows_bos: bool = True) -> list[bytes]:
+        """What each token adds to that."""
+        hidden = 0 if shows_bos or list(ids[: len(self._bos_ids)]) != self._bos_ids else len(self._bos_ids)
+        return [b""] * hidden + [
+            self.special_spelling(token).encode()
+            or self.token_bytes(token, first=not (at and self.is_text(ids[at - 1])))
+            for at, token in enumerate(ids[hidden:], hidden)
+        ]
 
     def is_text(self, token_id: int) -> bool:
         """False for a special token, and for an id that only pads the model's output matrix."""

@@ -15,7 +15,7 @@ class Dialect(NamedTuple):
 
     mark: str  # Without one, an answer that begins with a call is one.
     opening: str
-    separator: str
+    separator: str  # Without one, an answer has one call at most.
     closing: str
     key: str = "arguments"
     other_marks: tuple[str, ...] = ()  # That the models also write.
@@ -32,7 +32,7 @@ DIALECTS = {
     "<|tool_call|>": Dialect("<|tool_call|>", "[", ", ", "]", other_marks=("<tool_call>",)),  # Granite
     "[TOOL_CALLS]": Dialect("[TOOL_CALLS]", "[", ", ", "]"),  # Mistral
     "<tool_call>": HERMES,
-    "ipython": Dialect("", "", "; ", "", "parameters", other_marks=("<|python_tag|>",)),  # Llama 3
+    "ipython": Dialect("", "", "", "", "parameters", other_marks=("<|python_tag|>",)),  # Llama 3
 }
 
 _BRIEFING = """You can use these tools, each described in JSON:

@@ -90,6 +90,8 @@ def test_a_named_chat_resumes_without_computing_its_past_again(dense, tmp_path):
     second, err = colibri(*chat, "parts", stdin=b"two\n")
     assert first + second == whole
     assert int(re.search(r"(\d+) prompt tokens", err)[1]) < 30
+    colibri(*chat, "parts", stdin=b"/clear\n")
+    assert not list((tmp_path / "parts").glob("*.kv"))
 
 
 def test_a_chat_slides_past_its_context_and_compacts_to_a_summary(dense, tmp_path):

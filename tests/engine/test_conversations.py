@@ -104,3 +104,10 @@ def test_a_window_keeps_the_system_prompt_and_the_latest_turns_and_seldom_moves(
         assert dropped[0] == 0 and dropped == sorted(dropped) and 2 < len(set(dropped)) < 12
         with pytest.raises(PromptError, match="the context is 256"):
             model.generate([*talk(3)[:-1], {"role": "user", "content": "#" * 300}])
+
+
+def test_a_window_keeps_a_question_and_drops_its_oldest_rounds_of_tools(moe):
+    rounds = [{"role": role, "content": f"the sky {n}"} for n in range(20) for role in ("assistant", "tool")]
+    answer = ask(moe, [*talk(1), *rounds], overflow="window")
+    assert 0 < answer.dropped_messages < len(rounds)
+    assert answer.logprobs == ask(moe, [*talk(1), *rounds[answer.dropped_messages :]]).logprobs

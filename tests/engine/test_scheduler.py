@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import colibri_jax
 from colibri_jax import PromptError, SettingsError, StoreError
+from colibri_jax.engine import scheduler
 from colibri_jax.engine.decision import Weighing
 from colibri_jax.engine.generation import Answer, Extras
 from colibri_jax.engine.sampling import Sampling
@@ -91,6 +92,22 @@ def test_two_conversations_take_turns_and_neither_is_computed_again(batched):
             answer = batched.generate(talk, **OPTIONS)
             assert answer.cached_tokens == (len(talk) - 3 if turn else 0)
             talk += [*answer.token_ids, 7, 8]
+
+
+def test_answers_go_on_while_conversations_move_to_and_from_disk(moe, alone, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "PAGING_S", 0)
+    with colibri_jax.load(moe, batch_size=2, sessions=tmp_path, speculation=False) as model:
+        for seed in 1, 2, 3:
+            model.generate(ids(seed, 200), max_tokens=1)
+        running = start(model, [9], max_tokens=99)
+        model._open().step()
+        resumed = start(model, ids(1, 200))
+        while not resumed.picked:
+            model._open()._decode_s = 0
+            model._open().step()
+        assert (resumed.cached_tokens, len(running.picked)) == (199, 1 + 4)
+        finish(model)
+    assert picked(resumed) == alone.generate(resumed.prompt, **OPTIONS).logprobs
 
 
 def test_without_prefix_reuse_nothing_is_reused(alone):

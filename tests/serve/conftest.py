@@ -10,6 +10,7 @@ from tests.serve.running import Server
 # Granite's marks, with a switch for reasoning.
 TEMPLATE = (
     "{% if tools %}<|start|>tools, called after <|tool_call|>\n{{ tools | tojson }}<|end|>{% endif %}"
+    + "{% for word in style %}{{ word }}{% endfor %}"
     + tiny.CHAT_TEMPLATE
     + "{% if enable_thinking %}<think>\n{% endif %}"
 )

@@ -4,6 +4,10 @@ import anthropic
 import jsonschema
 import pytest
 
+from colibri_jax.serve.anthropic_responses import MessageWriter
+from colibri_jax.serve.orders import Order
+from colibri_jax.serve.wire import Delta
+from colibri_jax.text.reply import Part
 from tests.serve.running import user
 from tests.serve.test_openai import SCHEMA
 
@@ -73,11 +77,37 @@ def test_a_tool_is_used_and_its_result_comes_back(server):
     assert again.content[0].text == same.choices[0].message.content
 
 
-def test_thinking_is_a_block_and_a_format_is_enforced(server):
-    assert (
-        both(server, thinking={"type": "enabled", "budget_tokens": 1024}, messages=user("the fox")).content[0].type
-        == "thinking"
+def test_thinking_is_a_block_within_its_budget(server):
+    options = {
+        "max_tokens": 40,
+        "extra_body": {"temperature": 100, "top_k": 0},
+        "model": "colibri",
+        "messages": user("a"),
+    }
+    wanted = {"format": {"type": "json_schema", "schema": {"const": "done"}}}
+    message = server.anthropic.messages.create(
+        **options, thinking={"type": "enabled", "budget_tokens": 9}, output_config=wanted
     )
+    assert (message.content[-1].text, message.stop_reason) == ('"done"', "end_turn")
+    assert message.usage.output_tokens < 25
+    assert message._request_id == message.id
+
+
+def test_reasoning_is_written_as_a_thinking_block():
+    order = Order("msg_1", [], [])
+    delta = Delta(0, None, [], [Part("reasoning", "hm"), Part("text", "yes")], False, None)
+    events = [json.loads(each.partition(b"data: ")[2]) for each in MessageWriter(order, "m", True).events(delta)]
+    assert [each.get("content_block", each.get("delta", {})).get("type") for each in events] == [
+        "thinking",
+        "thinking_delta",
+        None,
+        "text",
+        "text_delta",
+    ]
+    assert [each["index"] for each in events] == [0, 0, 0, 1, 1]
+
+
+def test_a_format_is_enforced(server):
     message = both(server, output_config={"format": {"type": "json_schema", "schema": SCHEMA}}, max_tokens=99)
     assert message.stop_reason == "end_turn"
     jsonschema.validate(json.loads(message.content[0].text), SCHEMA)

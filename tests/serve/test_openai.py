@@ -217,6 +217,7 @@ def test_the_model_has_two_names(server):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 20, "n": 64, "max_tokens": 999}, "the limit is 32.0 MiB"),
         ({"tool_choice": "required"}, "no tools"),
+        ({"extra_body": {"chat_template_kwargs": {"style": 1}}}, "template failed.*/v1/completions"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not among the tools"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}}, "uniqueItems"),
         ({"response_format": {"type": "json_object"}, **ENDLESS}, "ignore_eos"),
@@ -233,6 +234,10 @@ def test_what_cannot_change_the_answer_is_taken(server):
     assert server.chat(
         user="ann", store=False, stop=[], max_tokens=10**9, extra_body=extra, logit_bias={"0": 100}
     ).choices
+
+
+def test_answers_without_a_length_are_shortened_to_the_memory_for_a_response(server):
+    assert len(server.chat(n=64, max_tokens=None, logprobs=True, top_logprobs=20, logit_bias={"0": 100}).choices) == 64
 
 
 def test_a_decision_is_the_librarys(server, library):

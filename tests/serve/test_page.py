@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.serve.running import Server
+from tests.serve.running import Server, until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
@@ -47,7 +47,7 @@ def test_a_chat_behind_a_key_moves_the_map_and_asks_nothing_of_other_hosts(page,
         ask(page, "and")
         expect(page.locator(".note").last).to_contain_text("prompt tokens reused")
         expect(page.locator("#memory-text")).to_have_text(re.compile(r"\d+ MiB of "))
-        assert page.locator("#map").evaluate(COLOURS) > before
+        until(lambda: page.locator("#map").evaluate(COLOURS) > before, seconds=30)
         page.locator("#map").hover(position={"x": 400, "y": 40})
         expect(page.locator("#cell")).to_have_text(re.compile(r"layer 0, expert \d: in memory, chosen by \d+%"))
     assert not errors

@@ -1,0 +1,29 @@
+import asyncio
+
+import pytest
+
+from colibri_jax.serve import pace
+from colibri_jax.serve.pace import Pace
+
+
+@pytest.mark.parametrize(
+    ("is_busy", "work_s", "wait_s"), [(True, 0.01, 0), (True, 0.06, 1), (True, 9, 2), (False, 9, 0)]
+)
+def test_a_request_waits_for_earlier_work_only_while_answers_run_and_never_long(monkeypatch, is_busy, work_s, wait_s):
+    class Clock:
+        now = 100.0
+
+        def monotonic(self):
+            return self.now
+
+    async def sleep(seconds):
+        clock.now += max(seconds, 1e-9)
+
+    monkeypatch.setattr(pace, "time", clock := Clock())
+    monkeypatch.setattr(pace.asyncio, "sleep", sleep)
+    gate = Pace(lambda: is_busy)
+    with gate.counted():
+        clock.now += work_s
+    before = clock.now
+    asyncio.run(gate.turn())
+    assert clock.now - before == pytest.approx(wait_s, abs=1e-6)
