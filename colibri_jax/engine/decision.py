@@ -15,7 +15,7 @@ from colibri_jax.engine.prompts import Prompts
 from colibri_jax.errors import PromptError
 from colibri_jax.text.tokens import shared_length
 
-MAX_CHOICES = 256
+MAX_CHOICES, MAX_CHARACTERS = 256, 32_768  # The second is for all of them together.
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ def check_choices(choices: Any) -> None:
         raise PromptError("The choices must be a list of texts, none of them empty.")
     if not 2 <= len(choices) <= MAX_CHOICES:
         raise PromptError(f"There must be from 2 to {MAX_CHOICES} choices, not {len(choices)}.")
+    if (length := sum(map(len, choices))) > MAX_CHARACTERS:
+        raise PromptError(f"The choices have {length} characters together; the limit is {MAX_CHARACTERS}.")
 
 
 def tokenize_choices(prompts: Prompts, choices: Any) -> dict[str, list[int]]:

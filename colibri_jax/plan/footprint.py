@@ -25,7 +25,7 @@ TOKENIZING_BYTES = 512  # For each token of a prompt.
 BOOKKEEPING_BYTES = 2048  # For each block.
 DRAFT_COMPILER_BYTES = 24 * MIB
 PAGING_COMPILER_BYTES = 12 * MIB
-BODY_COPIES = 8  # Of the largest request: those being received, and the forms that one takes while it is read.
+BODY_COPIES = 10  # Of the largest request: those being received, and the forms that one takes while it is read.
 GRAMMAR_BYTES = 384  # For each token.
 BUFFERED_READS = 2  # In flight, for a reader that takes buffers of its own.
 

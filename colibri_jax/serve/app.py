@@ -13,6 +13,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from colibri_jax.machine.memory import trim_heap
 from colibri_jax.serve.anthropic_requests import CountRequest, MessageRequest
 from colibri_jax.serve.bodies import P, read_parameters
 from colibri_jax.serve.failures import ApiError, as_api_error, json_response
@@ -24,6 +25,7 @@ from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, T
 from colibri_jax.serve.pace import MOST_WAIT_S, Pace
 from colibri_jax.serve.replies import Answering, Reply
 from colibri_jax.serve.service import Service
+from colibri_jax.sizes import KIB
 
 T = TypeVar("T")
 
@@ -40,6 +42,7 @@ _PAGE_HEADERS = {
     "cache-control": "no-cache",
 }
 HEALTH_WAIT_S = 0.01
+LARGE_BODY_BYTES = 256 * KIB
 _OPEN = ("/health", *_PAGE)  # These need no key.
 _ANSWERING: dict[str, Any] = {
     "/v1/chat/completions": ChatRequest,
@@ -117,8 +120,21 @@ class App:
             desk.require_name(parameters.model)
             return use(parameters, desk)
 
+        def prepare_and_tidy(data: bytearray) -> T | ApiError:
+            """An error comes without its traceback, whose frames would keep all that was parsed."""
+            try:
+                return prepare(data)
+            except Exception as error:
+                found = as_api_error(error)
+                return ApiError(str(found), found.param, found.status, found.code)
+            finally:
+                if len(data) > LARGE_BODY_BYTES:
+                    trim_heap()
+
         async with self._guards.body(request) as data:
-            return await self._pace.run(prepare, data)
+            if isinstance(prepared := await self._pace.run(prepare_and_tidy, data), ApiError):
+                raise prepared
+        return prepared
 
     async def _answer(self, request: Request) -> Response:
         schema = _ANSWERING[request.scope["path"]]

@@ -11,8 +11,8 @@ from colibri_jax.serve.failures import ApiError
 from colibri_jax.settings import suggestion
 
 MAX_DEPTH = 64
-MAX_CONTAINERS = 50_000  # Objects and arrays. These two bound the memory of what a body is parsed into.
-MAX_VALUES = 300_000
+# These bound the memory of what a body is parsed into.
+MAX_VALUES, MAX_STRINGS, MAX_CONTAINERS = 300_000, 100_000, 20_000
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -32,16 +32,18 @@ P = TypeVar("P", bound=Parameters)
 
 def parse_json(data: bytes | bytearray | str, what: str = "The body") -> Any:
     data = data.encode() if isinstance(data, str) else data.removeprefix(b"\xef\xbb\xbf")
-    bare, strings = _STRING.subn(b"", data, 2 * MAX_VALUES)
+    bare, strings = _STRING.subn(b"", data, MAX_STRINGS + 1)
     brackets = np.frombuffer(bare.translate(None, _NOT_BRACKETS), np.uint8)
-    if strings < 2 * MAX_VALUES and len(brackets) <= 2 * MAX_CONTAINERS and bare.count(b",") <= MAX_VALUES:
+    if strings <= MAX_STRINGS and len(brackets) <= 2 * MAX_CONTAINERS and bare.count(b",") <= MAX_VALUES:
         if np.cumsum(np.where(np.isin(brackets, list(b"[{")), 1, -1)).max(initial=0) > MAX_DEPTH:
             raise ApiError(f"{what} is nested more than {MAX_DEPTH} deep.")
         try:
             return msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ApiError(f"{what} is not valid JSON in UTF-8: {error}.") from None
-    raise ApiError(f"{what} has more than {MAX_VALUES} values, or {MAX_CONTAINERS} objects and arrays.")
+    raise ApiError(
+        f"{what} has more than {MAX_VALUES} values, {MAX_STRINGS} strings, or {MAX_CONTAINERS} objects and arrays."
+    )
 
 
 def read_parameters(data: bytes | bytearray, schema: type[P]) -> P:

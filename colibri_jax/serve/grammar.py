@@ -19,6 +19,7 @@ Schema = Mapping[str, Any]
 
 # Free white space would let a model that has lost its way write nothing else for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+MAX_CHARACTERS = 250_000
 MOST_LEXER_STATES = 100_000  # A string with a maxLength takes about nine for each character.
 _MARK = re.compile(r"(<[^<>]+>|\[[A-Z_]+\])")
 _ANY = r"/(?s:.*)/"
@@ -111,10 +112,10 @@ class Grammars:
         own.tokens.clear()
 
     def matcher(self, form: Form) -> Matcher:
+        if len(lark := self._lark(form)) > MAX_CHARACTERS:
+            raise PromptError(f"The schemas to enforce have {len(lark)} characters; the limit is {MAX_CHARACTERS}.")
         limits = llguidance.LLParserLimits(max_lexer_states=MOST_LEXER_STATES, verbose_errors=False)
-        matcher = Matcher(
-            llguidance.LLMatcher(self._guide, self._lark(form), log_level=0, limits=limits), self._vocabulary
-        )
+        matcher = Matcher(llguidance.LLMatcher(self._guide, lark, log_level=0, limits=limits), self._vocabulary)
         matcher.allowed()  # The first mask builds the lexer, which is better done before the engine waits for it.
         return matcher
 

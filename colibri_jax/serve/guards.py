@@ -67,6 +67,7 @@ class Guards:
             raise ApiError(f"The body did not arrive whole within {BODY_TIMEOUT_S} s.", status=408) from None
         finally:
             self._received_bytes -= len(data)
+            data.clear()
 
     def check_size(self, nbytes: int) -> None:
         if nbytes > (most := self._serving.max_body):

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from colibri_jax.engine.generation import Answer, Extras
 from colibri_jax.engine.prompts import Prompts
 from colibri_jax.engine.sampling import Constraint, Sampling
@@ -21,7 +23,8 @@ from colibri_jax.text.tools import Json, dialect_of, with_tools
 MAX_ANSWERS = 64  # Of one request.
 MAX_TOOLS = 512
 MAX_TOP = 20
-MAX_TOKENIZED = 32_768  # Or the context, if that is longer.
+FRAME_BYTES_PER_TOKEN = 16  # For all of a chat but its texts. That is several times what a token spells.
+MAX_TOKENIZED = 32_768  # Or twice the context, if that is more.
 # What an answer holds for each token, and what a response adds for each log-probability.
 TOKEN_BYTES, LOGPROB_BYTES = 256, 256
 
@@ -63,6 +66,7 @@ class Desk:
         self.name, self.prompts, self._defaults = name, prompts, {"temperature": 1.0, **defaults}
         tokenizer = prompts.tokenizer
         self.template = (tokenizer and tokenizer.template) or ""
+        self.most_tokenized = max(2 * prompts.context, MAX_TOKENIZED)
         self._dialect = dialect_of(self.template)
         self._grammars = Grammars(tokenizer, prompts.vocabulary) if tokenizer and tokenizer.stop_ids else None
 
@@ -82,7 +86,7 @@ class Desk:
 
     def tokenize(self, prompt: Chat | str, is_within: bool = False) -> list[int]:
         """Of a prompt that need not fit the context. Within another text, one gets no BOS."""
-        wide = dataclasses.replace(self.prompts, context=max(self.prompts.context, MAX_TOKENIZED))
+        wide = dataclasses.replace(self.prompts, context=self.most_tokenized)
         try:
             if isinstance(prompt, Chat):
                 return wide.encode_chat(*self._written(prompt), prompt.opening)
@@ -91,10 +95,12 @@ class Desk:
             raise ApiError(f"That is over {wide.context} tokens, the limit. Split it.") from None
 
     def count(self, chat: Chat) -> int:
-        """Past the limit of `tokenize` it is counted in slices, each of which may add a token or two."""
-        text = self.prompts.text_tokenizer.chat_text(*self._written(chat), chat.opening)
-        count = self.prompts.count(text)
-        return count if count > max(self.prompts.context, MAX_TOKENIZED) else len(self.tokenize(text, is_within=True))
+        """Texts that come near the limit of `tokenize` are counted in slices, each of which may add a token or two."""
+        count = sum(self.prompts.count(message["content"]) for message in chat.messages)
+        if 2 * count <= self.most_tokenized:
+            return len(self.tokenize(chat))
+        frames = [message | {"content": ""} for message in chat.messages]
+        return count + len(self.tokenize(dataclasses.replace(chat, messages=frames)))
 
     def fitted(self, chat: Chat, room: int | None) -> tuple[list[int], int]:
         messages, variables = self._written(chat)
@@ -162,6 +168,9 @@ class Desk:
     def _written(self, chat: Chat) -> tuple[list[Json], dict[str, Any]]:
         if len(chat.tools) > MAX_TOOLS:
             raise ApiError(f"There are {len(chat.tools)} tools; the limit is {MAX_TOOLS}.", "tools")
+        frames = [chat.tools, chat.variables, *(message | {"content": ""} for message in chat.messages)]
+        if (size := len(msgspec.json.encode(frames))) > (most := FRAME_BYTES_PER_TOKEN * self.most_tokenized):
+            raise ApiError(f"The tools, calls and roles take {size} bytes; the limit is {most}.", "tools")
         tools = [] if chat.must_call == () else list(chat.tools)
         return with_tools(self.prompts.text_tokenizer, chat.messages, tools), {**chat.variables, "tools": tools or None}
 

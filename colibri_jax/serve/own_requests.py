@@ -34,6 +34,8 @@ class DetokenizeRequest(Parameters, kw_only=True):
     tokens: list[int]
 
     def answer(self, desk: Desk) -> Json:
+        if len(self.tokens) > desk.most_tokenized:
+            raise ApiError(f"That is over {desk.most_tokenized} tokens, the limit. Split it.", "tokens")
         text = desk.prompts.text_tokenizer.spell(desk.prompts.token_ids(self.tokens) if self.tokens else [])
         return {"prompt": text, "content": text}
 

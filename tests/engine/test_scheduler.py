@@ -173,7 +173,14 @@ def test_a_choice_does_not_count_the_share_of_a_longer_one_that_it_begins(alone)
 
 @pytest.mark.parametrize(
     ("choices", "message"),
-    [("ab", "list"), (["a"], "from 2 to 256"), (["a", ""], "empty"), (["a", "a"], "twice"), (["a", "#" * 255], "256")],
+    [
+        ("ab", "list"),
+        (["a"], "from 2 to 256"),
+        (["a", ""], "empty"),
+        (["a", "a"], "twice"),
+        (["a", "b" * 40_000], "together"),
+        (["a", "#" * 255], "256"),
+    ],
 )
 def test_bad_choices_are_refused(alone, choices, message):
     with pytest.raises(PromptError, match=message):

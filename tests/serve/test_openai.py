@@ -220,6 +220,7 @@ def test_the_model_has_two_names(server):
         ({"extra_body": {"chat_template_kwargs": {"style": 1}}}, "template failed.*/v1/completions"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not among the tools"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}}, "uniqueItems"),
+        ({"response_format": {"type": "json_object", "schema": {"const": "x" * 300_000}}}, "the limit is 250000"),
         ({"response_format": {"type": "json_object"}, **ENDLESS}, "ignore_eos"),
     ],
 )
