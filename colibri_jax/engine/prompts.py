@@ -45,11 +45,7 @@ class Prompts:
 
     def encode_chat(self, messages: Messages, variables: Variables = None, opening: str = "") -> list[int]:
         check_chat(messages)
-        self._refuse_characters(
-            sum(
-                len(str(value)) for each in (*messages, variables or {}) for key, value in each.items() if key != "role"
-            )
-        )
+        self._refuse_characters(sum(len(message["content"]) for message in messages))
         text = self.text_tokenizer.chat_text(messages, variables, opening)
         self._refuse_far_too_long(text)
         return self.token_ids(self.text_tokenizer.encode_within(text))

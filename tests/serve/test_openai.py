@@ -217,6 +217,7 @@ def test_the_model_has_two_names(server):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 20, "n": 64, "max_tokens": 999}, "the limit is 32.0 MiB"),
         ({"tool_choice": "required"}, "no tools"),
+        ({"tools": [{"function": {"name": "a", "description": "x" * 600_000}}]}, "the limit is 524288"),
         ({"extra_body": {"chat_template_kwargs": {"style": 1}}}, "template failed.*/v1/completions"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not among the tools"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}}, "uniqueItems"),
