@@ -1,5 +1,6 @@
 """Tiny random models, as transformers saves them and as llama.cpp lays them out."""
 
+import copy
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,8 +23,56 @@ SHAPE = {
     "eos_token_id": 0,
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
+_ROUTED = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+_GROUPED = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "num_nextn_predict_layers": 0,
+}
+_LATENT = _GROUPED | {"num_attention_heads": 7, "num_key_value_heads": 7, "q_lora_rank": 32, "kv_lora_rank": 48}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_SPARSE = _LATENT | {"index_n_heads": 20, "index_head_dim": 24, "index_topk": 20}
+_YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 64}
 FAMILY_SHAPES = {
     "llama": {"tie_word_embeddings": False},
+    "mistral": {"sliding_window": 20},
+    "mixtral": {"num_local_experts": 6},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"head_dim": 24, "tie_word_embeddings": True, "rope_parameters": _YARN},
+    "qwen3_moe": _ROUTED | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "olmoe": {"num_experts": 6, "num_experts_per_tok": 2},
+    "qwen3_next": _ROUTED | _DELTA | {"shared_expert_intermediate_size": 64},
+    "qwen3_5": _DELTA,
+    "qwen3_5_moe": _ROUTED | _DELTA | {"shared_expert_intermediate_size": 64},
+    "gpt_oss": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "sliding_window": 20,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "glm4_moe": _GROUPED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v3": _LATENT | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "kimi_k2": _LATENT | {"n_group": 1, "topk_group": 1, "q_lora_rank": None},
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v32": _SPARSE,
+    "glm_moe_dsa": _SPARSE,
     "granitemoe": {
         "tie_word_embeddings": True,
         "num_local_experts": 6,
@@ -34,6 +83,7 @@ FAMILY_SHAPES = {
         "logits_scaling": 1.5,
     },
 }
+ORACLES = {"kimi_k2": "deepseek_v3", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 SPECIAL_TOKENS = ["<|end|>", "<|start|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
@@ -51,14 +101,22 @@ def save_hf(folder: Path, model_type: str, *, dtype="float32", shards=1, seed=0,
     import transformers
 
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(model_type, **(SHAPE | FAMILY_SHAPES[model_type] | config_overrides))
+    values = copy.deepcopy(SHAPE | FAMILY_SHAPES[model_type] | config_overrides)
+    config = transformers.AutoConfig.for_model(ORACLES.get(model_type, model_type), **values)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     random = np.random.default_rng(seed)
     for name, parameter in model.named_parameters():
         noise = random.standard_normal(tuple(parameter.shape), np.float32)
         values = noise * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2 * noise + ("norm" in name)
         parameter.data = torch.from_numpy(values).to(getattr(torch, dtype))
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.copy_(torch.from_numpy(0.2 * random.standard_normal(tuple(buffer.shape), np.float32)))
     model.save_pretrained(folder)
+    if model_type == "kimi_k2":
+        (path := Path(folder) / "config.json").write_text(
+            json.dumps(json.loads(path.read_text()) | {"model_type": model_type})
+        )
     if shards > 1:
         _shard(Path(folder), shards)
     # Parameter by parameter: `model.to` would round the rotary frequencies as well.

@@ -13,26 +13,24 @@ from numpy.typing import NDArray
 from colibri_jax.errors import PromptError
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.models.family import StateArrays
-from colibri_jax.models.state import State
+from colibri_jax.models.state import SNAPSHOTS, State
 
 Zeros = Callable[[tuple[int, ...], type], Array]
 
 
+# A sequence's snapshots: where its prompt left another's, near its prompt's end, and before its latest guesses.
+FORK, PROMPT, GUESS = range(SNAPSHOTS)
+
+
 @dataclass(eq=False)
 class Held:
-    """One sequence in the cache."""
+    """One sequence in the cache. Recurrent state cannot forget, so it goes back only to a snapshot."""
 
     row: int
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A point that a sequence can go back to. Paged state needs nothing but the length."""
-
-    length: int
-    recurrent: tuple[StateArrays, ...] = ()
+    marks: dict[int, int] = field(default_factory=dict)  # For each snapshot, a length at which it is to be taken.
+    saved: dict[int, int] = field(default_factory=dict)  # And the one at which it was.
 
 
 class StateCache:
@@ -48,13 +46,14 @@ class StateCache:
         context: int,
         dtype: type,
         zeros: Zeros,
+        copy_row: Callable[[StateArrays, Any, Any], StateArrays],
         draw: Callable[[int], None],
         lazy: bool,
     ) -> None:
         self.states, self.context = states, context
         self.is_recurrent = any(state.recurrent for state in states)
         self.page_table: NDArray[np.int32] = np.zeros((sequences, _pages_for(context)), np.int32)
-        self._dtype, self._zeros, self._draw = dtype, zeros, draw
+        self._dtype, self._zeros, self._copy_row, self._draw = dtype, zeros, copy_row, draw
         self.page_bytes = sum(state.page_bytes(dtype) for state in states)
         self._free_pages = list(range(self.page_table.size))  # A heap, so that touched pages are used again first.
         self._touched_pages = 0 if lazy else self.page_table.size
@@ -70,7 +69,7 @@ class StateCache:
         return self._held[row]
 
     def close(self, held: Held) -> None:
-        self.rollback(held, Snapshot(0))
+        self.rollback(held, 0)
         del self._held[held.row]
 
     def extend(self, held: Held, tokens: Sequence[int]) -> None:
@@ -95,34 +94,74 @@ class StateCache:
             part, values = np.split(values, [math.prod(shape)])
             yield part.reshape(shape)
 
-    def snapshot(self, held: Held) -> Snapshot:
-        pairs = zip(self.states, self.arrays, strict=True)
-        copies = tuple(tuple(array[held.row] for array in arrays[len(state.paged) :]) for state, arrays in pairs)
-        return Snapshot(len(held.tokens), copies)
+    def saves(self, held: Held, count: int) -> NDArray[np.int32]:
+        """`Batch.saves` for its next tokens. Those snapshots are void until `commit`."""
+        rows = np.full(count, -1, np.int32)
+        for snapshot, length in self._due(held, len(held.tokens), len(held.tokens) + count).items():
+            held.saved.pop(snapshot, None)
+            rows[length - len(held.tokens) - 1] = self._row_of(held, snapshot)
+        return rows
 
-    def rollback(self, held: Held, snapshot: Snapshot) -> None:
-        """Forget what came after `snapshot`. With recurrent state, it must be a real snapshot or the very start."""
-        if self.is_recurrent:
-            assert snapshot.recurrent or not snapshot.length
-            for layer, state in enumerate(self.states):
-                paged, recurrent = self.arrays[layer][: len(state.paged)], self.arrays[layer][len(state.paged) :]
-                saved = snapshot.recurrent[layer] if snapshot.recurrent else [0.0] * len(recurrent)
-                self.arrays[layer] = (*paged, *(a.at[held.row].set(s) for a, s in zip(recurrent, saved, strict=True)))
-        del held.tokens[snapshot.length :]
-        while len(held.pages) > _pages_for(snapshot.length):
+    def commit(self, lengths: dict[Held, int]) -> None:
+        """After a step that took these sequences on from `lengths`."""
+        for held, before in lengths.items() if self.is_recurrent else ():
+            held.saved |= self._due(held, before, len(held.tokens))
+
+    def reach(self, held: Held, length: int) -> int:
+        """The most of its first `length` tokens that the sequence can go on from."""
+        if not self.is_recurrent or length >= len(held.tokens):
+            return min(length, len(held.tokens))
+        return max((each for each in held.saved.values() if each <= length), default=0)
+
+    def rollback(self, held: Held, length: int) -> int:
+        """Forget all after that, and give the length that is left."""
+        length = self.reach(held, length)
+        if self.is_recurrent and 0 < length < len(held.tokens):
+            self.copy_recurrent(held, length, held)
+        self.truncate(held, length)
+        return length
+
+    def truncate(self, held: Held, length: int) -> None:
+        """The same for paged state alone."""
+        del held.tokens[length:]
+        held.saved = {snapshot: each for snapshot, each in held.saved.items() if each <= length}
+        while len(held.pages) > _pages_for(length):
             heapq.heappush(self._free_pages, held.pages.pop())
 
+    def copy_recurrent(self, source: Held, length: int, target: Held) -> None:
+        """Give `target` the recurrent state that `source` had at a length that it can `reach`."""
+        rows = {each: self._row_of(source, snapshot) for snapshot, each in source.saved.items()}
+        ends = np.int32(rows.get(length, source.row)), np.int32(target.row)
+        try:
+            for layer, state in enumerate(self.states):
+                if state.recurrent:
+                    paged, recurrent = self.arrays[layer][: len(state.paged)], self.arrays[layer][len(state.paged) :]
+                    self.arrays[layer] = (*paged, *self._copy_row(recurrent, *ends))
+        except BaseException:
+            target.saved = {}
+            self.recover({target: 0})
+            raise
+
     def recover(self, lengths: dict[Held, int]) -> None:
-        """After a step failed part of the way: take its sequences back to `lengths`, or to their start if need be."""
+        """After a step failed part of the way: take its sequences back to `lengths`, or further if need be."""
         lost = [layer for layer, arrays in enumerate(self.arrays) if any(array.is_deleted() for array in arrays)]
         for layer in lost:  # An interrupt came between donating these and receiving them back.
             self.arrays[layer] = self._allocate(self.states[layer])
         for held in self._held.values() if lost else lengths:
-            self.rollback(held, Snapshot(0 if lost or self.is_recurrent else lengths[held]))
+            self.rollback(held, 0 if lost else lengths[held])
+
+    def _due(self, held: Held, start: int, stop: int) -> dict[int, int]:
+        """One token saves to one row, so of two marks at one length the earlier snapshot is taken."""
+        by_length = {length: snapshot for snapshot, length in sorted(held.marks.items(), reverse=True)}
+        return {snapshot: length for length, snapshot in by_length.items() if start < length <= stop}
+
+    def _row_of(self, held: Held, snapshot: int) -> int:
+        return held.row + (1 + snapshot) * len(self.page_table)
 
     def _allocate(self, state: State) -> StateArrays:
         paged = (self._zeros((self.page_table.size, *each.shape_in(self._dtype)), self._dtype) for each in state.paged)
-        return (*paged, *(self._zeros((len(self.page_table), *shape), np.float32) for shape in state.recurrent))
+        rows = len(self.page_table) * (1 + SNAPSHOTS)
+        return (*paged, *(self._zeros((rows, *shape), np.float32) for shape in state.recurrent))
 
 
 def _pages_for(tokens: int) -> int:

@@ -56,7 +56,7 @@ class Weighing(Job):
     def __init__(self, prompts: Prompts, prompt: Sequence[int], choices: dict[str, list[int]]) -> None:
         prompts.check_length(len(prompt), room=max(map(len, choices.values())))
         super().__init__(prompt)
-        self._choices = choices
+        self._choices, self.mark = choices, len(prompt)
         stems = sorted({tuple(ids[:-1]) for ids in choices.values()}, reverse=True)
         self._branches = [
             s for s, after in zip(stems, [None, *stems], strict=False) if not after or after[: len(s)] != s

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from colibri_jax.engine.cache import GUESS
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed
 
@@ -56,6 +57,7 @@ class DraftModel:
         """Each takes one pass, when it is asked for."""
         known = self._own(tokens)
         new = known[self.engine.keep(self._sequence, known[:-1]) :]
+        self._sequence.marks = {GUESS: len(known)}
         while len(self._sequence.tokens) + len(new) <= self.engine.plan.context:
             self.engine.feed([Feed(self._sequence, new, self._logits)], lambda done: None)
             scores = self._logits[0, : self._shared]

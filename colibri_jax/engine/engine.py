@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax import plugins
-from colibri_jax.engine.cache import Held, Snapshot, StateCache
+from colibri_jax.engine.cache import Held, StateCache
 from colibri_jax.engine.feeds import Feed, in_chunks
 from colibri_jax.engine.functions import Functions
 from colibri_jax.engine.routing import RoutingRecorder
@@ -24,7 +24,7 @@ from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.registry import choose_ops, describe_ops
 from colibri_jax.machine.memory import trim_heap
-from colibri_jax.models.state import KV_DTYPES
+from colibri_jax.models.state import KV_DTYPES, State
 from colibri_jax.plan import Plan
 from colibri_jax.plan.disk_probes import USUAL_DEPTH
 from colibri_jax.plan.footprint import BUFFERED_READS
@@ -98,6 +98,7 @@ class Engine:
                 context=plan.context,
                 dtype=KV_DTYPES[plan.kv_dtype],
                 zeros=functions.zeros,
+                copy_row=functions.copy_row,
                 draw=partial(self.tiers.draw, "KV cache"),
                 lazy=isinstance(ops, CpuOps),
             )
@@ -150,7 +151,7 @@ class Engine:
 
     def read_page(self, page: int) -> Iterator[NDArray[Any]]:
         """A copy of what each paged array holds in this page of the KV cache."""
-        for layer, state in enumerate(self.cache.states):
+        for layer, state in self._paged_states:
             with self._taking_turn():
                 parts = self.functions.read_page(self.cache.arrays[layer][: len(state.paged)], np.int32(page))
                 jax.block_until_ready(parts)
@@ -160,7 +161,7 @@ class Engine:
         """The reverse."""
         parts, arrays = iter(parts), self.cache.arrays
         try:
-            for layer, state in enumerate(self.cache.states):
+            for layer, state in self._paged_states:
                 own = tuple(islice(parts, count := len(state.paged)))
                 with self._taking_turn():
                     paged = jax.block_until_ready(self.functions.write_page(arrays[layer][:count], np.int32(page), own))
@@ -200,14 +201,12 @@ class Engine:
 
     @property
     def can_resume(self) -> bool:
-        """Whether a sequence can go back to any token, and on from there in steps of any size with the same bits."""
-        return self.settings.kernels != "jax" and not self.cache.is_recurrent
+        """Whether a sequence can go on from a part of it in steps of any size, with the same bits."""
+        return self.settings.kernels != "jax"
 
     def keep(self, sequence: Held, tokens: Sequence[int]) -> int:
-        """Roll the sequence back to what it shares with `tokens`, and give that length."""
-        shared = shared_length(sequence.tokens, tokens)
-        self.cache.rollback(sequence, Snapshot(shared))
-        return shared
+        """Roll the sequence back to what it shares with `tokens`, or as near as it can, and give that length."""
+        return self.cache.rollback(sequence, shared_length(sequence.tokens, tokens))
 
     def fill_cache(self) -> None:
         """Start filling what is free of the cache, behind whatever else runs. Only the first call does anything."""
@@ -222,6 +221,10 @@ class Engine:
         self._closing.close()
         self.cache.arrays.clear()
         return None
+
+    @property
+    def _paged_states(self) -> list[tuple[int, State]]:
+        return [(layer, state) for layer, state in enumerate(self.cache.states) if state.paged]
 
     @contextmanager
     def _taking_turn(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from jax import Array
 
 from colibri_jax.engine.compiling import Fixed, Jitted
 from colibri_jax.engine.executables import Executables
-from colibri_jax.kernels.operands import Batch, Experts, Matrix, Routing, Rows
+from colibri_jax.kernels.operands import Batch, Experts, Matrix, Router, Routing, Rows
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.config import Config
 from colibri_jax.models.family import Family, LayerOutput, Params, Routed, StateArrays
@@ -43,8 +43,11 @@ class _Masking:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.ops, name)
 
-    def route(self, scores: Array, top_k: int, count: Array) -> Routing:
-        return self.ops.route(jnp.where(self.mask[None], jnp.finfo(scores.dtype).min, scores), top_k, count)
+    def route(self, scores: Array, top_k: int, count: Array, router: Router, bias: Array | None) -> Routing:
+        lowest = jnp.finfo(scores.dtype).min
+        if bias is not None:
+            return self.ops.route(scores, top_k, count, router, jnp.where(self.mask, lowest / 4, bias))
+        return self.ops.route(jnp.where(self.mask[None], lowest, scores), top_k, count, router)
 
 
 class Functions:
@@ -64,6 +67,7 @@ class Functions:
         self.resident_run = Jitted(self._resident_run, kept, donate_argnums=(3, 4))
         self.head = Jitted(self._head, kept)
         self.read_page = Jitted(self._read_page, kept)
+        self.copy_row = Jitted(self._copy_row, kept, donate_argnums=0)
         self.write_page = Jitted(self._write_page, kept, donate_argnums=0)
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
@@ -100,7 +104,7 @@ class Functions:
     def _experts(self, outputs: Array, routed: Routed, groups: Sequence[Experts]) -> Array:
         for experts in groups:
             outputs = jax.lax.optimization_barrier(
-                self._ops.experts(outputs, routed.x, routed.routing.experts, experts)
+                self._ops.experts(outputs, routed.x, routed.routing.experts, experts, self._config.clamp)
             )
         return outputs
 
@@ -147,6 +151,9 @@ class Functions:
 
     def _write_page(self, arrays: StateArrays, page: Array, parts: StateArrays) -> StateArrays:
         return tuple(jax.lax.dynamic_update_index_in_dim(*each, page, 0) for each in zip(arrays, parts, strict=True))
+
+    def _copy_row(self, arrays: StateArrays, source: Array, target: Array) -> StateArrays:
+        return self._write_page(arrays, target, self._read_page(arrays, source))
 
     def _head(self, x: Array, norm: Array, matrix: Matrix, count: Array) -> Array:
         return self._ops.linear(self._ops.rms_norm(x, norm, self._config.norm_epsilon), [matrix], count)[0]

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Readout
 
+REWRITTEN_TOKENS = 8
+
 
 class Reading(NamedTuple):
     """The clock and the engine's counters. Between two readings lies the work of a job and of its batch mates."""
@@ -36,6 +38,8 @@ class Job(ABC):
     def __init__(self, prompt: Sequence[int]) -> None:
         self.prompt, self.tokens = prompt, list(prompt)
         self.reusable = len(prompt) - 1  # The tokens that may come from a cache. The last is needed for its logits.
+        # Where recurrent state is worth keeping. A template may rewrite the end of a prompt once it is answered.
+        self.mark = len(prompt) - REWRITTEN_TOKENS
         self.name = ""  # In a trace. The jobs of one request share it.
         self.notify: Callable[[], None] = lambda: None  # When there is a new token, and at the end.
         self.cached_tokens = 0

@@ -1,5 +1,6 @@
 """The heat profile: the routing of streamed layers, for the planner and for the next process's cache."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +38,13 @@ class RoutingRecorder:
             np.add.at(self._seen.ranks, (heat >= heat[uses > 0, None]).sum(axis=1) - 1, 1)
         _warm(heat, uses, tokens)
 
-    def observe_resident(self, layers: range, picks: NDArray[np.int32]) -> None:
-        """`picks` is `[layers, tokens, top_k]`."""
-        heat = self.heat[layers.start : layers.stop]
-        cells = picks + heat.shape[1] * np.arange(len(layers))[:, None, None]
-        _warm(heat, np.bincount(cells.ravel(), minlength=heat.size).reshape(heat.shape), picks.shape[1])
+    def observe_resident(self, picks: Mapping[int, NDArray[np.int32]]) -> None:
+        """Each layer's are `[tokens, top_k]`."""
+        if picks:
+            heat, stacked = self.heat[list(picks)], np.array(list(picks.values()))
+            cells = stacked + heat.shape[1] * np.arange(len(picks))[:, None, None]
+            _warm(heat, np.bincount(cells.ravel(), minlength=heat.size).reshape(heat.shape), stacked.shape[1])
+            self.heat[list(picks)] = heat
 
     def save(self) -> None:
         seen, earlier, config = self._seen, self.earlier, self._store.outline.config

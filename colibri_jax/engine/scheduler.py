@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 
-from colibri_jax.engine.cache import Held, Snapshot
+from colibri_jax.engine.cache import GUESS, PROMPT, Held
 from colibri_jax.engine.engine import CancelledError, Engine
 from colibri_jax.engine.feeds import Feed
 from colibri_jax.engine.generation import Answer
@@ -113,7 +113,7 @@ class Scheduler:
     def _prepare(self, job: Job) -> None:
         sequence, deadline = self.running[job], time.perf_counter() + max(PAGING_S, self._decode_s)
         if self.sequences.prepare(sequence, job.tokens[: job.reusable], lambda: time.perf_counter() > deadline):
-            job.cached_tokens = len(sequence.tokens)
+            job.cached_tokens, sequence.marks[PROMPT] = len(sequence.tokens), job.mark
             self._unprepared.remove(job)
 
     def _shares(self) -> Shares:
@@ -156,18 +156,21 @@ class Scheduler:
         """Guesses are for an answer that runs alone. A batch makes the same use of a pass."""
         assert isinstance(answer, Answer)
         answer.guess([])
-        known, speculator = len(answer.tokens), self.speculator
-        if known - len(self.running[answer].tokens) > 1:  # The cache lost its arrays.
+        known, speculator, sequence = len(answer.tokens), self.speculator, self.running[answer]
+        lacking = known - len(sequence.tokens)  # More than one, if recurrent state went back past right guesses.
+        if (most := min(MOST_GUESSES + 1, self.engine.plan.chunk_tokens) - lacking) < 0:
             return self._pass(self._shares())
         if speculator:
-            most = min(MOST_GUESSES, self.engine.plan.chunk_tokens - 1, answer.room - 1)
+            most = min(most, answer.room - 1)
             answer.guess(speculator.propose(answer.tokens, most, lambda _: _stop_if(answer.is_cancelled)))
-        started, share = time.perf_counter(), len(answer.tokens) - known + 1
+        started, share = time.perf_counter(), len(answer.tokens) - len(sequence.tokens)
+        sequence.marks[GUESS] = known * (share > lacking)
         self._compute({answer: share})
         pass_s = time.perf_counter() - started
         self._decode_s = pass_s if share == 1 else self._decode_s
         self._advance(answer, share)
-        return speculator.learn(answer.tokens[known:], pass_s) if speculator else None
+        is_telling = share == 1 or share > lacking  # Catching up alone is neither a plain pass nor one with guesses.
+        return speculator.learn(answer.tokens[known:], pass_s) if speculator and is_telling else None
 
     def _pass(self, shares: Shares) -> None:
         self._compute(shares)
@@ -190,7 +193,9 @@ class Scheduler:
             _stop_if(self.must_stop())
             if unwanted := sum(share for job, share in shares.items() if job.is_cancelled):
                 # Ending the pass saves the rest of their work, and costs the others what they have had of it.
-                _stop_if(unwanted * (1 - done) >= (sum(shares.values()) - unwanted) * done)
+                # With recurrent state, it would cost them all since their last snapshot.
+                lost = 1 if self.engine.cache.is_recurrent else done
+                _stop_if(unwanted * (1 - lost) >= (sum(shares.values()) - unwanted) * lost)
             if prompts:
                 computed = sum(starts[job] - job.cached_tokens + done * shares[job] for job in prompts)
                 self.progress("prefill", int(computed), sum(len(job.tokens) - job.cached_tokens for job in prompts))
@@ -208,7 +213,7 @@ class Scheduler:
             if (kept := job.advance(Reading.of(self.engine))) is None:
                 return self._end(job)
             if kept < len(sequence.tokens):
-                self.engine.cache.rollback(sequence, Snapshot(kept))
+                self.engine.cache.rollback(sequence, kept)
         return self.sequences.grew(sequence, before)
 
     def _end(self, job: Job) -> None:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.engine.cache import Held, Snapshot
+from colibri_jax.engine.cache import PROMPT, Held
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed, Logits, Readout
 from colibri_jax.engine.likelihood import Likelihood
@@ -44,6 +44,7 @@ class Scorer:
     def logprobs(self, prompt: Tokens, continuation: Tokens, is_known: bool = False) -> NDArray[np.float64]:
         """With `is_known`, the sequence holds this prompt already."""
         kept = self.engine.keep(self.sequence, prompt[:-1] if is_known and self.engine.can_resume else [])
+        self.sequence.marks = {PROMPT: len(prompt) - 1}
         likelihood, places = Likelihood(continuation), np.arange(len(continuation))
         readout = Readout(places + len(prompt) - 1 - kept, places, likelihood.take)
         self._feed([Feed(self.sequence, [*prompt[kept:], *continuation[:-1]], readout)])
@@ -91,7 +92,7 @@ class Scorer:
 
     def _anew(self, feeds: Sequence[Feed]) -> None:
         for feed in feeds:
-            self.engine.cache.rollback(feed.sequence, Snapshot(0))
+            self.engine.cache.rollback(feed.sequence, 0)
         self._feed(feeds)
 
     def _feed(self, feeds: Sequence[Feed]) -> None:

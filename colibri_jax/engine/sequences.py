@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from colibri_jax.engine.cache import Held, Snapshot
+from colibri_jax.engine.cache import FORK, Held
 from colibri_jax.engine.engine import Engine
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.plan import Plan
@@ -24,9 +24,13 @@ log = logging.getLogger(__name__)
 
 def open_shelf(store: Store, plan: Plan, settings: Settings, spills: bool) -> Shelf | None:
     """In the `sessions` folder, or with `spills` in a temporary one."""
-    if not (settings.prefix_reuse and settings.kernels != "jax" and settings.sessions_size):
+    is_paged = not any(state.recurrent for state in store.outline.states)
+    if not (settings.prefix_reuse and settings.kernels != "jax" and settings.sessions_size and is_paged):
         if settings.sessions:
-            log.warning("No KV cache is kept in %s: that takes prefix_reuse, C++ kernels and room.", settings.sessions)
+            log.warning(
+                "No KV cache is kept in %s: that takes prefix_reuse, C++ kernels, room, and no recurrent layers.",
+                settings.sessions,
+            )
         return None
     manifest, rope = store.manifest, store.outline.config.rope
     is_long = bool(rope.long_frequencies) and plan.context > rope.short_context
@@ -68,6 +72,8 @@ class Sequences:
         """
         tokens = tokens if self.reuses else []
         shared = {each: shared_length(each.tokens, tokens) for each in self.all}
+        if self._engine.cache.is_recurrent:
+            return self._prepare_recurrent(sequence, tokens, shared)
         if shared[sequence] < len(sequence.tokens) and not self._shelve(sequence, len(sequence.tokens), pause):
             return False
         self._engine.keep(sequence, tokens)
@@ -107,11 +113,28 @@ class Sequences:
 
     def forget(self) -> None:
         for sequence in self.all:
-            self._engine.cache.rollback(sequence, Snapshot(0))
+            self._engine.cache.rollback(sequence, 0)
 
     def close(self) -> None:
         if self._shelf:
             self._shelf.close()
+
+    def _prepare_recurrent(self, sequence: Held, tokens: Sequence[int], shared: dict[Held, int]) -> bool:
+        """It starts from a snapshot. Where more was shared than any snapshot holds, one is taken for the next time."""
+        cache = self._engine.cache
+        richest = max([sequence, *shared], key=lambda each: cache.reach(each, shared[each]))
+        length, sequence.marks = cache.reach(richest, shared[richest]), {FORK: max(shared.values())}
+        cache.rollback(sequence, length * (richest is sequence))
+        if richest is not sequence:
+            try:
+                for start in range(0, length, PAGE_TOKENS):
+                    parts = self._engine.read_page(richest.pages[start // PAGE_TOKENS])
+                    self._fill(sequence, tokens[start : min(start + PAGE_TOKENS, length)], start, parts)
+            except BaseException:
+                cache.truncate(sequence, 0)
+                raise
+            cache.copy_recurrent(richest, length, sequence)
+        return True
 
     def _cheapest(self, tokens: Sequence[int]) -> Held:
         """One whose conversation this goes on, or else an empty one, or else the longest idle."""
@@ -126,7 +149,7 @@ class Sequences:
     def _fill(self, sequence: Held, tokens: Sequence[int], start: int, parts: Iterable[NDArray[Any]]) -> None:
         """Make the page from `start` on hold these. The sequence claims no token whose values are not there yet."""
         cache = self._engine.cache
-        cache.rollback(sequence, Snapshot(start))
+        cache.truncate(sequence, start)
         cache.reserve(sequence, start + len(tokens))
         self._engine.write_page(sequence.pages[-1], parts)
         sequence.tokens += tokens

@@ -83,6 +83,7 @@ class Stepper:
                     tidy()
                 after_layer(done - 1)
             self._head(np.asarray(x), feeds, tidy)
+            self.cache.commit(lengths)
         except BaseException:
             self.cache.recover(lengths)
             raise
@@ -94,13 +95,16 @@ class Stepper:
         count = sum(len(feed.tokens) for feed in feeds)
         tokens, sequences, positions = np.zeros((3, bucket(count)), np.int32)
         tokens[count:] = -1
+        saves = np.full_like(tokens, -1) if self.cache.is_recurrent else None
         start = 0
         for sequence, new, _ in feeds:
             own = slice(start, start := start + len(new))
             tokens[own], sequences[own], positions[own] = new, sequence.row, np.arange(len(new)) + len(sequence.tokens)
+            if saves is not None:
+                saves[own] = self.cache.saves(sequence, len(new))
             self.cache.extend(sequence, new)
         turns = rotation(self.outline.config.rope, positions, self.cache.context)
-        arrays: Any = np.int32(count), sequences, positions, self.cache.page_table.copy(), turns
+        arrays: Any = np.int32(count), sequences, positions, self.cache.page_table.copy(), turns, saves
         return tokens, Batch(*arrays)
 
     def _embed(self, x: Array, tokens: NDArray[np.int32]) -> Array:
@@ -142,8 +146,9 @@ class Stepper:
                 self.taps.routed(index, routing, count)
         if self.tiers.tracer:
             self._trace_resident(self.tiers.tracer, layers, chosen, count)
-        if self.routing.sees_all and chosen[0] is not None:
-            self.routing.observe_resident(layers, np.array([np.asarray(experts)[:count] for experts in chosen]))
+        if self.routing.sees_all:
+            picks = {i: np.asarray(each)[:count] for i, each in zip(layers, chosen, strict=True) if each is not None}
+            self.routing.observe_resident(picks)
         for layer in layers:  # Nothing need be read back, so this takes the tokens to share no expert.
             used = self.stages.experts[layer][: count * self.outline.config.top_k]
             self.tiers.traffic.used_bytes += (

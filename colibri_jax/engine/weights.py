@@ -14,6 +14,7 @@ from colibri_jax.formats.packing import Packing, to_panels
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows
 from colibri_jax.models.family import Params
+from colibri_jax.models.feed_forward import EXPERT_BIASES
 from colibri_jax.models.state import State
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.tiers import Tiers
@@ -69,8 +70,9 @@ class Weights:
             if (group := groups.get(id(block.parts))) is None:
                 places: Any = np.empty((self._experts, 4), np.int32)
                 places[:] = -1, *(part.offset for part in block.parts)
+                biases = tuple(self.trunk[block.layer][n] for n in EXPERT_BIASES if n in self.trunk[block.layer])
                 packings = tuple(part.packing for part in block.parts)
-                group = groups[id(block.parts)] = Experts(self._pool.slab(index).array, places, packings)
+                group = groups[id(block.parts)] = Experts(self._pool.slab(index).array, places, packings, biases)
             group.places[block.expert, 0] = self._pool.slots[index]
         return list(groups.values())
 

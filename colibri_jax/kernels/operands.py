@@ -42,6 +42,39 @@ class Experts:
     slab: Slab
     places: Int[Array, "experts 4"]
     packings: tuple[Packing, ...] = field(metadata={"static": True})
+    biases: tuple[Array, ...] = ()  # If they have any: those of the three matrices, each for one expert after another.
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """gpt-oss's activation: gate and up are clamped, the sigmoid is steeper, and up gains 1."""
+
+    slope: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Router:
+    """How scores become a choice of experts and their weights."""
+
+    normalizes: bool = True  # Whether the chosen experts' weights add up to `scale`.
+    scale: float = 1.0
+    is_sigmoid: bool = (
+        False  # Or else a softmax. A sigmoid comes with a bias, which sways the choice and not the weights.
+    )
+    groups: int = 1
+    kept_groups: int = 1  # A token's experts come from this many, each as good as its two best.
+
+
+PLAIN_ROUTER = Router()
+
+
+class Heads(NamedTuple):
+    """For a rotation that covers only the start or the end of each head."""
+
+    query_width: int
+    key_width: int
+    at_end: bool = False
 
 
 class Routing(NamedTuple):
@@ -59,3 +92,4 @@ class Batch(NamedTuple):
     positions: Int[Array, " tokens"]
     pages: Int[Array, "sequences sequence_pages"]  # The page that holds each run of PAGE_TOKENS positions.
     rotation: Float[Array, "tokens 2 pairs"]  # Cosines and sines.
+    saves: Int[Array, " tokens"] | None = None  # A row of each recurrent state to copy it to after this token, or -1.

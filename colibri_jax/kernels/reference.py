@@ -9,13 +9,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from colibri_jax.formats.packing import Packing, dequantize
-from colibri_jax.kernels.operands import PAGE_TOKENS, SCALE_BYTES, Batch, Experts, Matrix, Routing, Rows
-
-EXACT = jax.lax.Precision.HIGHEST
+from colibri_jax.kernels.operands import PLAIN_ROUTER, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
+from colibri_jax.kernels.reference_states import EXACT, StateOps
 
 
 @dataclass(frozen=True)
-class JaxOps:
+class JaxOps(StateOps):
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return jnp.zeros(shape, dtype)
 
@@ -25,51 +24,41 @@ class JaxOps:
         return jnp.where(here[:, None], table[jnp.where(here, indices, 0)] * scale, x)
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float) -> Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight[None]
+        pieces = x.reshape(-1, len(weight))
+        normed = pieces * jax.lax.rsqrt(jnp.mean(pieces * pieces, axis=-1, keepdims=True) + epsilon) * weight[None]
+        return normed.reshape(x.shape)
 
-    def linear(self, x: Array, matrices: Sequence[Matrix], count: Array) -> list[Array]:
-        def product(rows: Rows) -> Array:
-            return _product(x, _weights(rows.slab, rows.place[0], rows.place[1], rows.packing))
+    def centre(self, x: Array) -> Array:
+        return x - x.mean(axis=-1, keepdims=True)
 
-        return [jnp.concatenate([product(rows) for rows in matrix], axis=-1) for matrix in matrices]
+    def add_bias(self, x: Array, bias: Array) -> Array:
+        return x + bias[None]
 
-    def rotate(self, queries: Array, keys: Array, rotation: Array, interleaved: bool) -> tuple[Array, Array]:
+    def gate(self, x: Array, gates: Array) -> Array:
+        return (x.reshape(*gates.shape, -1) * jax.nn.sigmoid(gates)[..., None]).reshape(x.shape)
+
+    def linear(self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1) -> list[Array]:
+        parts = [[_weights(r.slab, r.place[0], r.place[1], r.packing) for r in matrix] for matrix in matrices]
+        if heads > 1:
+            return [product_by_head(x, jnp.concatenate(matrix), heads) for matrix in parts]
+        return [jnp.concatenate([_product(x, rows) for rows in matrix], axis=-1) for matrix in parts]
+
+    def rotate(
+        self, queries: Array, keys: Array, rotation: Array, interleaved: bool, heads: Heads | None = None
+    ) -> tuple[Array, Array]:
         tokens, _, pairs = rotation.shape
+        query_head, key_head, at_end = heads or Heads(2 * pairs, 2 * pairs)
         cosine, sine = rotation[:, None, 0], rotation[:, None, 1]
         shape, axis = ((tokens, -1, pairs, 2), 3) if interleaved else ((tokens, -1, 2, pairs), 2)
 
-        def turn(x: Array) -> Array:
-            a, b = jnp.unstack(x.reshape(shape), axis=axis)
-            return jnp.stack([a * cosine - b * sine, b * cosine + a * sine], axis=axis).reshape(x.shape)
+        def turn(x: Array, head_width: int) -> Array:
+            start = (head_width - 2 * pairs) * at_end
+            before, part, after = jnp.split(x.reshape(tokens, -1, head_width), [start, start + 2 * pairs], axis=2)
+            a, b = jnp.unstack(part.reshape(shape), axis=axis)
+            turned = jnp.stack([a * cosine - b * sine, b * cosine + a * sine], axis=axis).reshape(part.shape)
+            return jnp.concatenate([before, turned, after], axis=2).reshape(x.shape)
 
-        return turn(queries), turn(keys)
-
-    def attend(
-        self,
-        queries: Array,
-        keys: Array,
-        values: Array,
-        cache: tuple[Array, ...],
-        batch: Batch,
-        scale: float,
-        window: int,
-    ) -> tuple[Array, tuple[Array, ...]]:
-        key_cache, value_cache = _append(cache, keys, values, batch)
-        kv_heads = key_cache.shape[1]
-        grouped = queries.reshape(len(queries), kv_heads, -1, keys.shape[1] // kv_heads)
-        age = batch.positions[:, None] - jnp.arange(batch.pages.shape[1] * PAGE_TOKENS)[None]
-        visible = (age >= 0) & (age < window) if window else age >= 0
-
-        def add_sequence(sequence: Array, outputs: Array) -> Array:
-            pages = batch.pages[sequence]
-            scores = jnp.einsum("thgd,phdk->thgpk", grouped, _widen(key_cache[pages], axis=2), precision=EXACT)
-            flat = scores.reshape(*scores.shape[:3], -1) * scale
-            weights = jax.nn.softmax(jnp.where(visible[:, None, None], flat, -jnp.inf)).reshape(scores.shape)
-            mixed = jnp.einsum("thgpk,phkd->thgd", weights, _widen(value_cache[pages], axis=3), precision=EXACT)
-            return jnp.where((batch.sequences == sequence)[:, None], mixed.reshape(queries.shape), outputs)
-
-        outputs = jax.lax.fori_loop(0, len(batch.pages), add_sequence, jnp.zeros_like(queries))
-        return outputs, (key_cache, value_cache)
+        return turn(queries, query_head), turn(keys, key_head)
 
     def swiglu(self, gate: Array, up: Array) -> Array:
         return jax.nn.silu(gate) * up
@@ -77,23 +66,32 @@ class JaxOps:
     def add_scaled(self, x: Array, y: Array, scale: float) -> Array:
         return x + scale * y
 
-    def route(self, scores: Array, top_k: int, count: Array) -> Routing:
-        best, experts = jax.lax.top_k(scores, top_k)
+    def route(
+        self, scores: Array, top_k: int, count: Array, router: Router = PLAIN_ROUTER, bias: Array | None = None
+    ) -> Routing:
+        if bias is None:
+            best, experts = jax.lax.top_k(scores, top_k)
+            weights = jnp.exp(best - jax.nn.logsumexp(best if router.normalizes else scores, axis=1, keepdims=True))
+        else:
+            _, experts = jax.lax.top_k(_in_best_groups(jax.nn.sigmoid(scores) + bias[None], router), top_k)
+            weights = jax.nn.sigmoid(jnp.take_along_axis(scores, experts, axis=1))
+            weights /= weights.sum(axis=1, keepdims=True) + 1e-20 if router.normalizes else 1
         real = (jnp.arange(len(scores)) < count)[:, None]
-        return Routing(jnp.where(real, experts, -1), jnp.where(real, jax.nn.softmax(best), 0))
+        return Routing(jnp.where(real, experts, -1), jnp.where(real, weights * router.scale, 0))
 
-    def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts) -> Array:
+    def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, clamp: Clamp | None = None) -> Array:
         # Each expert takes every token, so that its arithmetic is the same whoever else is here or chose it.
         def add_expert(expert: Array, outputs: Array) -> Array:
             slot, *offsets = jnp.unstack(experts.places[expert])
             wanted = (chosen == expert) & (slot >= 0)
 
             def compute() -> Array:
-                gate, up, down = (
+                matrices = [
                     _weights(experts.slab, slot, offset, packing)
                     for offset, packing in zip(offsets, experts.packings, strict=True)
-                )
-                return _product(self.swiglu(_product(x, gate), _product(x, up)), down)
+                ]
+                biases = [bias.reshape(len(experts.places), -1)[expert] for bias in experts.biases]
+                return one_expert(x, matrices, biases, clamp)
 
             output = jax.lax.cond(wanted.any(), compute, lambda: jnp.zeros_like(x))
             return jnp.where(wanted[..., None], output[:, None], outputs)
@@ -107,41 +105,36 @@ class JaxOps:
         return x + scale * total
 
 
+def one_expert(x: Array, matrices: Sequence[Array], biases: Sequence[Array], clamp: Clamp | None) -> Array:
+    """`matrices` are its gate, up and down, as are its `biases` if it has any."""
+
+    def project(x: Array, which: int) -> Array:
+        return _product(x, matrices[which].astype(x.dtype)) + (biases[which][None] if biases else 0)
+
+    gate, up = project(x, 0), project(x, 1)
+    if not clamp:
+        return project(jax.nn.silu(gate) * up, 2)
+    gate = jnp.minimum(gate, clamp.limit)
+    return project(gate * jax.nn.sigmoid(clamp.slope * gate) * (jnp.clip(up, -clamp.limit, clamp.limit) + 1), 2)
+
+
+def product_by_head(x: Array, weights: Array, heads: int) -> Array:
+    runs = weights.reshape(heads, -1, weights.shape[1])
+    return jnp.einsum("thi,hoi->tho", x.reshape(len(x), heads, -1), runs, precision=EXACT).reshape(len(x), -1)
+
+
+def _in_best_groups(merits: Array, router: Router) -> Array:
+    if router.kept_groups == router.groups:
+        return merits
+    groups = merits.reshape(len(merits), router.groups, -1)
+    _, best = jax.lax.top_k(jax.lax.top_k(groups, 2)[0].sum(axis=2), router.kept_groups)
+    is_kept = jax.nn.one_hot(best, router.groups, dtype=bool).any(axis=1)
+    return jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(merits.shape)
+
+
 def _weights(slab: Array, slot: Array, offset: Array, packing: Packing) -> Array:
     return dequantize(jax.lax.dynamic_slice(slab, (slot, offset), (1, packing.nbytes))[0], packing)
 
 
 def _product(x: Array, weights: Array) -> Array:
     return jnp.einsum("ti,oi->to", x, weights, precision=EXACT)
-
-
-def _append(cache: tuple[Array, ...], keys: Array, values: Array, batch: Batch) -> tuple[Array, Array]:
-    """The cache with the real tokens in it."""
-    key_cache, value_cache = cache
-    page_count, kv_heads = key_cache.shape[:2]
-    real = jnp.arange(len(keys)) < batch.real_tokens
-    pages = jnp.where(real, batch.pages[batch.sequences, batch.positions // PAGE_TOKENS], page_count)
-    within = batch.positions % PAGE_TOKENS
-    keys, values = (_narrow(x.reshape(len(x), kv_heads, -1), key_cache.dtype) for x in (keys, values))
-    return (
-        key_cache.at[pages, :, :, within].set(keys, mode="drop"),
-        value_cache.at[pages, :, within].set(values, mode="drop"),
-    )
-
-
-def _narrow(vectors: Array, dtype: DTypeLike) -> Array:
-    """Vectors as a cache holds them. Values too large for its precision saturate."""
-    if dtype != jnp.int8:
-        largest = float(jnp.finfo(dtype).max)
-        return jnp.clip(vectors, -largest, largest).astype(dtype)
-    peaks = jnp.abs(vectors).max(-1, keepdims=True)
-    whole = jnp.round(vectors * jnp.where(peaks > 1e-30, 127 / peaks, 0)).astype(dtype)
-    return jnp.concatenate([whole, jax.lax.bitcast_convert_type(peaks[..., 0] * (1 / 127), dtype)], axis=-1)
-
-
-def _widen(cached: Array, axis: int) -> Array:
-    """Cached vectors, which lie along `axis`, as float32."""
-    if cached.dtype != jnp.int8:
-        return cached.astype(jnp.float32)
-    whole, scales = jnp.split(jnp.moveaxis(cached, axis, -1), [cached.shape[axis] - SCALE_BYTES], axis=-1)
-    return jnp.moveaxis(whole * jax.lax.bitcast_convert_type(scales, jnp.float32)[..., None], -1, axis)

@@ -1,16 +1,12 @@
 """Granite MoE: Llama's attention, routed experts in every layer, and four multipliers."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from colibri_jax.kernels.operands import Activations, Batch
-from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import layers
+from colibri_jax.models import decoder
 from colibri_jax.models.config import MAX_EXPERTS, Config, config_from_gguf, config_from_hf
-from colibri_jax.models.family import Family, LayerOutput, Params, Routed, StateArrays
+from colibri_jax.models.feed_forward import Names, stacked
 from colibri_jax.models.header import Fields, GgufHeader
-from colibri_jax.models.state import State
-from colibri_jax.models.weights import Origin, Weight, whole
+from colibri_jax.models.weights import Origin
 
 
 def from_hf(fields: Fields) -> Config:
@@ -26,7 +22,7 @@ def from_hf(fields: Fields) -> Config:
 
 
 def from_gguf(header: GgufHeader) -> Config:
-    config, fields = config_from_gguf(header), header.fields
+    config, fields = config_from_gguf(header, interleaved=True), header.fields
     return replace(
         config,
         experts=fields.count("expert_count", most=MAX_EXPERTS),
@@ -38,43 +34,11 @@ def from_gguf(header: GgufHeader) -> Config:
     )
 
 
-def weights(config: Config) -> Iterator[Weight]:
-    yield from layers.outer_weights(config)
-    router = ("block_sparse_moe.router.layer.weight", "ffn_gate_inp.weight")
-    for index in range(config.layers):
-        yield from layers.attention_weights(config, index)
-        yield layers.ffn_norm_weight(config, index)
-        yield whole("router", (config.experts, config.width), "trunk", *router, index)
-        for expert in range(config.experts):
-            yield from expert_weights(config, index, expert)
+def expert_origins(config: Config, layer: int, expert: int, part: str) -> tuple[Origin, ...]:
+    prefix = f"model.layers.{layer}.block_sparse_moe"
+    return (stacked(f"{prefix}.input_linear.weight", f"{prefix}.output_linear.weight", config, expert, part),)
 
 
-def expert_weights(config: Config, index: int, expert: int) -> Iterator[Weight]:
-    """Safetensors stacks the experts, each one's gate above its up. GGUF stacks them or names each."""
-    experts, hidden, width = config.experts, config.hidden_width, config.width
-    prefix = f"model.layers.{index}.block_sparse_moe"
-    inward = Origin(f"{prefix}.input_linear.weight", (experts, 2 * hidden, width), expert * 2 * hidden)
-    for name, shape, hf in (
-        ("gate", (hidden, width), inward),
-        ("up", (hidden, width), Origin(inward.tensor, inward.shape, inward.first_row + hidden)),
-        ("down", (width, hidden), Origin(f"{prefix}.output_linear.weight", (experts, width, hidden), expert * width)),
-    ):
-        stacked = Origin(f"blk.{index}.ffn_{name}_exps.weight", (experts, *shape), expert * shape[0])
-        single = Origin(f"blk.{index}.ffn_{name}.{expert}.weight", shape)
-        yield Weight(name, shape, "expert", {"safetensors": (hf,), "gguf": (stacked, single)}, index, expert)
+_NAMES = Names("block_sparse_moe.router.layer", expert_origins)
 
-
-def route(ops: Ops, config: Config, params: Params, x: Activations, batch: Batch) -> Routed:
-    normed = ops.rms_norm(x, params["ffn_norm"], config.norm_epsilon)
-    (scores,) = ops.linear(normed, [params["router"]], batch.real_tokens)
-    return Routed(normed, ops.route(scores, config.top_k, batch.real_tokens))
-
-
-def layer(
-    ops: Ops, config: Config, state: State, params: Params, x: Activations, kv: StateArrays, batch: Batch
-) -> LayerOutput:
-    x, kv = layers.attention(ops, config, state, params, x, kv, batch)
-    return LayerOutput(x, kv, route(ops, config, params, x, batch))
-
-
-FAMILY = Family("granitemoe", "granitemoe", from_hf, from_gguf, weights, layers.attention_state, layer, route)
+FAMILIES = (decoder.family("granitemoe", "granitemoe", from_hf, from_gguf, _NAMES),)

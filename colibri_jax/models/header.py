@@ -26,6 +26,19 @@ class Fields:
             key, default, f"a whole number from 1 to {most}", lambda v: type(v) is int and 0 < v <= most
         )
 
+    def optional_count(self, key: str, most: int = MAX_COUNT) -> int:
+        """0 if it is that, or absent."""
+        return self.count(key, most=most) if self.get(key) else 0
+
+    def items(self, key: str, kind: type) -> list[Any]:
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+
+        return self._checked(key, [], f"a list of {kind.__name__}", valid)
+
+    def with_defaults(self, **defaults: Any) -> "Fields":
+        return Fields(defaults | {key: value for key, value in self.values.items() if value is not None}, self.where)
+
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._checked(key, default, "a positive number", _is_positive))
 

@@ -1,40 +1,47 @@
-"""Llama: dense layers of grouped-query attention and a gated feed-forward network."""
+"""Llama, Mistral and Mixtral. GGUF files all three under Llama's architecture."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
-from colibri_jax.kernels.operands import Activations, Batch
-from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import layers
-from colibri_jax.models.config import Config, config_from_gguf, config_from_hf
-from colibri_jax.models.family import Family, LayerOutput, Params, StateArrays
-from colibri_jax.models.header import GgufHeader, require
-from colibri_jax.models.state import State
-from colibri_jax.models.weights import Weight
+from colibri_jax.models import decoder
+from colibri_jax.models.config import MAX_EXPERTS, Config, config_from_gguf, config_from_hf
+from colibri_jax.models.feed_forward import Names, part_shape
+from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.weights import Origin
 
 
 def from_gguf(header: GgufHeader) -> Config:
-    require(header.fields, "expert_count", (0,))  # GGUF files Mixtral under this architecture too.
-    return config_from_gguf(header)
+    config, fields = config_from_gguf(header, interleaved=True), header.fields
+    if experts := fields.optional_count("expert_count", MAX_EXPERTS):
+        config = replace(config, experts=experts, top_k=fields.count("expert_used_count"))
+    return _windowed(config, fields.optional_count("attention.sliding_window"))
 
 
-def weights(config: Config) -> Iterator[Weight]:
-    yield from layers.outer_weights(config)
-    inward, outward = (config.hidden_width, config.width), (config.width, config.hidden_width)
-    for index in range(config.layers):
-        yield from layers.attention_weights(config, index)
-        yield layers.ffn_norm_weight(config, index)
-        for name, shape in (("gate", inward), ("up", inward), ("down", outward)):
-            yield from layers.projection_weights(f"ffn_{name}", shape, f"mlp.{name}_proj", index, config.mlp_bias)
+def mistral_from_hf(fields: Fields) -> Config:
+    return _windowed(
+        config_from_hf(fields), fields.optional_count("sliding_window") if "sliding_window" in fields.values else 4096
+    )
 
 
-def layer(
-    ops: Ops, config: Config, state: State, params: Params, x: Activations, kv: StateArrays, batch: Batch
-) -> LayerOutput:
-    x, kv = layers.attention(ops, config, state, params, x, kv, batch)
-    normed = ops.rms_norm(x, params["ffn_norm"], config.norm_epsilon)
-    gate, up = layers.project(ops, params, normed, batch, "ffn_gate", "ffn_up")
-    (output,) = layers.project(ops, params, ops.swiglu(gate, up), batch, "ffn_down")
-    return LayerOutput(ops.add_scaled(x, output, config.residual_scale), kv)
+def mixtral_from_hf(fields: Fields) -> Config:
+    config = config_from_hf(fields.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5))
+    config = replace(
+        config, experts=fields.count("num_local_experts", 8, MAX_EXPERTS), top_k=fields.count("num_experts_per_tok", 2)
+    )
+    return _windowed(config, fields.optional_count("sliding_window"))
 
 
-FAMILY = Family("llama", "llama", config_from_hf, from_gguf, weights, layers.attention_state, layer)
+def mixtral_experts(config: Config, layer: int, expert: int, part: str) -> tuple[Origin, ...]:
+    name = {"gate": "w1", "down": "w2", "up": "w3"}[part]
+    shape = part_shape(config, config.hidden_width, part)
+    return (Origin(f"model.layers.{layer}.block_sparse_moe.experts.{expert}.{name}.weight", shape),)
+
+
+def _windowed(config: Config, window: int) -> Config:
+    return replace(config, windows=(window,) * config.layers) if window else config
+
+
+FAMILIES = (
+    decoder.family("llama", "llama", config_from_hf, from_gguf),
+    decoder.family("mistral", "llama", mistral_from_hf, from_gguf),
+    decoder.family("mixtral", "llama", mixtral_from_hf, from_gguf, Names("block_sparse_moe.gate", mixtral_experts)),
+)

@@ -11,8 +11,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from colibri_jax.errors import ModelError, PromptError, SettingsError
 from colibri_jax.kernels.floats import FloatOps
 from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Routing
+from colibri_jax.kernels.reference import one_expert
 from colibri_jax.models.config import Config
 from colibri_jax.models.family import Routed
+from colibri_jax.models.feed_forward import EXPERT_BIASES, PARTS
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.models.rope import rotation
 
@@ -46,8 +48,8 @@ def expert(params: Params, layer: int, index: Int[ArrayLike, ""], x: Float[Array
     normed, count = _routed(params, layer, x.reshape(-1, x.shape[-1])).x, params.config.experts
     if not isinstance(index, jax.core.Tracer) and not 0 <= int(jnp.asarray(index)) < count:
         raise SettingsError(f"There is no expert {index}: the experts are 0 to {count - 1}.")
-    stacks = params.weights["layers"][layer]["experts"]
-    return _expert({name: _pick(stack, index) for name, stack in stacks.items()}, normed).reshape(x.shape)
+    own = [_pick(stack, index) for stack in _stacks(params.config, params.weights["layers"][layer])]
+    return one_expert(normed, own[:3], own[3:], params.config.clamp).reshape(x.shape)
 
 
 def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "tokens vocabulary"]:
@@ -63,24 +65,25 @@ def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "
         blank = tuple(jnp.zeros(shape, jnp.float32) for shape in shapes)
         x, _, routed = family.layer(_OPS, config, state, layer, x, blank, batch)
         if routed:
-            x += config.residual_scale * _mixture(layer["experts"], routed)
+            x += config.residual_scale * _mixture(config, layer, routed)
     (logits,) = _OPS.linear(_OPS.rms_norm(x, weights["output_norm"], config.norm_epsilon), [weights["output"]])
     return logits * config.logit_scale
 
 
-def _expert(matrices: dict[str, Array], x: Array) -> Array:
-    hidden = _OPS.swiglu(*_OPS.linear(x, [matrices["gate"], matrices["up"]]))
-    return _OPS.linear(hidden, [matrices["down"]])[0]
+def _stacks(config: Config, layer: dict[str, Any]) -> list[Array]:
+    """Each with a row for every expert: their three matrices, and their biases if they have any."""
+    biases = [layer[name].reshape(config.experts, -1) for name in EXPERT_BIASES if name in layer]
+    return [*(layer["experts"][part] for part in PARTS), *biases]
 
 
-def _mixture(experts: dict[str, Array], routed: Routed) -> Array:
+def _mixture(config: Config, layer: dict[str, Any], routed: Routed) -> Array:
     """Shapes cannot depend on the routing, so every expert takes every token."""
 
-    def add(total: Array, one: tuple[Array, dict[str, Array]]) -> tuple[Array, None]:
+    def add(total: Array, one: tuple[Array, list[Array]]) -> tuple[Array, None]:
         share = jnp.where(routed.routing.experts == one[0], routed.routing.weights, 0).sum(-1, keepdims=True)
-        return total + share * _expert(one[1], routed.x), None
+        return total + share * one_expert(routed.x, one[1][:3], one[1][3:], config.clamp), None
 
-    return jax.lax.scan(add, jnp.zeros_like(routed.x), (jnp.arange(len(experts["gate"])), experts))[0]
+    return jax.lax.scan(add, jnp.zeros_like(routed.x), (jnp.arange(config.experts), _stacks(config, layer)))[0]
 
 
 def _routed(params: Params, layer: int, x: Activations) -> Routed:

@@ -1,16 +1,19 @@
 """Every family, by its `model_type`."""
 
 from colibri_jax.errors import ModelError
-from colibri_jax.models import granitemoe, llama
+from colibri_jax.models import deepseek, glm4_moe, gpt_oss, granitemoe, llama, olmoe, qwen, qwen3_next
 from colibri_jax.models.family import Family
 from colibri_jax.models.weights import SourceKind
 
-FAMILIES = {family.model_type: family for family in (granitemoe.FAMILY, llama.FAMILY)}
+_MODULES = granitemoe, llama, qwen, olmoe, qwen3_next, gpt_oss, glm4_moe, deepseek
+FAMILIES: dict[str, Family] = {family.model_type: family for module in _MODULES for family in module.FAMILIES}
 
 
 def find_family(name: object, kind: SourceKind, where: str) -> Family:
-    """The family that a source of this kind calls `name`."""
-    known = {family.gguf_architecture if kind == "gguf" else family.model_type: family for family in FAMILIES.values()}
-    if not isinstance(name, str) or name not in known:
+    """The family that a source of this kind calls `name`. Of those that share a GGUF architecture, the first."""
+    known: dict[str, Family] = {}
+    for family in FAMILIES.values():
+        known.setdefault(family.gguf_architecture if kind == "gguf" else family.model_type, family)
+    if not isinstance(name, str) or not (found := known.get(name.removesuffix("_text"))):
         raise ModelError(f"{where} is a {name!r:.60} model, which is not supported. These are: {', '.join(known)}.")
-    return known[name]
+    return found

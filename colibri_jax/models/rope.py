@@ -16,11 +16,16 @@ Vector = NDArray[np.float64]
 class Rope:
     frequencies: tuple[float, ...]
     gain: float = 1.0
-    # GGUF pairs neighbouring values of a head; transformers pairs its two halves.
+    # Whether neighbouring values of a head are pairs, or else its two halves.
     interleaved: bool = False
     # LongRoPE's second set, for a context longer than `short_context`.
     long_frequencies: tuple[float, ...] = ()
     short_context: int = 0
+
+    @property
+    def width(self) -> int:
+        """How many of a head's values turn."""
+        return 2 * len(self.frequencies)
 
 
 def rotation(rope: Rope, positions: NDArray[np.int32], context: int) -> NDArray[np.float32]:
@@ -34,10 +39,14 @@ def rotation(rope: Rope, positions: NDArray[np.int32], context: int) -> NDArray[
     return (np.stack([np.cos(angles), np.sin(angles)], axis=1) * rope.gain).astype(np.float32)
 
 
+def rope_parameters(config: Fields) -> Fields:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
 def rope_from_hf(config: Fields, head_width: int, max_context: int) -> Rope:
-    fields = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    for place in (config, fields):
-        require(place, "partial_rotary_factor", (1,))
+    fields = rope_parameters(config)
+    share = fields.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    head_width = int(head_width * min(share, 1))
     theta = fields.number("rope_theta", config.number("rope_theta", 10000.0))
     base = _base_frequencies(theta, head_width)
     key = "original_max_position_embeddings"
@@ -70,8 +79,9 @@ def rope_from_hf(config: Fields, head_width: int, max_context: int) -> Rope:
 
 
 def rope_from_gguf(header: GgufHeader, head_width: int, max_context: int) -> Rope:
+    """The family knows whether it is interleaved."""
     fields = header.fields
-    require(fields, "rope.dimension_count", (head_width,))
+    head_width = fields.count("rope.dimension_count", head_width, most=head_width)
     require(fields, "rope.scaling.type", ("none", "linear", "yarn", "longrope"))
     theta = fields.number("rope.freq_base", 10000.0)
     frequencies = _base_frequencies(theta, head_width)
@@ -83,7 +93,11 @@ def rope_from_gguf(header: GgufHeader, head_width: int, max_context: int) -> Rop
         frequencies = frequencies / factor
     elif kind == "yarn":
         turns = fields.number("rope.scaling.yarn_beta_fast", 32), fields.number("rope.scaling.yarn_beta_slow", 1)
-        frequencies = _blend(frequencies, _yarn_kept(len(frequencies), theta, trained, turns, True), factor)
+        frequencies = _blend(
+            frequencies,
+            _yarn_kept(len(frequencies), theta, trained, turns, fields.get("rope.scaling.yarn_truncate", True)),
+            factor,
+        )
         gain *= _yarn_gain(factor)
 
     def divided_by(tensor: str) -> tuple[float, ...]:
@@ -92,11 +106,11 @@ def rope_from_gguf(header: GgufHeader, head_width: int, max_context: int) -> Rop
 
     if "rope_factors_long.weight" in header.shapes:
         return Rope(
-            divided_by("rope_factors_short.weight"), gain, True, divided_by("rope_factors_long.weight"), trained
+            divided_by("rope_factors_short.weight"), gain, False, divided_by("rope_factors_long.weight"), trained
         )
     if "rope_freqs.weight" in header.shapes:
-        return Rope(divided_by("rope_freqs.weight"), gain, interleaved=True)
-    return Rope(_frozen(frequencies), gain, interleaved=True)
+        return Rope(divided_by("rope_freqs.weight"), gain)
+    return Rope(_frozen(frequencies), gain)
 
 
 def _base_frequencies(theta: float, head_width: int) -> Vector:

@@ -12,6 +12,7 @@ from colibri_jax.kernels.operands import PAGE_TOKENS, SCALE_BYTES
 
 Shape = tuple[int, ...]
 
+SNAPSHOTS = 3  # Copies of its recurrent state that a sequence may keep.
 KV_DTYPES = {"q8": np.int8, "f16": np.float16, "f32": np.float32}
 
 
@@ -29,7 +30,7 @@ class Paged(NamedTuple):
 class State:
     # Arrays with one row for each page of tokens, in the KV precision. Rolled back by forgetting.
     paged: tuple[Paged, ...] = ()
-    # Float32 arrays with one row for each sequence, overwritten by every step. Rolled back from a copy.
+    # Float32 arrays with one row for each sequence and each snapshot, overwritten by every token.
     recurrent: tuple[Shape, ...] = ()
     # How many of the latest tokens a token attends to, itself included; 0 for all.
     window: int = 0
@@ -39,7 +40,7 @@ class State:
 
     @property
     def sequence_bytes(self) -> int:
-        return sum(map(math.prod, self.recurrent)) * 4
+        return sum(map(math.prod, self.recurrent)) * 4 * (1 + SNAPSHOTS)
 
 
 def kv_state(kv_heads: int, head_width: int, window: int = 0) -> State:
@@ -48,6 +49,6 @@ def kv_state(kv_heads: int, head_width: int, window: int = 0) -> State:
     return State(paged=(keys, values), window=window)
 
 
-def latent_state(width: int) -> State:
-    """One compressed vector for each token."""
-    return State(paged=(Paged((PAGE_TOKENS, width), 1),))
+def latent_state(*widths: int) -> State:
+    """One vector of each width for each token."""
+    return State(paged=tuple(Paged((PAGE_TOKENS, width), 1) for width in widths))

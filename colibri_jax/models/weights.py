@@ -13,6 +13,11 @@ class Origin(NamedTuple):
     tensor: str
     shape: tuple[int, ...]
     first_row: int = 0
+    runs: tuple[int, int] | None = None  # (n, period): the weight has n rows of every `period`.
+    # (n, period): before rows are counted, the tensor is taken `period` rows at a time, and the first n are transposed.
+    transposed: tuple[int, int] | None = None
+    change: Literal["plus_one", "minus_exp", "even", "odd"] | None = None  # To the values of a trunk weight.
+    encoding: str | None = None  # This holds only for a tensor of that encoding, and then comes first.
 
 
 class Weight(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from colibri_jax.kernels.cpu.ops import GROUP_TOKENS, UNPACKED_BYTES
+from colibri_jax.kernels.cpu.ops import GROUP_TOKENS, HEAD_GROUP_TOKENS, UNPACKED_BYTES
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.settings import Settings
@@ -66,8 +66,10 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
         return total + JAX_KERNELS_COMPILER_BYTES
     # Activations are packed as floats for float weights, and as bytes with their scales for the others.
     value_bytes = sum({4 if encoding in FLOATS else 1.5 for encoding in outline.encodings})
-    values = 2 * config.width * bool(config.experts) + max(config.hidden_width, config.heads * config.head_width)
+    values = 2 * config.width * bool(config.experts) + config.widest
     packed = int(GROUP_TOKENS * max(value_bytes * values, 4 * config.width))
+    if config.latent:
+        packed = max(packed, 4 * HEAD_GROUP_TOKENS * config.heads * config.latent.rank)
     return total + packed + threads * (MIB // 4 + 48 * context + UNPACKED_BYTES * max(values, config.width))
 
 
@@ -105,7 +107,7 @@ def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: in
         leases = ([outline.blocks[index] for index in stage] for stage in outline.stages.dense)
         weights = max(sum(b.weights for b in lease) for lease in (*leases, *([b] for b, _ in outline.kinds)))
         span = round_up(context, PAGE_TOKENS)
-        floats += 2 * weights + 3 * padded * (config.heads * span + config.hidden_width)
+        floats += 2 * weights + 3 * padded * (config.heads * span + config.widest)
         floats += (4 + 2 * settings.batch_size) * span * config.kv_heads * config.head_width
     # Twice: the heap may still hold one call's freed buffers while the next call takes new ones.
     return 4 * floats + 2 * call_bytes(outline, tokens)
@@ -122,6 +124,17 @@ def call_bytes(outline: Outline, tokens: int) -> int:
     """The most that one layer, or one block of the output matrix, allocates for a step of `tokens` tokens."""
     config, padded = outline.config, bucket(tokens)
     attention = (2 * config.heads + 3 * config.kv_heads + 2) * config.head_width
+    attention += 3 * config.heads * config.head_width * (config.has_attention_gate or bool(config.qk_norm))
+    if config.latent:
+        attention += 3 * config.heads * (config.latent.rank + config.rope.width)
+    if config.indexer:
+        attention += 2 * config.indexer.heads * config.indexer.width + config.indexer.top_k
+    attention = max(attention, 5 * config.delta.channels if config.delta else 0)
+    network = 3 * (
+        max(config.dense_width * bool(config.dense_layers), config.shared_width)
+        if config.experts
+        else config.hidden_width
+    )
     routing = 2 * config.experts + 16 * config.top_k
-    layer = 3 * config.width + (attention + routing if config.experts else max(attention, 3 * config.hidden_width))
+    layer = 3 * config.width + max(attention, network) + routing
     return 4 * max(padded * layer, min(padded, HEAD_TOKENS) * head_rows(outline))

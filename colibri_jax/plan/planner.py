@@ -138,6 +138,8 @@ def _tiers(outline: Outline, settings: Settings) -> tuple[str, ...]:
 
 
 def _leftovers(outline: Outline, settings: Settings) -> Iterator[str]:
+    if outline.config.is_multimodal:
+        yield f"{outline.name} is multimodal. Only its text model runs."
     if _loads_everything(outline, settings):
         keys = _TIERING_KEYS if settings.tiering else ("hot_layers", *_TIERING_KEYS)
         idle = [key for key in keys if getattr(settings, key) != getattr(Settings, key)]

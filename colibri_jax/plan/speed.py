@@ -118,7 +118,9 @@ class _Model:
         streamed = config.layers - self.plan.hot_layers
         self.slowness = PYTHON_STEPS_S / rates.python_steps_s
         self.overhead_s = self.slowness * (self.plan.hot_layers * RESIDENT_LAYER_S + streamed * STREAMED_LAYER_S)
-        self.pair_s = 2 * config.layers * config.heads * config.head_width / rates.prompt_products_s["f16"]
+        pair = 2 * config.latent.rank + config.rope.width if config.latent else 2 * config.head_width
+        attending = sum(bool(state.paged) for state in self.outline.states)
+        self.pair_s = attending * config.heads * pair / rates.prompt_products_s["f16"]
 
     def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
         kv_bytes = footprint.kv_bytes(self.outline, depth, self.plan.kv_dtype)

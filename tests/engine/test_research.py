@@ -21,7 +21,7 @@ def close(actual, wanted, atol=1e-4):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp(name) for name in tiny.FAMILY_SHAPES}
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("llama", "granitemoe")}
     return {name: (folder, tiny.save_hf(folder, name, num_hidden_layers=3)) for name, folder in folders.items()}
 
 
@@ -124,7 +124,7 @@ def test_the_next_best_experts_stand_in_for_masked_ones(pair):
         pass
 
 
-@pytest.mark.parametrize("family", tiny.FAMILY_SHAPES)
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
 def test_forward_has_the_oracle_s_logits_and_gradients_under_jit_and_vmap(saved, family):
     folder, oracle = saved[family]
     with colibri_jax.load(folder, hot_layers=0) as model:

@@ -1,10 +1,17 @@
 """Each family's logits against those of transformers, on tiny random models."""
 
+import functools
+import itertools
+import json
+
+import jax
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 import colibri_jax
+from colibri_jax.engine.feeds import Feed
 from colibri_jax.models.registry import FAMILIES
 from tests import tiny
 from tests.store.probes import ROOT, edit_json
@@ -35,14 +42,104 @@ def logits(source, **settings):
         return np.asarray(model.logits(TOKENS))
 
 
-@pytest.mark.parametrize("kernels", [None, "portable", "jax"])
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_safetensors_agree_with_transformers(tmp_path, model_type, kernels):
-    oracle = tiny.save_hf(tmp_path, model_type)
-    np.testing.assert_allclose(logits(tmp_path, kernels=kernels), expected(oracle), atol=1e-4)
+# Between them, these have every operation.
+DESIGNS = "llama", "granitemoe", "olmoe", "qwen3_next", "gpt_oss", "deepseek_v32"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(model_type):
+        folder = tmp_path_factory.mktemp(model_type)
+        return folder, expected(tiny.save_hf(folder, model_type))
+
+    return save
+
+
+def decoded(model):
+    """After a prompt, token by token."""
+    engine, (sequence, *_) = model._engine, model._open().sequences.all
+    found = np.empty((len(TOKENS), 300), np.float32)
+    engine.cache.rollback(sequence, 0)
+    for start, stop in itertools.pairwise([0, *range(60, len(TOKENS) + 1)]):
+        engine.step([Feed(sequence, TOKENS[start:stop], found[start:stop])])
+    return found
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
+def test_safetensors_agree_with_transformers_in_prefill_and_decoding_at_any_budget(saved, model_type):
+    folder, oracle = saved(model_type)
+    with colibri_jax.load(folder) as model:
+        np.testing.assert_allclose(resident := np.asarray(model.logits(TOKENS)), oracle, atol=1e-4)
+        np.testing.assert_array_equal(decoded(model), resident)
+        model.replan(memory=model.replan(hot_layers=0).least_budget_bytes)
+        assert model.plan.cold_bytes
+        np.testing.assert_array_equal(model.logits(TOKENS), resident)
+        np.testing.assert_array_equal(decoded(model), resident)
+
+
+@pytest.mark.parametrize("kernels", ["portable", "jax"])
+@pytest.mark.parametrize("model_type", DESIGNS)
+def test_the_other_kernels_agree_too(saved, model_type, kernels):
+    folder, oracle = saved(model_type)
+    np.testing.assert_allclose(logits(folder, kernels=kernels), oracle, atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", DESIGNS[3:])
+def test_the_pure_function_agrees_too(saved, model_type):
+    folder, oracle = saved(model_type)
+    with colibri_jax.load(folder) as model:
+        np.testing.assert_allclose(jax.jit(colibri_jax.forward)(model.params(), np.array(TOKENS)), oracle, atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", DESIGNS[3:])
+def test_batching_prefix_reuse_and_speculation_change_no_bit(saved, model_type, monkeypatch):
+    folder, options = saved(model_type)[0], {"max_tokens": 14, "ignore_eos": True, "temperature": 0.7, "seed": 1}
+    prompts = [TOKENS[:70], TOKENS[:70], [*TOKENS[:40], 1, 2], [*TOKENS[:40], 3], TOKENS[50:]]
+    with colibri_jax.load(folder, prefix_reuse=False, speculation=False) as model:
+        alone = model.generate_many(prompts, **options)
+        longer = model.generate(follow_up := [*prompts[0], *alone[0].token_ids, 5], **options)
+    with colibri_jax.load(folder, batch_size=3, hot_layers=1, chunk_tokens=64) as model:
+        assert [each.logprobs for each in model.generate_many(prompts, **options)] == [each.logprobs for each in alone]
+        truth = [*prompts[0], *alone[0].token_ids, 0, 0]
+
+        def two_right_and_one_wrong(tokens, most, report):
+            return [*truth[len(tokens) :][:2], 299][:most]
+
+        monkeypatch.setattr(model._open().speculator, "propose", two_right_and_one_wrong)
+        guessed = model.generate(prompts[0], **options)
+        assert (guessed.logprobs, guessed.accepted_tokens > 5) == (alone[0].logprobs, True)
+        again = model.generate(follow_up, **options)
+        assert (again.logprobs, again.cached_tokens >= 70) == (longer.logprobs, True)
+        cached = [model.generate([*TOKENS[:30], end], **options).cached_tokens for end in (7, 8)]
+        assert cached[1] == 30
+
+
+def test_a_multimodal_checkpoint_runs_as_its_text_model_and_says_so(saved, tmp_path, caplog):
+    folder, oracle = saved("qwen3_5_moe")
+    tensors = {
+        name.replace("model.", "model.language_model.", 1): each for name, each in tiny.hf_weights(folder).items()
+    }
+    others = dict.fromkeys(["model.visual.blocks.0.norm1.bias", "mtp.fc.weight"], np.ones(4, np.float32))
+    save_file(tensors | others, tmp_path / "model.safetensors")
+    text = json.loads((folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_moe", "text_config": text}))
+    np.testing.assert_allclose(logits(tmp_path), oracle, atol=1e-4)
+    assert "Only its text model runs" in caplog.text
+
+
+def test_a_clamp_that_binds_agrees(tmp_path):
+    oracle = tiny.save_hf(tmp_path, "gpt_oss", swiglu_limit=0.5, intermediate_size=64)
+    np.testing.assert_allclose(logits(tmp_path), expected(oracle), atol=1e-4)
+
+
+@pytest.mark.parametrize(("kv_dtype", "most"), [("f16", 0.003), ("q8", 0.05)])
+def test_a_narrower_latent_cache_stays_near(saved, kv_dtype, most):
+    folder, oracle = saved("kimi_k2")
+    assert 0 < np.median(np.abs(logits(folder, kv_dtype=kv_dtype) - oracle)) < most * oracle.std()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
 def test_a_split_gguf_agrees_with_transformers(tmp_path, model_type):
     oracle = tiny.save_hf(tmp_path, model_type)
     path = tiny.save_gguf(tmp_path, tmp_path / "model.gguf", split=3)

@@ -26,9 +26,7 @@ std::vector<Range> cut_tiles(const Attention& step) {
 }  // namespace
 
 void attend(Team& team, const Attention& step) {
-  const CacheKernels& kernels = step.cached_bytes == 1   ? team.kernels.int8_cache
-                                : step.cached_bytes == 2 ? team.kernels.float16_cache
-                                                         : team.kernels.float32_cache;
+  const CacheKernels& kernels = team.kernels.for_cache(step.cached_bytes);
   const int64_t width = step.head_width, group = step.heads / step.kv_heads;
   const int64_t head_values = (width + (step.cached_bytes == 1 ? kScaleBytes : 0)) * kPageTokens;
   const int64_t head_bytes = head_values * step.cached_bytes;
@@ -51,7 +49,9 @@ void attend(Team& team, const Attention& step) {
     tile.rows = range.count;
     for (int row = 0; row < tile.rows; ++row) {
       const int64_t token = (range.first + row) / group;
-      const int64_t offset = (token * step.heads + head * group + (range.first + row) % group) * width;
+      const int64_t query_head = head * group + (range.first + row) % group;
+      const int64_t offset = (token * step.heads + query_head) * width;
+      tile.sinks[row] = step.sinks ? step.sinks + query_head : nullptr;
       tile.queries[row] = step.queries + offset;
       tile.outputs[row] = step.outputs + offset;
       tile.end[row] = step.positions[token] + 1;

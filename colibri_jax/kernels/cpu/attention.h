@@ -15,6 +15,7 @@ struct Attention {
   int64_t cached_bytes;  // Of one cached value: 1, 2 or 4.
   float scale;
   int32_t window;
+  const float* sinks = nullptr;  // For each head, a score that joins its softmax and brings no value.
 };
 
 void attend(Team& team, const Attention& step);

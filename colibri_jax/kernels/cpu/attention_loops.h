@@ -106,19 +106,19 @@ void score(const AttentionTile& tile, Span span) {
 }
 
 // Turn the scores from `first` to `end` into unnormalised weights, the rest into zeros, and give their sum.
-float exponentiate(float* scores, int first, int end, int count) {
+float exponentiate(float* scores, int first, int end, int count, const float* sink) {
   const int padded = (count + kLanes - 1) / kLanes * kLanes;
   for (int i = 0; i < first; ++i) scores[i] = -__builtin_inff();
   for (int i = end; i < padded; ++i) scores[i] = -__builtin_inff();
   F32 peaks = load<F32>(scores), sums{};
   for (int i = kLanes; i < padded; i += kLanes) peaks = larger(peaks, load<F32>(scores + i));
-  const float peak = largest_lane(peaks);
+  const float peak = largest_lane(sink ? larger(peaks, splat(*sink)) : peaks);
   for (int i = 0; i < padded; i += kLanes) {
     const F32 weights = exponential(load<F32>(scores + i) - peak);
     store(scores + i, weights);
     sums += weights;
   }
-  return sum_of_lanes(sums);
+  return sum_of_lanes(sums) + (sink ? exponential(splat(*sink - peak))[0] : 0);
 }
 
 template <int Rows, int Vectors, typename Cached>
@@ -165,7 +165,7 @@ void attend_rows(const AttentionTile& tile) {
   float totals[Rows];
   for (int row = 0; row < Rows; ++row) {
     totals[row] = exponentiate(tile.scores + row * span.padded, tile.first[row] - span.first,
-                               tile.end[row] - span.first, span.end - span.first);
+                               tile.end[row] - span.first, span.end - span.first, tile.sinks[row]);
   }
   if constexpr (kExtra<Cached>) scale_weights<Rows>(tile, span);
   int column = 0;

@@ -26,16 +26,9 @@ ffi::Error bind_zeros(int32_t, int32_t, Out<ffi::AnyBuffer> out) {
   return ffi::Error::Success();
 }
 
-bool within_cache(const Attention& step, int64_t sequences, int64_t cache_pages) {
-  const auto below = [](int64_t limit) { return [limit](int32_t index) { return index >= 0 && index < limit; }; };
-  return std::all_of(step.sequences, step.sequences + step.tokens, below(sequences)) &&
-         std::all_of(step.positions, step.positions + step.tokens, below(step.sequence_pages * kPageTokens)) &&
-         std::all_of(step.pages, step.pages + sequences * step.sequence_pages, below(cache_pages));
-}
-
 ffi::Error bind_attend(int32_t isa, int32_t threads, float scale, int32_t window, ffi::AnyBuffer, ffi::AnyBuffer,
-                       Floats queries, Floats keys, Floats values, Ints count, Ints sequences, Ints positions,
-                       Ints pages, Out<ffi::AnyBuffer> key_cache, Out<ffi::AnyBuffer> value_cache,
+                       Floats queries, Floats keys, Floats values, Floats sinks, Ints count, Ints sequences,
+                       Ints positions, Ints pages, Out<ffi::AnyBuffer> key_cache, Out<ffi::AnyBuffer> value_cache,
                        Out<Floats> outputs) {
   Attention step;
   step.queries = queries.typed_data(), step.keys = keys.typed_data(), step.values = values.typed_data();
@@ -49,9 +42,8 @@ ffi::Error bind_attend(int32_t isa, int32_t threads, float scale, int32_t window
   step.value_cache = static_cast<uint8_t*>(value_cache->untyped_data());
   step.cached_bytes = ffi::ByteWidth(key_cache->element_type());
   step.scale = scale, step.window = window;
-  if (!within_cache(step, dimension(pages, 0), dimension(*key_cache, 0))) {
-    return ffi::Error::InvalidArgument("a token lies outside the KV cache");
-  }
+  step.sinks = sinks.element_count() ? sinks.typed_data() : nullptr;
+  if (!within_cache(step.tokens, sequences, positions, pages, dimension(*key_cache, 0))) return outside_cache();
   Team team(threads, kernel_set(isa));
   attend(team, step);
   clear_padding(*outputs, step.tokens);
@@ -64,7 +56,7 @@ ffi::Error bind_attend(int32_t isa, int32_t threads, float scale, int32_t window
 COLIBRI_HANDLER(zeros, bind_zeros, .Ret<ffi::AnyBuffer>());
 COLIBRI_HANDLER(attend, bind_attend,
                 .Attr<float>("scale").Attr<int32_t>("window").Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-                .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
                 .Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<Floats>());
 // clang-format on
 

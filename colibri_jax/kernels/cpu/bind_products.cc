@@ -26,8 +26,8 @@ std::optional<Matrix> find_matrix(const KernelSet& kernels, const Bytes& slab, i
 ffi::Error bad_matrix() { return ffi::Error::InvalidArgument("a matrix lies outside its slab or has no kernel"); }
 
 // `parts` is a slab and a place for each run of rows. The runs fill the outputs' columns in order.
-ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, Floats x, Ints count, ffi::RemainingArgs parts,
-                       ffi::RemainingRets outputs) {
+ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, int32_t heads, Floats x, Ints count,
+                       ffi::RemainingArgs parts, ffi::RemainingRets outputs) {
   Team team(threads, kernel_set(isa));
   const int64_t tokens = real_tokens(count, x);
   std::vector<Product> products;
@@ -37,17 +37,19 @@ ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, Floats x
       const size_t part = products.size();
       const int32_t* place = parts.get<Ints>(2 * part + 1)->typed_data();
       const auto matrix = find_matrix(team.kernels, *parts.get<Bytes>(2 * part), place[0], place[1], packings, part);
-      if (!matrix || matrix->columns != dimension(x, 1)) return bad_matrix();
+      if (!matrix || matrix->columns * heads != dimension(x, 1)) return bad_matrix();
+      if (heads > 1 && (matrix->rows % kPanelRows || dimension(out, 1) / heads % kPanelRows)) return bad_matrix();
       products.push_back({*matrix, {out.typed_data() + column, dimension(out, 1), nullptr}});
     }
     clear_padding(out, tokens);
   }
-  linear(team, x.typed_data(), tokens, products);
+  heads > 1 ? linear_by_head(team, x.typed_data(), tokens, heads, products)
+            : linear(team, x.typed_data(), tokens, products);
   return ffi::Error::Success();
 }
 
-ffi::Error bind_experts(int32_t isa, int32_t threads, Packings packings, Floats, Floats x, Ints chosen, Bytes slab,
-                        Ints places, Out<Floats> outputs) {
+ffi::Error bind_experts(int32_t isa, int32_t threads, Packings packings, float slope, float limit, Floats, Floats x,
+                        Ints chosen, Bytes slab, Ints places, ffi::RemainingArgs biases, Out<Floats> outputs) {
   Team team(threads, kernel_set(isa));
   std::vector<Expert> experts;
   std::vector<int32_t> found(dimension(places, 0), -1);
@@ -64,7 +66,11 @@ ffi::Error bind_experts(int32_t isa, int32_t threads, Packings packings, Floats,
       const auto gate = matrix(0), up = matrix(1), down = matrix(2);
       if (!gate || !up || !down || gate->columns != dimension(x, 1)) return bad_matrix();
       found[expert] = experts.size();
-      experts.push_back({*gate, *up, *down, {}, {}});
+      experts.push_back({*gate, *up, *down, {}, {}, {}, slope, limit});
+      for (size_t which = 0; which < biases.size(); ++which) {
+        experts.back().biases[which] =
+            biases.get<Floats>(which)->typed_data() + expert * (which < 2 ? gate : down)->rows;
+      }
     }
     experts[found[expert]].tokens.push_back(choice / top_k);
     experts[found[expert]].outputs.push_back(choice);
@@ -92,10 +98,11 @@ ffi::Error bind_embed(int32_t isa, int32_t threads, Packings packings, float sca
 
 // clang-format off
 COLIBRI_HANDLER(linear, bind_linear,
-                .Attr<Packings>("packings").Arg<Floats>().Arg<Ints>().RemainingArgs().RemainingRets());
+                .Attr<Packings>("packings").Attr<int32_t>("heads").Arg<Floats>().Arg<Ints>()
+                .RemainingArgs().RemainingRets());
 COLIBRI_HANDLER(experts, bind_experts,
-                .Attr<Packings>("packings").Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Bytes>().Arg<Ints>()
-                .Ret<Floats>());
+                .Attr<Packings>("packings").Attr<float>("slope").Attr<float>("limit")
+                .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Bytes>().Arg<Ints>().RemainingArgs().Ret<Floats>());
 COLIBRI_HANDLER(embed, bind_embed,
                 .Attr<Packings>("packings").Attr<float>("scale").Arg<Floats>().Arg<Bytes>().Arg<Ints>().Arg<Ints>()
                 .Ret<Floats>());

@@ -20,23 +20,42 @@ ffi::Error for_each_row(int32_t isa, int32_t threads, const Floats& rows, const 
   return ffi::Error::Success();
 }
 
-float sum_of_squares(const float* values, int64_t count) {
-  constexpr int kPartials = 16;
-  float partials[kPartials] = {};
-  int64_t i = 0;
-  for (; i + kPartials <= count; i += kPartials) {
-    for (int lane = 0; lane < kPartials; ++lane) partials[lane] += values[i + lane] * values[i + lane];
-  }
-  for (; i < count; ++i) partials[i % kPartials] += values[i] * values[i];
-  return std::accumulate(partials, partials + kPartials, 0.0f);
+// A row that is longer than the weight is normalised piece by piece, as heads are.
+ffi::Error rms_norm(int32_t isa, int32_t threads, float epsilon, Floats x, Floats weight, Out<Floats> out) {
+  const int64_t size = weight.element_count();
+  return for_each_row(isa, threads, x, [&](int64_t row, int64_t width) {
+    for (int64_t start = row * width; start < (row + 1) * width; start += size) {
+      const float *from = x.typed_data() + start, *weights = weight.typed_data();
+      float* to = out->typed_data() + start;
+      const float factor = 1 / std::sqrt(sum_of_squares(from, size) / size + epsilon);
+      for (int64_t i = 0; i < size; ++i) to[i] = from[i] * factor * weights[i];
+    }
+  });
 }
 
-ffi::Error rms_norm(int32_t isa, int32_t threads, float epsilon, Floats x, Floats weight, Out<Floats> out) {
+ffi::Error centre(int32_t isa, int32_t threads, Floats x, Out<Floats> out) {
   return for_each_row(isa, threads, x, [&](int64_t row, int64_t width) {
-    const float *from = x.typed_data() + row * width, *weights = weight.typed_data();
+    const float* from = x.typed_data() + row * width;
+    const float mean = std::accumulate(from, from + width, 0.0f) / width;
+    for (int64_t i = 0; i < width; ++i) out->typed_data()[row * width + i] = from[i] - mean;
+  });
+}
+
+ffi::Error add_bias(int32_t isa, int32_t threads, Floats x, Floats bias, Out<Floats> out) {
+  return for_each_row(isa, threads, x, [&](int64_t row, int64_t width) {
+    const float *from = x.typed_data() + row * width, *biases = bias.typed_data();
     float* to = out->typed_data() + row * width;
-    const float factor = 1 / std::sqrt(sum_of_squares(from, width) / width + epsilon);
-    for (int64_t i = 0; i < width; ++i) to[i] = from[i] * factor * weights[i];
+    for (int64_t i = 0; i < width; ++i) to[i] = from[i] + biases[i];
+  });
+}
+
+ffi::Error gate(int32_t isa, int32_t threads, Floats x, Floats gates, Out<Floats> out) {
+  const int64_t count = dimension(gates, 1), size = dimension(x, 1) / count;
+  return for_each_row(isa, threads, x, [&](int64_t row, int64_t) {
+    for (int64_t index = row * count; index < (row + 1) * count; ++index) {
+      const float share = sigmoid(gates.typed_data()[index]);
+      for (int64_t i = index * size; i < (index + 1) * size; ++i) out->typed_data()[i] = x.typed_data()[i] * share;
+    }
   });
 }
 
@@ -72,8 +91,10 @@ ffi::Error swiglu(int32_t isa, int32_t threads, Floats gate, Floats up, Out<Floa
 }
 
 template <bool Interleaved>
-void rotate_heads(const float* from, int64_t width, const float* rotation, int64_t pairs, float* to) {
-  for (int64_t head = 0; head < width; head += 2 * pairs) {
+void rotate_heads(const float* from, int64_t width, int64_t head_width, bool at_end, const float* rotation,
+                  int64_t pairs, float* to) {
+  if (head_width > 2 * pairs) std::copy_n(from, width, to);
+  for (int64_t head = at_end ? head_width - 2 * pairs : 0; head < width; head += head_width) {
     for (int64_t pair = 0; pair < pairs; ++pair) {
       const int64_t first = head + (Interleaved ? 2 * pair : pair), second = first + (Interleaved ? 1 : pairs);
       const float cosine = rotation[pair], sine = rotation[pairs + pair], a = from[first], b = from[second];
@@ -83,18 +104,47 @@ void rotate_heads(const float* from, int64_t width, const float* rotation, int64
   }
 }
 
-ffi::Error rotate(int32_t isa, int32_t threads, bool interleaved, Floats queries, Floats keys, Floats rotation,
-                  Out<Floats> new_queries, Out<Floats> new_keys) {
+ffi::Error rotate(int32_t isa, int32_t threads, bool interleaved, int32_t query_head, int32_t key_head, bool at_end,
+                  Floats queries, Floats keys, Floats rotation, Out<Floats> new_queries, Out<Floats> new_keys) {
   const int64_t pairs = dimension(rotation, 2), key_width = dimension(keys, 1);
   const auto turn = interleaved ? rotate_heads<true> : rotate_heads<false>;
   return for_each_row(isa, threads, queries, [&](int64_t row, int64_t width) {
     const float* own = rotation.typed_data() + row * 2 * pairs;
-    turn(queries.typed_data() + row * width, width, own, pairs, new_queries->typed_data() + row * width);
-    turn(keys.typed_data() + row * key_width, key_width, own, pairs, new_keys->typed_data() + row * key_width);
+    turn(queries.typed_data() + row * width, width, query_head, at_end, own, pairs,
+         new_queries->typed_data() + row * width);
+    turn(keys.typed_data() + row * key_width, key_width, key_head, at_end, own, pairs,
+         new_keys->typed_data() + row * key_width);
   });
 }
 
-ffi::Error route(int32_t isa, int32_t threads, Floats scores, Ints count, Out<Ints> experts, Out<Floats> weights) {
+// The indices of the `count` largest values, best first, and the lower index on a tie.
+void pick_best(const float* values, int64_t width, int64_t count, int32_t* best) {
+  for (int32_t index = 0; index < width; ++index) {
+    int64_t rank = std::min<int64_t>(index, count);
+    for (; rank > 0 && values[index] > values[best[rank - 1]]; --rank) {
+      if (rank < count) best[rank] = best[rank - 1];
+    }
+    if (rank < count) best[rank] = index;
+  }
+}
+
+// A group is as good as its two best experts.
+void drop_groups(std::vector<float>& merits, int64_t groups, int64_t kept) {
+  const int64_t size = merits.size() / groups;
+  std::vector<float> worth(groups);
+  std::vector<int32_t> order(groups);
+  for (int64_t group = 0; group < groups; ++group) {
+    int32_t two[2];
+    pick_best(&merits[group * size], size, 2, two);
+    worth[group] = merits[group * size + two[0]] + merits[group * size + two[1]];
+  }
+  pick_best(worth.data(), groups, groups, order.data());
+  for (int64_t rank = kept; rank < groups; ++rank) std::fill_n(&merits[order[rank] * size], size, -INFINITY);
+}
+
+// With a bias, the scores go through a sigmoid, and without, a softmax.
+ffi::Error route(int32_t isa, int32_t threads, bool normalizes, float scale, int32_t groups, int32_t kept_groups,
+                 Floats scores, Floats bias, Ints count, Out<Ints> experts, Out<Floats> weights) {
   const int64_t top_k = dimension(*experts, 1), tokens = real_tokens(count, scores);
   return for_each_row(isa, threads, scores, [&](int64_t row, int64_t width) {
     const float* own = scores.typed_data() + row * width;
@@ -103,16 +153,24 @@ ffi::Error route(int32_t isa, int32_t threads, Floats scores, Ints count, Out<In
     std::fill_n(best, top_k, -1);
     std::fill_n(shares, top_k, 0.0f);
     if (row >= tokens) return;
-    for (int32_t expert = 0; expert < width; ++expert) {
-      int64_t rank = std::min<int64_t>(expert, top_k);
-      for (; rank > 0 && own[expert] > own[best[rank - 1]]; --rank) {
-        if (rank < top_k) best[rank] = best[rank - 1];
-      }
-      if (rank < top_k) best[rank] = expert;
-    }
     float total = 0;
-    for (int64_t rank = 0; rank < top_k; ++rank) total += shares[rank] = std::exp(own[best[rank]] - own[best[0]]);
-    for (int64_t rank = 0; rank < top_k; ++rank) shares[rank] /= total;
+    if (bias.element_count()) {
+      std::vector<float> merits(width);
+      for (int64_t expert = 0; expert < width; ++expert)
+        merits[expert] = sigmoid(own[expert]) + bias.typed_data()[expert];
+      if (kept_groups < groups) drop_groups(merits, groups, kept_groups);
+      pick_best(merits.data(), width, top_k, best);
+      for (int64_t rank = 0; rank < top_k; ++rank) total += shares[rank] = sigmoid(own[best[rank]]);
+      total = normalizes ? total + 1e-20f : 1;
+    } else {
+      pick_best(own, width, top_k, best);
+      for (int64_t rank = 0; rank < top_k; ++rank) total += shares[rank] = std::exp(own[best[rank]] - own[best[0]]);
+      if (!normalizes) {
+        total = 0;
+        for (int64_t expert = 0; expert < width; ++expert) total += std::exp(own[expert] - own[best[0]]);
+      }
+    }
+    for (int64_t rank = 0; rank < top_k; ++rank) shares[rank] = shares[rank] / total * scale;
   });
 }
 
@@ -124,8 +182,14 @@ COLIBRI_HANDLER(add_scaled, add_scaled, .Attr<float>("scale").Arg<Floats>().Arg<
 COLIBRI_HANDLER(combine, combine, .Attr<float>("scale").Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(swiglu, swiglu, .Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(rotate, rotate,
-                .Attr<bool>("interleaved").Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
-COLIBRI_HANDLER(route, route, .Arg<Floats>().Arg<Ints>().Ret<Ints>().Ret<Floats>());
+                .Attr<bool>("interleaved").Attr<int32_t>("query_head").Attr<int32_t>("key_head").Attr<bool>("at_end")
+                .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+COLIBRI_HANDLER(centre, centre, .Arg<Floats>().Ret<Floats>());
+COLIBRI_HANDLER(add_bias, add_bias, .Arg<Floats>().Arg<Floats>().Ret<Floats>());
+COLIBRI_HANDLER(gate, gate, .Arg<Floats>().Arg<Floats>().Ret<Floats>());
+COLIBRI_HANDLER(route, route,
+                .Attr<bool>("normalizes").Attr<float>("scale").Attr<int32_t>("groups").Attr<int32_t>("kept_groups")
+                .Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Ints>().Ret<Floats>());
 // clang-format on
 
 }  // namespace colibri

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "team.h"
 #include "xla/ffi/api/ffi.h"
@@ -39,6 +41,32 @@ inline void clear_padding(Floats& rows, int64_t count) {
 
 inline int64_t real_tokens(const Ints& count, const Floats& rows) {
   return std::clamp<int64_t>(*count.typed_data(), 0, dimension(rows, 0));
+}
+
+inline bool all_within(const int32_t* indices, int64_t count, int64_t least, int64_t limit) {
+  return std::all_of(indices, indices + count, [&](int32_t index) { return index >= least && index < limit; });
+}
+
+inline bool within_cache(int64_t tokens, const Ints& sequences, const Ints& positions, const Ints& pages,
+                         int64_t cache_pages) {
+  return all_within(sequences.typed_data(), tokens, 0, dimension(pages, 0)) &&
+         all_within(positions.typed_data(), tokens, 0, dimension(pages, 1) * kPageTokens) &&
+         all_within(pages.typed_data(), pages.element_count(), 0, cache_pages);
+}
+
+inline ffi::Error outside_cache() { return ffi::Error::InvalidArgument("a token lies outside the KV cache"); }
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+inline float sum_of_squares(const float* values, int64_t count) {
+  constexpr int kPartials = 16;
+  float partials[kPartials] = {};
+  int64_t i = 0;
+  for (; i + kPartials <= count; i += kPartials) {
+    for (int lane = 0; lane < kPartials; ++lane) partials[lane] += values[i + lane] * values[i + lane];
+  }
+  for (; i < count; ++i) partials[i % kPartials] += values[i] * values[i];
+  return std::accumulate(partials, partials + kPartials, 0.0f);
 }
 
 }  // namespace colibri

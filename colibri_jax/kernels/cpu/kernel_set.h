@@ -65,6 +65,7 @@ struct AttentionTile {
   float* outputs[kAttentionRows];
   int first[kAttentionRows];  // Each row attends to the positions from `first` up to, not including, `end`.
   int end[kAttentionRows];
+  const float* sinks[kAttentionRows];  // Null for none.
   const int32_t* pages;
   const void* keys;    // This head's [head_width][kPageTokens] in page 0.
   const void* values;  // This head's [kPageTokens][head_width] in page 0.
@@ -74,10 +75,32 @@ struct AttentionTile {
   float* scores;  // Scratch: `rows` times the positions in the pages that the tile spans.
 };
 
+// Some heads of one token, against `count` cached vectors whose first `value_width` columns are also the values.
+struct LatentTile {
+  int rows;
+  const float* queries;  // [rows][width]
+  float* outputs;        // [rows][value_width]
+  const void* const* vectors;
+  int count, width, value_width;
+  float scale;
+  float* scores;  // [rows][padded]
+  int padded;
+};
+
+struct DeltaHead {
+  float* state;  // [key_width][value_width]
+  const float *query, *key, *value;
+  float* output;
+  int key_width, value_width;
+  float decay, strength;
+};
+
 struct CacheKernels {
   // Write one head's key and value at `position` of a page.
   void (*store)(const float* key, const float* value, int head_width, int position, void* keys, void* values);
   void (*attend)(const AttentionTile& tile);
+  void (*store_latent)(const float* vector, int width, int position, void* page);
+  void (*attend_latent)(const LatentTile& tile);
 };
 
 struct KernelSet {
@@ -85,9 +108,15 @@ struct KernelSet {
   const Codec* codecs;
   int codec_count;
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+  void (*clamped_swiglu)(const float* gate, const float* up, int64_t count, float slope, float limit, float* out);
+  void (*delta)(const DeltaHead& head);
   CacheKernels float32_cache;
   CacheKernels float16_cache;
   CacheKernels int8_cache;
+
+  const CacheKernels& for_cache(int64_t value_bytes) const {
+    return value_bytes == 1 ? int8_cache : value_bytes == 2 ? float16_cache : float32_cache;
+  }
 };
 
 extern const KernelSet kPortable, kAvx2, kAvx512Bw, kAvx512, kNeon;

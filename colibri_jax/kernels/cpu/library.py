@@ -22,6 +22,13 @@ _HANDLERS = (
     "route",
     "experts",
     "combine",
+    "centre",
+    "add_bias",
+    "gate",
+    "attend_latent",
+    "select",
+    "convolve",
+    "delta",
 )
 
 

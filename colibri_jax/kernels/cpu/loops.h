@@ -9,6 +9,8 @@
 #include "encodings.h"
 #include "exponential.h"
 #include "attention_loops.h"
+#include "latent_loops.h"
+#include "delta_loops.h"
 #include "product_loops.h"
 
 namespace colibri {
@@ -19,14 +21,14 @@ constexpr Codec kCodecs[] = {
     codec<Q5_0>(),    codec<Q4_K>(),    codec<Q5_K>(),     codec<Q6_K>(),
 };
 
+template <typename Cached>
+constexpr CacheKernels kCacheKernels = {store_head<Cached>, attend<Cached>, store_latent<Cached>,
+                                        attend_latent<Cached>};
+
 constexpr KernelSet kernel_set() {
-  return {kTileTokens,
-          kCodecs,
-          sizeof kCodecs / sizeof(Codec),
-          swiglu,
-          {store_head<float>, attend<float>},
-          {store_head<uint16_t>, attend<uint16_t>},
-          {store_head<int8_t>, attend<int8_t>}};
+  return {kTileTokens,          kCodecs, sizeof kCodecs / sizeof(Codec), swiglu,
+          clamped_swiglu,       delta,   kCacheKernels<float>,           kCacheKernels<uint16_t>,
+          kCacheKernels<int8_t>};
 }
 
 }  // namespace

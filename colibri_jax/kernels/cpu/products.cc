@@ -9,6 +9,7 @@ namespace {
 // Tokens go through a matrix this many at a time, so that their packed activations stay in cache and scratch
 // stays small. A multiple of every set's tile. As GROUP_TOKENS in ops.py.
 constexpr int64_t kGroupTokens = 192;
+constexpr int64_t kHeadGroupTokens = 24;  // The same where each head has activations of its own. As in ops.py.
 
 template <typename Unit>
 void interleave(const uint8_t* from, int count, uint8_t* to) {
@@ -107,6 +108,10 @@ struct Share {
   int64_t first, count;
 };
 
+void add_bias(const float* bias, int64_t first, int64_t count, float* values) {
+  for (int64_t i = 0; bias && i < count; ++i) values[i] += bias[first + i];
+}
+
 void run_shares(Team& team, const float* x, const std::vector<Share>& shares, float* outputs) {
   const Expert& model = *shares[0].expert;  // All are packed alike.
   const int64_t width = model.gate.columns, hidden = model.gate.rows, count = shares.size();
@@ -144,7 +149,14 @@ void run_shares(Team& team, const float* x, const std::vector<Share>& shares, fl
     multiply(own[1], share.expert->gate, gate[0]);
     multiply(own[stride - 1], share.expert->up, up[0]);
     for (int64_t token = 0; token < share.count; ++token) {
-      team.kernels.swiglu(gate[token], up[token], size, gate[token]);
+      const Expert& expert = *share.expert;
+      add_bias(expert.biases[0], run * kRun, size, gate[token]);
+      add_bias(expert.biases[1], run * kRun, size, up[token]);
+      if (expert.limit) {
+        team.kernels.clamped_swiglu(gate[token], up[token], size, expert.slope, expert.limit, gate[token]);
+      } else {
+        team.kernels.swiglu(gate[token], up[token], size, gate[token]);
+      }
       own[0].pack(token, run, gate[token], size);
     }
   });
@@ -155,6 +167,11 @@ void run_shares(Team& team, const float* x, const std::vector<Share>& shares, fl
     const RowsOf<float> out{outputs, width, share.expert->outputs.data() + share.first};
     operands[index / panels * stride].multiply(share.expert->down, index % panels, out, index % panels * kPanelRows);
   });
+  for (const Share& share : shares) {
+    for (int64_t token = share.first; token < share.first + share.count; ++token) {
+      add_bias(share.expert->biases[2], 0, width, outputs + share.expert->outputs[token] * width);
+    }
+  }
 }
 
 }  // namespace
@@ -190,6 +207,27 @@ void linear(Team& team, const float* x, int64_t tokens, const std::vector<Produc
       const auto& [matrix, out] = products[item];
       operands[operand_of[item]].multiply(matrix, panel, {out.base + first * out.stride, out.stride, nullptr},
                                           panel * kPanelRows);
+    });
+  }
+}
+
+void linear_by_head(Team& team, const float* x, int64_t tokens, int64_t heads, const std::vector<Product>& products) {
+  const int64_t width = products[0].matrix.columns, rows = products[0].out.stride / heads;
+  std::vector<int64_t> panels;
+  for (const Product& product : products) panels.push_back(product.matrix.rows / kPanelRows);
+  for (int64_t first = 0; first < tokens; first += kHeadGroupTokens) {
+    const int64_t count = std::min(kHeadGroupTokens, tokens - first);
+    std::vector<Operand> operands(heads, Operand(team, products[0].matrix, count));
+    allocate(team, operands);
+    team.for_each(heads, [&](int64_t head) {
+      for (int64_t token = 0; token < count; ++token) {
+        operands[head].pack(token, 0, x + ((first + token) * heads + head) * width, width);
+      }
+    });
+    for_each_of(team, panels, [&](size_t item, int64_t panel) {
+      const auto& [matrix, out] = products[item];
+      const int64_t head = (out.base - products[0].out.base + panel * kPanelRows) / rows;
+      operands[head].multiply(matrix, panel, {out.base + first * out.stride, out.stride, nullptr}, panel * kPanelRows);
     });
   }
 }

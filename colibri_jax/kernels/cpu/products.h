@@ -27,9 +27,13 @@ struct Expert {
   Matrix gate, up, down;
   std::vector<int32_t> tokens;   // The rows of `x` that chose it.
   std::vector<int32_t> outputs;  // The row of the outputs for each of them.
+  const float* biases[3] = {};   // Of its three matrices, or null.
+  float slope = 1, limit = 0;    // With a limit, its activation is the clamped one.
 };
 
 void linear(Team& team, const float* x, int64_t tokens, const std::vector<Product>& products);
+// The products' rows are `heads` equal runs, and each run takes its own part of a token's columns.
+void linear_by_head(Team& team, const float* x, int64_t tokens, int64_t heads, const std::vector<Product>& products);
 void run_experts(Team& team, const float* x, const std::vector<Expert>& experts, float* outputs);
 void decode_row(const Matrix& matrix, int64_t row, float* out);
 

@@ -1,0 +1,84 @@
+"""Gated DeltaNet, which mixes tokens through a state of a fixed size in place of a KV cache."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+
+from colibri_jax.kernels.operands import Activations, Batch
+from colibri_jax.kernels.ops import Ops
+from colibri_jax.models.config import Config
+from colibri_jax.models.family import Params, StateArrays
+from colibri_jax.models.layers import project, projection_weights
+from colibri_jax.models.state import State
+from colibri_jax.models.weights import Origin, Role, Weight, whole
+
+
+def weights(config: Config, layer: int) -> Iterator[Weight]:
+    delta, width, hf, gguf = config.delta, config.width, f"model.layers.{layer}.linear_attn", f"blk.{layer}"
+    assert delta
+    keys, values, heads = delta.key_heads * delta.key_width, delta.heads * delta.value_width, delta.heads
+
+    def parts(fused: str, sizes: dict[str, int], groups: int = 1) -> dict[str, Origin]:
+        """A tensor of several matrices. With `groups`, each has a run of rows in every group."""
+        total, origins, first = sum(sizes.values()), {}, 0
+        for name, rows in sizes.items():
+            runs = (rows // groups, total // groups) if groups > 1 else None
+            origins[name], first = Origin(f"{fused}.weight", (total, width), first, runs), first + rows // groups
+        return origins
+
+    qkv, z = {"delta_q": keys, "delta_k": keys, "delta_v": values}, {"delta_gate": values}
+    b, a = {"delta_strength": heads}, {"delta_step": heads}
+    apart = (
+        parts(f"{hf}.in_proj_qkv", qkv)
+        | parts(f"{hf}.in_proj_z", z)
+        | parts(f"{hf}.in_proj_b", b)
+        | parts(f"{hf}.in_proj_a", a)
+    )
+    grouped = parts(f"{hf}.in_proj_qkvz", qkv | z, delta.key_heads) | parts(f"{hf}.in_proj_ba", b | a, delta.key_heads)
+    in_gguf = (
+        parts(f"{gguf}.attn_qkv", qkv)
+        | parts(f"{gguf}.attn_gate", z)
+        | parts(f"{gguf}.ssm_beta", b)
+        | parts(f"{gguf}.ssm_alpha", a),
+        parts(f"{gguf}.attn_qkv_gate", qkv | z) | parts(f"{gguf}.ssm_beta_alpha", b | a),
+        parts(f"{gguf}.ssm_in", qkv | z, delta.key_heads) | parts(f"{gguf}.ssm_ba", b | a, delta.key_heads),
+    )
+    for name, rows in (qkv | z | b | a).items():
+        role: Role = "trunk" if name in b | a else "dense"
+        own = (grouped if delta.is_fused else apart)[name]
+        yield Weight(
+            name, (rows, width), role, {"safetensors": (own,), "gguf": tuple(each[name] for each in in_gguf)}, layer
+        )
+
+    taps = (delta.channels, delta.taps)
+    for name, size, from_hf, from_gguf in (
+        (
+            "delta_taps",
+            taps[0] * taps[1],
+            Origin(f"{hf}.conv1d.weight", (taps[0], 1, taps[1])),
+            Origin(f"{gguf}.ssm_conv1d.weight", taps),
+        ),
+        ("delta_rates", heads, Origin(f"{hf}.A_log", (heads,), change="minus_exp"), Origin(f"{gguf}.ssm_a", (heads,))),
+    ):
+        yield Weight(name, (size,), "trunk", {"safetensors": (from_hf,), "gguf": (from_gguf,)}, layer)
+    yield whole("delta_step_bias", (heads,), "trunk", "linear_attn.dt_bias", "ssm_dt.bias", layer)
+    yield whole("delta_norm", (delta.value_width,), "trunk", "linear_attn.norm.weight", "ssm_norm.weight", layer)
+    yield from projection_weights("ssm_out", (width, values), "linear_attn.out_proj", layer)
+
+
+def state(config: Config) -> State:
+    delta = config.delta
+    assert delta
+    return State(recurrent=((delta.channels, delta.taps - 1), (delta.heads, delta.key_width, delta.value_width)))
+
+
+def mix(
+    ops: Ops, config: Config, state: State, params: Params, x: Activations, arrays: StateArrays, batch: Batch
+) -> tuple[Activations, StateArrays]:
+    assert config.delta
+    names = "delta_q", "delta_k", "delta_v", "delta_gate", "delta_strength", "delta_step"
+    *inputs, gates, strengths, steps = project(ops, params, x, batch, *names)
+    mixed, past = ops.convolve(jnp.concatenate(inputs, axis=1), params["delta_taps"], arrays[0], batch)
+    read, memory = ops.delta(mixed, strengths, steps, params["delta_rates"], arrays[1], batch, config.delta.is_tiled)
+    gated = ops.swiglu(gates, ops.rms_norm(read, params["delta_norm"], config.norm_epsilon))
+    return project(ops, params, gated, batch, "ssm_out")[0], (past, memory)

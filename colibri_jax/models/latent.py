@@ -1,0 +1,109 @@
+"""Latent attention, whose cache holds one compressed vector for each token, and the indexer that makes it sparse.
+
+Keys and values are never expanded. Each head's query is taken into the compressed space, and its result back out.
+"""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from colibri_jax.kernels.operands import Activations, Batch, Heads
+from colibri_jax.kernels.ops import Chosen, Ops
+from colibri_jax.models.config import Config
+from colibri_jax.models.family import Params, StateArrays
+from colibri_jax.models.layers import norm_weight, project, projection_weights
+from colibri_jax.models.state import State, latent_state
+from colibri_jax.models.weights import Origin, Weight, whole
+
+EPSILON = 1e-6  # Of the norms in here, whatever the model's others have.
+
+
+def weights(config: Config, layer: int) -> Iterator[Weight]:
+    assert config.latent
+    heads, width, bias = config.heads, config.width, config.attention_bias
+    query_rank, rank, value_width = config.latent.query_rank, config.latent.rank, config.latent.value_width
+    queries, plain = heads * config.head_width, config.head_width - config.rope.width
+    if query_rank:
+        yield from projection_weights("attn_q_a", (query_rank, width), "self_attn.q_a_proj", layer, bias)
+        yield norm_weight(config, "attn_q_a_norm", query_rank, "self_attn.q_a_layernorm", layer)
+        yield from projection_weights("attn_q_b", (queries, query_rank), "self_attn.q_b_proj", layer)
+    else:
+        yield from projection_weights("attn_q", (queries, width), "self_attn.q_proj", layer)
+    yield from projection_weights(
+        "attn_kv_a_mqa", (rank + config.rope.width, width), "self_attn.kv_a_proj_with_mqa", layer, bias
+    )
+    yield norm_weight(config, "attn_kv_a_norm", rank, "self_attn.kv_a_layernorm", layer)
+
+    # Safetensors and older GGUFs have one matrix, with each head's keys above its values.
+    period, both = (
+        plain + value_width,
+        (f"model.layers.{layer}.self_attn.kv_b_proj.weight", f"blk.{layer}.attn_kv_b.weight"),
+    )
+    keys = Origin("", (heads * period, rank), transposed=(plain, period))
+    values = Origin("", (heads * period, rank), plain, runs=(value_width, period))
+    for name, shape, origin in ("attn_k_b", (rank, plain), keys), ("attn_v_b", (value_width, rank), values):
+        hf, old = (origin._replace(tensor=tensor) for tensor in both)
+        gguf = Origin(f"blk.{layer}.{name}.weight", (heads, *shape)), old
+        yield Weight(name, (heads * shape[0], shape[1]), "dense", {"safetensors": (hf,), "gguf": gguf}, layer)
+    yield from projection_weights("attn_output", (width, heads * value_width), "self_attn.o_proj", layer, bias)
+
+    if indexer := config.indexer:
+        for name, shape, hf_name, gguf_name in (
+            ("index_q", (indexer.heads * indexer.width, query_rank), "wq_b.weight", "attn_q_b.weight"),
+            ("index_k", (indexer.width, width), "wk.weight", "attn_k.weight"),
+            ("index_weights", (indexer.heads, width), "weights_proj.weight", "proj.weight"),
+            ("index_norm", (indexer.width,), "k_norm.weight", "k_norm.weight"),
+            ("index_norm_bias", (indexer.width,), "k_norm.bias", "k_norm.bias"),
+        ):
+            names = f"self_attn.indexer.{hf_name}", f"indexer.{gguf_name}"
+            yield whole(name, shape, "dense" if len(shape) > 1 else "trunk", *names, layer)
+
+
+def state(config: Config) -> State:
+    assert config.latent
+    return latent_state(config.latent.rank + config.rope.width, *([config.indexer.width] if config.indexer else []))
+
+
+def attention(
+    ops: Ops, config: Config, state: State, params: Params, x: Activations, caches: StateArrays, batch: Batch
+) -> tuple[Activations, StateArrays]:
+    assert config.latent
+    heads, rank, rope, tokens = config.heads, config.latent.rank, config.rope, len(x)
+    if config.latent.query_rank:
+        narrow, latents = project(ops, params, x, batch, "attn_q_a", "attn_kv_a_mqa")
+        narrow = ops.rms_norm(narrow, params["attn_q_a_norm"], EPSILON)
+        (queries,) = project(ops, params, narrow, batch, "attn_q_b")
+    else:
+        queries, latents = project(ops, params, x, batch, "attn_q", "attn_kv_a_mqa")
+    ends = Heads(config.head_width, rank + rope.width, at_end=True)
+    queries, latents = ops.rotate(queries, latents, batch.rotation, rope.interleaved, ends)
+    latents = jnp.concatenate(
+        [ops.rms_norm(latents[:, :rank], params["attn_kv_a_norm"], EPSILON), latents[:, rank:]], 1
+    )
+
+    plain, turned = jnp.split(queries.reshape(tokens, heads, -1), [config.head_width - rope.width], axis=2)
+    (absorbed,) = ops.linear(plain.reshape(tokens, -1), [params["attn_k_b"]], batch.real_tokens, heads)
+    queries = jnp.concatenate([absorbed.reshape(tokens, heads, rank), turned], axis=2).reshape(tokens, -1)
+
+    chosen, others = None, caches[1:]
+    if config.indexer:
+        chosen, index_cache = _select(ops, config, params, x, narrow, caches[1], batch)
+        others = (index_cache,)
+    mixed, cache = ops.attend_latent(queries, latents, caches[0], batch, config.attention_scale, rank, chosen)
+    (values,) = ops.linear(mixed, [params["attn_v_b"]], batch.real_tokens, heads)
+    return project(ops, params, values, batch, "attn_output")[0], (cache, *others)
+
+
+def _select(
+    ops: Ops, config: Config, params: Params, x: Activations, narrow: Activations, cache: Array, batch: Batch
+) -> tuple[Chosen, Array]:
+    """Only the order of the indexer's scores matters, so its two constant factors are left out."""
+    indexer = config.indexer
+    assert indexer
+    (queries,) = project(ops, params, narrow, batch, "index_q")
+    keys, head_weights = project(ops, params, x, batch, "index_k", "index_weights")
+    keys = ops.add_bias(ops.rms_norm(ops.centre(keys), params["index_norm"], EPSILON), params["index_norm_bias"])
+    queries, keys = ops.rotate(queries, keys, batch.rotation, indexer.interleaved, Heads(indexer.width, indexer.width))
+    most = min(indexer.top_k, batch.pages.shape[1] * cache.shape[1])
+    return ops.select(queries, keys, head_weights, cache, batch, most)
