@@ -9,23 +9,30 @@ from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Rows
 
 
+def values_of(data, name):
+    """Encoded rows as float32, with none of the package's own code."""
+    if name != "fp8":
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[name.upper()])
+    groups = data.reshape(len(data), -1, 132)
+    values = groups[..., 4:].view(jnp.float8_e4m3fn).astype(np.float32)
+    return (groups[..., :4].view("<f4") * values).reshape(len(data), -1)
+
+
 def random_matrix(rng, name, rows, columns):
-    """The encoded rows and their values. Integer groups are random bytes, so that every bit pattern turns up."""
+    """The encoded rows and their values. Groups are random bytes, so that every bit pattern turns up."""
     encoding = ENCODINGS[name]
-    kind = gguf.GGMLQuantizationType(encoding.ggml_type)
     if encoding.group_weights == 1:
+        kind = gguf.GGMLQuantizationType(encoding.ggml_type)
         data = gguf.quantize(rng.normal(size=(rows, columns)).astype(np.float32) / columns**0.5, kind).view(np.uint8)
-        return data, gguf.dequantize(data, kind)
-    groups = rng.integers(0, 256, (rows, columns // encoding.group_weights, encoding.group_bytes), np.uint8)
-    size = {"q8_0": 70, "q4_0": 5, "q5_0": 9, "q4_k": 300, "q5_k": 600, "q6_k": 1400}[name] * columns**0.5
-    start = 0
-    for count, unit in encoding.fields:
-        if unit == 2:
-            factors = (rng.normal(size=(*groups.shape[:2], count)) / size).astype(np.float16)
-            groups[..., start : start + 2 * count] = factors.view(np.uint8)
-        start += count * unit
-    data = groups.reshape(rows, -1)
-    return data, gguf.dequantize(data, kind)
+        return data, values_of(data, name)
+    count, kept = rows * columns // encoding.group_weights, np.zeros((0, encoding.group_bytes), np.uint8)
+    while len(kept) < count:  # Keep those whose scales happen to give a product of the usual size.
+        groups = rng.integers(0, 256, (1024, encoding.group_bytes), np.uint8)
+        with np.errstate(all="ignore"):
+            sizes = np.abs(values_of(groups.reshape(1, -1), name)).reshape(1024, -1).max(axis=1) * columns**0.5
+        kept = np.concatenate([kept, groups[(sizes > 0.1) & (sizes < 3)]])
+    data = kept[:count].reshape(rows, -1)
+    return data, values_of(data, name)
 
 
 def laid_out(data, name, layout):

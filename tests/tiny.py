@@ -73,8 +73,8 @@ def save_gguf(
 ) -> Path:
     """Write a folder from `save_hf` as GGUF, and return the path of the file or of its first part.
 
-    `encodings` is asked about each matrix but the routers, which stay f32 like the vectors. A K-quant matrix gets
-    random values of the usual size, not the folder's: `gguf_weights` tells what a file holds.
+    `encodings` is asked about each matrix but the routers, which stay f32 like the vectors. One that `gguf` cannot
+    quantize gets random values of the usual size: `gguf_weights` tells what a file holds.
     """
     hf_folder, path = Path(hf_folder), Path(path)
     config = json.loads((hf_folder / "config.json").read_text())
@@ -86,8 +86,7 @@ def save_gguf(
     for name, values in tensors.items():
         encoding = encodings(name) if values.ndim > 1 and "ffn_gate_inp" not in name else "f32"
         kind = gguf.GGMLQuantizationType[encoding.upper()]
-        data = _random_groups(values.shape, encoding, random) if encoding in K_QUANTS else gguf.quantize(values, kind)
-        writer.add_tensor(name, data, raw_dtype=kind)
+        writer.add_tensor(name, _encoded(values, encoding, random), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -206,6 +205,18 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocabulary: int) -> No
     writer.add_eos_token_id(0)
     writer.add_add_bos_token(False)
     writer.add_chat_template(CHAT_TEMPLATE)
+
+
+def _encoded(values: np.ndarray, encoding: str, random: np.random.Generator) -> np.ndarray:
+    if encoding in K_QUANTS:
+        return _random_groups(values.shape, encoding, random)
+    try:
+        return gguf.quantize(values, gguf.GGMLQuantizationType[encoding.upper()])
+    except NotImplementedError:
+        from tests.matrices import random_matrix
+
+        *outer, columns = values.shape
+        return random_matrix(random, encoding, values.size // columns, columns)[0].reshape(*outer, -1)
 
 
 def _random_groups(shape: tuple[int, ...], encoding: str, random: np.random.Generator) -> np.ndarray:

@@ -5,11 +5,26 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
+from numpy.typing import NDArray
+
+FIRST_OWN_TYPE = 1000  # Type numbers from here on are not GGUF's.
 
 Groups = UInt8[Array, "*groups group_bytes"]
 Weights = Float[Array, "*groups group_weights"]
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """What an encoding's 4-bit codes stand for."""
+
+    levels: NDArray[np.int8]  # One for each code.
+    points: NDArray[np.uint8]  # `[points, 4 or 8]` codes, for an encoding that stores indices of them; else empty.
+
+    def values(self, codes: UInt8[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jnp.asarray(self.levels, jnp.float32)[codes]
 
 
 @dataclass(frozen=True)
@@ -22,6 +37,11 @@ class Encoding:
     # A group's bytes as runs of (count, unit bytes). The panel layout interleaves rows unit by unit.
     fields: tuple[tuple[int, int], ...]
     dequantize: Callable[[Groups], Weights] = field(compare=False, repr=False)
+    codebook: Callable[[], Codebook] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def in_gguf(self) -> bool:
+        return self.ggml_type < FIRST_OWN_TYPE
 
     @property
     def group_bytes(self) -> int:

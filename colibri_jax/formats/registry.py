@@ -1,5 +1,7 @@
 """Every encoding, by name."""
 
-from colibri_jax.formats import floats, k_quants, scaled
+from colibri_jax.formats import floats, grids, k_quants, levels, scaled
 
-ENCODINGS = {encoding.name: encoding for module in (floats, scaled, k_quants) for encoding in module.ENCODINGS}
+ENCODINGS = {
+    encoding.name: encoding for module in (floats, scaled, k_quants, levels, grids) for encoding in module.ENCODINGS
+}

@@ -22,7 +22,7 @@ MAX_NESTING = 4
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_ENCODING_NAMES = {encoding.ggml_type: name for name, encoding in ENCODINGS.items()}
+_ENCODING_NAMES = {encoding.ggml_type: name for name, encoding in ENCODINGS.items() if encoding.in_gguf}
 
 
 @dataclass(frozen=True)

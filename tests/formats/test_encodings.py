@@ -1,8 +1,13 @@
+import subprocess
+import sys
+
 import gguf
 import jax
 import numpy as np
 import pytest
 
+from colibri_jax.errors import MachineError
+from colibri_jax.formats import codebooks
 from colibri_jax.formats.packing import Packing, dequantize
 from colibri_jax.formats.quantize import TARGETS, quantize
 from colibri_jax.formats.registry import ENCODINGS
@@ -16,10 +21,30 @@ def test_dequantizing_agrees_with_the_gguf_package(name, layout):
     packing = Packing(name, layout, 21, 512)
     flat = laid_out(data, name, layout)
     assert len(flat) == packing.nbytes
-    np.testing.assert_allclose(jax.jit(dequantize, static_argnums=1)(flat, packing), expected, rtol=1e-6, atol=1e-8)
+    np.testing.assert_array_equal(jax.jit(dequantize, static_argnums=1)(flat, packing), expected)
 
 
-@pytest.mark.parametrize("name", ENCODINGS)
+def test_gguf_has_no_type_with_the_number_of_fp8():
+    assert [name for name, encoding in ENCODINGS.items() if not encoding.in_gguf] == ["fp8"]
+    assert ENCODINGS["fp8"].ggml_type > max(gguf.GGMLQuantizationType)
+
+
+def test_the_gguf_package_is_imported_only_for_a_codebook():
+    code = (
+        "import sys; import colibri_jax.kernels.cpu.ops as ops; assert 'gguf' not in sys.modules\n"
+        "ops.packing_words([ops.Packing('q2_k', 'rows', 1, 256)]); assert 'gguf' not in sys.modules\n"
+        "ops.packing_words([ops.Packing('iq2_s', 'rows', 1, 256)]); assert 'gguf' in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_gguf_package_without_the_codebook_is_named(monkeypatch):
+    monkeypatch.delattr(gguf.quants, "MXFP4")
+    with pytest.raises(MachineError, match="no codebook for mxfp4"):
+        codebooks.levels.__wrapped__("mxfp4")
+
+
+@pytest.mark.parametrize("name", [name for name in ENCODINGS if ENCODINGS[name].in_gguf])
 def test_group_sizes_are_ggufs(name):
     encoding = ENCODINGS[name]
     kind = gguf.GGMLQuantizationType(encoding.ggml_type)

@@ -38,16 +38,26 @@ void compare(const KernelSet& tested, const std::string& name, const std::functi
   std::printf("%s %g\n", name.c_str(), difference / largest);
 }
 
-// Any bytes in GGUF's layout, but for the floats among them, which get a magnitude near one.
-std::vector<uint8_t> random_rows(const Codec& codec, int64_t groups) {
-  std::vector<uint8_t> bytes;
-  for (int64_t group = 0; group < groups; ++group) {
-    for (const Field& field : codec.fields) {
-      for (int unit = 0; unit < field.count; ++unit) {
-        for (int byte = 0; byte < field.unit_bytes; ++byte) bytes.push_back(generator());
-        if (field.unit_bytes == 2 || codec.group_weights == 1) bytes.back() = (bytes.back() & 0x81) | 0x3c;
-      }
-    }
+// Any levels that five bits hold, and any points.
+Codebook random_codebook() {
+  Codebook codebook{};
+  for (int8_t& level : codebook.levels) level = static_cast<int>(generator() % 31) - 15;
+  for (uint16_t& point : codebook.points) point = generator();
+  return codebook;
+}
+
+// Groups of random bytes in GGUF's layout: those whose weights happen to have a magnitude near one.
+std::vector<uint8_t> random_rows(const Codec& codec, const Codebook& codebook, int64_t groups) {
+  Matrix one{&codec, nullptr, false, 1, codec.group_weights, &codebook};
+  std::vector<uint8_t> bytes, group(one.row_bytes());
+  Floats weights(codec.group_weights);
+  one.bytes = group.data();
+  while (bytes.size() < groups * group.size()) {
+    for (uint8_t& byte : group) byte = generator();
+    decode_row(one, 0, weights.data());
+    float size = 0;
+    for (float weight : weights) size += std::abs(weight) / weights.size();
+    if (size > 0.1f && size < 10) bytes.insert(bytes.end(), group.begin(), group.end());
   }
   return bytes;
 }
@@ -55,9 +65,10 @@ std::vector<uint8_t> random_rows(const Codec& codec, int64_t groups) {
 void compare_products(const KernelSet& tested, int index) {
   const Codec& codec = kPortable.codecs[index];
   const int64_t rows = 37, columns = codec.group_weights == 1 ? 77 : 3 * codec.group_weights;
-  const auto bytes = random_rows(codec, rows * columns / codec.group_weights);
+  const Codebook codebook = random_codebook();
+  const auto bytes = random_rows(codec, codebook, rows * columns / codec.group_weights);
   const auto matrix = [&](Team& team) {
-    return Matrix{team.kernels.codecs + index, bytes.data(), false, rows, columns};
+    return Matrix{team.kernels.codecs + index, bytes.data(), false, rows, columns, &codebook};
   };
   const std::string type = std::to_string(codec.ggml_type);
   for (int64_t tokens : {1, 2, 3, 4, 11, 29}) {

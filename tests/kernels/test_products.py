@@ -9,7 +9,9 @@ from colibri_jax.kernels.cpu.library import instruction_sets
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.operands import Experts, Rows
 from colibri_jax.kernels.reference import JaxOps
-from tests.matrices import as_rows, exact_activations, laid_out, random_matrix
+from tests.matrices import as_rows, exact_activations, laid_out, random_matrix, values_of
+
+INTEGERS = [name for name, encoding in ENCODINGS.items() if encoding.group_weights > 1 and name != "fp8"]
 
 every_set = pytest.mark.parametrize("isa", instruction_sets())
 every_encoding = pytest.mark.parametrize("name", ENCODINGS)
@@ -37,7 +39,7 @@ def test_every_encoding_on_every_instruction_set_matches_the_reference(name, isa
     wanted = np.stack([2 * weights[36], x[1], 2 * weights[0], x[3], 2 * weights[17]])
     for embedder in (ops, JaxOps()):
         embedded = jax.jit(embedder.embed, static_argnums=3)(x[:5], matrix[0], indices, 2.0)
-        np.testing.assert_allclose(embedded, wanted, rtol=1e-6, atol=1e-8)
+        np.testing.assert_array_equal(embedded, wanted)
 
 
 @every_set
@@ -57,7 +59,7 @@ def test_a_tokens_product_is_the_same_in_any_batch_layout_and_thread_count(name,
 
 
 @every_set
-@pytest.mark.parametrize("name", [name for name in ENCODINGS if ENCODINGS[name].group_weights > 1])
+@pytest.mark.parametrize("name", [name for name in INTEGERS if any(unit == 2 for _, unit in ENCODINGS[name].fields)])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_products_do_not_overflow(name, isa, byte):
     encoding = ENCODINGS[name]
@@ -67,6 +69,33 @@ def test_the_largest_products_do_not_overflow(name, isa, byte):
     matrix = (as_rows(np.frombuffer(group, np.uint8)[None], name, encoding.group_weights),)
     x = np.array([[1], [-1]], np.float32).repeat(encoding.group_weights, axis=1)
     np.testing.assert_allclose(linear(CpuOps(isa, 1), x, matrix), linear(JaxOps(), x, matrix), rtol=1e-5, atol=1e-3)
+
+
+@every_set
+@pytest.mark.parametrize("name", [name for name in ENCODINGS if ENCODINGS[name].codebook])
+def test_every_point_and_level_of_a_codebook_is_right_with_the_largest_activations(name, isa):
+    data, weights = random_matrix(np.random.default_rng(6), name, 256, 1024)  # Sixteen times the largest grid.
+    x, rows, ops = np.sign(weights[:20] + 1e-9), as_rows(data, name, 1024), CpuOps(isa, 2)
+    np.testing.assert_array_equal(ops.embed(np.zeros_like(weights), rows, np.arange(256, dtype=np.int32), 1), weights)
+    np.testing.assert_allclose(linear(ops, x, (rows,))[0], x.astype(np.float64) @ weights.T, atol=5e-5)
+
+
+@every_set
+def test_every_float8_is_exact_with_subnormals_and_nan(isa):
+    scales = np.float32([[0.3], [-1e-20]]).view(np.uint8)
+    data = np.concatenate([scales, np.arange(256, dtype=np.uint8).reshape(2, 128)], axis=1)
+    for ops in (CpuOps(isa, 1), JaxOps()):
+        found = ops.embed(np.zeros((2, 128), np.float32), as_rows(data, "fp8", 128), np.int32([0, 1]), 1)
+        np.testing.assert_array_equal(found, values_of(data, "fp8"))
+
+
+@every_set
+def test_mxfp4_is_exact_for_every_exponent_that_gives_ordinary_floats(isa):
+    exponents, codes = np.arange(2, 251, dtype=np.uint8), np.arange(16, dtype=np.uint8) * 17
+    data = np.column_stack([exponents, np.tile(codes, (len(exponents), 1))])
+    x, indices = np.zeros((len(data), 32), np.float32), np.arange(len(data), dtype=np.int32)
+    for ops in (CpuOps(isa, 1), JaxOps()):
+        np.testing.assert_array_equal(ops.embed(x, as_rows(data, "mxfp4", 32), indices, 1), values_of(data, "mxfp4"))
 
 
 def test_one_call_mixes_encodings():
@@ -100,6 +129,8 @@ def test_a_matrix_outside_its_slab_is_refused(place):
         (("f32", "bf16", "f16"), 45, 39, 1e-5),
         (("q4_k", "q5_k", "q6_k"), 256, 256, 0.02),
         (("bf16", "q4_0", "q8_0"), 96, 64, 0.02),
+        (("iq1_s", "iq2_xxs", "mxfp4"), 256, 96, 0.02),
+        (("fp8", "iq4_nl", "fp8"), 128, 128, 0.02),
     ],
 )
 def test_experts_match_the_reference_in_any_order_of_arrival(isa, names, width, hidden, tolerance):

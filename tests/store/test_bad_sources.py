@@ -95,7 +95,8 @@ def test_only_tensors_that_change_nothing_may_go_unused(models, cold, refused):
 
 
 def test_an_unsupported_encoding_is_named(models, refused):
-    refused(tiny.save_gguf(models / "moe", models / "q4_1.gguf", lambda name: "q4_1"), "token_embd.weight .* is Q4_1")
+    tiny.save_hf(models / "wide", "llama", **tiny.WIDE)
+    refused(tiny.save_gguf(models / "wide", models / "tq.gguf", lambda name: "tq2_0"), "token_embd.weight .* is TQ2_0")
     edit_tensors(models / "moe/model.safetensors", {"model.norm.weight": torch.ones(64, dtype=torch.int8)})
     refused(models / "moe", "model.norm.weight .* is I8")
 

@@ -93,12 +93,13 @@ def test_weights_survive_being_split_into_many_blocks_and_slices(originals, cold
 
 
 def test_a_split_gguf_of_every_encoding_is_carried_over_without_loss(tmp_path, cold):
-    tiny.save_hf(tmp_path / "hf", "granitemoe", num_local_experts=2, **tiny.WIDE)
-    turns = iter(list(ENCODINGS) * 2)
+    tiny.save_hf(tmp_path / "hf", "granitemoe", num_local_experts=2, num_hidden_layers=4, **tiny.WIDE)
+    names = [name for name, encoding in ENCODINGS.items() if encoding.in_gguf]
+    turns = iter(names * 2)
     tiny.save_gguf(tmp_path / "hf", tmp_path / "mixed.gguf", lambda name: next(turns), split=3)
     parts = sorted(tmp_path.glob("mixed-*.gguf"))
     store = locate(parts[1], cold, None).open()
-    assert encodings_in(store) == set(ENCODINGS)
+    assert encodings_in(store) == set(names)
     assert_holds(store, tiny.gguf_weights(*parts), from_gguf)
     assert [locate(part, cold, None).import_bytes for part in parts] == [0, 0, 0]
 

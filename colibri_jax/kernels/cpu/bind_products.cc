@@ -2,14 +2,16 @@
 #include <optional>
 
 #include "binding.h"
+#include "codebooks.h"
 #include "products.h"
 
 namespace colibri {
 namespace {
 
-// For each matrix: its GGML type, whether it is in panels, its rows and its columns.
+// For each matrix: its GGML type, whether it is in panels, its rows, its columns, and where its codebook starts.
+// The codebooks follow.
 using Packings = ffi::Span<const int64_t>;
-constexpr int kPackingSize = 4;
+constexpr int kPackingSize = 5;
 
 std::optional<Matrix> find_matrix(const KernelSet& kernels, const Bytes& slab, int64_t slot, int64_t offset,
                                   Packings packings, size_t index) {
@@ -17,8 +19,8 @@ std::optional<Matrix> find_matrix(const KernelSet& kernels, const Bytes& slab, i
   const Codec* end = kernels.codecs + kernels.codec_count;
   const Codec* codec = std::find_if(kernels.codecs, end, [&](const Codec& c) { return c.ggml_type == packing[0]; });
   if (codec == end || slot < 0 || slot >= dimension(slab, 0) || offset < 0) return std::nullopt;
-  const Matrix matrix{codec, slab.typed_data() + slot * dimension(slab, 1) + offset, packing[1] != 0, packing[2],
-                      packing[3]};
+  const Matrix matrix{codec,      slab.typed_data() + slot * dimension(slab, 1) + offset, packing[1] != 0, packing[2],
+                      packing[3], aligned_codebook(*codec, packings.begin() + packing[4])};
   if (matrix.columns % codec->group_weights || offset + matrix.size_bytes() > dimension(slab, 1)) return std::nullopt;
   return matrix;
 }

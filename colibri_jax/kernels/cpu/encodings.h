@@ -8,10 +8,17 @@ namespace {
 struct Group {
   const uint8_t* bytes;
   int first_row;
+  const Codebook* codebook = nullptr;
 
   COLIBRI_INLINE U32 word(int offset) const { return load<U32>(bytes + offset * kPanelRows + first_row * 4); }
   COLIBRI_INLINE U16 halfword(int offset) const { return load<U16>(bytes + offset * kPanelRows + first_row * 2); }
   COLIBRI_INLINE F32 half(int offset) const { return from_half(halfword(offset)); }
+  COLIBRI_INLINE I8 byte(int offset) const { return load<I8>(bytes + offset * kPanelRows + first_row); }
+
+  // `count` bits of the words from `offset` on. They lie within one word.
+  COLIBRI_INLINE U32 bits(int offset, unsigned first, int count) const {
+    return word(offset + first / 32 * 4) >> first % 32 & ((1 << count) - 1);
+  }
 };
 
 // One run of weights: each is `scale * byte - offset`. An encoding has one scale for the run or one for each half.
@@ -29,9 +36,13 @@ COLIBRI_INLINE U32 high_bits_of(U32 words, int shift, int bits) {
   return (shift < 4 ? words << (4 - shift) : words >> (shift - 4)) & 0x10101010u * ((1 << bits) - 1);
 }
 
-template <int Type, int Weights, int Bits, int Scales = 1>
+// The decoder is compiled into the loops for up to `DirectTokens` tokens. Larger tiles take unpacked panels, whose
+// loops many encodings share, which keeps the library small and quick to build.
+template <int Type, int Weights, int Bits, int Scales = 1, int DirectTokens = kTileTokens>
 struct Integers {
   static constexpr int kType = Type, kWeights = Weights, kBits = Bits, kScales = Scales;
+  static constexpr int kDirectTokens = DirectTokens, kCodebookBytes = 0;
+  static constexpr bool kIsFloat = false;
   static constexpr bool kOffset = Bits < 8 || !kSignedBytes;
 };
 
@@ -45,11 +56,24 @@ struct Q8_0 : Integers<8, 32, 8> {
   }
 };
 
+// Sixteen bytes from `offset` on, whose low nibbles are the first half of the run.
+COLIBRI_INLINE void decode_nibbles(Group group, int offset, Decoded& run) {
+  COLIBRI_UNROLL for (int i = 0; i < 8; ++i) run.words[i] = bits_of(group.word(offset + i % 4 * 4), i / 4 * 4, 4);
+}
+
+// A word with the fifth bit of each weight, and then the nibbles.
+COLIBRI_INLINE void decode_five_bits(Group group, int offset, Decoded& run) {
+  decode_nibbles(group, offset + 4, run);
+  COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
+    run.words[i] |= group.bits(offset, 4 * i, 4) * 0x02040810u & 0x10101010u;  // Bit n goes to bit 4 of byte n.
+  }
+}
+
 struct Q4_0 : Integers<2, 32, 4> {
   static constexpr Field kFields[2] = {{1, 2}, {4, 4}};
 
   static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
-    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) run.words[i] = bits_of(group.word(2 + i % 4 * 4), i / 4 * 4, 4);
+    decode_nibbles(group, 2, run);
     run.scale[0] = group.half(0);
     run.offset[0] = run.scale[0] * 8;
   }
@@ -59,13 +83,61 @@ struct Q5_0 : Integers<6, 32, 5> {
   static constexpr Field kFields[2] = {{1, 2}, {5, 4}};
 
   static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
-    const U32 fifth_bits = group.word(2);
-    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
-      const U32 spread = (fifth_bits >> 4 * i & 15) * 0x02040810u & 0x10101010u;  // Bit n goes to bit 4 of byte n.
-      run.words[i] = bits_of(group.word(6 + i % 4 * 4), i / 4 * 4, 4) | spread;
-    }
+    decode_five_bits(group, 2, run);
     run.scale[0] = group.half(0);
     run.offset[0] = run.scale[0] * 16;
+  }
+};
+
+struct Q4_1 : Integers<3, 32, 4, 1, 2> {
+  static constexpr Field kFields[2] = {{2, 2}, {4, 4}};
+
+  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
+    decode_nibbles(group, 4, run);
+    run.scale[0] = group.half(0);
+    run.offset[0] = -group.half(2);
+  }
+};
+
+struct Q5_1 : Integers<7, 32, 5, 1, 2> {
+  static constexpr Field kFields[2] = {{2, 2}, {5, 4}};
+
+  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
+    decode_five_bits(group, 4, run);
+    run.scale[0] = group.half(0);
+    run.offset[0] = -group.half(2);
+  }
+};
+
+struct Q2_K : Integers<10, 256, 2, 2, 2> {
+  static constexpr Field kFields[2] = {{20, 4}, {2, 2}};
+
+  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
+    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
+      run.words[i] = bits_of(group.word(16 + index / 4 * 32 + 4 * i), index % 4 * 2, 2);
+    }
+    COLIBRI_UNROLL for (int part = 0; part < 2; ++part) {
+      const int first = 16 * index + 8 * part;
+      run.scale[part] = group.half(80) * to_float((I32)group.bits(0, first, 4));
+      run.offset[part] = group.half(82) * to_float((I32)group.bits(0, first + 4, 4));
+    }
+  }
+};
+
+struct Q3_K : Integers<11, 256, 3, 2, 2> {
+  static constexpr Field kFields[2] = {{27, 4}, {1, 2}};
+
+  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
+    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
+      const U32 low = bits_of(group.word(32 + index / 4 * 32 + 4 * i), index % 4 * 2, 2);
+      run.words[i] = low | bits_of(group.word(4 * i), index, 1) << 2;
+    }
+    const U32 low = bits_of(group.word(96 + index / 2 % 2 * 4), index / 4 * 4, 4);
+    const U32 four = low | bits_of(group.word(104), index / 2 * 2, 2) << 4;
+    COLIBRI_UNROLL for (int part = 0; part < 2; ++part) {
+      run.scale[part] = group.half(108) * to_float((I32)(four >> (index % 2 * 16 + part * 8) & 63) - 32);
+      run.offset[part] = run.scale[part] * 4;
+    }
   }
 };
 
@@ -144,7 +216,8 @@ struct Unpacked : Integers<-1, kRun, Bits, Scales> {
 
 template <int Type, int Bytes>
 struct Floats {
-  static constexpr int kType = Type, kWeights = 1;
+  static constexpr int kType = Type, kWeights = 1, kDirectTokens = kTileTokens, kCodebookBytes = 0;
+  static constexpr bool kIsFloat = true;
   static constexpr Field kFields[2] = {{1, Bytes}, {0, 0}};
 };
 
@@ -158,6 +231,19 @@ struct Float16 : Floats<1, 2> {
 
 struct BFloat16 : Floats<30, 2> {
   static COLIBRI_INLINE F32 decode(Group group) { return (F32)(widen(group.halfword(0)) << 16); }
+};
+
+struct Float8 : Floats<1000, 1> {
+  static constexpr int kWeights = 128;
+  static constexpr Field kFields[2] = {{1, 4}, {64, 2}};
+
+  // Read as a float16 whose exponent lacks its top bit, e4m3 is 256 times too small, subnormals included.
+  static COLIBRI_INLINE F32 decode(Group group, int pair, int which) {
+    const U16 both = group.halfword(4 + 2 * pair);
+    const U16 bits = (U16)((S16)(which ? both & 0xff00 : both << 8) >> 1);
+    // Bit 14 is a copy of the sign. This clears it, except in a NaN, whose seven ones carry into it.
+    return from_half(bits ^ ((bits + 0x80) & 0x4000)) * ((F32)group.word(0) * 256);
+  }
 };
 
 }  // namespace

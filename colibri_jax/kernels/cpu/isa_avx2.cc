@@ -37,6 +37,20 @@ COLIBRI_INLINE void store_bytes(int8_t* to, I32 value) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
+COLIBRI_INLINE U32 pick_bytes(Bytes16 table, U32 codes) {
+  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)codes);
+}
+
+template <int Points, int Count>
+COLIBRI_INLINE void look_up(const uint16_t* points, U32 (&pairs)[Count]) {
+  const auto* words = reinterpret_cast<const int*>(points);
+  COLIBRI_UNROLL for (U32& pair : pairs) {
+    const U32 low = (U32)_mm256_i32gather_epi32(words, (__m256i)(pair & 0xffff), 2);
+    const U32 high = (U32)_mm256_i32gather_epi32(words, (__m256i)(pair >> 16), 2);
+    pair = (low & 0xffff) | high << 16;
+  }
+}
+
 // Sums of neighbouring products, in 16 bits.
 template <int Bits>
 COLIBRI_INLINE I16 pair_products(U32 weights, U32 activations) {

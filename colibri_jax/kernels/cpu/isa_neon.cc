@@ -27,6 +27,8 @@ COLIBRI_INLINE void store_bytes(int8_t* to, I32 value) {
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
+COLIBRI_INLINE U32 pick_bytes(Bytes16 table, U32 codes) { return (U32)vqtbl1q_u8(table, (uint8x16_t)codes); }
+
 template <int Bits, int Words, int Tokens>
 COLIBRI_INLINE void dot(const U32* weights, const QuantizedRun* runs, int first_word, I32* sums) {
   COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
@@ -45,6 +47,7 @@ COLIBRI_INLINE void dot(const U32* weights, const QuantizedRun* runs, int first_
 }  // namespace
 }  // namespace colibri
 
+#include "lane_look_up.h"
 #include "loops.h"
 
 const colibri::KernelSet colibri::kNeon = kernel_set();

@@ -39,6 +39,16 @@ COLIBRI_INLINE void store_bytes(int8_t* to, I32 value) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<int8_t>(value[lane]);
 }
 
+// Sixteen loads, so not worth a copy for each word of each decoder.
+__attribute__((noinline)) U32 pick_bytes(Bytes16 table, U32 codes) {
+  U32 picked{};
+  for (int shift = 0; shift < 32; shift += 8) {
+    const U32 at = codes >> shift & 15;
+    picked |= U32{table[at[0]], table[at[1]], table[at[2]], table[at[3]]} << shift;
+  }
+  return picked;
+}
+
 COLIBRI_INLINE I16 even_bytes(U32 words) { return (I16)(words << 8) >> 8; }
 COLIBRI_INLINE I16 odd_bytes(U32 words) { return (I16)words >> 8; }
 
@@ -57,6 +67,7 @@ COLIBRI_INLINE void dot(const U32* weights, const QuantizedRun* runs, int first_
 }  // namespace
 }  // namespace colibri
 
+#include "lane_look_up.h"
 #include "loops.h"
 
 const colibri::KernelSet colibri::kPortable = kernel_set();

@@ -42,20 +42,34 @@ struct Field {
   int unit_bytes;
 };
 
+// What the codes of an encoding stand for. As packings.py packs it.
+struct alignas(64) Codebook {
+  uint8_t before[48];  // So that the points start on a cache line.
+  int8_t levels[16];
+  uint16_t points[2048 + 1];  // A gather reads past the last one.
+};
+
+struct Panel {
+  const uint8_t* bytes;
+  const Codebook* codebook;
+};
+
 struct Codec {
   int ggml_type;
   int group_weights;
-  Field fields[2];  // As in formats/encoding.py.
+  Field fields[2];     // As in formats/encoding.py.
+  int codebook_bytes;  // From its levels on. Zero if it has none.
   int run_bytes;
   // Turn up to kRun activations into the run that `multiply` takes.
   void (*pack)(const float* values, int count, void* run);
   // The first `rows` outputs of one panel for one tile of tokens, whose runs are laid out [run][token].
-  void (*multiply)(const uint8_t* panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch,
+  void (*multiply)(Panel panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch,
                    RowsOf<float> out);
-  void (*decode_row)(const uint8_t* panel, int64_t columns, int row, float* out);
+  void (*decode_row)(Panel panel, int64_t columns, int row, float* out);
   // Null, or for many tokens: decode a panel into at most kUnpackedBytes for each column, and multiply that.
-  void (*unpack)(const uint8_t* panel, int64_t columns, uint8_t* out);
+  void (*unpack)(Panel panel, int64_t columns, uint8_t* out);
   decltype(multiply) multiply_unpacked;
+  int direct_tokens;  // With `unpack`, the most tokens of a product that may go to `multiply`.
 };
 
 // Queries of one sequence that share one key-value head.

@@ -3,10 +3,13 @@
 //   kTileTokens, kAttentionVectors   how much work its registers hold
 //   kSignedBytes                     whether `dot` wants 8-bit weights signed, or else unsigned
 //   dot<Bits, Words, Tokens>         for each token, each lane's sum of weight bytes times activation bytes
+//   pick_bytes(table, codes)         for each byte, which is below 16, that byte of the table
+//   look_up<Points>(points, pairs)   replace each 16-bit index with that point
 //   multiply_add, widen, from_half, to_half, largest_lane, sum_of_lanes, store_bytes
 #pragma once
 
 #include "encodings.h"
+#include "codebook_encodings.h"
 #include "exponential.h"
 #include "attention_loops.h"
 #include "product_loops.h"
@@ -15,8 +18,10 @@ namespace colibri {
 namespace {
 
 constexpr Codec kCodecs[] = {
-    codec<Float32>(), codec<Float16>(), codec<BFloat16>(), codec<Q8_0>(), codec<Q4_0>(),
-    codec<Q5_0>(),    codec<Q4_K>(),    codec<Q5_K>(),     codec<Q6_K>(),
+    codec<Float32>(), codec<Float16>(), codec<BFloat16>(), codec<Q8_0>(),  codec<Q4_0>(),  codec<Q5_0>(),
+    codec<Q4_K>(),    codec<Q5_K>(),    codec<Q6_K>(),     codec<Q4_1>(),  codec<Q5_1>(),  codec<Q2_K>(),
+    codec<Q3_K>(),    codec<IQ4_NL>(),  codec<IQ4_XS>(),   codec<MXFP4>(), codec<IQ3_S>(), codec<IQ3_XXS>(),
+    codec<IQ2_S>(),   codec<IQ2_XS>(),  codec<IQ2_XXS>(),  codec<IQ1_S>(), codec<IQ1_M>(), codec<Float8>(),
 };
 
 constexpr KernelSet kernel_set() {

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import MachineError
 from colibri_jax.formats.packing import Packing
-from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
+from colibri_jax.kernels.cpu.packings import packing_words
 from colibri_jax.kernels.operands import Batch, Experts, Matrix, Routing, Rows
 
 GROUP_TOKENS = 192  # How many tokens' activations a product packs into its scratch at a time.
@@ -99,5 +99,4 @@ class CpuOps:
 
 
 def _describe(packings: Iterable[Packing]) -> NDArray[np.int64]:
-    rows = [(ENCODINGS[p.encoding].ggml_type, p.layout == "panels", p.rows, p.columns) for p in packings]
-    return np.array(rows, np.int64).reshape(-1)
+    return packing_words(list(packings))

@@ -11,6 +11,10 @@ template <typename E>
 constexpr int kGroupBytes =
     kPanelRows * (E::kFields[0].count * E::kFields[0].unit_bytes + E::kFields[1].count * E::kFields[1].unit_bytes);
 
+// A grid's decoder is so long that unrolling gains nothing.
+template <typename E>
+constexpr int kUnrolledRuns = E::kWeights > kRun&& E::kDirectTokens > 1 ? 2 : 1;
+
 // Into the second-level cache, which can wait for more lines at once than the first.
 template <int Bytes>
 COLIBRI_INLINE void prefetch_ahead(const uint8_t* from) {
@@ -62,8 +66,8 @@ COLIBRI_INLINE void add_run(Group group, int index, const QuantizedRun* runs, F3
 }
 
 template <typename E, int Tokens>
-void integer_tile(const uint8_t* panel, int64_t columns, int rows, const QuantizedRun* runs, bool prefetch,
-                  RowsOf<float> out) {
+void integer_tile(const uint8_t* panel, const Codebook* codebook, int64_t columns, int rows, const QuantizedRun* runs,
+                  bool prefetch, RowsOf<float> out) {
   constexpr int kRuns = E::kWeights / kRun, kRunBytes = kGroupBytes<E> / kRuns;
   F32 sums[kPanelVectors][Tokens] = {};
   for (int64_t column = 0; column < columns; column += E::kWeights, panel += kGroupBytes<E>) {
@@ -71,17 +75,28 @@ void integer_tile(const uint8_t* panel, int64_t columns, int rows, const Quantiz
       if (prefetch) prefetch_ahead<kRunBytes>(panel + index * kRunBytes);
       COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         asm("" : "+r"(runs));  // Or the compiler keeps the last vector's activations, on the stack.
-        add_run<E, Tokens>({panel, v * kLanes}, index, runs, sums[v]);
+        add_run<E, Tokens>({panel, v * kLanes, codebook}, index, runs, sums[v]);
       }
       runs += Tokens;
     };
     // Unrolling makes the decoder's shifts constants, but a whole group at once streams a fifth slower from memory.
-    constexpr int kStep = Tokens <= 2 && kRuns > 1 ? 2 : 1;
+    constexpr int kStep = Tokens <= 2 ? kUnrolledRuns<E> : 1;
     _Pragma("GCC unroll 1") for (unsigned step = 0; step < kRuns / kStep; ++step) {
       COLIBRI_UNROLL for (int index = 0; index < kStep; ++index) add(step * kStep + index);
     }
   }
   store_sums(sums, rows, out);
+}
+
+// `decode(first_row)` gives the weights of column `index` of the run.
+template <int Tokens, typename Decode>
+COLIBRI_INLINE void add_column(const FloatRun* runs, int index, F32 (&sums)[kPanelVectors][Tokens], Decode decode) {
+  F32 weights[kPanelVectors];
+  COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = decode(v * kLanes);
+  COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
+    const F32 value = splat(runs[t].values[index]);
+    COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[v][t] = multiply_add(weights[v], value, sums[v][t]);
+  }
 }
 
 template <typename E, int Tokens>
@@ -92,11 +107,22 @@ void float_tile(const uint8_t* panel, int64_t columns, int rows, const FloatRun*
     const int count = columns - column < kRun ? columns - column : kRun;
     for (int i = 0; i < count; ++i, panel += kGroupBytes<E>) {
       if (prefetch) prefetch_ahead<1>(panel);
-      F32 weights[kPanelVectors];
-      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) weights[v] = E::decode({panel, v * kLanes});
-      COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
-        const F32 value = splat(runs[t].values[i]);
-        COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[v][t] = multiply_add(weights[v], value, sums[v][t]);
+      add_column(runs, i, sums, [&](int row) { return E::decode({panel, row}); });
+    }
+  }
+  store_sums(sums, rows, out);
+}
+
+template <typename E, int Tokens>
+void scaled_float_tile(const uint8_t* panel, int64_t columns, int rows, const FloatRun* runs, bool prefetch,
+                       RowsOf<float> out) {
+  F32 sums[kPanelVectors][Tokens] = {};
+  for (int64_t column = 0; column < columns; column += E::kWeights, panel += kGroupBytes<E>) {
+    for (unsigned first = 0; first < E::kWeights; first += kRun, runs += Tokens) {
+      if (prefetch) prefetch_ahead<kGroupBytes<E> * kRun / E::kWeights>(panel + first * kPanelRows);
+      _Pragma("GCC unroll 1") for (unsigned pair = 0; pair < kRun / 2; ++pair) {
+        add_column(runs, 2 * pair, sums, [&](int row) { return E::decode({panel, row}, first / 2 + pair, 0); });
+        add_column(runs, 2 * pair + 1, sums, [&](int row) { return E::decode({panel, row}, first / 2 + pair, 1); });
       }
     }
   }
@@ -104,30 +130,34 @@ void float_tile(const uint8_t* panel, int64_t columns, int rows, const FloatRun*
 }
 
 template <typename E>
-void multiply(const uint8_t* panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch,
-              RowsOf<float> out) {
-  with_size<kTileTokens>(tokens, [&](auto size) {
+void multiply(Panel panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch, RowsOf<float> out) {
+  with_size<E::kDirectTokens>(tokens, [&](auto size) {
     constexpr int kTokens = decltype(size)::value;
     if constexpr (E::kWeights == 1) {
-      float_tile<E, kTokens>(panel, columns, rows, static_cast<const FloatRun*>(runs), prefetch, out);
+      float_tile<E, kTokens>(panel.bytes, columns, rows, static_cast<const FloatRun*>(runs), prefetch, out);
+    } else if constexpr (E::kIsFloat) {
+      scaled_float_tile<E, kTokens>(panel.bytes, columns, rows, static_cast<const FloatRun*>(runs), prefetch, out);
     } else {
-      integer_tile<E, kTokens>(panel, columns, rows, static_cast<const QuantizedRun*>(runs), prefetch, out);
+      integer_tile<E, kTokens>(panel.bytes, panel.codebook, columns, rows, static_cast<const QuantizedRun*>(runs),
+                               prefetch, out);
     }
   });
 }
 
 template <typename E>
-void decode_row(const uint8_t* panel, int64_t columns, int row, float* out) {
+void decode_row(Panel panel, int64_t columns, int row, float* out) {
   const int lane = row % kLanes;
-  for (int64_t column = 0; column < columns; column += E::kWeights, panel += kGroupBytes<E>) {
-    const Group group{panel, row - lane};
+  for (int64_t column = 0; column < columns; column += E::kWeights, panel.bytes += kGroupBytes<E>) {
+    const Group group{panel.bytes, row - lane, panel.codebook};
     if constexpr (E::kWeights == 1) {
       *out++ = E::decode(group)[lane];
+    } else if constexpr (E::kIsFloat) {
+      for (int i = 0; i < E::kWeights; ++i) *out++ = E::decode(group, i / 2, i % 2)[lane];
     } else {
-      for (int index = 0; index < E::kWeights / kRun; ++index) {
+      _Pragma("GCC unroll 1") for (int index = 0; index < E::kWeights / kRun; ++index) {
         Decoded run;
         E::decode(group, index, run);
-        for (int i = 0; i < kRun; ++i) {
+        _Pragma("GCC unroll 1") for (int i = 0; i < kRun; ++i) {
           const int part = i * E::kScales / kRun;
           const uint8_t byte = run.words[i / 4][lane] >> i % 4 * 8;
           const float scale = run.scale[part][lane];
@@ -139,30 +169,41 @@ void decode_row(const uint8_t* panel, int64_t columns, int row, float* out) {
 }
 
 template <typename E, typename To>
-void unpack(const uint8_t* panel, int64_t columns, uint8_t* out) {
+void unpack(Panel panel, int64_t columns, uint8_t* out) {
   constexpr int kRuns = E::kWeights / kRun, kRunBytes = kGroupBytes<E> / kRuns;
-  for (int64_t column = 0; column < columns; column += E::kWeights, panel += kGroupBytes<E>) {
-    COLIBRI_UNROLL for (int index = 0; index < kRuns; ++index) {
-      prefetch_ahead<kRunBytes>(panel + index * kRunBytes);
-      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        Decoded run;
-        E::decode({panel, v * kLanes}, index, run);
-        To::encode(run, out, v * kLanes);
+  constexpr int kStep = E::kDirectTokens > 2 ? kRuns : kUnrolledRuns<E>;
+  for (int64_t column = 0; column < columns; column += E::kWeights, panel.bytes += kGroupBytes<E>) {
+    _Pragma("GCC unroll 1") for (unsigned step = 0; step < kRuns / kStep; ++step) {
+      COLIBRI_UNROLL for (int i = 0; i < kStep; ++i, out += kGroupBytes<To>) {
+        const int index = step * kStep + i;
+        prefetch_ahead<kRunBytes>(panel.bytes + index * kRunBytes);
+        COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          Decoded run;
+          E::decode({panel.bytes, v * kLanes, panel.codebook}, index, run);
+          To::encode(run, out, v * kLanes);
+        }
       }
-      out += kGroupBytes<To>;
     }
   }
 }
 
+// Widths that `dot` treats alike share their loops.
+template <typename E>
+constexpr int kUnpackedBits = !kSignedBytes               ? 8
+                              : E::kBits < 3 + E::kScales ? 3 + E::kScales
+                                                          : E::kBits;
+
 template <typename E>
 constexpr Codec codec() {
-  Codec codec{E::kType,    E::kWeights,  {E::kFields[0], E::kFields[1]}, sizeof(FloatRun), pack_floats,
-              multiply<E>, decode_row<E>};
-  if constexpr (E::kWeights > 1) {
+  Codec codec{E::kType,          E::kWeights,      {E::kFields[0], E::kFields[1]},
+              E::kCodebookBytes, sizeof(FloatRun), pack_floats,
+              multiply<E>,       decode_row<E>};
+  if constexpr (!E::kIsFloat) {
     codec.run_bytes = sizeof(QuantizedRun), codec.pack = pack_integers;
-    if constexpr (E::kBits < 8) {
-      using To = Unpacked<E::kBits, E::kScales>;
+    if constexpr (E::kBits < 8 || E::kCodebookBytes > 0) {
+      using To = Unpacked<kUnpackedBits<E>, E::kScales>;
       codec.unpack = unpack<E, To>, codec.multiply_unpacked = multiply<To>;
+      codec.direct_tokens = E::kDirectTokens < kTileTokens ? E::kDirectTokens : 2 * kTileTokens;
     }
   }
   return codec;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "interleave.h"
+
 namespace colibri {
 namespace {
 
@@ -10,33 +12,19 @@ namespace {
 // stays small. A multiple of every set's tile. As GROUP_TOKENS in ops.py.
 constexpr int64_t kGroupTokens = 192;
 
-template <typename Unit>
-void interleave(const uint8_t* from, int count, uint8_t* to) {
-  for (int i = 0; i < count; ++i)
-    std::memcpy(to + i * kPanelRows * sizeof(Unit), from + i * sizeof(Unit), sizeof(Unit));
-}
-
 // A matrix in GGUF's layout is rearranged one panel at a time, so both layouts give the same bits.
-const uint8_t* panel_of(const Matrix& matrix, int64_t index) {
+Panel panel_of(const Matrix& matrix, int64_t index) {
   const int64_t row_bytes = matrix.row_bytes();
   const uint8_t* from = matrix.bytes + index * kPanelRows * row_bytes;
-  if (matrix.in_panels) return from;
+  if (matrix.in_panels) return {from, matrix.codebook};
   thread_local std::vector<uint8_t> panel;
-  panel.assign(kPanelRows * row_bytes, 0);
-  for (int64_t row = 0; row < std::min<int64_t>(kPanelRows, matrix.rows - index * kPanelRows); ++row) {
-    for (int64_t offset = 0; offset < row_bytes;) {
-      for (const Field& field : matrix.codec->fields) {
-        uint8_t* to = panel.data() + offset * kPanelRows + row * field.unit_bytes;
-        (field.unit_bytes == 4 ? interleave<uint32_t> : interleave<uint16_t>)(from + row * row_bytes + offset,
-                                                                              field.count, to);
-        offset += field.count * field.unit_bytes;
-      }
-    }
-  }
-  return panel.data();
+  if (const size_t needed = kPanelRows * row_bytes; panel.size() < needed) panel.resize(needed);
+  interleave(*matrix.codec, from, std::min<int64_t>(kPanelRows, matrix.rows - index * kPanelRows), row_bytes,
+             panel.data());
+  return {panel.data(), matrix.codebook};
 }
 
-const uint8_t* unpacked_panel_of(const Matrix& matrix, int64_t index) {
+Panel unpacked_panel_of(const Matrix& matrix, int64_t index) {
   struct alignas(64) Run {
     uint8_t bytes[kRun * kUnpackedBytes];
   };
@@ -44,7 +32,7 @@ const uint8_t* unpacked_panel_of(const Matrix& matrix, int64_t index) {
   if (const size_t needed = matrix.columns / kRun; runs.size() < needed) runs = std::vector<Run>(needed);
   auto* bytes = reinterpret_cast<uint8_t*>(runs.data());
   matrix.codec->unpack(panel_of(matrix, index), matrix.columns, bytes);
-  return bytes;
+  return {bytes, nullptr};
 }
 
 // Some tokens' activations as a matrix's kernel takes them: [tile][run][token of the tile].
@@ -71,8 +59,8 @@ struct Operand {
 
   // One panel's outputs, written from column `column` of `out`.
   void multiply(const Matrix& matrix, int64_t panel, RowsOf<float> out, int64_t column) const {
-    const bool unpacks = matrix.codec->unpack && tokens > 2 * tile_tokens;
-    const uint8_t* weights = unpacks ? unpacked_panel_of(matrix, panel) : panel_of(matrix, panel);
+    const bool unpacks = matrix.codec->unpack && tokens > matrix.codec->direct_tokens;
+    const Panel weights = unpacks ? unpacked_panel_of(matrix, panel) : panel_of(matrix, panel);
     const auto multiply_tile = unpacks ? matrix.codec->multiply_unpacked : matrix.codec->multiply;
     const int rows = std::min<int64_t>(kPanelRows, matrix.rows - panel * kPanelRows);
     for (int64_t first = 0; first < tokens; first += tile_tokens) {

@@ -13,6 +13,7 @@ struct Matrix {
   bool in_panels;  // Or else in GGUF's rows.
   int64_t rows;
   int64_t columns;
+  const Codebook* codebook = nullptr;
 
   int64_t row_bytes() const;
   int64_t size_bytes() const;

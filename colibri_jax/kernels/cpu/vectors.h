@@ -15,7 +15,9 @@ using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using I16 = int16_t __attribute__((vector_size(4 * kLanes)));  // Two in each lane.
 using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
+using S16 = int16_t __attribute__((vector_size(2 * kLanes)));  // One in each lane.
 using I8 = int8_t __attribute__((vector_size(kLanes)));
+using Bytes16 = uint8_t __attribute__((vector_size(16)));
 
 template <typename T>
 COLIBRI_INLINE T load(const void* from) {
