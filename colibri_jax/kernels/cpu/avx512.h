@@ -25,28 +25,21 @@ COLIBRI_INLINE U32 pick_bytes(Bytes16 table, U32 codes) {
   return (U32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)codes);
 }
 
-// One permutation picks among 64 points, and each further bit of the index chooses between two such picks.
-template <int Points, int Count>
-COLIBRI_INLINE void pick_points(const uint16_t* points, const U32 (&pairs)[Count], __m512i (&found)[Count]) {
-  if constexpr (Points == 64) {
-    const __m512i low = load<__m512i>(points), high = load<__m512i>(points + 32);
-    COLIBRI_UNROLL for (int i = 0; i < Count; ++i) found[i] = _mm512_permutex2var_epi16(low, (__m512i)pairs[i], high);
+// One permutation picks among 64 points, and each further bit of the index chooses between two such picks. That beats
+// gathering for all but the largest grid.
+template <int Points>
+COLIBRI_INLINE U32 look_up(const uint16_t* points, U32 pair) {
+  if constexpr (Points > 1024) {
+    const U32 low = (U32)_mm512_i32gather_epi32((__m512i)(pair & 0xffff), points, 2);
+    const U32 high = (U32)_mm512_i32gather_epi32((__m512i)(pair >> 16), points, 2);
+    return (low & 0xffff) | high << 16;
+  } else if constexpr (Points > 64) {
+    const __mmask32 is_upper = _mm512_test_epi16_mask((__m512i)pair, _mm512_set1_epi16(Points / 2));
+    const U32 lower = look_up<Points / 2>(points, pair), upper = look_up<Points / 2>(points + Points / 2, pair);
+    return (U32)_mm512_mask_blend_epi16(is_upper, (__m512i)lower, (__m512i)upper);
   } else {
-    __m512i upper[Count];
-    pick_points<Points / 2>(points, pairs, found);
-    pick_points<Points / 2>(points + Points / 2, pairs, upper);
-    COLIBRI_UNROLL for (int i = 0; i < Count; ++i) {
-      const __mmask32 is_upper = _mm512_test_epi16_mask((__m512i)pairs[i], _mm512_set1_epi16(Points / 2));
-      found[i] = _mm512_mask_blend_epi16(is_upper, found[i], upper[i]);
-    }
+    return (U32)_mm512_permutex2var_epi16(load<__m512i>(points), (__m512i)pair, load<__m512i>(points + 32));
   }
-}
-
-template <int Points, int Count>
-COLIBRI_INLINE void look_up(const uint16_t* points, U32 (&pairs)[Count]) {
-  __m512i found[Count];
-  pick_points<Points>(points, pairs, found);
-  COLIBRI_UNROLL for (int i = 0; i < Count; ++i) pairs[i] = (U32)found[i];
 }
 
 }  // namespace

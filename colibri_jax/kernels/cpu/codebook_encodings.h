@@ -56,7 +56,7 @@ struct MXFP4 : Coded<39, 32, 5> {
 constexpr uint32_t kSignBits = 0x88888888u;
 
 // An octet's first seven signs, from the bits at `shift`. The product's four copies of them do not overlap.
-COLIBRI_INLINE U32 seven_signs(U32 bits, int shift) { return (bits >> shift & 127) * 0x01020408u & kSignBits; }
+COLIBRI_INLINE U32 seven_signs(U32 bits, int shift) { return times(bits >> shift & 127, 0x01020408u) & kSignBits; }
 
 COLIBRI_INLINE U32 eight_signs(U32 bits, int shift) {
   return seven_signs(bits, shift) | (bits << (24 - shift) & 0x80000000u);
@@ -65,7 +65,7 @@ COLIBRI_INLINE U32 eight_signs(U32 bits, int shift) {
 // The eighth sign makes the count of minuses even. The product adds up the others in its top bit.
 COLIBRI_INLINE U32 even_signs(U32 bits, int shift) {
   const U32 seven = seven_signs(bits, shift);
-  return seven | (seven * 0x11111111u & 0x80000000u);
+  return seven | (times(seven, 0x11111111u) & 0x80000000u);
 }
 
 COLIBRI_INLINE U32 equal_signs(U32 bits, int shift) { return (U32)((I32)(bits << (31 - shift)) >> 31) & kSignBits; }
@@ -84,6 +84,8 @@ COLIBRI_INLINE U32 index_pair(U32 low, int which, U32 high = U32{}) {
 
 template <int Type, int Bits, int Scales, int Points>
 struct Grid : Coded<Type, 256, Bits, Scales, Points> {
+  static COLIBRI_INLINE U32 points(Group group, U32 pair) { return look_up<Points>(group.codebook->points, pair); }
+
   static COLIBRI_INLINE void set_octet(Group group, Decoded& run, int octet, U32 codes) {
     COLIBRI_UNROLL for (int i = 0; i < 2; ++i) run.words[2 * octet + i] = Grid::levels(group, codes, i);
   }
@@ -91,8 +93,7 @@ struct Grid : Coded<Type, 256, Bits, Scales, Points> {
   // Points of eight weights. The two indices of a pair are for octets that lie `Apart`.
   template <int Apart = 2, typename Signs>
   static COLIBRI_INLINE void decode_eights(Group group, U32 first, U32 second, Decoded& run, Signs signs) {
-    U32 pairs[2] = {first, second};
-    look_up<Points>(group.codebook->points, pairs);
+    const U32 pairs[2] = {points(group, first), points(group, second)};
     COLIBRI_UNROLL for (int i = 0; i < 4; ++i) {
       const U32 pair = pairs[i / 2], codes = i % 2 ? high_halves(pair, pair >> 2) : low_halves(pair, pair >> 2);
       const int octet = Apart == 1 ? i : i / 2 + i % 2 * 2;
@@ -105,9 +106,8 @@ struct Grid : Coded<Type, 256, Bits, Scales, Points> {
   static COLIBRI_INLINE void decode_fours(Group group, int offset, U32 high, Decoded& run, Signs signs) {
     U32 pairs[4];
     COLIBRI_UNROLL for (int i = 0; i < 4; ++i) {
-      pairs[i] = index_pair<HighBits>(group.word(offset + i / 2 * 4), i % 2, high >> i / 2 * 4);
+      pairs[i] = points(group, index_pair<HighBits>(group.word(offset + i / 2 * 4), i % 2, high >> i / 2 * 4));
     }
-    look_up<Points>(group.codebook->points, pairs);
     COLIBRI_UNROLL for (int octet = 0; octet < 4; ++octet) {
       const U32 first = pairs[octet & 2], second = pairs[octet | 1];
       const U32 front = blend(0x0f0f0f0f, first, second << 4), back = blend(0x0f0f0f0f, first >> 4, second);

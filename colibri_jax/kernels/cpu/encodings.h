@@ -31,6 +31,12 @@ struct Decoded {
 // In each byte of `words`, the `bits` bits from `shift` on.
 COLIBRI_INLINE U32 bits_of(U32 words, int shift, int bits) { return words >> shift & 0x01010101u * ((1 << bits) - 1); }
 
+// One multiplication. The compiler makes four or five shifts and additions of it, if it can see the factor.
+COLIBRI_INLINE U32 times(U32 words, uint32_t factor) {
+  asm("" : "+r"(factor));
+  return words * factor;
+}
+
 // The same bits, moved to start at bit 4.
 COLIBRI_INLINE U32 high_bits_of(U32 words, int shift, int bits) {
   return (shift < 4 ? words << (4 - shift) : words >> (shift - 4)) & 0x10101010u * ((1 << bits) - 1);
@@ -65,7 +71,7 @@ COLIBRI_INLINE void decode_nibbles(Group group, int offset, Decoded& run) {
 COLIBRI_INLINE void decode_five_bits(Group group, int offset, Decoded& run) {
   decode_nibbles(group, offset + 4, run);
   COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
-    run.words[i] |= group.bits(offset, 4 * i, 4) * 0x02040810u & 0x10101010u;  // Bit n goes to bit 4 of byte n.
+    run.words[i] |= times(group.bits(offset, 4 * i, 4), 0x02040810u) & 0x10101010u;  // Bit n goes to bit 4 of byte n.
   }
 }
 

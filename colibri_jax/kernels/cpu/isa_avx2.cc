@@ -41,14 +41,12 @@ COLIBRI_INLINE U32 pick_bytes(Bytes16 table, U32 codes) {
   return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)codes);
 }
 
-template <int Points, int Count>
-COLIBRI_INLINE void look_up(const uint16_t* points, U32 (&pairs)[Count]) {
+template <int Points>
+COLIBRI_INLINE U32 look_up(const uint16_t* points, U32 pair) {
   const auto* words = reinterpret_cast<const int*>(points);
-  COLIBRI_UNROLL for (U32& pair : pairs) {
-    const U32 low = (U32)_mm256_i32gather_epi32(words, (__m256i)(pair & 0xffff), 2);
-    const U32 high = (U32)_mm256_i32gather_epi32(words, (__m256i)(pair >> 16), 2);
-    pair = (low & 0xffff) | high << 16;
-  }
+  const U32 low = (U32)_mm256_i32gather_epi32(words, (__m256i)(pair & 0xffff), 2);
+  const U32 high = (U32)_mm256_i32gather_epi32(words, (__m256i)(pair >> 16), 2);
+  return (low & 0xffff) | high << 16;
 }
 
 // Sums of neighbouring products, in 16 bits.

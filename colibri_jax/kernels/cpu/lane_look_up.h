@@ -4,12 +4,12 @@
 namespace colibri {
 namespace {
 
-template <int Points, int Count>
-COLIBRI_INLINE void look_up(const uint16_t* points, U32 (&pairs)[Count]) {
-  uint16_t halves[2 * kLanes * Count];
-  __builtin_memcpy(halves, pairs, sizeof halves);
-  _Pragma("GCC unroll 8") for (uint16_t& half : halves) half = points[half];
-  __builtin_memcpy(pairs, halves, sizeof halves);
+template <int Points>
+COLIBRI_INLINE U32 look_up(const uint16_t* points, U32 pair) {
+  using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+  Halves found{};
+  COLIBRI_UNROLL for (int half = 0; half < 2 * kLanes; ++half) found[half] = points[((Halves)pair)[half]];
+  return (U32)found;
 }
 
 }  // namespace
