@@ -21,5 +21,26 @@ COLIBRI_INLINE float largest_lane(F32 value) { return _mm512_reduce_max_ps(value
 COLIBRI_INLINE float sum_of_lanes(F32 value) { return _mm512_reduce_add_ps(value); }
 COLIBRI_INLINE void store_bytes(int8_t* to, I32 value) { store(to, _mm512_cvtepi32_epi8((__m512i)value)); }
 
+COLIBRI_INLINE U32 pick_bytes(Bytes16 table, U32 codes) {
+  return (U32)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)codes);
+}
+
+// One permutation picks among 64 points, and each further bit of the index chooses between two such picks. That beats
+// gathering for all but the largest grid.
+template <int Points>
+COLIBRI_INLINE U32 look_up(const uint16_t* points, U32 pair) {
+  if constexpr (Points > 1024) {
+    const U32 low = (U32)_mm512_i32gather_epi32((__m512i)(pair & 0xffff), points, 2);
+    const U32 high = (U32)_mm512_i32gather_epi32((__m512i)(pair >> 16), points, 2);
+    return (low & 0xffff) | high << 16;
+  } else if constexpr (Points > 64) {
+    const __mmask32 is_upper = _mm512_test_epi16_mask((__m512i)pair, _mm512_set1_epi16(Points / 2));
+    const U32 lower = look_up<Points / 2>(points, pair), upper = look_up<Points / 2>(points + Points / 2, pair);
+    return (U32)_mm512_mask_blend_epi16(is_upper, (__m512i)lower, (__m512i)upper);
+  } else {
+    return (U32)_mm512_permutex2var_epi16(load<__m512i>(points), (__m512i)pair, load<__m512i>(points + 32));
+  }
+}
+
 }  // namespace
 }  // namespace colibri

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import MachineError
 from colibri_jax.formats.packing import Packing
-from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
 from colibri_jax.kernels.operands import PLAIN_ROUTER, Batch, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
+from colibri_jax.kernels.cpu.packings import packing_words
 
 GROUP_TOKENS = 192  # How many tokens' activations a product packs into its scratch at a time.
 HEAD_GROUP_TOKENS = 24  # The same for a product by heads.
@@ -167,5 +167,4 @@ def _places(batch: Batch) -> tuple[Array, Array, Array]:
 
 
 def _describe(packings: Iterable[Packing]) -> NDArray[np.int64]:
-    rows = [(ENCODINGS[p.encoding].ggml_type, p.layout == "panels", p.rows, p.columns) for p in packings]
-    return np.array(rows, np.int64).reshape(-1)
+    return packing_words(list(packings))
