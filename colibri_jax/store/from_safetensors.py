@@ -13,7 +13,8 @@ from colibri_jax.models.family import Family
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import find_family
 from colibri_jax.sizes import MIB, format_size
-from colibri_jax.store.source import FLOATS, Source, Tensor, by_name, open_source
+from colibri_jax.store.schemes.registry import find_scheme
+from colibri_jax.store.source import CONTAINERS, FLOATS, Source, Tensor, by_name, open_source
 from colibri_jax.text.spec import TextSpec
 
 MAX_JSON_BYTES = 100 * MIB  # The format's own limit on a header, applied to config and index as well.
@@ -42,6 +43,7 @@ def folder_files(folder: Path) -> list[Path]:
 def folder_source(folder: Path, name: str) -> Source:
     family, config = read_config(folder / CONFIG)
     tensors = by_name(tensor for shard in find_shards(folder) for tensor in read_safetensors(shard))
+    tensors = join_quantized(tensors, folder / CONFIG)
     tokenizer_bytes = (folder / TOKENIZER).stat().st_size if (folder / TOKENIZER).is_file() else 0
     return Source(name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: read_text(folder))
 
@@ -60,9 +62,23 @@ def declared_encoding(config: Path) -> str:
 
 
 def assumed_tensors(family: Family, config: Config, encoding: str, folder: Path) -> dict[str, Tensor]:
-    origins = (weight.origins["safetensors"][0] for weight in family.weights(config))
-    shapes = {origin.tensor: origin.shape for origin in origins}
-    return {name: Tensor(name, encoding, shape, folder, 0) for name, shape in shapes.items()}
+    """What the folder's config leads one to expect. `encoding` is for the tensors that it does not call quantized."""
+    scheme, tensors = find_scheme(_fields(folder / CONFIG)), {}
+    for weight in family.weights(config):
+        if (name := (origin := weight.origins["safetensors"][0]).tensor) not in tensors:
+            quantized = (
+                scheme.assume(weight, name.removesuffix(".weight")) if scheme and weight.role != "trunk" else None
+            )
+            tensors[name] = Tensor(name, quantized or encoding, origin.shape, folder, 0)
+    return tensors
+
+
+def join_quantized(tensors: Mapping[str, Tensor], config: Path) -> dict[str, Tensor]:
+    """The tensors of all shards, with the pieces of each quantized matrix joined into one. No weight is read."""
+    scheme = find_scheme(_fields(config))
+    joined = list(scheme.join(tensors)) if scheme else []
+    replaced = {name for _, names in joined for name in names}
+    return by_name([*(t for name, t in tensors.items() if name not in replaced), *(tensor for tensor, _ in joined)])
 
 
 def read_text(folder: Path) -> TextSpec | None:
@@ -72,14 +88,9 @@ def read_text(folder: Path) -> TextSpec | None:
 
 
 def read_config(path: Path) -> tuple[Family, Config]:
-    fields = Fields(read_json(path), str(path))
+    fields = _fields(path)
     family = find_family(fields.get("model_type"), "safetensors", fields.where)
-    if fields.get("quantization_config") is not None:
-        method = fields.section("quantization_config").get("quant_method", "an unnamed method")
-        raise ModelError(
-            f"{path} has a quantization_config ({method!s:.60}), which is not supported. "
-            "Use a GGUF of this model, or its unquantized weights with --quantize."
-        )
+    find_scheme(fields)  # A method that cannot be read is refused before any download.
     return family, family.config_from_hf(fields)
 
 
@@ -130,6 +141,10 @@ def read_json(path: Path) -> dict[str, Any]:
         return _parse_json(file.read(), path)
 
 
+def _fields(path: Path) -> Fields:
+    return Fields(read_json(path), str(path))
+
+
 def _tensor(name: str, entry: Mapping[str, Any], path: Path, start: int, file_bytes: int) -> Tensor:
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
@@ -140,7 +155,7 @@ def _tensor(name: str, entry: Mapping[str, Any], path: Path, start: int, file_by
             raise _damaged(path, f"the entry of the tensor {name!r:.80} is malformed")
     if start + end > file_bytes:
         raise _damaged(path, f"it has {file_bytes:,} bytes and the tensor {name!r:.80} ends at {start + end:,}")
-    if tensor.encoding in FLOATS and tensor.rows * tensor.row_bytes != end - begin:
+    if tensor.encoding in (*FLOATS, *CONTAINERS) and tensor.rows * tensor.row_bytes != end - begin:
         raise _damaged(path, f"the tensor {name!r:.80} has {end - begin} bytes, which does not fit its shape")
     return tensor
 

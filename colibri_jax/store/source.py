@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import jax
 import ml_dtypes
@@ -26,7 +26,21 @@ from colibri_jax.store.files import checksum, no_read_ahead
 from colibri_jax.text.spec import TextSpec
 
 FLOATS: dict[str, DTypeLike] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+# The types in which quantized safetensors keep their values, and the bytes of each.
+CONTAINERS = {"F8_E4M3": 1, "U8": 1, "I32": 4}
 STAMP_SAMPLES = 4
+
+
+class Assembly(Protocol):
+    """Makes the rows of a tensor that a source keeps in pieces, such as values and scales."""
+
+    @property
+    def pieces(self) -> tuple["Tensor", ...]:
+        """They may lie in different files."""
+
+    def rows(self, first: int, count: int) -> Bytes: ...
+
+    def floats(self, first: int, count: int) -> NDArray[np.float32]: ...
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Tensor:
     shape: tuple[int, ...]  # Outermost axis first.
     path: Path
     offset: int
+    assembly: Assembly | None = None  # With one, `path` is that of the first piece and `offset` means nothing.
 
     @property
     def rows(self) -> int:
@@ -43,7 +58,10 @@ class Tensor:
 
     @property
     def row_bytes(self) -> int:
-        return ENCODINGS[self.encoding].row_bytes(self.shape[-1] if self.shape else 1)
+        columns = self.shape[-1] if self.shape else 1
+        if self.encoding in CONTAINERS:
+            return columns * CONTAINERS[self.encoding]
+        return ENCODINGS[self.encoding].row_bytes(columns)
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,8 @@ def by_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
 
 def read_rows(tensor: Tensor, first_row: int, rows: int) -> Bytes:
     """Encoded rows, as `[rows, row bytes]`."""
+    if tensor.assembly:
+        return tensor.assembly.rows(first_row, rows)
     offset, nbytes = tensor.offset + first_row * tensor.row_bytes, rows * tensor.row_bytes
     with open_source(tensor.path) as file:
         data = os.pread(file.fileno(), nbytes, offset)
@@ -89,6 +109,8 @@ def read_rows(tensor: Tensor, first_row: int, rows: int) -> Bytes:
 
 
 def read_floats(tensor: Tensor, first_row: int, rows: int) -> NDArray[np.float32]:
+    if tensor.assembly:
+        return tensor.assembly.floats(first_row, rows)
     data = read_rows(tensor, first_row, rows)
     if tensor.encoding in FLOATS:
         return data.view(FLOATS[tensor.encoding]).astype(np.float32)

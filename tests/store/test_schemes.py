@@ -1,0 +1,254 @@
+"""Quantized safetensors, against the decoders of torch, transformers and the `gguf` package."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import colibri_jax
+from colibri_jax.errors import ModelError
+from colibri_jax.formats.registry import ENCODINGS
+from colibri_jax.models.header import Fields
+from colibri_jax.store.from_safetensors import config_source, folder_source, join_quantized, read_safetensors
+from colibri_jax.store.locate import locate
+from colibri_jax.store.schemes.modules import Modules
+from colibri_jax.store.source import by_name, read_floats, read_rows
+from tests import tiny
+from tests.store.probes import edit_json
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+KIMI_IGNORES = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+TOKENS = list(range(1, 40))
+
+
+def needs(encoding):
+    return pytest.mark.skipif(encoding not in ENCODINGS, reason=f"the engine has no {encoding}")
+
+
+def int4(ignore=("lm_head", "re:.*self_attn.*"), **changes):
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32} | changes
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups, "ignore": ignore}
+
+
+# Each of these makes a random matrix: the tensors that a publisher would ship, and the weights that they stand for.
+
+
+def random_fp8(name, shape, scale_dtype=torch.float32):
+    values = (100 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    grid = (*shape[:-2], -(-shape[-2] // 128), -(-shape[-1] // 128))
+    scales = ((0.5 + torch.rand(grid)) / 100 / shape[-1] ** 0.5).to(scale_dtype)
+    spread = scales.float().repeat_interleave(128, -1).repeat_interleave(128, -2)[..., : shape[-2], : shape[-1]]
+    return {name: values, f"{name}_scale_inv": scales}, values.float() * spread
+
+
+def random_mxfp4(name, shape):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(0, 256, (*shape[:-1], shape[-1] // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
+    weights = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).transpose(1, 2).contiguous()
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, weights
+
+
+def random_int4(name, shape, group=32):
+    values = torch.randint(-8, 8, shape)
+    scales = ((0.5 + torch.rand(shape[0], -(-shape[1] // group))) / 5 / shape[1] ** 0.5).bfloat16()
+    packed = ((values + 8).reshape(shape[0], -1, 8) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+    pieces = {f"{name}_packed": packed, f"{name}_scale": scales, f"{name}_shape": torch.tensor(shape)}
+    return pieces, values * scales.float().repeat_interleave(group, -1)[:, : shape[1]]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def joined(tmp_path):
+    """Each piece goes to a shard of its own, as may happen at a shard's end."""
+
+    def join(pieces, scheme):
+        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": scheme}))
+        for name, piece in pieces.items():
+            save_file({name: piece}, tmp_path / name)
+        raw = by_name(tensor for name in pieces for tensor in read_safetensors(tmp_path / name))
+        (tensor,) = join_quantized(raw, tmp_path / "config.json").values()
+        return tensor
+
+    return join
+
+
+def assert_delivers(tensor, weights, encoding, decode):
+    assert (tensor.name, tensor.encoding, tensor.shape) == ("weight", encoding, weights.shape)
+    rows = weights.reshape(-1, weights.shape[-1]).numpy()
+    for first, count in [(0, len(rows)), (len(rows) - 1, 1), (len(rows) // 3, len(rows) // 2)]:
+        expected = rows[first : first + count]
+        np.testing.assert_array_equal(read_floats(tensor, first, count), expected, strict=True)
+        np.testing.assert_array_equal(decode(read_rows(tensor, first, count)), expected, strict=True)
+
+
+def decode_fp8(data):
+    groups = torch.from_numpy(data).reshape(len(data), -1, 132)
+    scales, values = groups[..., :4].contiguous().view(torch.float32), groups[..., 4:].view(torch.float8_e4m3fn)
+    return (scales * values.float()).flatten(1).numpy()
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(256, 384), (576, 128), (3, 200, 256)])
+def test_fp8_tiles_become_groups_of_128(joined, shape, scale_dtype):
+    pieces, weights = random_fp8("weight", shape, scale_dtype)
+    assert_delivers(joined(pieces, FP8), weights, "fp8", decode_fp8)
+
+
+def test_fp8_is_scaled_as_transformers_scales_it(joined):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    pieces, _ = random_fp8("weight", (256, 384))
+    assert_delivers(joined(pieces, FP8), Fp8Dequantize(None)._dequantize_one(*pieces.values()), "fp8", decode_fp8)
+
+
+def test_fp8_rows_that_128_does_not_divide_become_floats(joined):
+    pieces, weights = random_fp8("weight", (130, 200))
+    assert_delivers(joined(pieces, FP8), weights, "f32", lambda data: data.view(np.float32))
+
+
+def test_mxfp4_becomes_ggufs(joined):
+    pieces, weights = random_mxfp4("weight", (3, 20, 96))
+    kind = gguf.GGMLQuantizationType.MXFP4
+    assert_delivers(joined(pieces, MXFP4), weights, "mxfp4", lambda data: gguf.dequantize(data, kind))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "group"), [(int4(), 32), (int4(group_size=128), 128), (int4(strategy="channel", group_size=None), 192)]
+)
+def test_int4_becomes_q4_0_exactly(joined, scheme, group):
+    pieces, weights = random_int4("weight", (20, 192), group)
+    kind = gguf.GGMLQuantizationType.Q4_0
+    assert_delivers(joined(pieces, scheme), weights, "q4_0", lambda data: gguf.dequantize(data, kind))
+
+
+@pytest.mark.parametrize("scale", [1e6, torch.nan])
+def test_an_int4_scale_beyond_float16_is_refused_by_name(joined, scale):
+    pieces, _ = random_int4("weight", (4, 64))
+    pieces["weight_scale"][2, 1] = scale
+    with pytest.raises(ModelError, match=r"weight_scale .* float16 cannot hold"):
+        read_rows(joined(pieces, int4()), 0, 4)
+
+
+@pytest.mark.parametrize(
+    ("make", "scheme", "scales"),
+    [
+        (random_fp8, FP8, "weight_scale_inv"),
+        (random_mxfp4, MXFP4, "weight_scales"),
+        (random_int4, int4(), "weight_scale"),
+    ],
+)
+def test_scales_that_are_missing_or_do_not_fit_are_named(joined, make, scheme, scales):
+    pieces, _ = make("weight", (2, 16, 256) if scheme is MXFP4 else (16, 256))
+    for bad in (pieces[scales][..., :1].contiguous(), pieces[scales].long()):
+        with pytest.raises(ModelError, match=r"The tensor weight_\w+ .* quantization_config calls for"):
+            joined(pieces | {scales: bad}, scheme)
+    del pieces[scales]
+    with pytest.raises(ModelError, match=f"lacks its scales, {scales}"):
+        joined(pieces, scheme)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"),
+    [
+        *(({"quant_method": name}, rf"\({name}\), which is not supported") for name in ("awq", "gptq", "bitsandbytes")),
+        ({"load_in_4bit": True}, "an unnamed method"),
+        (FP8 | {"weight_block_size": None}, "only FP8 in blocks"),
+        (FP8 | {"weight_block_size": [128, 0]}, "only FP8 in blocks"),
+        (FP8 | {"fmt": "e5m2"}, "fmt = 'e5m2'"),
+        (MXFP4 | {"modules_to_not_convert": "lm_head"}, "must be a list"),
+        (int4() | {"format": "float-quantized"}, "format = 'float-quantized'"),
+        (int4() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (int4() | {"config_groups": {}}, "0 sizes of group"),
+        (int4(num_bits=8), "num_bits = 8"),
+        (int4(symmetric=False), "symmetric = False"),
+        (int4(actorder="group"), "actorder = 'group'"),
+        (int4(group_size=16), "group_size is 16"),
+    ],
+)
+def test_other_methods_and_variants_are_refused_from_the_config(originals, tmp_path, cold, scheme, message):
+    shutil.copy(originals / "llama/config.json", tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=scheme)
+    with pytest.raises(ModelError, match=message):
+        locate(tmp_path, cold, None, to_plan=True)
+
+
+def test_kimis_list_of_modules_leaves_only_routed_experts():
+    modules = Modules(Fields({"ignore": KIMI_IGNORES}, "config"), "ignore")
+    names = ["self_attn.o_proj", "mlp.up_proj", "mlp.shared_experts.up_proj", "mlp.experts.3.up_proj"]
+    assert [f"model.layers.1.{name}" in modules for name in names] == [True, True, True, False]
+    assert "lm_head" in modules
+
+
+def test_modules_match_by_whole_words_and_an_intricate_expression_is_passed_over(caplog):
+    entries = ["model.language_model.layers.1", "mlp.gate", "model.layers.*.self_attn", "re:.*up$", "re:(.*)*x"]
+    modules = Modules(Fields({"ignore": entries}, "config"), "ignore")
+    assert all(f"model.layers.{name}" in modules for name in ("1.mlp.x", "2.mlp.gate", "2.self_attn.q", "2.mlp.up"))
+    assert not any(f"model.layers.{name}" in modules for name in ("11.mlp.x", "2.mlp.gate_proj", "2.mlp.up_proj"))
+    assert caplog.text.count("passes over 're:(.*)*x'") == 1
+
+
+# A family, its config's scheme, how a matrix is shipped, and a word in the names of those that are.
+MODELS = {
+    "fp8": ("llama", FP8 | {"modules_to_not_convert": ["self_attn.o_proj"]}, random_fp8, ("mlp", "q_p", "k_p", "v_p")),
+    "mxfp4": ("granitemoe", MXFP4, random_mxfp4, ("put_linear",)),
+    "q4_0": ("llama", int4(), random_int4, ("mlp",)),
+}
+
+
+def save_quantized(folder, encoding):
+    """Returns transformers' model, with the weights that the folder stands for."""
+    import transformers
+
+    model_type, scheme, make, words = MODELS[encoding]
+    tiny.save_hf(folder, model_type, dtype="bfloat16", **tiny.WIDE)
+    shipped, plain = {}, {}
+    for name, tensor in load_file(path := folder / "model.safetensors").items():
+        is_quantized = any(word in name for word in words)
+        pieces, plain[name] = make(name, tensor.shape) if is_quantized else ({name: tensor.clone()}, tensor.float())
+        shipped |= pieces
+    save_file(plain, shutil.copytree(folder, floats := folder.with_name("floats")) / path.name)
+    save_file(shipped, path)
+    edit_json(folder / "config.json", quantization_config=scheme)
+    return transformers.AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("encoding", MODELS)
+def test_the_config_alone_foretells_every_tensor(tmp_path, encoding):
+    save_quantized(folder := tmp_path / "model", encoding)
+    found, foretold = (
+        {name: (tensor.encoding, tensor.shape) for name, tensor in source.tensors.items()}
+        for source in (folder_source(folder, "model"), config_source(folder))
+    )
+    assert found == foretold
+    assert {kind for kind, _ in found.values()} == {"bf16", encoding}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "mix", "stored", "most_error"),
+    [
+        ("q4_0", None, {"q4_0", "bf16"}, 0.02),
+        pytest.param("fp8", None, {"fp8", "bf16"}, 0.03, marks=needs("fp8")),
+        pytest.param("fp8", "q6_k", {"q6_k"}, 0.1, marks=needs("fp8")),
+        pytest.param("mxfp4", None, {"mxfp4", "bf16"}, 0.05, marks=needs("mxfp4")),
+        pytest.param("mxfp4", "dense=q8_0", {"mxfp4", "q8_0"}, 0.1, marks=needs("mxfp4")),
+    ],
+)
+def test_a_quantized_folder_gives_transformers_logits(tmp_path, cold, encoding, mix, stored, most_error):
+    with torch.no_grad():
+        expected = save_quantized(folder := tmp_path / "model", encoding)(torch.tensor([TOKENS])).logits[0].numpy()
+    with colibri_jax.load(folder, cold_dir=cold, quantize=mix) as model:
+        logits = np.asarray(model.logits(TOKENS))
+    assert locate(folder, cold, mix).outline.encodings == stored
+    assert np.linalg.norm(logits - expected) < most_error * np.linalg.norm(expected)
