@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.mixes import canonical_mix
 from colibri_jax.sizes import GIB, MIB, parse_size
 
 Parser = Callable[[Any], Any]
@@ -178,7 +179,9 @@ class Settings:
     gpu_layers: int = setting(0, whole(0, 1 << 20), "Layers on a GPU. Only 0 runs in this version.")
     device_memory: int | None = setting(None, size, "Keep a device tier of this size apart from the host tier.")
     cold_dir: Path | None = setting(None, folder, "Where stores are kept. Default: ~/.cache/colibri_jax.")
-    quantize: str | None = setting(None, choice("q8_0", "q4_0"), "Import float weights as q8_0 or q4_0.")
+    quantize: str | None = setting(
+        None, canonical_mix, "Import floats as q8_0, q6_k, q5_k, q4_k or q4_0, or by part: experts=q4_k,dense=q8_0."
+    )
     kv_dtype: str | None = setting(
         None, choice("q8", "f16", "f32"), "q8, f16 or f32. Default: f16; f32 for f32 weights."
     )

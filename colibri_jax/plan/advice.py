@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.formats.quantize import TARGETS
 from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.mixes import parse_mix
 from colibri_jax.plan import footprint
 from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
@@ -14,15 +14,15 @@ from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.results import Advice, Remedy, Rung, Target
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import GIB, MIB, format_size
-from colibri_jax.store.blocks import reencode
 from colibri_jax.store.outline import Outline
+from colibri_jax.store.precision import ORIGINALS, with_mix
 from colibri_jax.store.routing import RoutingRecord
-from colibri_jax.store.source import FLOATS
 
 FIRST_RUNG = 2048
 LEAST_GAIN = 1.02
 FAST_DISK_BYTES_S = 7e9  # An NVMe disk on PCIe 4.
 TARGET_STEP_BYTES = 16 * MIB
+ADVISED_MIXES = ("q8_0", "q4_k")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,17 @@ def advise(case: Case, target_tok_s: float | None) -> Plan:
         target=None if target_tok_s is None else _target(case, plan, target_tok_s),
     )
     return replace(plan, advice=advice)
+
+
+def advised_encodings(outline: Outline) -> set[str]:
+    """Those whose rates the remedies need."""
+    return {encoding for _, smaller in _smaller(outline) for encoding in smaller.encodings}
+
+
+def _smaller(outline: Outline) -> Iterator[tuple[str, Outline]]:
+    for mix in ADVISED_MIXES:
+        if (smaller := with_mix(outline, parse_mix(mix))).block_bytes < 0.8 * outline.block_bytes:
+            yield mix, smaller
 
 
 def _longest_context(case: Case) -> int:
@@ -91,11 +102,9 @@ def _changes(case: Case, plan: Plan, longest_context: int) -> Iterator[tuple[str
         yield "a shorter context", f"--context {shorter}", case.but(context=shorter)
     if plan.kv_dtype != "q8":
         yield "an 8-bit KV cache", "--kv-dtype q8", case.but(kv_dtype="q8")
-    for encoding in TARGETS:
-        smaller = replace(outline, blocks=reencode(outline.blocks, encoding))
-        if smaller.block_bytes < 0.8 * outline.block_bytes:
-            how = f"--quantize {encoding}" if outline.encodings <= FLOATS.keys() else f"a {encoding[1]}-bit GGUF"
-            yield f"a smaller encoding ({format_size(smaller.block_bytes)})", how, replace(case, outline=smaller)
+    for mix, smaller in _smaller(outline):
+        how = f"--quantize {mix}" if outline.encodings <= ORIGINALS else f"a {mix[1]}-bit GGUF"
+        yield f"a smaller encoding ({format_size(smaller.block_bytes)})", how, replace(case, outline=smaller)
     # As much again, but no less than it takes to run and no more than it takes to hold everything.
     short = max(plan.least_budget_bytes - plan.budget_bytes, 0)
     more_gib = -(-min(max(plan.budget_bytes, short), short + plan.cold_bytes) // GIB)

@@ -6,9 +6,8 @@ from typing import Any
 
 from colibri_jax.configuration import Configuration, ModelName, configure
 from colibri_jax.errors import SettingsError
-from colibri_jax.formats.quantize import TARGETS
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.plan.advice import Case, advise
+from colibri_jax.plan.advice import Case, advise, advised_encodings
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import plan_for
@@ -61,7 +60,7 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -
     draft = locate_draft(settings, outline, to_plan=True)
     machine = replace(machine, disk=disk, gpu_bytes=what_if.gpu_memory, draft=draft.outline if draft else None)
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
-    encodings = {*outline.encodings, *TARGETS}
+    encodings = {*outline.encodings, *advised_encodings(outline)}
     rates = RateBook(what_if.remeasure).measured(located.path, encodings, machine, settings, what_if.disk_rate)
     routing = read_routing(heat_path(located.path, settings), outline)
     plan = advise(Case(outline, replace(machine, rates=rates), settings, routing), what_if.target_tok_s)

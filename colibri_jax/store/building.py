@@ -58,11 +58,8 @@ def import_into(folder: Path, source: Source, conversion: Conversion, identity: 
     digest = digest_of(identity, outline)
     writer = BlockWriter(folder, digest, outline, "import", progress)
     log.info("Importing %s (%s) into %s.", outline.name, format_size(outline.block_bytes), folder.with_suffix(""))
-    if conversion.kept:
-        log.warning(
-            "%d tensors, %s among them, keep their precision: %s needs rows that are a multiple of 32 long.",
-            *(len(conversion.kept), conversion.kept[0], identity.quantize),
-        )
+    for notice in conversion.notices:
+        log.warning("%s", notice)
     # The blocks come last, so that a tokenizer that is refused costs no wait.
     text, tokenizer_bytes = _import_text(folder, source)
     trim_heap()

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from colibri_jax.errors import ModelError, SettingsError
-from colibri_jax.formats.quantize import TARGETS
 from colibri_jax.machine.disk import user_cache_dir
+from colibri_jax.mixes import canonical_mix
 from colibri_jax.settings import expand
 from colibri_jax.sizes import MIB
 from colibri_jax.store.block_writer import store_bytes
@@ -51,8 +51,7 @@ def locate(
     model: str | os.PathLike[str], cold_dir: Path | None = None, quantize: str | None = None, *, to_plan: bool = False
 ) -> Located:
     """Find a Hugging Face name, a folder of safetensors, a GGUF file or a store. `to_plan` needs no weights."""
-    if quantize not in (None, *TARGETS):
-        raise SettingsError(f"Cannot quantize to {quantize!r}. Choose one of {', '.join(TARGETS)}.")
+    quantize = None if quantize is None else canonical_mix(quantize)
     if not os.fspath(model):
         raise ModelError("The model's name is empty. Pass a Hugging Face name, a GGUF file, a folder or a store.")
     cold = cold_folder(cold_dir)

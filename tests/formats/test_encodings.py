@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from colibri_jax.formats.packing import Packing, dequantize
-from colibri_jax.formats.quantize import TARGETS, quantize
+from colibri_jax.formats.quantize import quantize
 from colibri_jax.formats.registry import ENCODINGS
 from tests.matrices import laid_out, random_matrix
 
@@ -26,7 +26,7 @@ def test_group_sizes_are_ggufs(name):
     assert (kind.name.lower(), *gguf.GGML_QUANT_SIZES[kind]) == (name, encoding.group_weights, encoding.group_bytes)
 
 
-@pytest.mark.parametrize(("name", "steps"), list(zip(TARGETS, (254, 8), strict=True)))
+@pytest.mark.parametrize(("name", "steps"), [("q8_0", 254), ("q4_0", 8)])
 def test_quantized_weights_come_back_within_one_step(name, steps):
     weights = np.random.default_rng(0).normal(size=(5, 64)).astype(np.float32)
     restored = dequantize(quantize(weights, name).reshape(-1), Packing(name, "rows", 5, 64))

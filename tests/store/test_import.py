@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.formats.quantize import TARGETS
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.store import blocks, conversion
 from colibri_jax.store.locate import locate
@@ -116,7 +115,7 @@ def test_experts_named_one_by_one_and_a_quantized_router_import(models, cold):
     assert store.text() is None
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["q8_0", "q4_0"])
 def test_quantize_rounds_blocks_as_gguf_does_and_spares_the_trunk(originals, cold, target):
     kind = gguf.GGMLQuantizationType[target.upper()]
     expected = {
