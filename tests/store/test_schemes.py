@@ -240,7 +240,6 @@ def test_the_config_alone_foretells_every_tensor(tmp_path, encoding):
     [
         ("q4_0", None, {"q4_0", "bf16"}, 0.02),
         pytest.param("fp8", None, {"fp8", "bf16"}, 0.03, marks=needs("fp8")),
-        pytest.param("fp8", "q6_k", {"q6_k"}, 0.1, marks=needs("fp8")),
         pytest.param("mxfp4", None, {"mxfp4", "bf16"}, 0.05, marks=needs("mxfp4")),
         pytest.param("mxfp4", "dense=q8_0", {"mxfp4", "q8_0"}, 0.1, marks=needs("mxfp4")),
     ],
@@ -252,3 +251,11 @@ def test_a_quantized_folder_gives_transformers_logits(tmp_path, cold, encoding, 
         logits = np.asarray(model.logits(TOKENS))
     assert locate(folder, cold, mix).outline.encodings == stored
     assert np.linalg.norm(logits - expected) < most_error * np.linalg.norm(expected)
+
+
+@needs("fp8")
+def test_fp8_is_quantized_further_as_its_floats_would_be(tmp_path, cold):
+    save_quantized(tmp_path / "model", "fp8")
+    ours, expected = (locate(tmp_path / name, cold, "q4_k").open() for name in ("model", "floats"))
+    assert ours.outline.encodings == {"q4_k", "q6_k"}
+    assert ours.manifest.block_checksums == expected.manifest.block_checksums
