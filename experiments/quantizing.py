@@ -17,7 +17,7 @@ from colibri_jax.store.locate import locate
 from experiments import harness
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-MIXES = "q4_k", "experts=q4_k,dense=q8_0", "q4_0"
+MIXES = "q4_k", "experts=q4_k,dense=q8_0"
 POSITIONS = 512
 HEADER = "weights", "MiB", "import, s", "its peak RSS, MiB", "perplexity", "against the GGUF", "mean KL from the floats"
 
