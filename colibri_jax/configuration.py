@@ -41,7 +41,16 @@ ALIASES = {
     "server.port": "port",
     "server.api_key": "api_key",
 }
-_SIZES = ("memory", "reserve", "hot_layer_limit", "cache_size", "device_memory", "sessions_size", "max_body")
+_SIZES = (
+    "keep_download",
+    "memory",
+    "reserve",
+    "hot_layer_limit",
+    "cache_size",
+    "device_memory",
+    "sessions_size",
+    "max_body",
+)
 _SERVING = {field.name: field.default for field in dataclasses.fields(Serving)}
 
 

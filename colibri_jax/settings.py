@@ -19,6 +19,7 @@ Parser = Callable[[Any], Any]
 Plugin = str | Callable[..., Any]
 
 LEAST_BARE_BYTES = 20_000  # A smaller number without a unit was meant to have one.
+KEPT_DOWNLOAD_BYTES = 8 * GIB
 ALL_LAYERS = 9999  # More than any model may have.
 
 
@@ -177,6 +178,10 @@ class Settings:
     preload: bool = setting(False, switch, "Fill the cache before the first request.")
     gpu_layers: int = setting(0, whole(0, 1 << 20), "Layers on a GPU. Only 0 runs in this version.")
     device_memory: int | None = setting(None, size, "Keep a device tier of this size apart from the host tier.")
+    in_place: bool = setting(False, switch, "Run a local GGUF where it lies, without a second copy.")
+    keep_download: int = setting(
+        KEPT_DOWNLOAD_BYTES, size, "Import a larger download shard by shard, and keep none of it. Default: 8G."
+    )
     cold_dir: Path | None = setting(None, folder, "Where stores are kept. Default: ~/.cache/colibri_jax.")
     quantize: str | None = setting(None, choice("q8_0", "q4_0"), "Import float weights as q8_0 or q4_0.")
     kv_dtype: str | None = setting(

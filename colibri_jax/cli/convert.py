@@ -7,18 +7,18 @@ from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.engine.loading import require_budget
 from colibri_jax.plan.machine import probe_machine
 from colibri_jax.plan.planner import plan_for
-from colibri_jax.store.locate import locate
+from colibri_jax.store.locate import locate_with
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser, only=("cold_dir", "quantize", "memory", "reserve"))
+    add_model_flags(parser, only=("cold_dir", "quantize", "in_place", "keep_download", "memory", "reserve"))
 
 
 def main(arguments: argparse.Namespace) -> None:
     configuration = configuration_of(arguments)
     settings = configuration.settings
     machine = probe_machine(whole_process=True)
-    located = locate(configuration.model, settings.cold_dir, settings.quantize)
+    located = locate_with(configuration.model, settings)
     if located.import_bytes:
         plan = plan_for(located.outline, machine, settings)
         require_budget(plan, machine.process_bytes + located.import_bytes, "import")

@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -29,9 +29,9 @@ from colibri_jax.plan.rates import RateBook
 from colibri_jax.settings import expand
 from colibri_jax.sizes import format_size
 from colibri_jax.store.block_writer import store_bytes
-from colibri_jax.store.locate import Located, cold_folder, locate
+from colibri_jax.store.locate import Located, cold_folder, locate_with
 from colibri_jax.store.manifest import is_store
-from colibri_jax.store.repair import find_damage, repair
+from colibri_jax.store.repair import find_damage, repair, require_original
 
 SHOWN_BLOCKS = 5
 
@@ -115,7 +115,7 @@ class Doctor:
         model = self.configuration.model
         # A store is examined where it lies, and not where a copy of it would go.
         cold_dir = None if is_store(expand(model)) else self.settings.cold_dir
-        self.located = located = locate(model, cold_dir, self.settings.quantize)
+        self.located = located = locate_with(model, replace(self.settings, cold_dir=cold_dir))
         if located.import_bytes:
             state = "has changed since its import" if located.path.exists() else "has not been imported"
             yield warn(f"{located.outline.name} {state}. Its next use imports it, as does `colibri convert`.")
@@ -123,6 +123,7 @@ class Doctor:
         store = located.open()
         with ProgressDisplay() as progress:
             labels = (damage := find_damage(store, self.deep, progress)).labels
+            require_original(store, damage)
             more = f" and {len(labels) - SHOWN_BLOCKS} more" * (len(labels) > SHOWN_BLOCKS)
             if labels and not self.mend:
                 yield fail(
@@ -134,6 +135,8 @@ class Doctor:
                 yield ok(f"repaired {', '.join(labels[:SHOWN_BLOCKS])}{more}")
         how = "match their checksums" if self.deep else "are there; --deep verifies their checksums"
         yield ok(f"{store.path}: all {len(store.outline.blocks)} blocks {how}")
+        if store.original:
+            yield ok(f"{format_size(store.outline.in_place_bytes)} of them lie in {store.manifest.source.location}")
 
     def limits(self) -> Iterator[Finding]:
         machine = self._machine or probe_machine(whole_process=True)
@@ -168,8 +171,11 @@ class Doctor:
             unwritable = f"{where}, but cannot be written to. To import a model, pass another --cold-dir."
             yield warn(unwritable) if located and not located.import_bytes else fail(unwritable)
             return
-        bytes_s = RateBook().disk_bytes_s(store)
+        weights = located.weights_path if located else store
+        read, bytes_s = describe_disk(weights), RateBook().disk_bytes_s(weights)
+        if weights != store:
+            where += f"; {weights} is on {read.device} ({read.filesystem})"
         yield ok(f"{where}, and reads {format_size(bytes_s)}/s")
-        yield from map(warn, disk_cautions(disk, bytes_s))
+        yield from map(warn, disk_cautions(read, bytes_s))
         if located and located.import_bytes and disk.free_bytes < (needed := store_bytes(located.outline)):
             yield fail(f"The store needs {format_size(needed)}. Free space or pass --cold-dir.")

@@ -1,19 +1,22 @@
-"""`colibri models`: list the stores, or remove one."""
+"""`colibri models`: list the stores and the recipes, or remove a store."""
 
 import argparse
+import dataclasses
 import json
 import logging
 
 from colibri_jax.cli.flags import add_setting_flags, configuration_of
 from colibri_jax.sizes import format_size
-from colibri_jax.store.catalog import list_stores, remove_store
+from colibri_jax.store.catalog import Listed, list_stores, remove_store
 from colibri_jax.store.locate import cold_folder
+from colibri_jax.store.recipes import recipes
 
 log = logging.getLogger(__name__)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--remove", metavar="NAME", help="Delete this store. Its source is not touched.")
+    parser.add_argument("--recipes", action="store_true", help="List only the models that have a short name.")
     parser.add_argument("--json", action="store_true", help="Print the list as JSON.")
     add_setting_flags(parser, only=("cold_dir",))
 
@@ -24,13 +27,34 @@ def main(arguments: argparse.Namespace) -> None:
         removed = remove_store(cold, arguments.remove)
         log.info("Removed %s (%s).", removed.path, format_size(removed.nbytes))
         return
+    if arguments.recipes:
+        print(json.dumps(list(map(dataclasses.asdict, recipes().values()))) if arguments.json else _recipe_table())
+        return
     stores = list_stores(cold)
     if arguments.json:
-        rows = [(str(s.path), s.model, s.source, s.nbytes, s.state) for s in stores]
-        print(json.dumps([dict(zip(("path", "model", "source", "size_bytes", "state"), r, strict=True)) for r in rows]))
+        keys = "path", "model", "source", "size_bytes", "state", "in_place"
+        rows = [(str(s.path), s.model, s.source, s.nbytes, s.state, s.in_place) for s in stores]
+        print(json.dumps([dict(zip(keys, row, strict=True)) for row in rows]))
         return
     width = max((len(store.path.name) for store in stores), default=0)
     for store in stores:
-        note = store.source if store.state == "ready" else f"({store.state})"
-        print(f"{store.path.name:<{width}}  {format_size(store.nbytes):>9}  {note}")
+        print(f"{store.path.name:<{width}}  {format_size(store.nbytes):>9}  {_note(store)}")
     log.info("%d stored in %s, %s in all", len(stores), cold, format_size(sum(store.nbytes for store in stores)))
+    print("\n" * bool(stores) + _recipe_table())
+
+
+def _note(store: Listed) -> str:
+    if store.state == "stale":
+        return f"{store.source} (in place, but that file has changed or is gone)"
+    return store.source + " (in place)" * store.in_place if store.state == "ready" else f"({store.state})"
+
+
+def _recipe_table() -> str:
+    rows = [("short name", "family", "encoding", "size", "least memory", "real weights", "source")]
+    for each in recipes().values():
+        size, least = format_size(each.size_bytes), format_size(each.least_memory_bytes)
+        rows.append(
+            (each.name, each.family, each.encoding, size, least, "run" if each.was_run else "not run", each.source)
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

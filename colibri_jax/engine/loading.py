@@ -31,7 +31,7 @@ from colibri_jax.plan.rates import RateBook
 from colibri_jax.plan.survey import first_use_bytes, locate_draft
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import format_size
-from colibri_jax.store.locate import locate
+from colibri_jax.store.locate import locate_with
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.routing import RoutingRecord, heat_path, read_routing
@@ -56,7 +56,7 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     started, outside_bytes, settings = time.perf_counter(), rss_bytes(), configuration.settings
     _refuse_early(settings)
     machine = probe_machine(whole_process)
-    located = locate(configuration.model, settings.cold_dir, settings.quantize)
+    located = locate_with(configuration.model, settings)
     draft = locate_draft(settings, located.outline)
     extra_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
 
@@ -71,8 +71,9 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     if imports:
         trim_heap()
         machine = with_extras(probe_machine(whole_process, outside_bytes))
-    disk, outline = describe_disk(store.path), store.outline
-    machine = replace(machine, disk=disk, rates=RateBook().known(store.path, outline.encodings, machine, settings))
+    disk, outline = describe_disk(store.weights_path), store.outline
+    rates = RateBook().known(store.weights_path, outline.encodings, machine, settings)
+    machine = replace(machine, disk=disk, rates=rates)
     routing = read_routing(heat_path(store.path, settings), outline) if machine.rates else None
     if serves and "batch_size" not in configuration.named:
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
@@ -176,7 +177,7 @@ def _log_plan(plan: Plan) -> None:
 
 
 def _log_engine(engine: Engine, disk: Disk) -> None:
-    path, reader = engine.store.path, f"{engine.reader.description}, queue depth {engine.queue_depth}"
+    path, reader = engine.store.weights_path, f"{engine.reader.description}, queue depth {engine.queue_depth}"
     log.info("reading %s on %s (%s) with reader %s", path, disk.device, disk.filesystem, reader)
     log.info("back end %s, %d threads, context %d", engine.backend, engine.plan.threads, engine.plan.context)
     if (default := jax.default_backend()) != "cpu":

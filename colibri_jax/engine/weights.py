@@ -1,5 +1,6 @@
 """A model's weights as the operands of its functions, wherever the tiers have put them."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ class Weights:
 
     def __init__(self, store: Store, tiers: Tiers) -> None:
         self._blocks, self._pool, self._stages = store.outline.blocks, tiers.device, store.outline.stages
-        self._experts = store.outline.config.experts
+        self._experts, self._offsets = store.outline.config.experts, functools.cache(store.offsets)
         self._device = jax.devices("cpu")[0]
         self.trunk: dict[int | None, dict[str, Any]] = defaultdict(dict)
         arrays = store.read_trunk()
@@ -72,6 +73,8 @@ class Weights:
                 packings = tuple(part.packing for part in block.parts)
                 group = groups[id(block.parts)] = Experts(self._pool.slab(index).array, places, packings)
             group.places[block.expert, 0] = self._pool.slots[index]
+            if block.in_place:
+                group.places[block.expert, 1:] = self._offsets(index)
         return list(groups.values())
 
     def _dense(self, index: int) -> Params:
@@ -83,7 +86,8 @@ class Weights:
 
     def _rows(self, block: int) -> list[Rows]:
         slab, slot = self._pool.slab(block).array, self._pool.slots[block]
-        return [Rows(slab, _place(slot, part.offset), part.packing) for part in self._blocks[block].parts]
+        parts = zip(self._blocks[block].parts, self._offsets(block), strict=True)
+        return [Rows(slab, _place(slot, offset), part.packing) for part, offset in parts]
 
     def _operand(self, array: NDArray[np.float32]) -> jax.Array | Matrix:
         """A trunk matrix, such as a router, becomes a slab of its own with one slot."""

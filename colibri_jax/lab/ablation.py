@@ -31,7 +31,7 @@ from colibri_jax.plan.planner import usual_reserve
 from colibri_jax.plan.rates import RateBook
 from colibri_jax.plan.survey import locate_draft
 from colibri_jax.settings import Settings, expand, folder
-from colibri_jax.store.locate import locate
+from colibri_jax.store.locate import locate_with
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.store import Store
 from colibri_jax.tables import printable, spell
@@ -92,10 +92,10 @@ class _Stores:
 def _import(variant: Variant, progress: Progress) -> _Stores:
     """It also measures the rates that a plan's predictions need."""
     settings = Settings.parse(variant.settings)
-    store = locate(variant.conditions["model"], settings.cold_dir, settings.quantize).open(progress)
+    store = locate_with(variant.conditions["model"], settings).open(progress)
     draft = locate_draft(settings, store.outline)
     try:
-        RateBook().measured(store.path, store.outline.encodings, probe_machine(False), settings, None)
+        RateBook().measured(store.weights_path, store.outline.encodings, probe_machine(False), settings, None)
     except MachineError as error:
         log.warning("%s will have no predicted speed: %s", variant.name, error)
     return _Stores(store, draft.open(progress) if draft else None)

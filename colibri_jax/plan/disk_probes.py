@@ -35,10 +35,17 @@ def disk_rate(folder: Path, seconds: float = 0.3) -> float:
                 file.write(noise)
                 file.flush()
                 forget(Path(file.name), sync=True)
-            probe = _Probe([Extent(Path(file.name), 0, file.tell())], SLOT_BYTES)
-            return median(probe.bytes_s(FLYING_BYTES // PIECE_BYTES, seconds / 5) for _ in range(5))
+            return file_rate(Path(file.name), seconds)
     except OSError as error:
         raise MachineError(f"Cannot measure the disk under {folder}: {error.strerror}. Pass --disk-rate.") from error
+
+
+def file_rate(path: Path, seconds: float = 0.3) -> float:
+    try:
+        probe = _Probe([Extent(path, 0, path.stat().st_size)], SLOT_BYTES)
+        return median(probe.bytes_s(FLYING_BYTES // PIECE_BYTES, seconds / 5) for _ in range(5))
+    except OSError as error:
+        raise MachineError(f"Cannot measure the disk under {path}: {error.strerror}. Pass --disk-rate.") from error
 
 
 def usual_piece_bytes(store: Store) -> int:

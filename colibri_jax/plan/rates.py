@@ -65,7 +65,9 @@ class RateBook:
 
     def queue_depth(self, store: Store) -> int:
         """How many reads the store's disk likes in flight. A small store could not tell."""
-        name = f"{_disk_name(store.path)}, reads below 2^{disk_probes.usual_piece_bytes(store).bit_length()} bytes"
+        name = (
+            f"{_disk_name(store.weights_path)}, reads below 2^{disk_probes.usual_piece_bytes(store).bit_length()} bytes"
+        )
         keys = {depth: f"{name}, depth {depth}" for depth in disk_probes.useful_depths(store)}
         if not self._known.keys() >= set(keys.values()):
             if store.outline.block_bytes < disk_probes.FILE_BYTES:
@@ -124,6 +126,8 @@ class _Probes:
 
 
 def _disk_rate(store: Path) -> float:
+    if store.is_file() and store.stat().st_size >= disk_probes.FILE_BYTES:  # A GGUF, whose folder may be read-only.
+        return disk_probes.file_rate(store)
     return disk_probes.disk_rate(nearest_folder(store.parent))
 
 

@@ -16,7 +16,7 @@ from colibri_jax.plan.rates import RateBook
 from colibri_jax.settings import Settings, expand, number, parse_fields, setting, size, switch
 from colibri_jax.sizes import MIB, format_size
 from colibri_jax.store.block_writer import store_bytes
-from colibri_jax.store.locate import Located, locate
+from colibri_jax.store.locate import Located, locate, locate_with
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.routing import heat_path, read_routing
@@ -56,13 +56,13 @@ def make_plan(model: ModelName | None = None, **keywords: Any) -> Plan:
 def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -> Plan:
     settings = configuration.settings
     machine = probe_machine(whole_process)
-    located = locate(configuration.model, settings.cold_dir, settings.quantize, to_plan=True)
-    outline, disk = located.outline, describe_disk(located.path)
+    located = locate_with(configuration.model, settings, to_plan=True)
+    outline, disk = located.outline, describe_disk(located.weights_path)
     draft = locate_draft(settings, outline, to_plan=True)
     machine = replace(machine, disk=disk, gpu_bytes=what_if.gpu_memory, draft=draft.outline if draft else None)
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
     encodings = {*outline.encodings, *TARGETS}
-    rates = RateBook(what_if.remeasure).measured(located.path, encodings, machine, settings, what_if.disk_rate)
+    rates = RateBook(what_if.remeasure).measured(located.weights_path, encodings, machine, settings, what_if.disk_rate)
     routing = read_routing(heat_path(located.path, settings), outline)
     plan = advise(Case(outline, replace(machine, rates=rates), settings, routing), what_if.target_tok_s)
     return replace(plan, warnings=(*plan.warnings, *_import_cautions(plan, machine, located)))
@@ -94,7 +94,7 @@ def first_use_bytes(plan: Plan, machine: Machine, located: Located) -> int:
 def _import_cautions(plan: Plan, machine: Machine, located: Located) -> Iterator[str]:
     if not located.import_bytes:
         return
-    if machine.disk and (free := machine.disk.free_bytes) < (needed := store_bytes(located.outline)):
+    if (free := describe_disk(located.path).free_bytes) < (needed := store_bytes(located.outline)):
         yield (
             f"The cold folder has {format_size(free)} free; the store needs {format_size(needed)}. "
             "Free space or pass --cold-dir."

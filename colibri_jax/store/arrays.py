@@ -13,7 +13,7 @@ from colibri_jax.store.blocks import Block
 
 
 class BlockArrays:
-    """Which row of which array holds each block."""
+    """Which row of which array holds each block that is not in place."""
 
     def __init__(self, store: Path, digest: str, blocks: Sequence[Block]) -> None:
         # With the digest in the path, a process whose store is imported anew under it meets a missing file,
@@ -23,7 +23,8 @@ class BlockArrays:
         self.rows: list[int] = []
         for block in blocks:
             self.rows.append(self.counts[block.nbytes])
-            self.counts[block.nbytes] += 1
+            if not block.in_place:
+                self.counts[block.nbytes] += 1
 
     def key(self, block: Block) -> str:
         """The name of a block's chunk within its array."""

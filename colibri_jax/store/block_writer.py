@@ -4,7 +4,7 @@ import logging
 import re
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from colibri_jax.store.extents import Bytes
 from colibri_jax.store.files import checksum, forget, read_file
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress
-from colibri_jax.store.staging import require_space
+from colibri_jax.store.staging import DOWNLOAD, require_space
 from colibri_jax.store.trunk import ARRAY_OVERHEAD_BYTES
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _Write(NamedTuple):
 def store_bytes(outline: Outline) -> int:
     """The disk space that a store takes, with room for its manifest and for the trunk's many small files."""
     overhead = 100 * len(outline.blocks) + ARRAY_OVERHEAD_BYTES * len(outline.trunk) + MIB
-    return outline.block_bytes + outline.trunk_bytes + outline.tokenizer_bytes + overhead
+    return outline.block_bytes - outline.in_place_bytes + outline.trunk_bytes + outline.tokenizer_bytes + overhead
 
 
 def writer_bytes(outline: Outline) -> int:
@@ -48,10 +48,14 @@ def writer_bytes(outline: Outline) -> int:
 
 
 class BlockWriter:
-    """Takes over a folder: keeps the sound blocks of the same digest, removes all else, and checks free space."""
+    """Takes over a folder: keeps the sound blocks of the same digest, removes all else, and checks free space.
+
+    Blocks that are in place are none of its business, and neither is the folder's `DOWNLOAD`.
+    """
 
     def __init__(self, folder: Path, digest: str, outline: Outline, stage: str, progress: Progress) -> None:
-        self._blocks, self._total_bytes = outline.blocks, outline.block_bytes
+        self._blocks = [block for block in outline.blocks if not block.in_place]
+        self._total_bytes = outline.block_bytes - outline.in_place_bytes
         self._stage, self._progress = stage, progress
         self._arrays = BlockArrays(folder, digest, outline.blocks)
         self._journal = self._arrays.folder / "journal"
@@ -59,16 +63,26 @@ class BlockWriter:
         self._done_bytes = 0
         self._recover()
         self._clear(folder)
-        require_space(folder.parent, store_bytes(outline) - self._done_bytes)
+        self.needed_bytes = store_bytes(outline) - self._done_bytes
+        require_space(folder.parent, self.needed_bytes)
+
+    @property
+    def missing(self) -> list[Block]:
+        return [block for block in self._blocks if block.index not in self._checksums]
 
     def write(self, fill: Fill) -> tuple[str, ...]:
         """Write each missing block as `fill` makes it from zeros. Returns the checksums of all blocks."""
+        self.write_some(self.missing, fill)
+        self._journal.unlink(missing_ok=True)
+        return tuple(self._checksums[block.index] for block in self._blocks)
+
+    def write_some(self, blocks: Sequence[Block], fill: Fill) -> None:
+        """On return they are on disk and in the journal."""
         arrays = self._arrays.open(create=True)
-        missing = [block for block in self._blocks if block.index not in self._checksums]
         flying: deque[_Write] = deque()
         self._progress(self._stage, self._done_bytes, self._total_bytes)
         try:
-            for block, data in _filled(missing, fill):
+            for block, data in _filled(blocks, fill):
                 while flying and _crowded([block, *(write.block for write in flying)]):
                     self._land(flying.popleft())
                 # A chunk is the block's bytes as they are, so it goes straight to the array's key-value store, which
@@ -81,8 +95,6 @@ class BlockWriter:
         finally:
             for write in flying:  # No write may outlive the lock on the folder.
                 write.future.exception()
-        self._journal.unlink()
-        return tuple(self._checksums[block.index] for block in self._blocks)
 
     def _land(self, write: _Write) -> None:
         chunk = self._arrays.chunk(write.block)
@@ -111,10 +123,10 @@ class BlockWriter:
         log.info("Resuming: %d of %d blocks are already written.", len(self._checksums), len(self._blocks))
 
     def _clear(self, folder: Path) -> None:
-        chunks = [self._arrays.chunk(self._blocks[index]) for index in self._checksums]
+        chunks = [self._arrays.chunk(block) for block in self._blocks if block.index in self._checksums]
         kept = {self._arrays.folder, self._journal, *chunks, *(chunk.parent for chunk in chunks)} if chunks else set()
         for path in list(folder.rglob("*")):
-            if path in kept:
+            if path in kept or path.is_relative_to(folder / DOWNLOAD):
                 continue
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

@@ -40,6 +40,7 @@ class Block:
     expert: int | None
     nbytes: int  # A multiple of ALIGNMENT.
     parts: tuple[Part, ...]
+    in_place: bool = False  # Whether it lies in a GGUF. Only `Store.offsets` then knows where its parts land.
 
     @property
     def weights(self) -> int:

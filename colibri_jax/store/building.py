@@ -2,10 +2,12 @@
 
 import logging
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from colibri_jax.errors import ModelError
 from colibri_jax.machine.memory import trim_heap
 from colibri_jax.sizes import MIB, format_size
 from colibri_jax.store.block_writer import BlockWriter, writer_bytes
@@ -14,21 +16,22 @@ from colibri_jax.store.conversion import Conversion, fill_block, trunk_arrays
 from colibri_jax.store.direct_reader import DirectReader
 from colibri_jax.store.extents import Bytes, aligned_zeros
 from colibri_jax.store.files import checksum, forget_tree, write_file
+from colibri_jax.store.in_place import Original, checksum_in_slot, find_places
 from colibri_jax.store.manifest import (
     TOKENIZER,
     TRUNK,
     Identity,
     Manifest,
     TextEntry,
-    damaged,
     digest_of,
     write_manifest,
 )
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.shards import Shards
 from colibri_jax.store.source import FLOATS, Source
 from colibri_jax.store.store import Store
-from colibri_jax.store.trunk import save_trunk
+from colibri_jax.store.trunk import Trunk, save_trunk
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +56,24 @@ def copy_bytes(outline: Outline) -> int:
     return LIBRARY_BYTES + max(steps)
 
 
-def import_into(folder: Path, source: Source, conversion: Conversion, identity: Identity, progress: Progress) -> None:
+def import_into(
+    folder: Path,
+    source: Source,
+    conversion: Conversion,
+    identity: Identity,
+    progress: Progress,
+    shards: Shards | None = None,
+) -> None:
+    """With `shards`, the source's files are fetched as they are needed."""
     outline = conversion.outline
     digest = digest_of(identity, outline)
     writer = BlockWriter(folder, digest, outline, "import", progress)
-    log.info("Importing %s (%s) into %s.", outline.name, format_size(outline.block_bytes), folder.with_suffix(""))
+    places, copied = find_places(conversion), format_size(outline.block_bytes - outline.in_place_bytes)
+    if places:
+        message = "Reading %s once for its checksums, to run it in place. %s gets the trunk and %s of blocks."
+        log.info(message, outline.name, folder.with_suffix(""), copied)
+    else:
+        log.info("Importing %s (%s) into %s.", outline.name, copied, folder.with_suffix(""))
     if conversion.kept:
         log.warning(
             "%d tensors, %s among them, keep their precision: %s needs rows that are a multiple of 32 long.",
@@ -66,11 +82,17 @@ def import_into(folder: Path, source: Source, conversion: Conversion, identity: 
     # The blocks come last, so that a tokenizer that is refused costs no wait.
     text, tokenizer_bytes = _import_text(folder, source)
     trim_heap()
-    trunk_checksums = _import_trunk(folder, conversion)
+    trunk_checksums = _import_trunk(
+        folder, shards.pass_through(conversion, writer) if shards else trunk_arrays(conversion)
+    )
     trim_heap()
-    block_checksums = writer.write(partial(fill_block, conversion))
+    left = iter(
+        list(_checksums_in_place(Original(folder, places, identity.files), outline, progress)) if places else ()
+    )
+    written = iter(writer.write(partial(fill_block, conversion)))
+    block_checksums = tuple(next(left if block.in_place else written) for block in outline.blocks)
     outline = replace(outline, tokenizer_bytes=tokenizer_bytes)
-    write_manifest(folder, Manifest(identity, digest, outline, block_checksums, trunk_checksums, text))
+    write_manifest(folder, Manifest(identity, digest, outline, block_checksums, trunk_checksums, text, places))
 
 
 def copy_into(folder: Path, store: Store, progress: Progress) -> None:
@@ -85,7 +107,7 @@ def copy_into(folder: Path, store: Store, progress: Progress) -> None:
             for piece in reader.pieces(block.index, slot):
                 piece.read()
         except OSError as error:
-            raise damaged(store.path, f"Cannot read {block.label} from {error.filename}: {error.strerror}") from error
+            raise store.unreadable(block.index, error) from error
         store.verify(block.index, slot.data)
         buffer[:] = slot
 
@@ -108,8 +130,21 @@ def _import_text(folder: Path, source: Source) -> tuple[TextEntry | None, int]:
     return entry, len(tokenizer)
 
 
-def _import_trunk(folder: Path, conversion: Conversion) -> dict[str, str]:
-    trunk = trunk_arrays(conversion)
+def _checksums_in_place(original: Original, outline: Outline, progress: Progress) -> Iterator[str]:
+    blocks = [block for block in outline.blocks if block.in_place]
+    reader = DirectReader(lambda index: original.extents(blocks[index]))
+    slot, done, total = aligned_zeros(max(block.nbytes for block in blocks)), 0, outline.in_place_bytes
+    for index, block in enumerate(blocks):
+        try:
+            for piece in reader.pieces(index, slot):
+                piece.read()
+        except OSError as error:
+            raise ModelError(f"Cannot read {error.filename}: {error.strerror}. Check the file.") from error
+        yield checksum_in_slot(original.extents(block), slot.data)
+        progress("checksum", done := done + block.nbytes, total)
+
+
+def _import_trunk(folder: Path, trunk: Trunk) -> dict[str, str]:
     save_trunk(folder / TRUNK, trunk)
     return {path: checksum(array.data) for path, array in trunk.items()}
 

@@ -6,9 +6,12 @@ from pathlib import Path
 
 from colibri_jax.errors import ColibriError, StoreError
 from colibri_jax.settings import expand, suggestion
-from colibri_jax.store.manifest import read_manifest
+from colibri_jax.store.locate import IN_PLACE
+from colibri_jax.store.manifest import is_store
+from colibri_jax.store.recipes import recipes
 from colibri_jax.store.routing import routing_path
 from colibri_jax.store.staging import writing
+from colibri_jax.store.store import Store
 
 _DRAFTS = (".partial", ".replaced")
 
@@ -19,7 +22,8 @@ class Listed:
     model: str  # Empty if the manifest cannot tell.
     source: str
     nbytes: int
-    state: str  # "ready", "unfinished" or "damaged"
+    state: str  # "ready", "unfinished", "damaged", or "stale" if its GGUF has changed or is gone.
+    in_place: bool
 
 
 def list_stores(cold: Path) -> list[Listed]:
@@ -37,7 +41,8 @@ def remove_store(cold: Path, name: str) -> Listed:
     """`name` is a store's folder, or its model or source if only one store has that."""
     stores, place = list_stores(cold), expand(name).resolve() if name else None
     found = [s for s in stores if name == s.path.name or place == s.path]
-    found = found or [s for s in stores if name and (name == s.model or s.source in (name, str(place)))]
+    sources = name, str(place), *([recipes()[name].source] if name in recipes() else ())
+    found = found or [s for s in stores if name and (name == s.model or s.source in sources)]
     if not found:
         cure = suggestion(name, (s.path.name for s in stores)) or " `colibri models` lists them."
         raise StoreError(f"{cold} has no store called {name}.{cure}")
@@ -55,15 +60,28 @@ def remove_store(cold: Path, name: str) -> Listed:
 
 
 def _describe(folder: Path) -> Listed | None:
-    model = source = ""
+    model, source, in_place = "", "", False
     if folder.suffix in _DRAFTS and folder.with_suffix(".lock").exists():
         state = "unfinished"
     else:
         try:
-            manifest = read_manifest(folder)
-            model, source, state = manifest.outline.name, manifest.source.location, "ready"
+            store = Store(folder)
+            model, source, in_place = store.outline.name, store.manifest.source.location, bool(store.original)
+            state = "stale" if _is_stale(store) else "ready"
         except ColibriError:
-            if not any(folder.glob("blocks-*/*/zarr.json")):
+            if not any(folder.glob("blocks-*/*/zarr.json")) and not (
+                f"-{IN_PLACE}-" in folder.name and is_store(folder)
+            ):
                 return None
             state = "unfinished" if folder.suffix in _DRAFTS else "damaged"
-    return Listed(folder, model, source, sum(p.stat().st_size for p in folder.rglob("*") if p.is_file()), state)
+    nbytes = sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file())
+    return Listed(folder, model, source, nbytes, state, in_place)
+
+
+def _is_stale(store: Store) -> bool:
+    try:
+        if store.original:
+            store.original.require()
+    except StoreError:
+        return True
+    return False

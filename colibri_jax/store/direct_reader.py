@@ -26,7 +26,7 @@ _F_NOCACHE: int | None = getattr(fcntl, "F_NOCACHE", None)
 @dataclass(frozen=True, slots=True)
 class DirectPiece:
     reader: "DirectReader"
-    path: Path
+    extent: Extent
     offset: int
     target: memoryview
     needed_bytes: int  # Less than `nbytes` where rounding outward may reach past the end of the file.
@@ -42,12 +42,12 @@ class DirectPiece:
         except OSError as error:
             if not direct or error.errno != errno.EINVAL:
                 raise
-            self.reader.fall_back(self.path)
+            self.reader.fall_back(self.extent.path)
             self._read(direct=False)
 
     def _read(self, direct: bool) -> None:
         # Opening costs microseconds, and a model has more files than a process may hold open.
-        fd = os.open(self.path, os.O_RDONLY | (_O_DIRECT if direct else 0))
+        fd = os.open(self.extent.path, os.O_RDONLY | (_O_DIRECT if direct else 0))
         try:
             if not direct:
                 _avoid_cache(fd)
@@ -57,8 +57,9 @@ class DirectPiece:
                 done += count
                 if done < self.needed_bytes and (count == 0 or count % ALIGNMENT):
                     raise OSError(errno.EIO, f"The file ends before byte {self.offset + self.needed_bytes}")
+            self.extent.require_unchanged(fd)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self.path)) from None
+            raise OSError(error.errno, error.strerror, str(self.extent.path)) from None
         finally:
             if not direct:
                 drop_cached(fd, self.offset, self.nbytes)
@@ -73,7 +74,7 @@ class DirectReader:
         self.direct = bool(_O_DIRECT)
         # Try one page now, so that the description is true. A damaged file is reported when its block is read.
         with suppress(OSError):
-            DirectPiece(self, extents(0)[0].path, 0, aligned_zeros(ALIGNMENT).data, 1).read()
+            DirectPiece(self, extents(0)[0], 0, aligned_zeros(ALIGNMENT).data, 1).read()
 
     @property
     def description(self) -> str:
@@ -84,7 +85,7 @@ class DirectReader:
         if was_direct:
             log.warning(
                 "The file system under %s refuses O_DIRECT, so reads go through the page cache and cost more CPU "
-                "time. A --cold-dir on ext4 or XFS avoids that.",
+                "time. A --cold-dir, or a GGUF in place, on ext4 or XFS avoids that.",
                 path.parent,
             )
 
@@ -103,7 +104,7 @@ class DirectReader:
             step = round_up(-(-needed // count), ALIGNMENT)
             for start in range(0, needed, step):
                 offset, target = extent.offset - lead + start, span[start : start + step]
-                pieces.append(DirectPiece(self, extent.path, offset, target, min(step, needed - start)))
+                pieces.append(DirectPiece(self, extent, offset, target, min(step, needed - start)))
         return pieces
 
 

@@ -1,6 +1,8 @@
 """Where a block's bytes lie in files, and where they land in a slot."""
 
+import errno
 import mmap
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,13 +16,23 @@ from colibri_jax.sizes import round_up
 from colibri_jax.store.blocks import ALIGNMENT
 
 Bytes = NDArray[np.uint8]
+FileState = tuple[int, int, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Extent:
     path: Path
     offset: int
     length: int
+    state: FileState | None = None  # That a user's own file must keep, since a block is verified only once.
+
+    def require_unchanged(self, fd: int | None = None) -> None:
+        if self.state and file_state(self.path.stat() if fd is None else os.fstat(fd)) != self.state:
+            raise OSError(errno.ESTALE, "The file has changed since the model was loaded", str(self.path))
+
+
+def file_state(status: os.stat_result) -> FileState:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class SlotLayout(NamedTuple):

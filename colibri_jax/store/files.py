@@ -3,6 +3,7 @@
 import errno
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +16,14 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def joint_checksum(runs: Iterable[memoryview]) -> str:
+    """That of the runs put end to end."""
+    state = xxhash.xxh3_64()
+    for run in runs:
+        state.update(run)
+    return state.hexdigest()
 
 
 def read_file(path: Path) -> bytes:

@@ -1,15 +1,17 @@
 """A GGUF file, or the parts of a split one, as a source."""
 
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
+
+import numpy as np
 
 from colibri_jax.errors import ModelError
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.registry import find_family
-from colibri_jax.store.gguf_header import read_gguf
-from colibri_jax.store.source import FLOATS, Source, by_name, read_floats
+from colibri_jax.store.gguf_header import GgufFile, read_gguf
+from colibri_jax.store.source import FLOATS, Source, Tensor, by_name, read_rows
 from colibri_jax.text.spec import TextSpec
 
 MAX_VECTOR = 1 << 16
@@ -19,18 +21,28 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 def gguf_files(path: Path) -> list[Path]:
     """Every part of the model that `path` belongs to, in order."""
-    if not (match := _PART.fullmatch(path.name)):
-        return [path]
-    stem, _, total = match.groups()
-    parts = [path.with_name(f"{stem}-{number:05}-of-{total}.gguf") for number in range(1, int(total) + 1)]
-    for part in parts:
+    parts = list(map(path.with_name, part_names(path.name)))
+    for part in parts if parts != [path] else ():
         if not part.is_file():
             raise ModelError(f"{part} is missing; the model has {len(parts)} parts. Download it into the same folder.")
-    return parts or [path]
+    return parts
 
 
-def gguf_source(paths: Sequence[Path]) -> Source:
-    files, where = [read_gguf(path) for path in paths], str(paths[0])
+def part_names(name: str) -> list[str]:
+    if not (match := _PART.fullmatch(name)):
+        return [name]
+    stem, _, total = match.groups()
+    return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, int(total) + 1)] or [name]
+
+
+def gguf_source(
+    paths: Sequence[Path],
+    read_header: Callable[[Path], GgufFile] = read_gguf,
+    read_tensor: Callable[[Tensor], bytes] = lambda tensor: read_rows(tensor, 0, tensor.rows).tobytes(),
+    label: str = "",
+) -> Source:
+    """The other arguments are for files that are not here yet."""
+    files, where = [read_header(path) for path in paths], label or str(paths[0])
     metadata = files[0].metadata
     if (parts := metadata.get("split.count") or 1) != len(paths):
         raise ModelError(
@@ -44,12 +56,12 @@ def gguf_source(paths: Sequence[Path]) -> Source:
         tensor = tensors.get(name)
         if not tensor or tensor.encoding not in FLOATS or len(tensor.shape) != 1 or tensor.shape[0] > MAX_VECTOR:
             raise ModelError(f"{where}: the tensor {name} is missing or is not a short vector. Download it again.")
-        return read_floats(tensor, 0, 1)[0].tolist()
+        return np.frombuffer(read_tensor(tensor), FLOATS[tensor.encoding]).astype(np.float32).tolist()
 
     def read_text() -> TextSpec | None:
         from colibri_jax.text.from_gguf import text_from_gguf
 
-        return text_from_gguf(read_gguf(paths[0]).metadata)  # Parsed again, so that no source holds a vocabulary.
+        return text_from_gguf(read_header(paths[0]).metadata)  # Parsed again, so that no source holds a vocabulary.
 
     prefix = f"{family.gguf_architecture}."
     fields = Fields({key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}, where)
@@ -58,7 +70,7 @@ def gguf_source(paths: Sequence[Path]) -> Source:
     return Source(gguf_name(paths[0]), "gguf", family, config, tensors, _tokenizer_bytes(metadata), read_text)
 
 
-def gguf_name(path: Path) -> str:
+def gguf_name(path: PurePath) -> str:
     return f"{match[1]}.gguf" if (match := _PART.fullmatch(path.name)) else path.name
 
 

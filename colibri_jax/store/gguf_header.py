@@ -33,19 +33,25 @@ class GgufFile:
 
 def read_gguf(path: Path) -> GgufFile:
     with open_source(path) as file:
-        if file.read(4) != b"GGUF":
-            raise ModelError(f"{path} is not a GGUF file. Pass a GGUF, a folder of safetensors or a store.")
-        stream = _Stream(file, path)
-        if (version := stream.number("I")) not in (2, 3):
-            raise ModelError(f"{path} has GGUF version {version}; only little-endian versions 2 and 3 are supported.")
-        tensor_count, key_count = stream.count("tensors"), stream.count("keys")
-        metadata = {stream.string(): stream.value(stream.number("I")) for _ in range(key_count)}
-        tensors = [stream.tensor() for _ in range(tensor_count)]
-        alignment = metadata.get("general.alignment", 32)
-        if type(alignment) is not int or alignment <= 0:
-            raise stream.damaged(f"its alignment is {alignment!r:.60}")
-        start = round_up(file.tell(), alignment)
+        header = parse_gguf(file, path, os.fstat(file.fileno()).st_size, str(path))
         drop_cached(file.fileno(), 0, MAX_HEADER_BYTES)
+    return header
+
+
+def parse_gguf(file: BinaryIO, path: Path, file_bytes: int, label: str) -> GgufFile:
+    """The tensors will be read from `path`, and messages call the file `label`."""
+    if file.read(4) != b"GGUF":
+        raise ModelError(f"{label} is not a GGUF file. Pass a GGUF, a folder of safetensors or a store.")
+    stream = _Stream(file, path, file_bytes, label)
+    if (version := stream.number("I")) not in (2, 3):
+        raise ModelError(f"{label} has GGUF version {version}; only little-endian versions 2 and 3 are supported.")
+    tensor_count, key_count = stream.count("tensors"), stream.count("keys")
+    metadata = {stream.string(): stream.value(stream.number("I")) for _ in range(key_count)}
+    tensors = [stream.tensor() for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment <= 0:
+        raise stream.damaged(f"its alignment is {alignment!r:.60}")
+    start = round_up(file.tell(), alignment)
     tensors = [replace(tensor, offset=start + tensor.offset) for tensor in tensors]
     ends = (tensor.offset + tensor.rows * tensor.row_bytes for tensor in tensors if tensor.encoding in ENCODINGS)
     if (end := max(ends, default=0)) > stream.file_bytes:
@@ -54,13 +60,12 @@ def read_gguf(path: Path) -> GgufFile:
 
 
 class _Stream:
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self.file_bytes = os.fstat(file.fileno()).st_size
+    def __init__(self, file: BinaryIO, path: Path, file_bytes: int, label: str) -> None:
+        self._file, self._path, self.file_bytes, self._label = file, path, file_bytes, label
         self._left_bytes = min(self.file_bytes, MAX_HEADER_BYTES) - file.tell()
 
     def damaged(self, reason: str) -> ModelError:
-        return ModelError(f"{self._path} is truncated or damaged: {reason}. Download it again.")
+        return ModelError(f"{self._label} is truncated or damaged: {reason}. Download it again.")
 
     def take(self, nbytes: int) -> bytes:
         if nbytes > self._left_bytes or len(data := self._file.read(nbytes)) < nbytes:

@@ -14,14 +14,18 @@ from colibri_jax.models.config import Config
 from colibri_jax.models.registry import find_family
 from colibri_jax.store.blocks import ALIGNMENT, Block, Part
 from colibri_jax.store.files import checksum, read_file, write_file
+from colibri_jax.store.in_place import Places, slot_bytes
 from colibri_jax.store.outline import Outline
 
 VERSION = 1
+IN_PLACE_VERSION = 2  # Only a store with blocks in place has it, so that older releases open all others.
 MANIFEST, TOKENIZER, TRUNK = "manifest.json", "tokenizer.json", "trunk"
 
 # The first line holds the checksum of all that follows it, in every version.
 _FIRST_LINE = '{{"colibri_jax_store": "{}",\n'
 _NAME = re.compile(r"\w[\w.]*", re.ASCII)
+
+_Layout = tuple[int, tuple[Part, ...], bool]  # The last fields of a `Block`.
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Manifest:
     block_checksums: tuple[str, ...]
     trunk_checksums: Mapping[str, str]
     text: TextEntry | None
+    places: Places | None = None
 
 
 def digest_of(source: Identity, outline: Outline) -> str:
@@ -73,7 +78,7 @@ def repair_cure(folder: Path) -> str:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     outline = manifest.outline
     values = {
-        "version": VERSION,
+        "version": IN_PLACE_VERSION if manifest.places else VERSION,
         "name": outline.name,
         "source": asdict(manifest.source),
         "digest": manifest.digest,
@@ -85,6 +90,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "trunk_checksums": manifest.trunk_checksums,
         "tokenizer_bytes": outline.tokenizer_bytes,
         "text": manifest.text and asdict(manifest.text),
+        **({"places": vars(manifest.places)} if manifest.places else {}),
     }
     body = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in values.items()) + "}\n").encode()
     write_file(folder / MANIFEST, _FIRST_LINE.format(checksum(body)).encode() + body)
@@ -102,10 +108,10 @@ def read_manifest(folder: Path) -> Manifest:
         raise _beyond_repair(folder, f"{path} does not match its checksum")
     try:
         values = json.loads(b"{" + body)
-        if values["version"] != VERSION:
+        if values["version"] not in (VERSION, IN_PLACE_VERSION):
             raise StoreError(
-                f"{folder} is a store of format version {values['version']}; this release reads version {VERSION}. "
-                "Upgrade colibri_jax, or import the model again into another folder."
+                f"{folder} is a store of format version {values['version']}; this release reads up to "
+                f"{IN_PLACE_VERSION}. Upgrade colibri_jax, or import the model again into another folder."
             )
         return _manifest(values, str(folder))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -117,13 +123,16 @@ def _beyond_repair(folder: Path, what: str) -> StoreError:
 
 
 def _block_tables(outline: Outline) -> dict[str, list[Any]]:
-    layouts: dict[tuple[int, tuple[Part, ...]], int] = {}
+    layouts: dict[_Layout, int] = {}
     blocks = [
-        (block.role, block.layer, block.expert, layouts.setdefault((block.nbytes, block.parts), len(layouts)))
-        for block in outline.blocks
+        (b.role, b.layer, b.expert, layouts.setdefault((b.nbytes, b.parts, b.in_place), len(layouts)))
+        for b in outline.blocks
     ]
     return {
-        "layouts": [{"nbytes": nbytes, "parts": list(map(asdict, parts))} for nbytes, parts in layouts],
+        "layouts": [
+            {"nbytes": nbytes, "parts": list(map(asdict, parts))} | ({"in_place": True} if in_place else {})
+            for nbytes, parts, in_place in layouts
+        ],
         "blocks": blocks,
     }
 
@@ -148,12 +157,31 @@ def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
         block_checksums=tuple(values["block_checksums"]),
         trunk_checksums=values["trunk_checksums"],
         text=values["text"] and TextEntry(**values["text"]),
+        places=_places(blocks, **values["places"]) if any(in_place for *_, in_place in layouts) else None,
     )
 
 
-def _layout(nbytes: int, parts: list[dict[str, Any]]) -> tuple[int, tuple[Part, ...]]:
+def _places(blocks: tuple[Block, ...], files: list[str], starts: list[list[int]]) -> Places:
+    if not files or not all(isinstance(file, str) and "\0" not in file for file in files):
+        raise ValueError("a file's name is no path")
+    for block, own in zip(blocks, starts, strict=True):
+        counts = len(own) == 2 * len(block.parts) * block.in_place
+        if not (counts and all(type(n) is int and 0 <= n < 1 << 62 for n in own)):
+            raise ValueError(f"the place of {block.label} does not fit it")
+        if max(own[::2], default=0) >= len(files):
+            raise ValueError(f"{block.label} is in a file that is not listed")
+    return Places(files, starts)
+
+
+def _layout(nbytes: int, parts: list[dict[str, Any]], in_place: bool = False) -> _Layout:
     parsed = tuple(Part(**{**part, "packing": Packing(**part["packing"])}) for part in parts)
     inside = all(0 <= part.offset < part.offset + part.packing.nbytes <= nbytes for part in parsed)
-    if type(nbytes) is not int or nbytes % ALIGNMENT or not parsed or not inside:
+    if (
+        type(nbytes) is not int
+        or nbytes % ALIGNMENT
+        or not parsed
+        or not inside
+        or (in_place and nbytes < slot_bytes(parsed))
+    ):
         raise ValueError("a block's parts do not fit it")
-    return nbytes, parsed
+    return nbytes, parsed, bool(in_place)

@@ -57,3 +57,8 @@ class Outline:
     @property
     def block_bytes(self) -> int:
         return int(self.sizes.sum())
+
+    @property
+    def in_place_bytes(self) -> int:
+        """Of the blocks that stay in a GGUF, and so take no room in the store."""
+        return sum(block.nbytes * count for block, count in self.kinds if block.in_place)

@@ -23,7 +23,6 @@ from colibri_jax.store.arrays import as_os_error
 from colibri_jax.store.direct_reader import DirectReader
 from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.files import try_space
-from colibri_jax.store.manifest import damaged
 from colibri_jax.store.store import Store
 from colibri_jax.store.trunk import quiet_absl
 
@@ -47,10 +46,12 @@ def dequantize_block(store: Store, index: int, only: str | None = None) -> dict[
         for piece in DirectReader(store.extents).pieces(index, data):
             piece.read()
     except OSError as error:
-        raise damaged(store.path, f"Cannot read {block.label} from {error.filename}: {error.strerror}") from error
+        raise store.unreadable(index, error) from error
     store.verify(index, data.data)
-    parts = (part for part in block.parts if only in (None, part.name))
-    return {part.name: _dequantize(data[part.offset :][: part.packing.nbytes], part.packing) for part in parts}
+    parts = (
+        (part, at) for part, at in zip(block.parts, store.offsets(index), strict=True) if only in (None, part.name)
+    )
+    return {part.name: _dequantize(data[at : at + part.packing.nbytes], part.packing) for part, at in parts}
 
 
 def weight_tree(store: Store, dtype: DTypeLike) -> dict[str, Any]:

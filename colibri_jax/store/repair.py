@@ -3,22 +3,25 @@
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from colibri_jax.errors import ColibriError, ModelError, StoreError
 from colibri_jax.store.blocks import Block
-from colibri_jax.store.conversion import Conversion, fill_block, plan_conversion, trunk_arrays
+from colibri_jax.store.conversion import fill_block, plan_conversion
 from colibri_jax.store.direct_reader import DirectReader
 from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.files import checksum, write_file
 from colibri_jax.store.from_gguf import gguf_files, gguf_source
 from colibri_jax.store.from_safetensors import folder_source
+from colibri_jax.store.in_place import leave_in_place
 from colibri_jax.store.manifest import TOKENIZER, TRUNK
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.shards import Item, Shards
 from colibri_jax.store.source import Source
-from colibri_jax.store.staging import writing
+from colibri_jax.store.staging import DOWNLOAD, writing
 from colibri_jax.store.store import Store
-from colibri_jax.store.trunk import save_trunk
+from colibri_jax.store.trunk import Trunk, save_trunk
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def find_damage(store: Store, deep: bool, progress: Progress) -> Damage:
     slot, blocks, done = aligned_zeros(int(outline.sizes.max())), [], 0
 
     def check(block: Block) -> None:
-        if store.arrays.chunk(block).stat().st_size != block.nbytes:
+        if not block.in_place and store.arrays.chunk(block).stat().st_size != block.nbytes:
             raise StoreError("The file has another size.")
         if deep:
             for piece in reader.pieces(block.index, slot):
@@ -54,31 +57,52 @@ def find_damage(store: Store, deep: bool, progress: Progress) -> Damage:
     return Damage(blocks, _fails(store.arrays.open), _fails(store.read_trunk), _fails(store.text))
 
 
+def require_original(store: Store, damage: Damage) -> None:
+    """Blocks in place have no source to be made from again."""
+    if lost := [block for block in damage.blocks if block.in_place]:
+        more = f" and {len(lost) - 1} more" * (len(lost) > 1)
+        raise StoreError(
+            f"{store.extents(lost[0].index)[0].path} has changed or is damaged in {lost[0].label}{more}. "
+            f"To go on, {store.cure(lost[0].index)}"
+        )
+
+
 def repair(store: Store, damage: Damage, progress: Progress) -> None:
     """Nothing is written unless it has the checksum that the manifest expects."""
+    require_original(store, damage)
     with writing(store.path):
         if damage.metadata:
             for path in store.arrays.folder.glob("*/zarr.json"):
                 path.unlink()
             store.arrays.open(create=True)
-        if not (damage.blocks or damage.trunk or damage.tokenizer):
-            return
-        source = _source_of(store, progress)
-        conversion = plan_conversion(source, store.manifest.source.quantize)
-        if conversion.outline.blocks != store.outline.blocks:
-            raise _changed(store)
-        done, total = 0, sum(block.nbytes for block in damage.blocks)
-        for block in damage.blocks:
-            fill_block(conversion, block, data := aligned_zeros(block.nbytes))
-            _replace(store, store.arrays.chunk(block), data.data, store.manifest.block_checksums[block.index])
-            progress("repair", done := done + block.nbytes, total)
-        if damage.trunk:
-            _replace_trunk(store, conversion)
-        if damage.tokenizer and (entry := store.manifest.text):
-            text = source.read_text()
-            _replace(
-                store, store.path / TOKENIZER, text.tokenizer_json.encode() if text else b"", entry.tokenizer_checksum
-            )
+        if damage.blocks or damage.trunk or damage.tokenizer:
+            try:
+                _make_again(store, damage, progress)
+            finally:
+                shutil.rmtree(store.path / DOWNLOAD, ignore_errors=True)
+
+
+def _make_again(store: Store, damage: Damage, progress: Progress) -> None:
+    source, shards = _source_of(store, progress)
+    conversion = plan_conversion(source, store.manifest.source.quantize)
+    if store.original:
+        conversion = leave_in_place(conversion)
+    if conversion.outline.blocks != store.outline.blocks:
+        raise _changed(store)
+    done, total, trunk = 0, sum(block.nbytes for block in damage.blocks), {}
+    items: list[Item] = [*damage.blocks, *(store.outline.trunk if damage.trunk else ())]
+    for item in chain.from_iterable(shards.in_turn(conversion, items, total)) if shards else items:
+        if isinstance(item, str):
+            trunk[item] = conversion.trunk[item].array(store.outline.trunk[item])
+            continue
+        fill_block(conversion, item, data := aligned_zeros(item.nbytes))
+        _replace(store, store.arrays.chunk(item), data.data, store.manifest.block_checksums[item.index])
+        progress("repair", done := done + item.nbytes, total)
+    if damage.trunk:
+        _replace_trunk(store, trunk)
+    if damage.tokenizer and (entry := store.manifest.text):
+        text = source.read_text()
+        _replace(store, store.path / TOKENIZER, text.tokenizer_json.encode() if text else b"", entry.tokenizer_checksum)
 
 
 def _fails(action: Callable[..., object], *arguments: object) -> bool:
@@ -89,14 +113,19 @@ def _fails(action: Callable[..., object], *arguments: object) -> bool:
     return False
 
 
-def _source_of(store: Store, progress: Progress) -> Source:
+def _source_of(store: Store, progress: Progress) -> tuple[Source, Shards | None]:
+    """Of a model on the Hub, only the shards that hold the damaged parts are fetched."""
     location = store.manifest.source.location
     try:
         if (path := Path(location)).is_absolute():
-            return folder_source(path, path.name) if path.is_dir() else gguf_source(gguf_files(path))
+            return folder_source(path, path.name) if path.is_dir() else gguf_source(gguf_files(path)), None
         from colibri_jax.store import hub  # Imports huggingface_hub.
 
-        return folder_source(hub.download(hub.find(location), store.path.parent, 0, progress), location)
+        remote = hub.find(location, store.path / DOWNLOAD)
+        if not remote.shards:
+            return hub.download(remote, store.path.parent, 0, progress)[0], None
+        hub.download_text(remote)
+        return remote.source, Shards(remote.shards, progress)
     except ColibriError as error:
         raise ModelError(f"A repair needs the model that the store was made from. {error}") from error
 
@@ -109,8 +138,7 @@ def _replace(store: Store, path: Path, data: bytes | memoryview, expected: str) 
     draft.replace(path)
 
 
-def _replace_trunk(store: Store, conversion: Conversion) -> None:
-    trunk = trunk_arrays(conversion)
+def _replace_trunk(store: Store, trunk: Trunk) -> None:
     if {path: checksum(array.data) for path, array in trunk.items()} != store.manifest.trunk_checksums:
         raise _changed(store)
     shutil.rmtree(store.path / TRUNK, ignore_errors=True)

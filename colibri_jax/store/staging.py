@@ -18,10 +18,12 @@ from colibri_jax.store.store import Store
 
 log = logging.getLogger(__name__)
 
+DOWNLOAD = "download"  # The folder, in a store that is being built, for the shards that pass through.
+
 
 def build_once(path: Path, ready: Callable[[], Store | None], build: Callable[[Path], None]) -> Store:
     """The store at `path`. `build` fills a folder, where it may find what an interrupted build left."""
-    partial, replaced = (path.with_name(f"{path.name}.{suffix}") for suffix in ("partial", "replaced"))
+    partial, replaced = partial_path(path), path.with_name(f"{path.name}.replaced")
     with writing(path):
         if store := ready():  # Another process built it meanwhile.
             return store
@@ -33,6 +35,7 @@ def build_once(path: Path, ready: Callable[[], Store | None], build: Callable[[P
             trim_heap()
             if not any(partial.iterdir()):
                 partial.rmdir()
+        shutil.rmtree(partial / DOWNLOAD, ignore_errors=True)
         forget(partial, sync=True)
         if path.exists():
             path.rename(replaced)
@@ -40,6 +43,10 @@ def build_once(path: Path, ready: Callable[[], Store | None], build: Callable[[P
         forget(path.parent, sync=True)
         shutil.rmtree(replaced, ignore_errors=True)
         return Store(path)
+
+
+def partial_path(store: Path) -> Path:
+    return store.with_name(f"{store.name}.partial")
 
 
 @contextmanager

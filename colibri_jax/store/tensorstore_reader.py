@@ -1,12 +1,14 @@
 """Read blocks through TensorStore, as any other program would read the arrays."""
 
+import errno
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from colibri_jax.store.arrays import as_os_error
-from colibri_jax.store.extents import Bytes
+from colibri_jax.store.extents import Bytes, Extent
 from colibri_jax.store.files import forget
 from colibri_jax.store.manifest import damaged
 from colibri_jax.store.store import Store
@@ -29,20 +31,55 @@ class TensorStorePiece:
                 forget(self.path)
 
 
+@dataclass(frozen=True, slots=True)
+class RangePiece:
+    """An extent of a file that is no array."""
+
+    folder: Any
+    extent: Extent
+    target: Bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.extent.length
+
+    def read(self) -> None:
+        path, span = self.extent.path, slice(self.extent.offset, self.extent.offset + self.nbytes)
+        try:
+            with as_os_error(path):
+                data = self.folder.read(path.name, byte_range=span).result().value
+            self.extent.require_unchanged()
+            if len(data) != self.nbytes:
+                raise OSError(errno.EIO, f"The file ends before byte {span.stop}", str(path))
+            self.target.data[:] = data
+        finally:
+            with suppress(OSError):
+                forget(path)
+
+
 class TensorStoreReader:
     description = "tensorstore"
 
     def __init__(self, store: Store) -> None:
+        import tensorstore as ts
+
         self._store = store
+        self._folders = {
+            path: ts.KvStore.open({"driver": "file", "path": f"{path.parent.resolve()}/"}).result()
+            for path in (store.original.paths if store.original else ())
+        }
         try:
             self._arrays = store.arrays.open()
         except OSError as error:
             raise damaged(store.path, f"Cannot read {error.filename}: {error.strerror}") from error
 
-    def pieces(self, index: int, slot: Bytes) -> list[TensorStorePiece]:
+    def pieces(self, index: int, slot: Bytes) -> Sequence[TensorStorePiece | RangePiece]:
         import tensorstore as ts
 
         block, arrays = self._store.outline.blocks[index], self._store.arrays
+        if block.in_place:
+            places = zip(self._store.extents(index), self._store.offsets(index), strict=True)
+            return [RangePiece(self._folders[each.path], each, slot[at : at + each.length]) for each, at in places]
         row = self._arrays[block.nbytes][arrays.rows[index]]
         target = ts.array(slot[: block.nbytes], copy=False, write=True)
         return [TensorStorePiece(row, target, arrays.chunk(block), block.nbytes)]

@@ -9,7 +9,6 @@ from enum import IntEnum
 
 from colibri_jax.errors import StoreError
 from colibri_jax.store.extents import Bytes
-from colibri_jax.store.manifest import repair_cure
 from colibri_jax.store.readers import Piece, Reader
 from colibri_jax.store.store import Store
 
@@ -172,7 +171,7 @@ class ReadQueue:
                 return None
         return StoreError(
             f"Cannot read {self._label(read)} from {failure.filename}: {failure.strerror} ({ATTEMPTS} attempts). "
-            f"Check the disk; if the file is damaged or gone, {repair_cure(self._store.path)}"
+            f"Check the disk; if the file is damaged or gone, {self._store.cure(read.block)}"
         )
 
     def _verify(self, read: Read) -> Exception | None:

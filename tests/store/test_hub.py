@@ -6,25 +6,38 @@ import re
 import shutil
 import socket
 import threading
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
+import colibri_jax.plan
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.store import hub as hub_module
+from colibri_jax.store import hub_files, shards
+from colibri_jax.store.catalog import list_stores
 from colibri_jax.store.locate import locate
+from colibri_jax.store.progress import silent
+from colibri_jax.store.recipes import recipes
+from colibri_jax.store.repair import find_damage, repair
+from tests import tiny
+from tests.store.probes import flip, python
 
 COMMIT = "c" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves each folder under `server.models` as `tiny/FOLDER`, and notes the files fetched whole."""
+    """Serves each folder under `server.models` as `tiny/FOLDER`, and notes the files fetched whole and the bytes sent.
+
+    `server.tamper` may change what is sent of a file.
+    """
 
     def do_GET(self):
-        match = re.match(r"(?:/api/models)?/tiny/([^/]+)/(tree|resolve)/[^/?]+/?([^?]*)", self.path)
+        match = re.match(r"(?:/api/models)?/[^/]+/([^/]+)/(tree|resolve)/[^/?]+/?([^?]*)", self.path)
         name, kind, file = match.groups() if match else ("none", "", "")
         folder = self.server.models / name
         if name == "gated":
@@ -32,36 +45,51 @@ class Hub(BaseHTTPRequestHandler):
         if not folder.is_dir():
             return self.answer(404, X_Error_Code="RepoNotFound")
         if kind == "tree":
-            files = [{"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0"} for p in folder.iterdir()]
-            return self.answer(200, json.dumps(files).encode())
+            return self.answer(200, json.dumps([entry(path, folder) for path in folder.rglob("*")]).encode())
         if not (folder / file).is_file():
             return self.answer(404, X_Error_Code="EntryNotFound")
         data = (folder / file).read_bytes()
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.answer(206, data[int(span[1]) : int(span[2]) + 1]) if self.server.ranges else self.answer(403)
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if span and self.server.ranges != "ignored":
+            part = data[int(span[1]) : int(span[2]) + 1]
+            return self.answer(206, part, file) if self.server.ranges else self.answer(403)
         if self.command == "GET":
             self.server.fetched.add(file)
-        return self.answer(200, data, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=COMMIT)
+        return self.answer(200, data, file, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=COMMIT)
 
     do_HEAD = do_GET
 
-    def answer(self, status, body=b"", **headers):
+    def answer(self, status, body=b"", file="", **headers):
         self.send_response(status)
         for name, value in (headers | {"Content_Length": len(body)}).items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            body = self.server.tamper(file, body)
+            self.server.sent[file] += len(body)
+            with suppress(ConnectionError):
+                self.wfile.write(body)
 
     def log_message(self, *args):
         pass
+
+
+def entry(path, folder):
+    if path.is_dir():
+        return {"type": "directory", "path": str(path.relative_to(folder)), "oid": "0"}
+    size = path.stat().st_size
+    lfs = {"size": size, "oid": hashlib.sha256(path.read_bytes()).hexdigest(), "pointerSize": 130}
+    return {"type": "file", "path": str(path.relative_to(folder)), "size": size, "oid": "0", "lfs": lfs}
 
 
 @pytest.fixture
 def hub(models, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.models, server.fetched, server.ranges, server.cache = models, set(), True, tmp_path / "hub"
-    url = f"http://127.0.0.1:{server.server_port}"
+    server.sent, server.tamper = Counter(), lambda file, body: body
+    server.url = url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(hub_files, "RETRY_PAUSE_S", 0)
+    monkeypatch.setattr(hub_files, "FIRST_RANGE_BYTES", 1024)
     for name, value in {
         "ENDPOINT": url,
         "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -87,7 +115,7 @@ def hub(models, tmp_path, monkeypatch):
 
 
 def weights_fetched(hub):
-    return {file for file in hub.fetched if file.endswith((".safetensors", ".bin"))}
+    return {file for file in hub.fetched if file.endswith((".safetensors", ".bin", ".gguf"))}
 
 
 @pytest.mark.parametrize("name", ["moe", "llama"])
@@ -148,3 +176,152 @@ def test_weights_are_not_downloaded_in_vain(hub, models, cold, monkeypatch):
     with pytest.raises(StoreError, match=r"1\.00 MiB free; the download needs .* and the store"):
         locate("tiny/moe", cold, None).open()
     assert not weights_fetched(hub)
+
+
+@pytest.fixture
+def ggufs(models):
+    """A repository with a whole GGUF, one of four parts in a folder, and a projector. Gives the first files by tag."""
+    (repo := models / "ggufs" / "Q8_0").mkdir(parents=True)
+    (repo.parent / "mmproj-moe-Q4_0.gguf").write_bytes(b"no language model")
+    return {
+        "Q4_0": tiny.save_gguf(models / "moe", repo.parent / "moe.Q4_0.gguf", lambda name: "q4_0"),
+        "Q8_0": tiny.save_gguf(models / "moe", repo / "moe-Q8_0.gguf", lambda name: "q8_0", split=4),
+    }
+
+
+@pytest.fixture(params=["safetensors", "gguf"])
+def sharded(request, models):
+    """A name, the same model on this machine, and its shards as the Hub calls them."""
+    if request.param == "gguf":
+        first = request.getfixturevalue("ggufs")["Q8_0"]
+        return "tiny/ggufs:Q8_0", first, {f"Q8_0/{p.name}": p for p in sorted(first.parent.iterdir())}
+    tiny.save_hf(folder := models / "deep", "llama", dtype="float16", shards=6, num_hidden_layers=8)
+    return "tiny/deep", folder, {path.name: path for path in sorted(folder.glob("*.safetensors"))}
+
+
+def content(store):
+    return store.manifest.block_checksums, store.manifest.trunk_checksums, store.text()
+
+
+@pytest.mark.parametrize("ranges", [True, "ignored"])
+@pytest.mark.parametrize("tag", ["Q4_0", "q8_0", "moe.Q4_0.gguf"])
+def test_a_tag_picks_a_gguf_which_then_opens_offline(hub, ggufs, cold, monkeypatch, tag, ranges):
+    hub.ranges = ranges
+    local = locate(ggufs["Q8_0" if tag == "q8_0" else "Q4_0"], cold).open()
+    store = locate(f"tiny/ggufs:{tag}", cold).open()
+    assert content(store) == content(local)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert content(locate(f"tiny/ggufs:{tag}", cold / "from the cache").open()) == content(local)
+    shutil.rmtree(hub.cache)
+    assert locate(f"tiny/ggufs:{tag.upper()}", cold).open().path == store.path
+
+
+def test_a_plan_reads_only_the_headers_of_a_gguf(hub, ggufs, cold):
+    plan = colibri_jax.plan.make_plan("tiny/ggufs:Q8_0", cold_dir=cold, disk_rate="1G")
+    assert plan.weights_bytes == colibri_jax.plan.make_plan(ggufs["Q8_0"], cold_dir=cold, disk_rate="1G").weights_bytes
+    assert sum(n for file, n in hub.sent.items() if file) < plan.weights_bytes / 8
+    assert not cold.exists()
+
+
+def test_each_way_to_miss_a_gguf_gets_its_message(hub, models, ggufs, cold, monkeypatch):
+    shutil.copy(ggufs["Q4_0"], models / "ggufs/moe-UD-Q4_0.gguf")
+    (models / "ggufs/moe-F16.gguf").write_bytes(ggufs["Q4_0"].read_bytes()[:-100])
+    (models / "ggufs/Q8_0/moe-Q8_0-00003-of-00004.gguf").unlink()
+    for name, message in [
+        ("tiny/gated:Q4_0", "tiny/gated is gated.*HF_TOKEN"),
+        ("tiny/absent:Q4_0", "neither a file or folder here nor a model"),
+        ("tiny/moe:Q4_0", "has no GGUF files.*leave out :Q4_0"),
+        ("tiny/ggufs", "name one, as in tiny/ggufs:Q4_K_M"),
+        ("tiny/ggufs:Q4", r"no GGUF with the tag Q4\..* Its tags: F16, Q4_0, Q8_0\."),
+        ("tiny/ggufs:Q4_0", r"2 GGUFs with the tag Q4_0.*: moe-UD-Q4_0, moe\.Q4_0\."),
+        ("tiny/ggufs:Q8_0", "lacks Q8_0/moe-Q8_0-00003-of-00004.gguf"),
+        ("tiny/ggufs:F16", "moe-F16.gguf of tiny/ggufs is truncated"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            locate(name, cold)
+    assert locate("tiny/ggufs:UD-Q4_0", cold).outline.encodings == {"q4_0"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match=r"not on this machine.*HF_HUB_OFFLINE"):
+        locate("tiny/ggufs:UD-Q4_0", cold)
+
+
+def test_shards_pass_through_two_at_a_time_and_none_stays(hub, sharded, cold):
+    (name, local, files), held = sharded, []
+    located = locate(name, cold, keep_download=0)
+    store = located.open(lambda *_: held.append(len(list(cold.glob("*.partial/download/*/*-of-*")))))
+    assert content(store) == content(locate(local, cold).open())
+    assert max(held) == 2 < len(files)
+    assert not [*cold.rglob("*-of-*"), *hub.cache.rglob("*-of-*"), *cold.rglob("download")]
+
+
+def test_an_import_that_is_killed_fetches_no_finished_shard_again(hub, sharded, cold, monkeypatch):
+    name, local, files = sharded
+    *early, last = files
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub.cache))
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    code = """
+cold = Path(args[1])
+locate(args[0], cold, keep_download=0).open(lambda *_: any(cold.rglob(args[2] + ".part")) and os.kill(os.getpid(), 9))
+"""
+    with python(code, name, cold, files[last].name) as process:
+        assert process.wait() == -9, process.stderr.read()
+    assert [store.state for store in list_stores(cold)] == ["unfinished"]
+    hub.fetched.clear()
+    assert content(locate(name, cold, keep_download=0).open()) == content(locate(local, cold).open())
+    assert not hub.fetched & set(early)
+
+
+def test_a_broken_download_goes_on_from_where_it_stopped(hub, ggufs, cold):
+    located, size = locate("tiny/ggufs:Q4_0", cold, keep_download=0), ggufs["Q4_0"].stat().st_size
+    hub.tamper = lambda file, body: body[: max(len(body) - size // 2, 0)] if any(cold.rglob("*.part")) else body
+    with pytest.raises(ModelError, match=r"moe.Q4_0.gguf of tiny/ggufs stopped at .* run again, which resumes"):
+        located.open()
+    resumed = []
+    hub.tamper = lambda file, body: resumed.append(len(body)) or body
+    assert content(located.open()) == content(locate(ggufs["Q4_0"], cold).open())
+    assert resumed[-1] == size // 2
+
+
+def test_a_shard_that_arrives_damaged_is_not_imported(hub, ggufs, cold):
+    located = locate("tiny/ggufs:Q4_0", cold, keep_download=0)
+    hub.tamper = lambda file, body: body[:-1] + bytes([body[-1] ^ 1]) if any(cold.rglob("*.part")) else body
+    with pytest.raises(ModelError, match="arrived damaged"):
+        located.open()
+    hub.tamper = lambda file, body: body
+    assert content(located.open()) == content(locate(ggufs["Q4_0"], cold).open())
+
+
+def test_a_shard_in_the_hubs_cache_is_used_and_left_there(hub, sharded, cold):
+    name, local, files = sharded
+    cached = hub_files.to_cache(name.partition(":")[0], first := next(iter(files)), None)
+    hub.fetched.clear()
+    assert content(locate(name, cold, keep_download=0).open()) == content(locate(local, cold).open())
+    assert first not in hub.fetched
+    assert cached.read_bytes() == files[first].read_bytes()
+
+
+def test_no_shard_is_fetched_without_room_for_it(hub, sharded, cold, monkeypatch):
+    monkeypatch.setattr(shards, "describe_disk", lambda path: replace(describe_disk(path), free_bytes=1 << 20))
+    with pytest.raises(StoreError, match=r"1\.00 MiB free; the store needs .* shards that pass through"):
+        locate(sharded[0], cold, keep_download=0).open()
+    assert not weights_fetched(hub)
+
+
+def test_a_repair_fetches_only_the_shards_of_what_is_damaged(hub, sharded, cold):
+    store = locate(sharded[0], cold, keep_download=0).open()
+    flip(store.arrays.chunk(store.outline.blocks[-1]), 5)
+    hub.fetched.clear()
+    repair(store, find_damage(store, True, silent), silent)
+    assert not find_damage(store, True, silent).labels
+    assert len(weights_fetched(hub)) <= 2
+    assert not (store.path / "download").exists()
+
+
+def test_a_short_name_stands_for_its_recipes_source(hub, models, cold):
+    source = recipes()["granite-3.1-1b"].source
+    (models / "moe").rename(models / source.partition("/")[2])
+    assert locate("Granite-3.1-1B", cold).open().path == locate(source, cold).path
+    with pytest.raises(ModelError, match=r"Did you mean granite-3\.1-1b\?"):
+        locate("granite-3.1", cold)

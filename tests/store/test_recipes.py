@@ -1,0 +1,25 @@
+import json
+
+from colibri_jax.cli import process
+from colibri_jax.cli.main import main
+from colibri_jax.models.registry import FAMILIES
+from colibri_jax.store import recipes
+from colibri_jax.store.locate import _HUB_NAME
+from tests.store.probes import ROOT
+
+
+def test_each_family_has_a_recipe_that_can_be_typed():
+    assert recipes.FILE.read_bytes() == (ROOT / "checkpoints/recipes.toml").read_bytes()
+    assert {recipe.family for recipe in recipes.recipes().values()} == set(FAMILIES)
+    for name, recipe in recipes.recipes().items():
+        assert name == name.lower()
+        assert _HUB_NAME.fullmatch(recipe.source)
+        assert not _HUB_NAME.fullmatch(name)
+
+
+def test_models_lists_the_recipes(capsys, monkeypatch, cold):
+    monkeypatch.setattr(process, "prepare_process", lambda quiet: None)
+    assert main(["models", "--cold-dir", str(cold)]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == list(recipes.recipes())
+    assert main(["models", "--recipes", "--json"]) == 0
+    assert [each["name"] for each in json.loads(capsys.readouterr().out)] == list(recipes.recipes())
