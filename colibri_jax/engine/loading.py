@@ -69,6 +69,7 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
         require_budget(plan, max(first_use_bytes(plan, machine, each) for each in imports), "import and run")
     store, draft_store = located.open(progress), draft.open(progress) if draft else None
     if imports:
+        del located, imports  # They hold a record of every matrix.
         trim_heap()
         machine = with_extras(probe_machine(whole_process, outside_bytes))
     disk, outline = describe_disk(store.weights_path), store.outline

@@ -19,6 +19,7 @@ from colibri_jax.tables import Section, Table, spell
 from colibri_jax.tiers.policies import POLICIES, Policy, Vector, make_policy
 
 USUAL_SIZES = ("5%", "15%", "25%", "33%", "44%", "60%", "75%", "90%")
+_MOST_WORTH = np.finfo(np.float64).max
 
 
 class Visit(NamedTuple):
@@ -146,17 +147,25 @@ def hit_rates(recording: Recording, policy: Policy, capacities: Sequence[int]) -
 
     A block passes through the read ring, and stays only if it is worth more than what it would displace.
     """
-    sizes, limits = recording.sizes, np.array(capacities)[:, None]
-    cached, hits, used = np.zeros((len(limits), len(sizes)), bool), np.zeros(len(limits)), 0
+    sizes, size_of, used = recording.sizes, recording.sizes.tolist(), 0
+    hits, free = np.zeros(len(capacities)), list(capacities)
+    # For each capacity, a cached block's worth, and infinity for the others. Only what has changed is written.
+    ranks, known = np.full((len(capacities), len(sizes)), np.inf), np.full(len(sizes), np.nan)
     for stage, blocks, own_shares, tokens, now, is_counted in recording.visits:
         shares = np.zeros(stage.stop - stage.start)
         shares[blocks - stage.start] = own_shares
         policy.record(stage, shares, tokens, now)
+        changed, blocks = np.flatnonzero(policy.worth != known), np.unique(blocks)
+        known[changed] = policy.worth[changed]
+        ranks[:, changed] = np.where(ranks[:, changed] < np.inf, np.fmin(known[changed], _MOST_WORTH), np.inf)
+        found, wanted = (ranks[:, blocks] < np.inf) @ sizes[blocks], int(sizes[blocks].sum())
         if is_counted:
-            hits += cached[:, blocks] @ sizes[blocks]
-            used += int(sizes[blocks].sum())
-        cached[:, blocks] = True
-        best_first = np.argsort(policy.worth, kind="stable")[::-1]
-        ranked = cached[:, best_first]
-        cached[:, best_first] = ranked & (np.cumsum(ranked * sizes[best_first], axis=1) <= limits)
+            hits += found
+            used += wanted
+        ranks[:, blocks] = np.fmin(known[blocks], _MOST_WORTH)
+        for index, (own, nbytes) in enumerate(zip(ranks, found.tolist(), strict=True)):
+            free[index] -= wanted - nbytes
+            while free[index] < 0:
+                own[victim := own.argmin()] = np.inf
+                free[index] += size_of[victim]
     return (hits / used).tolist()

@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 LIBRARY_BYTES = 72 * MIB  # Orbax, TensorStore and tokenizers, their threads, and the slices being converted.
 COMPILER_BYTES = 128 * MIB  # XLA, when a trunk array has to be dequantized.
 TOKENIZER_FACTOR = 30  # Memory while a tokenizer is built, for each byte of its JSON.
+MATRIX_BYTES = 1536  # What it takes to match one with its tensor. A large model has tens of thousands.
 TRUNK_FACTOR = 4  # The arrays, Orbax's two copies and the page cache.
 
 
@@ -46,7 +47,7 @@ def import_bytes(conversion: Conversion) -> int:
     outline = conversion.outline
     steps = (TOKENIZER_FACTOR * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline))
     compiles = any(found.tensor.encoding not in FLOATS for found in conversion.trunk.values())
-    return LIBRARY_BYTES + max(steps) + COMPILER_BYTES * compiles
+    return LIBRARY_BYTES + MATRIX_BYTES * len(conversion.matrices) + max(steps) + COMPILER_BYTES * compiles
 
 
 def copy_bytes(outline: Outline) -> int:

@@ -12,6 +12,7 @@ from colibri_jax.tiers.slab import Slab
 
 NEARLY_AS_LITTLE = 8  # The least worthy one in this many.
 _ACCOUNT = "a block"
+_MOST_WORTH = np.finfo(np.float64).max
 
 
 class Pool:
@@ -32,11 +33,15 @@ class Pool:
         self.present = np.zeros(len(block_bytes), bool)
         self._block_bytes = block_bytes
         self._pins = [0] * len(block_bytes)
-        self._evictable = np.zeros(len(block_bytes), bool)
+        self._of_size = {size: np.flatnonzero(np.asarray(block_bytes) == size) for size in self.slabs}
+        # Infinite for a block that may not be evicted, and minus that for the others.
+        self._floors = np.full(len(block_bytes), np.inf)
+        # The higher of floor and worth. Finding the least is one pass of vector instructions, where sorting is not.
+        self._ranks, self._is_ranked = self._floors.copy(), False
+        self._pinned_count = 0
         # Slots that hold no block and are still committed: reusing one saves faulting its pages in again.
         self._spare: dict[int, list[int]] = {size: [] for size in self.slabs}
         self._pinned_bytes = 0
-        self._victims: dict[int, float] = {}  # The least worthy evictable blocks in order, until they may have changed.
         self._ledger, self._limit_bytes, self._worth, self._on_evict = ledger, limit_bytes, worth, on_evict
 
     def slab(self, block: int) -> Slab:
@@ -47,21 +52,22 @@ class Pool:
 
     def pin(self, block: int) -> None:
         if not self._pins[block]:
-            self._evictable[block] = False
-            self._victims.pop(block, None)
+            self._floors[block] = self._ranks[block] = np.inf
+            self._pinned_count += 1
             self._pinned_bytes += self._block_bytes[block]
         self._pins[block] += 1
 
     def unpin(self, block: int) -> None:
         self._pins[block] -= 1
         if not self._pins[block]:
-            self._evictable[block] = True
+            self._floors[block] = -np.inf
             self.rerank()
+            self._pinned_count -= 1
             self._pinned_bytes -= self._block_bytes[block]
 
     def rerank(self) -> None:
         """The blocks' worth has changed."""
-        self._victims = {}
+        self._is_ranked = False
 
     def claim(self, block: int, below: float = np.inf) -> bool:
         """Give `block` a slot and pin it, if evicting blocks worth at most `below` makes the room."""
@@ -84,8 +90,8 @@ class Pool:
     def drop(self, block: int) -> None:
         """Forget a block that is not pinned."""
         assert not self._pins[block]
-        self.present[block] = self._evictable[block] = False
-        self._victims.pop(block, None)
+        self.present[block] = False
+        self._floors[block] = self._ranks[block] = np.inf
         self._spare[self._block_bytes[block]].append(self.slots.pop(block))
 
     def give_back(self, nbytes: int) -> bool:
@@ -108,7 +114,8 @@ class Pool:
             slab.keep_only({slot for block, slot in self.slots.items() if self._block_bytes[block] == size})
             self._spare[size] = []
         self._pins = [int(block in self.slots) for block in range(len(self._pins))]
-        self.present[:], self._evictable[:], self._victims = self._pins, False, {}
+        self.present[:], self._floors[:], self._pinned_count = self._pins, np.inf, len(self.slots)
+        self.rerank()
         self.committed_bytes = self._pinned_bytes = sum(self._block_bytes[block] for block in hot)
         self._ledger.settle(_ACCOUNT, self.committed_bytes)
 
@@ -130,14 +137,17 @@ class Pool:
 
     def _evict(self, size: int, below: float) -> bool:
         """Evict the least worthy block, or one of nearly as little worth whose slot has the wanted size."""
-        if not self._victims:
-            candidates = np.flatnonzero(self._evictable)
-            worth = self._worth()[candidates]
-            least = np.argsort(worth, kind="stable")[: len(candidates) // NEARLY_AS_LITTLE + 1]
-            self._victims = dict(zip(candidates[least].tolist(), worth[least].tolist(), strict=True))
-        first = next(iter(self._victims), None)
-        block = next((block for block in self._victims if self._block_bytes[block] == size), first) if size else first
-        if block is None or self._victims[block] > below:
+        ranks = self._ranks
+        if not self._is_ranked:
+            np.maximum(np.fmin(self._worth(), _MOST_WORTH, out=ranks), self._floors, out=ranks)
+            self._is_ranked = True
+        block = int(ranks.argmin())
+        if size and self._block_bytes[block] != size:
+            own = int(self._of_size[size][ranks.take(self._of_size[size]).argmin()])
+            lesser = np.count_nonzero(ranks[:own] <= ranks[own]) + np.count_nonzero(ranks[own:] < ranks[own])
+            if ranks[own] < np.inf and lesser <= (len(self.slots) - self._pinned_count) // NEARLY_AS_LITTLE:
+                block = own
+        if ranks[block] > min(below, _MOST_WORTH):
             return False
         self._on_evict(block)
         self.drop(block)
