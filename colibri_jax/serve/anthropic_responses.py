@@ -10,7 +10,7 @@ from colibri_jax.serve.bodies import parse_json
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order
 from colibri_jax.serve.wire import Delta, Writer, event
-from colibri_jax.text.reply import Kind, joined
+from colibri_jax.text.parsing import Kind, joined
 from colibri_jax.text.tools import Json
 
 # For each kind of part, its delta's type and key.

@@ -9,9 +9,9 @@ from colibri_jax.engine.generation import Extras
 from colibri_jax.engine.sampling import Sampling
 from colibri_jax.serve.bodies import Parameters, convert, parse_json
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.grammar import Schema
 from colibri_jax.serve.openai_responses import ChatWriter, TextWriter
 from colibri_jax.serve.orders import MAX_ANSWERS, MAX_TOP, Chat, Desk
+from colibri_jax.text.arguments import Schema
 from colibri_jax.text.tools import Json
 
 ToolName = Annotated[str, Meta(pattern=r'^[^"\\\x00-\x1f]{1,256}\Z')]

@@ -15,7 +15,7 @@ from colibri_jax.engine.likelihood import Top
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Desk, Order
 from colibri_jax.serve.wire import Delta, Writer, event
-from colibri_jax.text.reply import joined
+from colibri_jax.text.parsing import joined
 from colibri_jax.text.tools import Json
 
 _Place = tuple[int, bytes, float | None, Top | None]  # A token, and what it adds to the text.

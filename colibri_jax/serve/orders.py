@@ -14,11 +14,17 @@ from colibri_jax.engine.sampling import Constraint, Sampling
 from colibri_jax.engine.window import TooLongError
 from colibri_jax.plan.footprint import response_bytes
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.grammar import Form, Grammars, Matcher, Schema, ThoughtBudget
+from colibri_jax.serve.grammar import Grammars, Matcher, ThoughtBudget
+from colibri_jax.serve.lark import Form
 from colibri_jax.sizes import format_size
-from colibri_jax.text.reply import END_THINK, THINK, ReplyParser
+from colibri_jax.text import harmony
+from colibri_jax.text.arguments import Schema
+from colibri_jax.text.dialects import dialect_of
+from colibri_jax.text.marks import END_THINK, THINK
+from colibri_jax.text.parsing import Parser
+from colibri_jax.text.reply import ReplyParser
 from colibri_jax.text.template import variables_of
-from colibri_jax.text.tools import Json, dialect_of, with_tools
+from colibri_jax.text.tools import Json, with_tools
 
 MAX_ANSWERS = 64  # Of one request.
 MAX_TOOLS = 512
@@ -47,7 +53,7 @@ class Chat:
 class Order:
     id: str
     answers: list[Answer]
-    parsers: Sequence[ReplyParser | None]  # For each answer. A raw completion has none.
+    parsers: Sequence[Parser | None]  # For each answer. A raw completion has none.
     dropped_messages: int = 0
 
 
@@ -108,14 +114,14 @@ class Desk:
 
     def chat(self, prefix: str, chat: Chat, options: Sampling, count: int = 1, top: int = 0) -> Order:
         tokenizer, (prompt, dropped) = self.prompts.text_tokenizer, self.fitted(chat, options.max_tokens)
-        names = [tool["function"]["name"] for tool in chat.tools]
-        if unknown := [name for name in chat.must_call or () if name not in names]:
+        tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in chat.tools}
+        if unknown := [name for name in chat.must_call or () if name not in tools]:
             raise ApiError(f"tool_choice names {unknown[0]!r:.80}, which is not among the tools.", "tool_choice")
-        dialect = self._dialect if names and chat.must_call != () else None
+        dialect = self._dialect if tools and chat.must_call != () else None
         ending = tokenizer.spell(prompt[-8:])
         is_thinking = ending.rstrip().endswith(THINK)
-        marks = (THINK, END_THINK, *((*dialect.marks, "</tool_call>") if dialect else ()))
-        special = {mark: token for mark in marks if (token := tokenizer.special_id(mark)) is not None}
+        marks = (THINK, END_THINK, *((*dialect.texts, "</tool_call>") if dialect else ()))
+        special = tokenizer.specials_in(" ".join(harmony.MARKS if tokenizer.has_channels else marks))
         matcher = None
         if form := self._form(chat, is_thinking, may_think=END_THINK in self.template and END_THINK not in ending):
             if not self._grammars or options.ignore_eos or chat.opening:
@@ -129,7 +135,12 @@ class Desk:
         )
         extras = [Extras(top, False, constraint, frozenset(special.values())) for constraint in constraints]
         answers = [Answer(self.prompts, prompt, _reseeded(options, n), each) for n, each in enumerate(extras)]
-        parsers = [ReplyParser(dialect, names, is_thinking, special) for _ in answers]
+        parsers = [
+            harmony.ChannelParser(dialect is not None, is_in_final=bool(chat.opening))
+            if tokenizer.has_channels
+            else ReplyParser(dialect, tools, is_thinking, special)
+            for _ in answers
+        ]
         return Order(new_id(prefix), answers, parsers, dropped)
 
     def completion(self, prompts: Sequence[str | list[int]], options: Sampling, count: int, extras: Extras) -> Order:

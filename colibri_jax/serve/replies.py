@@ -15,7 +15,7 @@ from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.pace import Pace
 from colibri_jax.serve.service import Service
 from colibri_jax.serve.wire import Delta, Writer
-from colibri_jax.text.reply import Part
+from colibri_jax.text.parsing import Part
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import msgspec
 from colibri_jax.engine.generation import Answer, Completion, Token
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order
-from colibri_jax.text.reply import Part
+from colibri_jax.text.parsing import Part
 from colibri_jax.text.tools import Json
 
 

@@ -26,6 +26,7 @@ SMALL_FILES = (
     CONFIG,
     INDEX,
     TOKENIZER,
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",

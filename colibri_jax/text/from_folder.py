@@ -8,6 +8,8 @@ from typing import Any
 
 from colibri_jax.errors import ModelError
 from colibri_jax.text.backend import Json, bos_processor, leading_ids, load_backend
+from colibri_jax.text.from_tiktoken import tokenizer_from_tiktoken
+from colibri_jax.text.marks import ends_of_turn, is_frame
 from colibri_jax.text.spec import TextSpec
 
 log = logging.getLogger(__name__)
@@ -17,8 +19,8 @@ _OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tekken.json", "token
 
 def text_from_folder(folder: Path) -> TextSpec | None:
     """None if the folder has no tokenizer at all."""
-    path = folder / "tokenizer.json"
-    if not _is_listed(path):
+    path = next(filter(_is_listed, (folder / "tokenizer.json", folder / "tiktoken.model")), None)
+    if path is None:
         if other := next((name for name in _OTHER_TOKENIZER_FILES if _is_listed(folder / name)), None):
             raise ModelError(
                 f"{folder} has {other} but no tokenizer.json. Download that file, or write it with transformers: "
@@ -26,10 +28,10 @@ def text_from_folder(folder: Path) -> TextSpec | None:
             )
         return None
 
-    tokenizer = _read_json(path)
+    config = _read_json(folder / "tokenizer_config.json")
+    tokenizer = _read_json(path) if path.suffix == ".json" else tokenizer_from_tiktoken(path, _read_text(path), config)
     tokenizer.update(truncation=None, padding=None)  # either would change a prompt in silence
     backend = load_backend(json.dumps(tokenizer), str(path))
-    config = _read_json(folder / "tokenizer_config.json")
     special_tokens = _named_tokens(_read_json(folder / "special_tokens_map.json")) | _named_tokens(config)
     ids = {name: backend.token_to_id(token) for name, token in special_tokens.items()}
     bos_id, eos_id = ids.get("bos_token"), ids.get("eos_token")
@@ -37,10 +39,13 @@ def text_from_folder(folder: Path) -> TextSpec | None:
     if config.get("add_bos_token") and bos_id is not None and not leading_ids(backend):
         tokenizer["post_processor"] = bos_processor(special_tokens["bos_token"], bos_id)
     for token in tokenizer.get("added_tokens", ()):
-        if token["special"] or token["content"] in special_tokens.values():
+        if token["special"] or token["content"] in special_tokens.values() or is_frame(token["content"]):
             token.update(special=True, normalized=False)  # see TextSpec
 
     stop_ids = {*_configured_stop_ids(folder), *([] if eos_id is None else [eos_id])}
+    added = {token.content: token_id for token_id, token in backend.get_added_tokens_decoder().items()}
+    ends = ends_of_turn([token for token in added if added[token] in stop_ids], added, guesses=False)
+    stop_ids = (stop_ids - set(added.values())) | {added[token] for token in ends}
     if not stop_ids:
         log.warning("%s names no end-of-sequence token, so answers end only at max_tokens or a stop string.", folder)
     tokenizer_json = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))

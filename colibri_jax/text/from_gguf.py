@@ -7,8 +7,9 @@ from enum import IntEnum
 from typing import Any
 
 from colibri_jax.errors import ModelError
-from colibri_jax.text.backend import Json, bos_processor, load_backend
-from colibri_jax.text.pre_tokenizers import PRE_TOKENIZERS, byte_level
+from colibri_jax.text.backend import Json, added_token, bos_processor, load_backend
+from colibri_jax.text.marks import END_THINK, THINK, ends_of_turn, is_frame
+from colibri_jax.text.pre_tokenizers import PRE_TOKENIZERS, byte_level_bpe
 from colibri_jax.text.spec import TextSpec
 
 log = logging.getLogger(__name__)
@@ -30,16 +31,6 @@ class Kind(IntEnum):
 _ADDED_KINDS = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
 _TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _STOP_ROLES = ("eos", "eot", "eom")
-# A file has room for one eos id, and many chat models end their turn with another token.
-_END_OF_TURN = {
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's stand-in for a space
 
 
@@ -56,10 +47,17 @@ def text_from_gguf(metadata: Metadata) -> TextSpec | None:
     tokens = _list(metadata, "tokens", str)
     kinds = list(_list(metadata, "token_type", int, len(tokens)))
     roles = _role_ids(metadata, len(tokens))
-    stop_ids = {roles[role] for role in _STOP_ROLES if role in roles}
-    stop_ids |= {i for i, token in enumerate(tokens) if token in _END_OF_TURN and kinds[i] in _ADDED_KINDS}
+    added = {token: i for i, token in enumerate(tokens) if kinds[i] in _ADDED_KINDS}
+    named = {tokens[roles[role]]: roles[role] for role in _STOP_ROLES if role in roles}
+    # A file has room for one eos id, and many chat models end their turn with another token.
+    stop_ids = {(added | named)[token] for token in ends_of_turn(named, added, guesses=True)}
     if not stop_ids:
         log.warning("The GGUF file names no end-of-sequence token, so answers end only at max_tokens or a stop string.")
+    for token, i in added.items():
+        if token in (THINK, END_THINK):  # Kimi's are control tokens, but without them reasoning runs into the answer.
+            kinds[i] = Kind.USER_DEFINED
+        elif is_frame(token):
+            kinds[i] = Kind.CONTROL
     # Converters often give BOS and the stop tokens the wrong kind, so their role decides.
     for i in stop_ids | ({roles["bos"]} if "bos" in roles else set()):
         kinds[i] = Kind.CONTROL
@@ -70,9 +68,8 @@ def text_from_gguf(metadata: Metadata) -> TextSpec | None:
         tokenizer, add_bos = _byte_level_bpe(metadata, vocab)
     else:
         tokenizer, add_bos = _sentencepiece(metadata, vocab, kinds), True
-    tokenizer["added_tokens"] = [
-        _added_token(tokens[i], i, kinds[i]) for i in sorted(vocab.values()) if kinds[i] in _ADDED_KINDS
-    ]
+    added_ids = [i for i in sorted(vocab.values()) if kinds[i] in _ADDED_KINDS]
+    tokenizer["added_tokens"] = [added_token(tokens[i], i, kinds[i] != Kind.USER_DEFINED) for i in added_ids]
     if _value(metadata, "ggml.add_bos_token", int, add_bos):
         if "bos" not in roles:
             raise _damaged("ggml.bos_token_id", "is missing, though prompts must start with that token")
@@ -99,13 +96,7 @@ def _byte_level_bpe(metadata: Metadata, vocab: dict[str, int]) -> tuple[Json, bo
         left, _, right = merge.partition(" ")
         if not (left in vocab and right in vocab and left + right in vocab):
             raise _damaged("ggml.merges", f"has {merge!r}, which the vocabulary lacks")
-    tokenizer = {
-        "normalizer": pre.normalizer,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps},
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": pre.whole_words},
-        "decoder": byte_level(gpt2_words=False),
-    }
-    return tokenizer, pre.add_bos
+    return byte_level_bpe(pre, vocab, merges), pre.add_bos
 
 
 def _sentencepiece(metadata: Metadata, vocab: dict[str, int], kinds: list[int]) -> Json:
@@ -114,12 +105,19 @@ def _sentencepiece(metadata: Metadata, vocab: dict[str, int], kinds: list[int]) 
     unknown = next((piece for piece, i in reversed(vocab.items()) if kinds[i] == Kind.UNKNOWN), None)
     normalizers: list[Json] = [_replace(" ", _SPACE)]
     decoders: list[Json] = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    first_space = None
     if _value(metadata, "ggml.add_space_prefix", int, True):
-        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        # Mistral's templates write the space after a special token themselves, and it must not be doubled.
+        has_marks = "[INST]" in vocab and kinds[vocab["[INST]"]] in _ADDED_KINDS
+        if has_marks or "' [INST] '" in _value(metadata, "chat_template", str, ""):
+            first_space = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
+        else:
+            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     model = {"vocab": vocab, "merges": merges, "unk_token": unknown, "fuse_unk": True, "byte_fallback": True}
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": first_space,
         "model": {"type": "BPE", **model},
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
@@ -137,11 +135,6 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
 
 def _replace(old: str, new: str) -> Json:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-
-def _added_token(token: str, token_id: int, kind: int) -> Json:
-    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": token_id, "content": token, "special": kind != Kind.USER_DEFINED, **exact}
 
 
 def _role_ids(metadata: Metadata, vocab_size: int) -> dict[str, int]:

@@ -17,22 +17,49 @@ def byte_level(*, gpt2_words: bool) -> Json:
     return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": gpt2_words}
 
 
+def byte_level_bpe(pre: PreTokenizer, vocab: dict[str, int], merges: list[str]) -> Json:
+    return {
+        "normalizer": pre.normalizer,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps},
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": pre.whole_words},
+        "decoder": byte_level(gpt2_words=False),
+    }
+
+
+def _split(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def _words(*alternatives: str) -> tuple[Json, ...]:
-    pattern = "|".join((*alternatives, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"))
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return split, byte_level(gpt2_words=False)
+    return _split("|".join((*alternatives, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"))), byte_level(gpt2_words=False)
+
+
+def _cased(ending: str = "", within: str = "") -> tuple[str, str]:
+    """Words that end where a small letter meets a capital. `within` narrows the classes of letters."""
+    upper, lower = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{within}]", rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{within}]"
+    return f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_NFC = {"type": "NFC"}
 
 _GPT2 = (byte_level(gpt2_words=True),)
 _DIGITS_FIRST = ({"type": "Digits", "individual_digits": True}, *_GPT2)
 _DIGITS_IN_THREES = _words(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*")
 _DIGITS_ALONE = _words(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SYMBOLS + r"[\r\n]*")
-_BY_CASE = _words(f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", r"\p{N}", _SYMBOLS + r"[\r\n/]*")
+_WITH_ACCENTS = _words(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
+_O200K = _words(*_cased(f"{_CONTRACTION}?"), r"\p{N}{1,3}", _SYMBOLS + r"[\r\n/]*")
+_HAN_APART = _words(r"\p{Han}+", *_cased(f"{_CONTRACTION}?", r"&&[^\p{Han}]"), r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*")
+_DEEPSEEK = (
+    _split(r"\p{N}{1,3}"),
+    _split("[\u4e00-\u9fa5\u3040-\u30ff]+"),  # Han and kana
+    *_words(r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*"),
+)
+_TEKKEN = PreTokenizer(_words(*_cased(), r"\p{N}", _SYMBOLS + r"[\r\n/]*"), whole_words=True, add_bos=True)
+_QWEN2 = PreTokenizer(_DIGITS_ALONE, _NFC)
+_GLM = PreTokenizer(_DIGITS_IN_THREES, whole_words=True)
 _LLAMA3 = PreTokenizer(_DIGITS_IN_THREES, whole_words=True, add_bos=True)
 
 PRE_TOKENIZERS = {
@@ -46,6 +73,15 @@ PRE_TOKENIZERS = {
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
     "dbrx": PreTokenizer(_DIGITS_IN_THREES),
-    "qwen2": PreTokenizer(_DIGITS_ALONE, normalizer={"type": "NFC"}),
-    "tekken": PreTokenizer(_BY_CASE, whole_words=True, add_bos=True),
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "qwen35": PreTokenizer(_WITH_ACCENTS, _NFC),
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
+    "olmo": PreTokenizer(_GPT2, _NFC),
+    "gpt-4o": PreTokenizer(_O200K, whole_words=True),
+    "glm4": _GLM,
+    "glm5": _GLM,
+    "deepseek-v3": PreTokenizer(_DEEPSEEK, add_bos=True),
+    "kimi-k2": PreTokenizer(_HAN_APART, whole_words=True),
 }

@@ -1,91 +1,73 @@
 """Split an answer, as it comes, into reasoning, text and calls to tools."""
 
+import functools
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Literal, NamedTuple, TypeAlias
 
-from colibri_jax.text.tools import Dialect
+from colibri_jax.text.arguments import Schema, as_json, types_of
+from colibri_jax.text.dialects import HERMES, ID, NAME, NUMBER, Dialect, Tags
+from colibri_jax.text.marks import END_THINK, THINK
+from colibri_jax.text.parsing import Parser, State
 
-THINK, END_THINK = "<think>", "</think>"
 _END_CALL = "</tool_call>"
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-
-Kind = Literal["reasoning", "text", "call", "arguments"]
-_State: TypeAlias = Callable[[], "_State | None"]
-
-
-class Part(NamedTuple):
-    """The text of a `call` is its tool's name. The `arguments` that follow add up to a JSON object."""
-
-    kind: Kind
-    text: str
+_JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+_WORD = r'([^\n<>"]{1,256}?)'  # The name of a tool or an argument.
+_LONGEST_HEAD = 400  # Text that has begun no call or argument within this many characters is none.
 
 
-class ReplyParser:
-    """Joined, its parts do not depend on how the answer was cut into pieces. What is no call stays text.
-
-    Each state takes what it can from the buffer, and gives the next state, or None to wait for more.
-    """
+class ReplyParser(Parser):
+    """Reasoning is between tags, and calls follow a mark. What is no call stays text."""
 
     def __init__(
         self,
         dialect: Dialect | None = None,
-        tools: Collection[str] = (),
+        tools: Mapping[str, Schema] | None = None,
         is_thinking: bool = False,
         hidden: Iterable[str] = (),
     ) -> None:
         """`is_thinking` says that the prompt has opened the reasoning. `hidden` marks are never shown as text."""
-        self._tools, self._hidden = tools, tuple(hidden)
+        super().__init__(self._trim(self._reasoning) if is_thinking else self._start)
+        self._dialect, self._tools, self._hidden = dialect or HERMES, tools or {}, tuple(hidden)
         self._marks = dialect.marks if dialect else ()
-        self._is_bare = dialect is not None and not dialect.mark
-        self._filler = re.compile("(?:" + "|".join([*map(re.escape, (*self._marks, _END_CALL)), r"[\s\[\],;]"]) + ")*")
-        self._state: _State = self._trim(self._reasoning) if is_thinking else self._start
-        self._buffer, self._is_final, self._follows_call = "", False, False
-        self._parts: list[Part] = []
+        self._is_bare, self._follows_call = not self._dialect.mark, False
         self._depth, self._in_string, self._is_escaped, self._in_arguments = 0, False, False, False
 
-    def push(self, text: str, is_final: bool = False) -> list[Part]:
-        self._buffer, self._is_final, self._parts = self._buffer + text, is_final, []
-        while following := self._state():
-            self._state = following
-        return self._parts
-
-    def _start(self) -> _State | None:
+    def _start(self) -> State | None:
         if (begun := self._buffer.lstrip()).startswith(THINK):
             self._buffer = begun.removeprefix(THINK)
             return self._trim(self._reasoning)
         return None if THINK.startswith(begun) and not self._is_final else self._answer
 
-    def _trim(self, following: _State) -> _State:
-        def state() -> _State | None:
-            self._buffer = self._buffer.lstrip()
-            return following if self._buffer else None
-
-        return state
-
-    def _reasoning(self) -> _State | None:
+    def _reasoning(self) -> State | None:
         if not self._pass_on("reasoning", [END_THINK]):
             return None
         self._buffer = self._buffer.lstrip().removeprefix(END_THINK)
         return self._trim(self._answer)
 
-    def _answer(self) -> _State:
+    def _answer(self) -> State:
         return self._between_calls if self._is_bare and self._buffer.lstrip().startswith("{") else self._text
 
-    def _text(self) -> _State | None:
+    def _text(self) -> State | None:
         return self._between_calls if self._pass_on("text", self._marks) else None
 
-    def _between_calls(self) -> _State | None:
-        start = filler.end() if (filler := self._filler.match(self._buffer)) else 0
+    def _between_calls(self) -> State | None:
+        dialect = self._dialect
+        start = filler.end() if (filler := _filler(dialect).match(self._buffer)) else 0
         rest = self._buffer[start:]
-        if (head := _HEAD.match(rest)) and self._is_tool(head[1]):
+        if (head := _head(dialect).match(rest[:_LONGEST_HEAD])) and self._is_tool(head[1]):
             self._emit("call", head[1])
-            self._buffer, self._depth, self._in_arguments, self._follows_call = rest[head.end() :], 1, True, True
+            self._buffer, self._follows_call = rest[head.end() :], True
+            if dialect.tags:
+                self._emit("arguments", "{")
+                return functools.partial(self._argument, dialect.tags, self._tools.get(head[1], {}), "")
+            self._depth, self._in_arguments = 1, True
             return self._call
         is_open = any(mark.startswith(rest) for mark in (*self._marks, _END_CALL))
-        if rest.startswith("{"):
+        if not dialect.is_json:
+            is_open = len(rest) < _LONGEST_HEAD
+        elif rest.startswith("{"):
             is_open = True
             with suppress(ValueError, RecursionError):  # It is not whole yet.
                 value, end = json.JSONDecoder().raw_decode(rest)
@@ -105,8 +87,8 @@ class ReplyParser:
         self._buffer, self._follows_call = rest, False
         return self._text
 
-    def _call(self) -> _State | None:
-        """From the brace that opens the arguments to the one that closes the call."""
+    def _call(self) -> State | None:
+        """From the brace that opens the arguments to the one that closes them, or the call if that is JSON too."""
         end = len(self._buffer) * self._in_arguments
         for at, char in enumerate(self._buffer):
             if self._in_string:
@@ -117,7 +99,7 @@ class ReplyParser:
                 self._depth += (char == "{") - (char == "}")
             if self._in_arguments and self._depth == 1:
                 self._in_arguments, end = False, at + 1
-            if not self._depth:
+            if not self._depth or not (self._in_arguments or self._dialect.is_json):
                 self._emit("arguments", self._buffer[:end])
                 self._buffer = self._buffer[at + 1 :]
                 return self._between_calls
@@ -125,36 +107,79 @@ class ReplyParser:
         self._buffer = ""
         return None
 
-    def _pass_on(self, kind: Kind, marks: Collection[str]) -> bool:
-        """Emit what comes before the first of these, and say if there is one. The space before it is kept back."""
-        text = self._buffer
-        found = [at for mark in marks if (at := text.find(mark)) >= 0]
-        end = min(found, default=len(text))
-        if found or (marks and not self._is_final):
-            tails = () if found else range(max(end - max(map(len, marks)), 0), end)
-            end = next((at for at in tails if any(mark.startswith(text[at:]) for mark in marks)), end)
-            end = len(text[:end].rstrip())
-        self._emit(kind, text[:end])
-        self._buffer = text[end:]
-        return bool(found)
+    def _argument(self, tags: Tags, parameters: Schema, comma: str) -> State | None:
+        """Before an argument between tags, or after the last."""
+        rest = self._buffer.lstrip()
+        if not (found := _key(tags).match(rest[:_LONGEST_HEAD])):
+            is_open = tags.key.startswith(rest[: len(tags.key)]) and len(rest) < _LONGEST_HEAD
+            if is_open and not self._is_final:
+                return None
+            self._emit("arguments", "" if is_open else "}")  # Arguments that were cut short must not look whole.
+            self._buffer = "" if is_open else rest
+            return self._between_calls
+        self._emit("arguments", f"{comma}{json.dumps(found[1], ensure_ascii=False)}: ")
+        self._buffer, types = rest[found.end() :], types_of(parameters, found[1])
+        if tags.text != tags.other:
+            types = frozenset({"string"} if found[2] else ())
+        following = functools.partial(self._argument, tags, parameters, ", ")
+        return functools.partial(self._value_start, tags, types, following)
+
+    def _value_start(self, tags: Tags, types: frozenset[str], following: State) -> State | None:
+        if not self._buffer:
+            return None
+        self._buffer = self._buffer.removeprefix("\n" if tags.text.endswith("\n") else "")
+        self._emit("arguments", '"' * (types == {"string"}))
+        ends, held = (tags.end.rstrip(), tags.end.strip()), list[str]()
+
+        def value() -> State | None:
+            """A string streams. Any other value has no type until it is whole."""
+            text, is_whole = self._take_until(ends)
+            if types == {"string"}:
+                self._emit("arguments", json.dumps(text, ensure_ascii=False)[1:-1] + '"' * is_whole)
+            else:
+                held.append(text)
+                self._emit("arguments", as_json("".join(held), types) if is_whole else "")
+            if not is_whole:
+                return None
+            self._buffer = self._buffer.lstrip().removeprefix(ends[1])
+            return following
+
+        return value
 
     def _is_tool(self, name: object) -> bool:
         """After a mark, a call to a tool that does not exist is for the client to answer."""
         return isinstance(name, str) and bool(name) and (name in self._tools or not self._is_bare)
 
-    def _emit(self, kind: Kind, text: str) -> None:
-        if text:
-            self._parts.append(Part(kind, text))
+
+@functools.cache
+def _filler(dialect: Dialect) -> re.Pattern[str]:
+    """What may stand around calls, in any order."""
+    if dialect.is_json:
+        return re.compile("(?:" + "|".join([*map(re.escape, (*dialect.marks, _END_CALL)), r"[\s\[\],;]"]) + ")*")
+    frame = " ".join((*dialect.marks, dialect.opening, dialect.separator, dialect.closing, dialect.tail))
+    return re.compile("(?:" + "|".join([*map(re.escape, frame.replace("><", "> <").split()), r"\s"]) + ")*")
 
 
-def joined(parts: Iterable[Part]) -> list[Part]:
-    """With each run of one kind made one part."""
-    runs: list[tuple[Kind, list[str]]] = []
-    for kind, text in parts:
-        if not runs or runs[-1][0] != kind or kind == "call":
-            runs.append((kind, []))
-        runs[-1][1].append(text)
-    return [Part(kind, "".join(texts)) for kind, texts in runs]
+@functools.cache
+def _head(dialect: Dialect) -> re.Pattern[str]:
+    """Up to the arguments, whose start shows that the name is whole."""
+    if dialect.is_json:
+        return _JSON_HEAD
+    pattern = _loosely(dialect.head)
+    for field, meaning in ((NAME, _WORD + r"\s*"), (NUMBER, "[0-9]+"), (ID, r"\w*")):
+        pattern = pattern.replace(re.escape(field), meaning)
+    starts = (dialect.tags.key, dialect.tail or dialect.closing) if dialect.tags else ("{",)
+    return re.compile(rf"{pattern}\s*(?={'|'.join(map(re.escape, starts))})")
+
+
+@functools.cache
+def _key(tags: Tags) -> re.Pattern[str]:
+    return re.compile(f"{re.escape(tags.key)}{_WORD}(?:({_loosely(tags.text)})|{_loosely(tags.other)})")
+
+
+def _loosely(text: str) -> str:
+    """A pattern that takes any white space, or none, between words and between tags."""
+    return r"\s*".join(map(re.escape, text.replace("><", "> <").split()))
 
 
 def _unquoted(arguments: str) -> object:

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Collection, Sequence
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.text import harmony
 from colibri_jax.text.tokenizer import Tokenizer
 
 
@@ -17,11 +18,15 @@ class TextStream:
         prompt_ids: Sequence[int] = (),
         spelled: Collection[int] = (),
     ) -> None:
-        """Of the special tokens, only the `spelled` ones appear."""
+        """Of the special tokens, only the `spelled` ones appear. Without any, Harmony's channels become plain text."""
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise SettingsError(f"Each stop string must be text of at least one character; got {stop!r}.")
         self.stopped_by: str | None = None
+        self._channels = None
+        if tokenizer.has_channels and not spelled and tokenizer.spell(prompt_ids[-16:]).endswith(harmony.ANSWER):
+            self._channels = harmony.PlainChannels()
+            spelled = frozenset(tokenizer.specials_in("".join(harmony.MARKS)).values())
         self._tokenizer, self._spelled = tokenizer, spelled
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # keeps an unfinished character
         self._held = ""  # may yet turn out to be the start of a stop string
@@ -47,7 +52,8 @@ class TextStream:
     def _release(self, data: bytes, *, final: bool) -> str:
         if self.stopped:
             return ""
-        text = self._held + self._utf8.decode(data, final)
+        text = self._utf8.decode(data, final)
+        text = self._held + (self._channels.push(text, final) if self._channels else text)
         # The match that ends first wins, so the result does not depend on where tokens begin and end.
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             end, start = min(matches)

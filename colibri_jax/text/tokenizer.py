@@ -8,7 +8,9 @@ from typing import Any
 from tokenizers import normalizers
 
 from colibri_jax.errors import PromptError
-from colibri_jax.text.backend import leading_ids, load_backend
+from colibri_jax.text import harmony
+from colibri_jax.text.backend import CHARACTER_OF, leading_ids, load_backend
+from colibri_jax.text.dialects import HARMONY, dialect_of
 from colibri_jax.text.spec import TextSpec
 
 # Put inside the spelling of a special token, this keeps it from being matched. The normalizer, which runs after
@@ -16,11 +18,7 @@ from colibri_jax.text.spec import TextSpec
 _WEDGE = "\ufdd0\ufdef\ufdd0"  # Unicode sets these code points aside for a program's internal use
 _ESCAPED_WEDGE = _WEDGE.encode("unicode_escape").decode()  # as a template's `tojson` may write it
 
-# A byte-level vocabulary spells a printable byte as itself, and the others with the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
-    chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_BYTE_OF = {char: bytes([byte]) for byte, char in CHARACTER_OF.items()}
 _LONG_CHARACTERS = 256  # From here on a text is encoded as a batch of one, since only a batch lets go of the GIL.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -33,6 +31,7 @@ class Tokenizer:
     def __init__(self, spec: TextSpec) -> None:
         self.stop_ids = frozenset(spec.stop_ids)
         self.template, self._template_tokens = spec.chat_template, spec.special_tokens
+        self.has_channels = dialect_of(self.template or "") == HARMONY
         self._backend = backend = load_backend(spec.tokenizer_json, "The store's tokenizer")
         unwedge = normalizers.Replace(_WEDGE, "")
         own = backend.normalizer
@@ -67,6 +66,9 @@ class Tokenizer:
         check_chat(messages)
         if not self.template:
             raise PromptError("This model has no chat template. Pass --raw (raw=True) to have it continue plain text.")
+        if self.has_channels:
+            messages = list(map(harmony.for_template, messages))
+            opening = opening and Trusted(harmony.FINAL + self.as_text(opening))
         text = render_chat(self.template, self.as_text(messages), self._template_tokens, self.as_text(variables))
         return text.replace(_ESCAPED_WEDGE, _WEDGE) + self.as_text(opening)
 
@@ -80,6 +82,10 @@ class Tokenizer:
 
     def special_id(self, spelling: str) -> int | None:
         return next((key for key, added in self._added.items() if added.special and added.content == spelling), None)
+
+    def specials_in(self, text: str) -> dict[str, int]:
+        """The special tokens that a text spells out."""
+        return {spelling: token for token in self._encode(text) if (spelling := self.special_spelling(token))}
 
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)

@@ -1,75 +1,88 @@
-"""How each family of models writes a call to a tool."""
+"""Tools and past calls, put as a model's chat template can take them."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+from colibri_jax.text.dialects import HARMONY, HERMES, Dialect, dialect_of, filled
 from colibri_jax.text.template import variables_of
 from colibri_jax.text.tokenizer import Tokenizer, Trusted
 
 Json = dict[str, Any]
 
-
-class Dialect(NamedTuple):
-    """A call is `{"name": ..., key: {...}}`. Calls are written as `mark`, `opening`, themselves, and `closing`."""
-
-    mark: str  # Without one, an answer that begins with a call is one.
-    opening: str
-    separator: str  # Without one, an answer has one call at most.
-    closing: str
-    key: str = "arguments"
-    other_marks: tuple[str, ...] = ()  # That the models also write.
-
-    @property
-    def marks(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.mark, *self.other_marks)))
-
-
-HERMES = Dialect("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-
-# By a text that only their chat templates have.
-DIALECTS = {
-    "<|tool_call|>": Dialect("<|tool_call|>", "[", ", ", "]", other_marks=("<tool_call>",)),  # Granite
-    "[TOOL_CALLS]": Dialect("[TOOL_CALLS]", "[", ", ", "]"),  # Mistral
-    "<tool_call>": HERMES,
-    "ipython": Dialect("", "", "", "", "parameters", other_marks=("<|python_tag|>",)),  # Llama 3
-}
-
-_BRIEFING = """You can use these tools, each described in JSON:
-{tools}
-
-To use one, write <tool_call>{{"name": "its name", "arguments": {{its arguments}}}}</tool_call> and wait. Its result \
+_BRIEFING = "You can use these tools, each described in JSON:\n{tools}\n\nTo use one, write "
+_HERMES_USE = """<tool_call>{"name": "its name", "arguments": {its arguments}}</tool_call> and wait. Its result \
 will come in <tool_response></tool_response>. If no tool is needed, answer directly."""
-
-
-def dialect_of(template: str) -> Dialect:
-    return next((dialect for sign, dialect in DIALECTS.items() if sign in template), HERMES)
+_OWN_USE = "{call} and wait for its result. If no tool is needed, answer directly."
 
 
 def with_tools(tokenizer: Tokenizer, messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
     """The messages, with whatever the template would leave out written into their text."""
-    template, written = tokenizer.template or "", list(messages)
-    if "tool_calls" not in template:
-        written = [_spell_calls(tokenizer, dialect_of(template), message) for message in written]
+    template = tokenizer.template or ""
+    dialect = dialect_of(template)
+    written = list(_mended(dialect, messages))
+    if dialect == HARMONY:
+        written = list(_one_call_each(written))
+    if "tool_calls" not in template or dialect.spells_history:
+        written = [_spell_calls(tokenizer, dialect, message) for message in written]
     if "tools" in variables_of(template):
         return written
-    written = [
-        {"role": "user", "content": f"<tool_response>\n{each['content']}\n</tool_response>"}
-        if each["role"] == "tool"
-        else each
-        for each in written
-    ]
+    if not dialect.spells_history:
+        written = [
+            {"role": "user", "content": f"<tool_response>\n{each['content']}\n</tool_response>"}
+            if each["role"] == "tool"
+            else each
+            for each in written
+        ]
     if not tools:
         return written
     briefing = _BRIEFING.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
     own = [written.pop(0)["content"]] if written and written[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, briefing])}, *written]
+    example = dialect.spell([("tool_name", {"argument_name": "value"})])
+    use = _HERMES_USE if dialect == HERMES else _OWN_USE.format(call=example)
+    return [{"role": "system", "content": Trusted(tokenizer.as_text("\n\n".join([*own, briefing])) + use)}, *written]
+
+
+def _mended(dialect: Dialect, messages: Sequence[Json]) -> Iterator[Json]:
+    """With ids of the dialect's form. Tags cannot hold arguments that were garbled, so those are left out."""
+    ids, count = dict[str, str](), 0
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            function, mended = call["function"], dict(call)
+            if dialect.tags and not isinstance(function["arguments"], Mapping):
+                mended["function"] = function | {"arguments": {}}
+            if dialect.call_id:
+                mended["id"] = ids[call["id"]] = filled(dialect.call_id, function["name"], count + len(calls))
+            calls.append(mended)
+        count += len(calls)
+        answered = ids.get(message.get("tool_call_id", ""))
+        yield message | ({"tool_calls": calls} if calls else {}) | ({"tool_call_id": answered} if answered else {})
+
+
+def _one_call_each(messages: Sequence[Json]) -> Iterator[Json]:
+    """Harmony's template writes a message's first call only, and names a result after the call before it."""
+    waiting: list[Json] = []
+    words: Json = {}
+    for message in messages:
+        if message["role"] == "tool":
+            ids = [call["id"] for call in waiting]
+            due = [waiting.pop(ids.index(own) if (own := message.get("tool_call_id")) in ids else 0)] if ids else []
+        else:
+            due, waiting = waiting, []
+        for call in due:
+            yield words | {"tool_calls": [call]}
+            words = {"role": "assistant", "content": ""}
+        if message.get("tool_calls"):
+            words, waiting = message, list(message["tool_calls"])
+        else:
+            yield message
+    yield from ([words | {"tool_calls": waiting}] if waiting else [])
 
 
 def _spell_calls(tokenizer: Tokenizer, dialect: Dialect, message: Mapping[str, Any]) -> Json:
     plain = {key: value for key, value in message.items() if key != "tool_calls"}
-    if not (functions := [call["function"] for call in message.get("tool_calls", ())]):
+    if not (functions := tokenizer.as_text([call["function"] for call in message.get("tool_calls", ())])):
         return plain
-    calls = [json.dumps({"name": f["name"], dialect.key: f["arguments"]}, ensure_ascii=False) for f in functions]
-    text, spelled = tokenizer.as_text(plain["content"]), dialect.separator.join(tokenizer.as_text(calls))
-    return plain | {"content": Trusted(f"{text}{dialect.mark}{dialect.opening}{spelled}{dialect.closing}")}
+    calls = dialect.spell((function["name"], function["arguments"]) for function in functions)
+    return plain | {"content": Trusted(tokenizer.as_text(plain["content"]) + calls)}

@@ -7,7 +7,7 @@ import pytest
 from colibri_jax.serve.anthropic_responses import MessageWriter
 from colibri_jax.serve.orders import Order
 from colibri_jax.serve.wire import Delta
-from colibri_jax.text.reply import Part
+from colibri_jax.text.parsing import Part
 from tests.serve.running import user
 from tests.serve.test_openai import SCHEMA
 

@@ -4,15 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_jax.text.reply import ReplyParser, joined
-from colibri_jax.text.tools import DIALECTS, HERMES
+from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES
+from colibri_jax.text.harmony import ChannelParser
+from colibri_jax.text.parsing import joined
+from colibri_jax.text.reply import ReplyParser
 
-GRANITE, MISTRAL, LLAMA = (DIALECTS[sign] for sign in ("<|tool_call|>", "[TOOL_CALLS]", "ipython"))
+GRANITE, MISTRAL, LLAMA, QWEN = (DIALECTS[name] for name in ("granite", "mistral", "llama3", "qwen"))
 CALL = [("call", "add"), ("arguments", '{"a": 1}')]
 
 
-def parse(pieces, dialect=HERMES, is_thinking=False):
-    parser = ReplyParser(dialect, ["add"], is_thinking, hidden=["<|tool_call|>"])
+def parse(pieces, dialect=HERMES, is_thinking=False, schema=None):
+    tools = {"add": schema or {}}
+    parser = ChannelParser() if dialect == HARMONY else ReplyParser(dialect, tools, is_thinking, ["<|tool_call|>"])
     return joined([part for piece in pieces for part in parser.push(piece)] + parser.push("", is_final=True))
 
 
@@ -46,6 +49,84 @@ def test_a_reply_is_split_into_its_parts(dialect, text, parts):
     assert parse([text], dialect) == parse(text, dialect) == parts
 
 
+WRITTEN = {
+    "qwen": "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
+    "glm45": "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+    "glm47": "<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>",
+    "mistral_args": '[TOOL_CALLS]add[ARGS]{"a": 1}',
+    "mistral_ids": '[TOOL_CALLS]add[CALL_ID]a1B2c3D4e[ARGS]{"a": 1}',
+    "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.add:12<|tool_call_argument_begin|>"
+    '{"a": 1}<|tool_call_end|><|tool_calls_section_end|>',
+    "deepseek_v3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>add\n"
+    '```json\n{"a": 1}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+    "deepseek_v31": '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>add<｜tool▁sep｜>{"a": 1}'
+    "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseek_v32": '<｜DSML｜function_calls>\n<｜DSML｜invoke name="add">\n<｜DSML｜parameter name="a" string="false">'
+    "1</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_each_familys_calls_are_read_between_its_words(name):
+    text = f"<think>hm</think>So\n\n{WRITTEN[name]}\n{WRITTEN[name]} Done"
+    assert parse(text, DIALECTS[name]) == [("reasoning", "hm"), ("text", "So"), *CALL, *CALL, ("text", "Done")]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, '  "a"\n\n', '  "a"\n\n'),
+        ({"type": "string"}, "", ""),
+        ({"$ref": "#/$defs/word"}, "12", "12"),
+        ({"$ref": "#/$defs/circle"}, "12", 12),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "array"}, '[1, "é"]', [1, "é"]),
+    ],
+)
+def test_a_value_between_tags_has_the_type_of_its_schema(schema, text, value):
+    definitions = {"word": {"type": "string"}, "circle": {"$ref": "#/$defs/circle"}}
+    written = WRITTEN["qwen"].replace("\n1\n", f"\n{text}\n")
+    _, (_, arguments) = parse(written, QWEN, schema={"properties": {"a": schema}, "$defs": definitions})
+    assert arguments == json.dumps({"a": value}, ensure_ascii=False)
+
+
+def test_a_string_between_tags_streams_and_stays_open_if_it_is_cut_short():
+    parser = ReplyParser(QWEN, {"add": {"properties": {"a": {"type": "string"}}}})
+    assert joined(parser.push("<tool_call>\n<function=add>\n<parameter=a>\nso"))[1] == ("arguments", '{"a": "so')
+    assert parser.push("", is_final=True) == []
+
+
+NEXT = "<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (
+            f"<|channel|>analysis<|message|>hm{NEXT}<|channel|>final<|message|>Yes",
+            [("reasoning", "hm"), ("text", "Yes")],
+        ),
+        (' to=functions.add<|channel|>commentary json<|message|>{"a": 1}', CALL),
+        (
+            f"<|channel|>commentary<|message|>So{NEXT}<|channel|>commentary to=functions.add <|constrain|>json"
+            '<|message|>{"a": 1}',
+            [("text", "So"), *CALL],
+        ),
+        (f"<|channel|>commentary<|message|>So{NEXT}<|channel|>final<|message|>Yes", [("text", "So\n\nYes")]),
+        ("no header", [("text", "no header")]),
+        ("<|channel|>anal", []),
+    ],
+)
+def test_harmonys_channels_are_reasoning_text_and_calls(text, parts):
+    assert parse([text], HARMONY) == parse(text, HARMONY) == parts
+
+
 def test_the_prompt_may_have_opened_the_reasoning():
     assert parse("hm</think>yes", is_thinking=True) == [("reasoning", "hm"), ("text", "yes")]
 
@@ -60,17 +141,28 @@ def test_the_parts_do_not_depend_on_the_pieces(pieces, dialect):
     assert parse(pieces, dialect) == parse([text], dialect) == parse(text, dialect)
 
 
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+@given(data=st.data())
+def test_the_parts_of_damaged_calls_do_not_depend_on_the_pieces(dialect, data):
+    text = dialect.spell([("add", {"a": "x\n", "b": [1]}), ("add", {})])
+    noise = st.sampled_from(["", "\n", "x" * 390, NEXT, *dialect.texts])
+    for at, length, new in data.draw(st.lists(st.tuples(st.integers(0, len(text)), st.integers(0, 30), noise))):
+        text = text[:at] + new + text[at + length :]
+    schema = {"properties": {"a": {"type": "string"}}}
+    assert parse(text, dialect, schema=schema) == parse([text], dialect, schema=schema)
+
+
 texts = st.text() | st.sampled_from(FRAGMENTS)
 values = st.recursive(
     texts | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(texts, inner), max_leaves=5
 )
 
 
-@given(
-    st.lists(st.dictionaries(texts, values, max_size=3), min_size=1, max_size=3),
-    st.sampled_from(list(DIALECTS.values())),
-)
-def test_calls_read_back_as_they_were_written(calls, dialect):
-    written = dialect.separator.join(json.dumps({"name": "add", dialect.key: each}) for each in calls)
-    parts = parse(dialect.mark + dialect.opening + written + dialect.closing, dialect)
-    assert parts == [part for each in calls for part in (("call", "add"), ("arguments", json.dumps(each)))]
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+@given(st.lists(st.fixed_dictionaries({}, optional={"a": texts, "b c": st.lists(values, max_size=2)}), min_size=1))
+def test_calls_read_back_as_they_were_written(dialect, calls):
+    calls = calls[: 3 if dialect.separator else 1]
+    schema = {"properties": {"a": {"type": "string"}, "b c": {"type": "array"}}}
+    parts = parse(dialect.spell(("add", each) for each in calls), dialect, schema=schema)
+    spelled = [json.dumps(each, ensure_ascii=False) for each in calls]
+    assert parts == [part for each in spelled for part in (("call", "add"), ("arguments", each))]

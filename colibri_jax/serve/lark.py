@@ -1,0 +1,180 @@
+"""What an answer may be, as a grammar in llguidance's Lark."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from colibri_jax.errors import PromptError
+from colibri_jax.text.arguments import Schema, branches, listed_values
+from colibri_jax.text.dialects import HARMONY, ID, NAME, NUMBER, Dialect, Tags
+from colibri_jax.text.harmony import ANALYSIS, ANSWER, FINAL
+from colibri_jax.text.marks import END, END_THINK, THINK
+from colibri_jax.text.tokenizer import Tokenizer
+
+# Free white space would let a model that has lost its way write nothing else for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+# The lexer takes the longest literal that fits and never goes back, so texts that begin alike are cut alike.
+_MARK = re.compile(r"(<[^<>]+>|\[[A-Z_]+\]|\n)")
+_ANY = r"/(?s:.*)/"
+_FIELDS = {NUMBER: "/[0-9]{1,4}/", ID: "/[a-zA-Z0-9]{9}/"}
+_FIELD = re.compile(f"({'|'.join(map(re.escape, (NAME, *_FIELDS)))})")
+# What JSON can be held to, and tags cannot.
+_JOINT_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "pattern", "format")
+_OBJECT_KEYWORDS = ("minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired")
+
+
+@dataclass(frozen=True)
+class Form:
+    """What an answer may be: one of the `tools`' calls, or else JSON of the `schema`, or with `may_talk` any text."""
+
+    schema: Schema | None
+    tools: Mapping[str, Schema]
+    strict_tools: Collection[str]  # In the schemas of the others, a keyword that llguidance lacks is passed over.
+    dialect: Dialect
+    may_talk: bool
+    is_parallel: bool
+    may_think: bool
+    is_thinking: bool  # The prompt has opened the reasoning.
+
+
+def lark_of(form: Form, tokenizer: Tokenizer) -> str:
+    return _Writer(form, tokenizer).grammar()
+
+
+class _Writer:
+    def __init__(self, form: Form, tokenizer: Tokenizer) -> None:
+        self._form, self._dialect, self._tokenizer = form, form.dialect, tokenizer
+        self._rules: list[str] = []
+        self._terminals: dict[str, str] = {}
+        self._split: dict[str, list[str | int]] = {}
+
+    def grammar(self) -> str:
+        form, dialect = self._form, self._dialect
+        if form.tools:
+            more = f"({self._spelled(dialect.separator)} call)*" * (form.is_parallel and bool(dialect.separator))
+            self._rules += [f"call: {' | '.join(map(self._call, form.tools))}"]
+            self._rules += [f"calls: {self._spelled(dialect.opening)} call {more} {self._spelled(dialect.closing)}"]
+        start = self._channels() if dialect == HARMONY else f"{self._thought()} ({' | '.join(self._answers())})"
+        terminals = (f"{name}: {body}" for body, name in self._terminals.items())
+        return "\n".join([f"start: {start}", *self._rules, *terminals])
+
+    def _channels(self) -> str:
+        form, ending = self._form, self._spelled(END + ANSWER)
+        answers = [f"{self._spelled(HARMONY.mark)} calls"] * bool(form.tools)
+        if form.schema is not None or form.may_talk:
+            answers.append(f"{self._spelled(FINAL)} {_ANY if form.schema is None else _json(form.schema)}")
+        return f"({self._spelled(ANALYSIS)} {_ANY} {ending})? ({' | '.join(answers)})"
+
+    def _thought(self) -> str:
+        if not (self._form.is_thinking or self._form.may_think):
+            return ""
+        is_special = self._tokenizer.special_id(END_THINK) is not None
+        self._rules += [f"thought{'[lazy]' * (not is_special)}: {_ANY} {self._spelled(END_THINK)}"]
+        return 'thought "\\n\\n"?' if self._form.is_thinking else f'({self._spelled(THINK)} thought "\\n\\n"?)?'
+
+    def _answers(self) -> list[str]:
+        form, dialect = self._form, self._dialect
+        answers = [_json(form.schema)] if form.schema is not None else []
+        if form.tools and not (form.may_talk and dialect.mark):
+            answers.append(f"{self._spelled(dialect.mark)} calls")
+        if form.may_talk and not dialect.mark:
+            answers.append(r"/\s*[^\s{](?s:.*)/")
+        elif form.may_talk:
+            # The text holds no mark, so that each is followed by calls of the form.
+            talk = self._terminal(_without(dialect.marks))
+            spelled = [mark for mark in dialect.marks if self._pieces(mark) == [mark]]
+            answers += [talk, *(f"{self._ended(talk, mark)} calls" for mark in dialect.marks if mark not in spelled)]
+            if spelled:
+                self._rules += [f"lead[lazy]: {talk} ({' | '.join(map(_literal, spelled))})"]
+                answers += ["lead calls"]
+        return answers
+
+    def _call(self, name: str) -> str:
+        dialect, schema, is_strict = self._dialect, self._form.tools[name], name in self._form.strict_tools
+        fields = _FIELDS | {NAME: _literal(name)}
+        head = " ".join(fields.get(piece) or self._spelled(piece) for piece in _FIELD.split(dialect.head))
+        arguments = self._tagged(dialect.tags, schema, is_strict) if dialect.tags else _json(schema, is_strict)
+        return f"{head} {arguments} {self._spelled(dialect.tail)}"
+
+    def _tagged(self, tags: Tags, schema: Schema, is_strict: bool) -> str:
+        _refuse(schema, (*_JOINT_KEYWORDS, *_OBJECT_KEYWORDS), is_strict)
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not (isinstance(properties, Mapping) and isinstance(required, list) and set(map(type, required)) <= {str}):
+            raise PromptError("The JSON schema cannot be enforced: properties must be an object, and required names.")
+        key, others = self._spelled(tags.key), schema.get("additionalProperties", True)
+        if not (properties or required or others is False):
+            return f'({key} /[^\\n<>"]{{1,256}}/ ({self._value(tags, others, schema, is_strict)}))*'
+        return " ".join(
+            f"({key} {_literal(name)} ({self._value(tags, properties.get(name, others), schema, is_strict)}))"
+            + "?" * (name not in required)
+            for name in dict.fromkeys([*properties, *required])
+        )
+
+    def _value(self, tags: Tags, schema: object, root: Schema, is_strict: bool) -> str:
+        """From the end of an argument's name to the end of its value."""
+        text, other, end = map(self._spelled, tags[1:])
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        options = []
+        for branch in branches(schema, root):
+            if values := listed_values(branch):
+                options += [f"{text} {_literal(each)} {end}" for each in values if isinstance(each, str)]
+                options += [f"{other} {_json({'const': each})} {end}" for each in values if not isinstance(each, str)]
+                continue
+            is_open = "type" not in branch and not branch.keys() & {*_JOINT_KEYWORDS, "properties", "items"}
+            if is_open or branch.get("type") == "string":
+                _refuse(branch, _JOINT_KEYWORDS, is_strict)
+                options.append(f"{text} {self._ended(_string(branch, tags.end.strip()), tags.end)}")
+            if branch.get("type") != "string" and not (is_open and text == other):
+                options.append(f"{other} {_json({**definitions, **branch}, is_strict)} {end}")
+        return " | ".join(options)
+
+    def _ended(self, text: str, end: str) -> str:
+        """The lexer never goes back, so free text is one terminal with as much of its end as is not special."""
+        first = self._pieces(end)[0]
+        shared = first if isinstance(first, str) else ""
+        return f"{self._terminal(f'({text}) {_literal(shared)}')} {self._spelled(end.removeprefix(shared))}"
+
+    def _terminal(self, body: str) -> str:
+        return self._terminals.setdefault(body, f"TEXT_{len(self._terminals)}")
+
+    def _spelled(self, text: str) -> str:
+        """A text in which special tokens stand for themselves."""
+        return " ".join(
+            f"<[{piece}]>" if isinstance(piece, int) else " ".join(map(_literal, _MARK.split(piece)))
+            for piece in self._pieces(text)
+        )
+
+    def _pieces(self, text: str) -> list[str | int]:
+        if text not in self._split:
+            special = self._tokenizer.specials_in(text)
+            pieces = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
+            self._split[text] = [special.get(piece, piece) for piece in pieces if piece]
+        return self._split[text]
+
+
+def _string(schema: Schema, end: str) -> str:
+    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    if not all(type(length) is int and length >= 0 for length in (least, 0 if most is None else most)):
+        raise PromptError("The JSON schema cannot be enforced: minLength and maxLength must be whole numbers.")
+    return _without([end], f"/(?s:.{{{least},{'' if most is None else most}}})/")
+
+
+def _without(marks: Collection[str], text: str = _ANY) -> str:
+    return f"{text} & ~({_ANY} ({' | '.join(map(_literal, marks))}) {_ANY})"
+
+
+def _refuse(schema: Schema, keywords: Collection[str], is_strict: bool) -> None:
+    if is_strict and (found := next((keyword for keyword in keywords if keyword in schema), None)):
+        raise PromptError(
+            f"The JSON schema cannot be enforced: this model writes arguments between tags, where {found} is not "
+            "supported. Leave out that keyword, or strict."
+        )
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _json(schema: Schema, is_strict: bool = True) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"

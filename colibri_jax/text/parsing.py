@@ -1,0 +1,71 @@
+"""What the parsers of answers share: their parts, and a machine of states over a buffer."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Literal, NamedTuple, TypeAlias
+
+Kind = Literal["reasoning", "text", "call", "arguments"]
+State: TypeAlias = Callable[[], "State | None"]
+
+
+class Part(NamedTuple):
+    """The text of a `call` is its tool's name. The `arguments` that follow add up to a JSON object."""
+
+    kind: Kind
+    text: str
+
+
+class Parser:
+    """Joined, its parts do not depend on how the answer was cut into pieces.
+
+    Each state takes what it can from the buffer, and gives the next state, or None to wait for more.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state, self._buffer, self._is_final = state, "", False
+        self._parts: list[Part] = []
+
+    def push(self, text: str, is_final: bool = False) -> list[Part]:
+        self._buffer, self._is_final, self._parts = self._buffer + text, is_final, []
+        while following := self._state():
+            self._state = following
+        return self._parts
+
+    def _trim(self, following: State) -> State:
+        def state() -> State | None:
+            self._buffer = self._buffer.lstrip()
+            return following if self._buffer else None
+
+        return state
+
+    def _take_until(self, marks: Collection[str]) -> tuple[str, bool]:
+        """What surely comes before the first of these, and whether there is one."""
+        text = self._buffer
+        found = [at for mark in marks if (at := text.find(mark)) >= 0]
+        end = min(found, default=len(text))
+        if marks and not found and not self._is_final:
+            tails = range(max(end - max(map(len, marks)), 0), end)
+            end = next((at for at in tails if any(mark.startswith(text[at:]) for mark in marks)), end)
+        self._buffer = text[end:]
+        return text[:end], bool(found)
+
+    def _pass_on(self, kind: Kind, marks: Collection[str]) -> bool:
+        """Emit what comes before the first of these, and say if there is one. The space before it is kept back."""
+        text, is_found = self._take_until(marks)
+        end = len(text.rstrip() if is_found or (marks and not self._is_final) else text)
+        self._emit(kind, text[:end])
+        self._buffer = text[end:] + self._buffer
+        return is_found
+
+    def _emit(self, kind: Kind, text: str) -> None:
+        if text:
+            self._parts.append(Part(kind, text))
+
+
+def joined(parts: Iterable[Part]) -> list[Part]:
+    """With each run of one kind made one part."""
+    runs: list[tuple[Kind, list[str]]] = []
+    for kind, text in parts:
+        if not runs or runs[-1][0] != kind or kind == "call":
+            runs.append((kind, []))
+        runs[-1][1].append(text)
+    return [Part(kind, "".join(texts)) for kind, texts in runs]
