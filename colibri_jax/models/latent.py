@@ -49,7 +49,7 @@ def weights(config: Config, layer: int) -> Iterator[Weight]:
     yield from projection_weights("attn_output", (width, heads * value_width), "self_attn.o_proj", layer, bias)
 
     if indexer := config.indexer:
-        for name, shape, hf_name, gguf_name in (
+        for name, sizes, hf_name, gguf_name in (
             ("index_q", (indexer.heads * indexer.width, query_rank), "wq_b.weight", "attn_q_b.weight"),
             ("index_k", (indexer.width, width), "wk.weight", "attn_k.weight"),
             ("index_weights", (indexer.heads, width), "weights_proj.weight", "proj.weight"),
@@ -57,7 +57,7 @@ def weights(config: Config, layer: int) -> Iterator[Weight]:
             ("index_norm_bias", (indexer.width,), "k_norm.bias", "k_norm.bias"),
         ):
             names = f"self_attn.indexer.{hf_name}", f"indexer.{gguf_name}"
-            yield whole(name, shape, "dense" if len(shape) > 1 else "trunk", *names, layer)
+            yield whole(name, sizes, "dense" if len(sizes) > 1 else "trunk", *names, layer)
 
 
 def state(config: Config) -> State:

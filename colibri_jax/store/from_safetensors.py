@@ -66,11 +66,11 @@ def assumed_tensors(family: Family, config: Config, encoding: str, folder: Path)
     """What the folder's config leads one to expect. `encoding` is for the tensors that it does not call quantized."""
     scheme, tensors = find_scheme(_fields(folder / CONFIG)), {}
     for weight in family.weights(config):
-        if (name := (origin := weight.origins["safetensors"][0]).tensor) not in tensors:
-            quantized = (
-                scheme.assume(weight, name.removesuffix(".weight")) if scheme and weight.role != "trunk" else None
-            )
-            tensors[name] = Tensor(name, quantized or encoding, origin.shape, folder, 0)
+        origins = weight.origins["safetensors"]
+        if (name := origins[0].tensor) not in tensors:
+            own = scheme.assume(weight, name.removesuffix(".weight")) if scheme and weight.role != "trunk" else None
+            origin = next((each for each in origins if own and each.encoding == own), origins[0])
+            tensors[name] = Tensor(name, own or encoding, origin.shape, folder, 0)
     return tensors
 
 

@@ -114,6 +114,8 @@ def _find_safetensors(name: str, folder: Path) -> Remote:
         encoding = folders.declared_encoding(snapshot / CONFIG)
         log.warning("Cannot read the headers of %s (%s); planning with its config's %s.", name, brief(error), encoding)
         tensors = folders.assumed_tensors(family, config, encoding, snapshot)
+    else:
+        tensors = folders.join_quantized(tensors, snapshot / CONFIG)
     tokenizer_bytes = listed[TOKENIZER].nbytes if TOKENIZER in listed else 0
     source = Source(name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: folders.read_text(snapshot))
     return Remote(source, snapshot, weights, shards)

@@ -47,7 +47,7 @@ def _mended(dialect: Dialect, messages: Sequence[Json]) -> Iterator[Json]:
     """With ids of the dialect's form. Tags cannot hold arguments that were garbled, so those are left out."""
     ids, count = dict[str, str](), 0
     for message in messages:
-        calls = []
+        calls: list[Json] = []
         for call in message.get("tool_calls", ()):
             function, mended = call["function"], dict(call)
             if dialect.tags and not isinstance(function["arguments"], Mapping):

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 import colibri_jax
 from colibri_jax.errors import ModelError
-from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.models.header import Fields
 from colibri_jax.store.from_safetensors import config_source, folder_source, join_quantized, read_safetensors
 from colibri_jax.store.locate import locate
@@ -24,10 +23,6 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "we
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 KIMI_IGNORES = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
 TOKENS = list(range(1, 40))
-
-
-def needs(encoding):
-    return pytest.mark.skipif(encoding not in ENCODINGS, reason=f"the engine has no {encoding}")
 
 
 def int4(ignore=("lm_head", "re:.*self_attn.*"), **changes):
@@ -239,9 +234,9 @@ def test_the_config_alone_foretells_every_tensor(tmp_path, encoding):
     ("encoding", "mix", "stored", "most_error"),
     [
         ("q4_0", None, {"q4_0", "bf16"}, 0.02),
-        pytest.param("fp8", None, {"fp8", "bf16"}, 0.03, marks=needs("fp8")),
-        pytest.param("mxfp4", None, {"mxfp4", "bf16"}, 0.05, marks=needs("mxfp4")),
-        pytest.param("mxfp4", "dense=q8_0", {"mxfp4", "q8_0"}, 0.1, marks=needs("mxfp4")),
+        ("fp8", None, {"fp8", "bf16"}, 0.03),
+        ("mxfp4", None, {"mxfp4", "bf16"}, 0.05),
+        ("mxfp4", "dense=q8_0", {"mxfp4", "q8_0"}, 0.1),
     ],
 )
 def test_a_quantized_folder_gives_transformers_logits(tmp_path, cold, encoding, mix, stored, most_error):
@@ -253,7 +248,6 @@ def test_a_quantized_folder_gives_transformers_logits(tmp_path, cold, encoding, 
     assert np.linalg.norm(logits - expected) < most_error * np.linalg.norm(expected)
 
 
-@needs("fp8")
 def test_fp8_is_quantized_further_as_its_floats_would_be(tmp_path, cold):
     save_quantized(tmp_path / "model", "fp8")
     ours, expected = (locate(tmp_path / name, cold, "q4_k").open() for name in ("model", "floats"))

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from colibri_jax.errors import MachineError
 from colibri_jax.formats.packing import Packing
 from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
-from colibri_jax.kernels.operands import PLAIN_ROUTER, Batch, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
 from colibri_jax.kernels.cpu.packings import packing_words
+from colibri_jax.kernels.operands import PLAIN_ROUTER, Batch, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
 
 GROUP_TOKENS = 192  # How many tokens' activations a product packs into its scratch at a time.
 HEAD_GROUP_TOKENS = 24  # The same for a product by heads.
