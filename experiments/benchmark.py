@@ -34,7 +34,8 @@ HEADER = "row", "tok/s", "llama.cpp", "ratio", "no speculation", "share of bound
 def peer_rate(peer: Path, model: Path, row: Row, prompt: str, flags: Sequence[str]) -> float:
     harness.evict(model)
     command = [peer / "llama-completion", "-m", model, "-t", thread_count(), "-c", row.context, "-n", row.tokens]
-    done = harness.run([*command, "--temp", 0, "--ignore-eos", "-no-cnv", "-p", prompt, *flags], row.limit_bytes)
+    command += "--temp", row.temperature, "--top-k", 0, "--top-p", 1, "--min-p", 0, "--seed", 1
+    done = harness.run([*command, "--ignore-eos", "-no-cnv", "-p", prompt, *flags], row.limit_bytes)
     if done.returncode == -signal.SIGKILL and flags != row.peer_flags[0]:  # These need more than the limit.
         return 0
     line = "prompt eval" if row.tokens == 1 else "  eval"
@@ -46,6 +47,7 @@ def peer_rate(peer: Path, model: Path, row: Row, prompt: str, flags: Sequence[st
 def own_run(model: Path, row: Row, prompt: str, *flags: object) -> Completion:
     harness.evict(model)
     command = "run", model, "--raw", "--prompt", prompt, "--context", row.context, "--max-tokens", row.tokens
+    command += "--temperature", row.temperature, "--seed", 1
     return Completion(**harness.colibri(*command, "--ignore-eos", *flags, limit_bytes=row.limit_bytes))
 
 
@@ -106,6 +108,7 @@ def main() -> None:
     parser.add_argument("--dense", type=Path, help="A dense model of about 2 GB.")
     parser.add_argument("--draft", help="A small model with the dense one's tokenizer.")
     parser.add_argument("--huge", type=Path, help="An MoE model that is larger than this machine's memory.")
+    parser.add_argument("--shaped", type=Path, help="Qwen3-30B-A3B's shape, from experiments.shapes.")
     parser.add_argument("--peer", type=Path, required=True, help="The folder that holds llama-completion.")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--repeats", type=int, default=3)

@@ -34,8 +34,12 @@ script, sys.argv = sys.argv[1] + "/convert_hf_to_gguf.py", sys.argv[1:]
 runpy.run_path(script, run_name="__main__")
 """
 
-# What GGUF has no key for.
-CHANGES = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}
+# What these architectures lack in GGUF.
+CHANGES = {
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3_moe": {"mlp_only_layers": []},
+}
 
 
 def differences(source: Path, families: Sequence[str]) -> Iterator[Sequence[object]]:

@@ -28,6 +28,7 @@ class Row:
     context: int = 512
     peer_flags: tuple[Flags, ...] = MAPPED
     with_draft: bool = False
+    temperature: float = 0
 
 
 ROWS = {
@@ -43,4 +44,6 @@ ROWS = {
     "prompt": Row("moe", None, 1, 512, 1024, RESIDENT),
     "prompt-cold": Row("wide", 3072 * MIB, 1, 2048, 2304, (*MAPPED, ("--no-repack", "-ub", "2048"))),
     "beyond-ram": Row("huge"),
+    # Greedy decoding of random weights soon repeats one token, whose experts any cache would hold.
+    "qwen3-30b-shape": Row("shaped", 6144 * MIB, temperature=5),
 }

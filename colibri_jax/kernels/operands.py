@@ -59,9 +59,7 @@ class Router:
 
     normalizes: bool = True  # Whether the chosen experts' weights add up to `scale`.
     scale: float = 1.0
-    is_sigmoid: bool = (
-        False  # Or else a softmax. A sigmoid comes with a bias, which sways the choice and not the weights.
-    )
+    is_sigmoid: bool = False  # Or else a softmax. A sigmoid's bias sways the choice and not the weights.
     groups: int = 1
     kept_groups: int = 1  # A token's experts come from this many, each as good as its two best.
 

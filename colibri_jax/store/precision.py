@@ -41,7 +41,7 @@ def stored_encoding(weight: Weight, tensor: Tensor, wanted: str | None) -> str:
             "lose more. Leave out --quantize, name only the parts that hold floats, as in --quantize dense=q8_0, "
             "or pass the model's floating-point weights."
         )
-    return _fitting(wanted, weight) or tensor.encoding
+    return fitting(wanted, weight) or tensor.encoding
 
 
 def with_mix(outline: Outline, mix: Mix) -> Outline:
@@ -54,13 +54,13 @@ def with_mix(outline: Outline, mix: Mix) -> Outline:
 
     def encoding(weight: Weight) -> str:
         wanted = wanted_encoding(mix, weight, outline.config.layers)
-        return _fitting(wanted, weight) or present[weight.layer, weight.expert, weight.name]
+        return fitting(wanted, weight) or present[weight.layer, weight.expert, weight.name]
 
     matrices = (weight for weight in outline.family.weights(outline.config) if weight.role != "trunk")
     return replace(outline, blocks=cut_blocks((weight, encoding(weight)) for weight in matrices))
 
 
-def _fitting(wanted: str | None, weight: Weight) -> str | None:
+def fitting(wanted: str | None, weight: Weight) -> str | None:
     choices = (wanted, FALLBACKS.get(wanted, wanted)) if wanted else ()
     return next((name for name in choices if weight.shape[-1] % ENCODINGS[name].group_weights == 0), None)
 
