@@ -48,6 +48,7 @@ _SIZES = (
     "hot_layer_limit",
     "cache_size",
     "device_memory",
+    "gpu_memory",
     "sessions_size",
     "max_body",
 )

@@ -138,6 +138,13 @@ def word(value: object) -> str:
     return value.strip()
 
 
+def address(value: object) -> str:
+    found = re.fullmatch(r"([\w.-]{1,253}|\[[\da-fA-F:.]{2,45}\]):(\d{1,5})", str(value).strip(), re.ASCII)
+    if not (found and 0 < int(found[2]) < 1 << 16):
+        raise SettingsError(f"{value!r:.80} is not an address and a port, like 10.0.0.1:7001 or [fd00::1]:7001.")
+    return found[0]
+
+
 def words(value: object) -> tuple[str, ...]:
     """A list, or text with commas."""
     items = value if isinstance(value, list | tuple) else [value]
@@ -177,8 +184,19 @@ class Settings:
     cache_size: int | None = setting(None, size, "Memory for caching cold blocks, beyond the read ring.")
     pin: bool = setting(False, switch, "Lock the hot weights in RAM.")
     preload: bool = setting(False, switch, "Fill the cache before the first request.")
-    gpu_layers: int = setting(0, whole(0, 1 << 20), "Layers on a GPU. Only 0 runs in this version.")
-    device_memory: int | None = setting(None, size, "Keep a device tier of this size apart from the host tier.")
+    device: str = setting("auto", choice("auto", "cpu", "gpu"), "auto, cpu or gpu. Default: a GPU if JAX has one.")
+    gpu_memory: int | None = setting(None, size, "The most memory to take on each GPU. Default: what is free there.")
+    gpu_layers: int | None = setting(
+        None, whole(0, 1 << 20), "Keep so many whole layers on the GPU, and no other experts. 0 computes on the CPU."
+    )
+    host_compute: bool = setting(
+        False, switch, "Compute experts that the GPU lacks on the CPU. This trades bit-identical answers for speed."
+    )
+    device_memory: int | None = setting(None, size, "On a CPU, keep a device tier of this size apart from the host's.")
+    devices: int = setting(1, whole(1, 64), "Spread the experts over so many of this host's GPUs.")
+    coordinator: str | None = setting(None, address, "With several hosts: HOST:PORT of the first, on a trusted link.")
+    num_hosts: int = setting(1, whole(1, 256), "Spread the experts over so many hosts.")
+    host_index: int = setting(0, whole(0, 255), "Which of them this is. Host 0 answers; the others compute experts.")
     in_place: bool = setting(False, switch, "Run a local GGUF where it lies, without a second copy.")
     keep_download: int = setting(
         KEPT_DOWNLOAD_BYTES, size, "Import a larger download shard by shard, and keep none of it. Default: 8G."

@@ -12,6 +12,8 @@ from colibri_jax.formats.packing import Packing, dequantize
 from colibri_jax.kernels.operands import PLAIN_ROUTER, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
 from colibri_jax.kernels.reference_states import EXACT, StateOps
 
+TILE_TOKENS = 32
+
 
 @dataclass(frozen=True)
 class JaxOps(StateOps):
@@ -80,23 +82,34 @@ class JaxOps(StateOps):
         return Routing(jnp.where(real, experts, -1), jnp.where(real, weights * router.scale, 0))
 
     def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, clamp: Clamp | None = None) -> Array:
-        # Each expert takes every token, so that its arithmetic is the same whoever else is here or chose it.
-        def add_expert(expert: Array, outputs: Array) -> Array:
+        """An expert's arithmetic depends on the routing alone, and not on which other experts are here."""
+        tokens, top_k = chosen.shape
+        picks, count = chosen.ravel(), len(experts.places)
+        is_here = (picks >= 0) & (experts.places[picks, 0] >= 0)
+
+        def compute(expert: Array, x: Array) -> Array:
             slot, *offsets = jnp.unstack(experts.places[expert])
-            wanted = (chosen == expert) & (slot >= 0)
+            parts = zip(offsets, experts.packings, strict=True)
+            matrices = [_weights(experts.slab, jnp.maximum(slot, 0), offset, packing) for offset, packing in parts]
+            return one_expert(x, matrices, [bias.reshape(count, -1)[expert] for bias in experts.biases], clamp)
 
-            def compute() -> Array:
-                matrices = [
-                    _weights(experts.slab, slot, offset, packing)
-                    for offset, packing in zip(offsets, experts.packings, strict=True)
-                ]
-                biases = [bias.reshape(len(experts.places), -1)[expert] for bias in experts.biases]
-                return one_expert(x, matrices, biases, clamp)
+        if tokens == 1:  # Without a loop, each turn of which would have a GPU wait for the host.
+            return jnp.where(is_here[None, :, None], jax.vmap(compute, (0, None), 1)(picks, x), outputs)
 
-            output = jax.lax.cond(wanted.any(), compute, lambda: jnp.zeros_like(x))
-            return jnp.where(wanted[..., None], output[:, None], outputs)
+        # Each expert takes the tokens that chose it, a tile at a time.
+        owners, tile = jnp.where(is_here, picks, count), min(tokens, TILE_TOKENS)
+        order, uses = jnp.argsort(owners, stable=True), jnp.bincount(owners, length=count + 1)[:count]
+        ends, tiles = jnp.cumsum(uses), -(-uses // tile)
+        tile_ends = jnp.cumsum(tiles)
 
-        return jax.lax.fori_loop(0, len(experts.places), add_expert, outputs)
+        def add_tile(number: Array, flat: Array) -> Array:
+            expert = jnp.sum(tile_ends <= number)
+            first = ends[expert] - uses[expert] + tile * (number - tile_ends[expert] + tiles[expert])
+            is_real = (places := first + jnp.arange(tile)) < ends[expert]
+            pairs = order[jnp.where(is_real, places, first)]
+            return flat.at[jnp.where(is_real, pairs, len(flat))].set(compute(expert, x[pairs // top_k]), mode="drop")
+
+        return jax.lax.fori_loop(0, tile_ends[-1], add_tile, outputs.reshape(len(picks), -1)).reshape(outputs.shape)
 
     def combine(self, x: Array, outputs: Array, weights: Array, scale: float) -> Array:
         total = jnp.zeros_like(x)

@@ -11,5 +11,5 @@ def choose_ops(name: str | None, threads: int) -> Ops:
     return JaxOps() if name == "jax" else CpuOps(name or instruction_sets()[-1], threads)
 
 
-def describe_ops(ops: Ops) -> str:
-    return f"cpu-{ops.instruction_set}" if isinstance(ops, CpuOps) else "cpu-jax"
+def describe_ops(ops: Ops, platform: str = "cpu") -> str:
+    return f"{platform}-{ops.instruction_set if isinstance(ops, CpuOps) else 'jax'}"

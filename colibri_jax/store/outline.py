@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,16 @@ from colibri_jax.store.blocks import Block
 from colibri_jax.store.stages import Stages, find_stages
 
 
+class Share(NamedTuple):
+    """One of several parts of a model that hosts or devices compute. The first, the lead, has all but the experts."""
+
+    number: int = 0
+    among: int = 1
+
+    def owns(self, expert: int | None) -> bool:
+        return (expert or 0) % self.among == self.number
+
+
 @dataclass(frozen=True)
 class Outline:
     name: str  # For people: a Hugging Face name, or a file's or folder's.
@@ -24,6 +35,13 @@ class Outline:
     blocks: tuple[Block, ...]
     trunk: Mapping[str, tuple[int, ...]]  # The shape of each float32 trunk array, by `Weight.path`.
     tokenizer_bytes: int  # The length of the tokenizer's JSON, from which its memory is estimated.
+    share: Share = Share()
+
+    def shared(self, share: Share) -> "Outline":
+        """The model as one share sees it. The blocks of other shares keep their indices, and have no size."""
+        if share == self.share:
+            return self
+        return replace(self, share=share, tokenizer_bytes=0 if share.number else self.tokenizer_bytes)
 
     @cached_property
     def stages(self) -> Stages:
@@ -31,12 +49,13 @@ class Outline:
 
     @cached_property
     def states(self) -> list[State]:
-        return [self.family.state(self.config, layer) for layer in range(self.config.layers)]
+        layers = range(self.config.layers)
+        return [State() if self.share.number else self.family.state(self.config, layer) for layer in layers]
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
         """The bytes of each block."""
-        return np.array([block.nbytes for block in self.blocks], np.int64)
+        return np.array([block.nbytes * self.share.owns(block.expert) for block in self.blocks], np.int64)
 
     @cached_property
     def kinds(self) -> list[tuple[Block, int]]:

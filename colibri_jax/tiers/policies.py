@@ -61,6 +61,21 @@ class Frequency(Policy):
         self.record(stage, shares, tokens, 0.0)
 
 
+class Heat(Policy):
+    """The share of recent tokens that used each block. It decides which blocks a device keeps."""
+
+    HALF_LIFE_TOKENS = 64
+
+    def __init__(self, blocks: int) -> None:
+        self.worth = np.zeros(blocks)
+
+    def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
+        self.worth[stage] += (1 - 0.5 ** (tokens / self.HALF_LIFE_TOKENS)) * (shares - self.worth[stage])
+
+    def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
+        self.record(stage, shares, tokens, 0.0)
+
+
 POLICIES: dict[str, Callable[[int], Policy]] = {"frequency": Frequency, "lru": Lru}
 
 

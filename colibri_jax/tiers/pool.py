@@ -1,4 +1,4 @@
-"""The blocks that one kind of memory holds."""
+"""The blocks in the host's memory."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ class Pool:
 
     def __init__(
         self,
-        memory_kind: str,
+        new_slab: Callable[[int, int], Slab],
         block_bytes: Sequence[int],
         ledger: Ledger,
         limit_bytes: int,
@@ -28,7 +28,7 @@ class Pool:
         on_evict: Callable[[int], None],
     ) -> None:
         self.committed_bytes = 0
-        self.slabs = {size: Slab(count, size, memory_kind) for size, count in Counter(block_bytes).items()}
+        self.slabs = {size: new_slab(count, size) for size, count in Counter(block_bytes).items() if size}
         self.slots: dict[int, int] = {}
         self.present = np.zeros(len(block_bytes), bool)
         self._block_bytes = block_bytes

@@ -59,13 +59,17 @@ class Residence:
             tiers.fold(placement.device_hot, keep, None)
         finally:
             tiers.traffic, tiers.tracer = counting
+        if placement.device_hot:  # The copies that passed through would keep other blocks out of the cache.
+            with tiers.lock:
+                tiers.host.set_limit(0)
+                self.allow(self.allowed_bytes)
         try:
             tiers.fetch(placement.host_hot, report)
         except _NoRoomError:
             tiers.rest()
             self.let_go()
         else:
-            tiers.resident = frozenset(placement.device_hot if placement.device_limit_bytes else placement.host_hot)
+            tiers.resident = frozenset(placement.device_hot if placement.device else placement.host_hot)
             self.is_loaded = True
         progress("load", 1, 1)
 
@@ -84,12 +88,12 @@ class Residence:
         with tiers.lock:
             tiers.rest()
             self.is_loaded, tiers.resident = False, frozenset()
-            for slab in (*tiers.device.slabs.values(), *tiers.host.slabs.values()):
+            for slab in tiers.host.slabs.values():
                 slab.unlock()
             for block in (staying := [block for block in placement.host_hot if block in tiers.host.slots]):
                 tiers.host.pin(block)
-            for block in old.device_hot * was_loaded:
-                tiers.device.unpin(block)
+            if tiers.apart and placement.device:
+                tiers.apart.adopt(placement.device)
             self._unpin(old.host_hot * was_loaded)
             self.placement, self.allowed_bytes = placement, placement.host_limit_bytes
             tiers.ledger.set_limit(budget_bytes)
@@ -104,8 +108,7 @@ class Residence:
         self.tiers.keep_only(self.placement.device_hot * self.is_loaded, self.placement.host_hot * self.is_loaded)
 
     def lock_in_ram(self) -> None:
-        pools = (self.tiers.device, self.placement.device_hot), (self.tiers.host, self.placement.host_hot)
-        slots = [pool.memory(block) for pool, blocks in pools for block in blocks]
+        slots = list(map(self.tiers.host.memory, self.placement.host_hot))
         lock_memory([(slot.ctypes.data, len(slot)) for slot in slots])
         log.info("locked %s of hot weights in RAM", format_size(sum(map(len, slots))))
 

@@ -5,10 +5,12 @@ import mmap
 import sys
 from collections.abc import Container
 from contextlib import suppress
+from functools import cached_property
 
 import jax
 import numpy as np
 
+from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.locking import unlock_memory
 from colibri_jax.sizes import round_up
 
@@ -17,30 +19,39 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 
 class Slab:
-    """`array` and `rows` are the same memory: the disk writes into `rows`, and jitted functions read `array`."""
+    """`array` and `rows` are the same memory: the disk writes into `rows`, and jitted functions read `array`.
 
-    def __init__(self, slots: int, block_bytes: int, memory_kind: str) -> None:
-        self.block_bytes = block_bytes
+    With a `pinner`, a GPU can read the filled slots directly.
+    """
+
+    def __init__(self, slots: int, block_bytes: int, cpu: jax.Device, pinner: Pinner | None = None) -> None:
+        self.block_bytes, self._cpu, self._pinner = block_bytes, cpu, pinner
         self._stride = round_up(block_bytes, mmap.PAGESIZE)
         self._memory = mmap.mmap(-1, slots * self._stride, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         self._advise("MADV_NOHUGEPAGE", 0, slots)
-        whole = np.frombuffer(self._memory, np.uint8).reshape(slots, self._stride)
-        self.rows = whole[:, :block_bytes]
-        sharding = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0], memory_kind=memory_kind)
-        self.array = jax.device_put(whole, sharding, may_alias=True)
-        if self.array.unsafe_buffer_pointer() != whole.ctypes.data:
-            raise RuntimeError(f"JAX {jax.__version__} copied a slab that it must share with the readers.")
+        self._whole = np.frombuffer(self._memory, np.uint8).reshape(slots, self._stride)
+        self.rows = self._whole[:, :block_bytes]
         self._empty = list(range(slots))  # A heap: filled slots stay together, which lets huge pages form.
+
+    @cached_property
+    def array(self) -> jax.Array:
+        array = jax.device_put(self._whole, self._cpu, may_alias=True)
+        if array.unsafe_buffer_pointer() != self._whole.ctypes.data:
+            raise RuntimeError(f"JAX {jax.__version__} copied a slab that it must share with the readers.")
+        return array
 
     def commit(self) -> int:
         """An empty slot, to be filled."""
         slot = heapq.heappop(self._empty)
         # Slot by slot, so that a huge page never covers memory that the ledger does not know of.
         self._advise("MADV_HUGEPAGE", slot, 1)
+        if self._pinner:
+            self._pinner.pin(self.rows[slot].ctypes.data, self._stride)
         return slot
 
     def release(self, slot: int) -> None:
         """Give a slot's memory back to the system."""
+        self._unpin(slot)
         self._advise("MADV_NOHUGEPAGE", slot, 1)
         self._memory.madvise(mmap.MADV_DONTNEED, slot * self._stride, self._stride)
         heapq.heappush(self._empty, slot)
@@ -56,7 +67,14 @@ class Slab:
 
     def release_all(self) -> None:
         self.unlock()
+        for slot in range(len(self.rows)) if self._pinner else ():
+            self._unpin(slot)
         self._memory.madvise(mmap.MADV_DONTNEED)
+
+    def _unpin(self, slot: int) -> None:
+        """Or the GPU would go on reading the pages that the slot has given up."""
+        if self._pinner:
+            self._pinner.unpin(self.rows[slot].ctypes.data)
 
     def _advise(self, advice: str, slot: int, slots: int) -> None:
         with suppress(AttributeError, OSError):  # A system without huge pages has no use for the advice.

@@ -5,18 +5,23 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
 import jax
 import numpy as np
 
+from colibri_jax.machine.cuda import Pinner
+from colibri_jax.tiers.device_pool import DevicePool
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import Policy, Vector
 from colibri_jax.tiers.pool import Pool
 from colibri_jax.tiers.reads import Need, Read, ReadQueue
+from colibri_jax.tiers.slab import Slab
 from colibri_jax.tiers.trace import Tracer
+from colibri_jax.tiers.uploads import Uploads
 
 T = TypeVar("T")
 
@@ -37,36 +42,47 @@ class Traffic:
 class Lease:
     """The blocks of one `Tiers.fold` that have not been used yet, by how far each has come."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_stay: bool = False) -> None:
+        self.may_stay = may_stay  # Whether the host computes those that the device has no seat for.
         self.waiting: deque[int] = deque()  # For a slot to be read into.
         self.reading: list[Read] = []
         self.staged: deque[int] = deque()  # Pinned in the host tier.
+        self.staying: list[int] = []  # The same.
+        self.uploading: list[int] = []
         self.ready: list[int] = []  # Pinned in the device tier.
 
 
 class Tiers:
-    """Compute reads the `device` pool and the disk fills the `host` pool. Usually they are the same one.
+    """Compute reads the `device` pool and the disk fills the `host` pool. On a CPU they are the same one.
+
+    A block of size zero belongs to another share of the model, and every method passes over it.
 
     One thread at a time may call it. The reading threads touch nothing but the slots they are given. Another
     thread may `offer` blocks, or shrink the host pool while it holds `lock`, which is never held while compute runs.
     """
 
     def __init__(
-        self, sizes: list[int], reads: ReadQueue, placement: Placement, policy: Policy, ledger: Ledger
+        self,
+        sizes: list[int],
+        reads: ReadQueue,
+        placement: Placement,
+        policy: Policy,
+        ledger: Ledger,
+        device: jax.Device,
+        pinner: Pinner | None = None,
     ) -> None:
         self.ledger, self.traffic = ledger, Traffic()
         self.lock = threading.RLock()
         self._policy = policy
         self.sizes = sizes
         self.tracer: Tracer | None = None
-        self.compute_tier = "device" if placement.device_limit_bytes else "host"
-        host = sizes, ledger, placement.host_limit_bytes
-        if limit := placement.device_limit_bytes:
-            ledger.draw("device", limit)
-            self.device = Pool("device", sizes, Ledger(limit), limit, lambda: policy.worth, self._demote)
-            self.host = Pool("pinned_host", *host, self._worth_on_host, self._evicted)
-        else:
-            self.device = self.host = Pool("device", *host, lambda: policy.worth, self._evicted)
+        self.compute_tier = "device" if placement.device else "host"
+        cpu = device if device.platform == "cpu" else jax.local_devices(backend="cpu")[0]
+        new_slab, limit = partial(Slab, cpu=cpu, pinner=pinner), placement.host_limit_bytes
+        self.host = Pool(new_slab, sizes, ledger, limit, self._worth_on_host, self._evicted)
+        self.apart = DevicePool(device, sizes, placement.device, self._demote) if placement.device else None
+        self._uploads = Uploads(self.host, self.apart, sizes, self._promoted) if self.apart else None
+        self.device = self.apart or self.host
         self.resident: frozenset[int] = frozenset()  # Hot where compute reads them: these need no lease.
         self.reads = reads
         self._ahead: dict[int, Read] = {}  # Started before they were asked for. Each holds a pin.
@@ -104,7 +120,8 @@ class Tiers:
         self._policy.record(slice(stage.start, stage.stop), shares, tokens, self._now)
         with self.lock:
             self.host.rerank()
-            self.device.rerank()
+        if self.apart:
+            self.apart.heat.record(slice(stage.start, stage.stop), shares, tokens, self._now)
 
     def fold(
         self,
@@ -114,35 +131,42 @@ class Tiers:
         *,
         together: bool = False,
         ahead: Sequence[int] = (),
+        on_host: Callable[[Sequence[int]], None] | None = None,
     ) -> T:
         """Lease `blocks` and call `step` on them as they arrive, those in memory first; or once, if `together`.
 
         Each lease ends when the state that `step` returned is ready, so a slot is never refilled under a reader.
         `ahead` are the blocks that are likely to be next, soonest first. They are read while the disk is idle.
+        `on_host` takes the blocks that have no seat on the device, while the device computes the others.
         """
-        lease = Lease()
+        lease = Lease(may_stay=bool(on_host))
+        blocks, ahead = ([block for block in some if self.sizes[block]] for some in (blocks, ahead))
         try:
             with self.lock:
                 self._begin(lease, blocks, ahead)
-            remaining = len(blocks)
+            remaining, to_upload = len(blocks), ahead
             while True:
                 with self.lock:
                     self._advance(lease)
                     if ahead and not lease.waiting:
                         self._read_ahead(ahead)
                         ahead = ()
+                    can_step = len(lease.ready) + len(lease.staying) >= (remaining if together else 1)
+                    if to_upload and len(lease.ready) + len(lease.staying) == remaining:
+                        self._upload_ahead(to_upload, lease.may_stay)
                     if not remaining:
                         return state
-                    can_step = len(lease.ready) >= (remaining if together else 1)
-                    if not (can_step or lease.reading or self._give_up_reading_ahead()):
+                    if not (can_step or self._land(lease) or lease.reading or self._give_up_reading_ahead()):
                         raise AssertionError("The plan's read ring is too small for one lease.")
+                    must_wait = lease.reading and len(lease.ready) < (remaining if together else 1)
                 if can_step:
-                    state = jax.block_until_ready(step(state, lease.ready))
-                    remaining -= len(lease.ready)
-                    with self.lock:
-                        while lease.ready:
-                            self.device.unpin(lease.ready.pop())
-                elif lease.reading:
+                    state = step(state, lease.ready) if lease.ready else state
+                    if on_host and lease.staying:
+                        on_host(lease.staying)
+                    jax.block_until_ready(state)
+                    remaining -= len(lease.ready) + len(lease.staying)
+                    self._release(lease)
+                elif must_wait:
                     self._stall(lease.reading, any)
         finally:
             self._end(lease)
@@ -150,7 +174,7 @@ class Tiers:
     def offer(self, block: int) -> bool:
         """Have a block in the cache, read when the disk is idle. False if that fails, or would evict another."""
         with self.lock:
-            if block in self.host.slots or block in self.device.slots:
+            if block in self.host.slots or block in self.device.slots or not self.sizes[block]:
                 return True
             if self.host.free_bytes() < self.sizes[block] or not self.host.claim(block):
                 return False
@@ -165,7 +189,8 @@ class Tiers:
     def missing(self, blocks: Iterable[int]) -> list[int]:
         """Those that would have to come from disk."""
         slots = self.device.slots, self.host.slots
-        return [block for block in blocks if block in self._ahead or not (block in slots[0] or block in slots[1])]
+        own = (block for block in blocks if self.sizes[block])
+        return [block for block in own if block in self._ahead or not (block in slots[0] or block in slots[1])]
 
     def reading_ahead(self, stage: range) -> list[int]:
         return [block for block in self._ahead if block in stage]
@@ -192,12 +217,15 @@ class Tiers:
         with self.lock:
             self.reads.drain()
             self._ahead, self._unwanted = {}, {}
+            if self.apart and self._uploads:
+                self._uploads.forget()
+                self.apart.keep_only(device_hot)
             self.host.keep_only(host_hot)
-            if self.device is not self.host:
-                self.device.keep_only(device_hot)
 
     def close(self) -> None:
         self.reads.close()
+        if self._uploads:
+            self._uploads.forget()
         self.device.close()
         self.host.close()
 
@@ -206,11 +234,17 @@ class Tiers:
         for block in [block for block in self._ahead if block not in expected]:
             self._unwant(block)
         self._sweep(wait_for=expected)
+        uploading = self._uploads.running if self._uploads else {}
+        if self._uploads:
+            self._uploads.land(uploading.keys() - expected)
         for block in blocks:
             self.traffic.used_bytes += self.sizes[block]
             if read := self._ahead.pop(block, None):
                 self.reads.hurry(read)
                 lease.reading.append(read)
+            elif block in uploading:
+                lease.uploading.append(block)
+                continue
             elif block in self.device.slots:
                 self.device.pin(block)
                 lease.ready.append(block)
@@ -224,7 +258,7 @@ class Tiers:
             self.traffic.missed_bytes += self.sizes[block]
         if self.tracer:
             self.tracer.resident(lease.ready, self.compute_tier)
-            self.tracer.resident(lease.staged, "host")
+            self.tracer.resident([*lease.uploading, *lease.staged], "host")
 
     def _advance(self, lease: Lease) -> None:
         """Move each block on as far as it can go without waiting."""
@@ -235,19 +269,46 @@ class Tiers:
             if self.tracer:
                 self.tracer.missed(read)
             (lease.ready if self.host is self.device else lease.staged).append(read.block)
-        while lease.staged and self._promote(lease.staged[0]):
-            lease.ready.append(lease.staged.popleft())
+        while lease.staged and self.apart and self._uploads:
+            if lease.may_stay and not self.apart.deserves_seat(lease.staged[0]):
+                lease.staying.append(lease.staged.popleft())
+            elif self._uploads.start(lease.staged[0]):
+                self.host.unpin(lease.staged[0])
+                lease.uploading.append(lease.staged.popleft())
+            else:
+                break
         claimed = []
         while lease.waiting and self.host.claim(lease.waiting[0]):
             claimed.append(lease.waiting.popleft())
         lease.reading += self._start(claimed, Need.NOW)
+
+    def _land(self, lease: Lease) -> bool:
+        """Make the lease's uploads ready. False if it has none."""
+        if not (self._uploads and (blocks := lease.uploading)):
+            return False
+        self._uploads.land(blocks)
+        for block in blocks:
+            self.device.pin(block)
+        lease.ready, lease.uploading = lease.ready + blocks, []
+        return True
+
+    def _release(self, lease: Lease) -> None:
+        with self.lock:
+            while lease.ready:
+                self.device.unpin(block := lease.ready.pop())
+                if self.apart:
+                    self.apart.used(block)
+            while lease.staying:
+                self.host.unpin(lease.staying.pop())
+            if self.apart:
+                self.host.rerank()
 
     def _end(self, lease: Lease) -> None:
         """After an error or an interrupt, let go of whatever the lease still holds."""
         with self.lock:
             for block in lease.ready:
                 self.device.unpin(block)
-            for block in lease.staged:
+            for block in (*lease.staged, *lease.staying):
                 self.host.unpin(block)
             for read in lease.reading:
                 self.reads.cancel(read)
@@ -274,6 +335,15 @@ class Tiers:
         for block in here:
             self.host.unpin(block)
 
+    def _upload_ahead(self, blocks: Sequence[int], may_stay: bool) -> None:
+        """Those that the host has whole, as far as the ring has room."""
+        if self.apart and self._uploads:
+            for block in blocks:
+                is_whole = block in self.host.slots and block not in self._ahead and block not in self._unwanted
+                is_wanted = block not in self.apart.slots and (not may_stay or self.apart.deserves_seat(block))
+                if is_whole and is_wanted and not self._uploads.start(block):
+                    return
+
     def _unwant(self, block: int) -> None:
         self._unwanted[block] = read = self._ahead.pop(block)
         self.reads.cancel(read)
@@ -293,8 +363,11 @@ class Tiers:
                 self.host.drop(read.block)
 
     def _give_up_reading_ahead(self) -> bool:
-        """Free the slots of unwanted reads, or else of the one that is needed last. False if there is none."""
+        """Free the slots of early uploads, unwanted reads, or the read that is needed last. False if there is none."""
         with self.lock:
+            if self._uploads and self._uploads.running:
+                self._uploads.land(self._uploads.running)
+                return True
             if not self._unwanted:
                 if not self._ahead:
                     return False
@@ -302,15 +375,10 @@ class Tiers:
             self._sweep(wait_for=self._unwanted)
             return True
 
-    def _promote(self, block: int) -> bool:
-        if not self.device.claim(block):
-            return False
-        np.copyto(self.device.memory(block), self.host.memory(block))
-        self.host.unpin(block)
+    def _promoted(self, block: int) -> None:
         self.traffic.promoted_bytes += self.sizes[block]
         if self.tracer:
             self.tracer.moved("promote", block, "device")
-        return True
 
     def _demote(self, block: int) -> None:
         self._evicted(block, "device")
@@ -331,5 +399,5 @@ class Tiers:
             self.tracer.read(event, read)
 
     def _worth_on_host(self) -> Vector:
-        """A second copy of what the device holds is worth nothing."""
-        return np.where(self.device.present, -np.inf, self._policy.worth)
+        """A second copy of what the device keeps is worth nothing."""
+        return np.where(self.apart.seated, -np.inf, self._policy.worth) if self.apart else self._policy.worth

@@ -1,0 +1,118 @@
+"""Choose what computes, and start JAX so that it takes no more of a GPU than the plan does."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import jax
+
+from colibri_jax.errors import MachineError, SettingsError
+from colibri_jax.machine.cuda import Cuda
+from colibri_jax.machine.gpu import gpu_makers
+from colibri_jax.settings import Settings
+from colibri_jax.sizes import GIB, MIB, format_size
+
+GPU_CHUNK = 256  # Whatever the budget, since plain JAX rounds differently at each size.
+_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Without `devices`, it is one that a plan supposes."""
+
+    name: str
+    free_bytes: int  # On each, less a reserve.
+    is_unified: bool = False
+    devices: tuple[jax.Device, ...] = ()
+    driver: Cuda | None = None
+
+
+def wants_gpu(settings: Settings) -> bool | None:
+    """None if that is left to what the machine has."""
+    for_gpu = {"device = gpu": settings.device == "gpu", "gpu_layers": settings.gpu_layers}
+    for_cpu = {
+        "device = cpu": settings.device == "cpu",
+        "gpu_layers = 0": settings.gpu_layers == 0,
+        f"kernels = {settings.kernels}": settings.kernels not in (None, "jax"),
+        "draft": settings.draft and settings.speculation,
+        "device_memory": settings.device_memory,
+    }
+    gpu, cpu = ([name for name, on in each.items() if on] for each in (for_gpu, for_cpu))
+    gpu += ["gpu_memory"] * (bool(settings.gpu_memory) and not cpu)
+    if gpu and cpu:
+        raise SettingsError(f"{gpu[0]} asks for a GPU, and {cpu[0]} for the CPU. Keep one of them.")
+    return bool(gpu) if gpu or cpu else None
+
+
+def find_gpu(settings: Settings, whole_process: bool, to_plan: bool = False) -> Gpu | None:
+    """Call it before anything else starts JAX. `to_plan` takes `gpu_memory` for a GPU that this machine may lack."""
+    wanted = wants_gpu(settings)
+    if wanted is not False and (wanted or gpu_makers()) and (gpu := _start(settings, whole_process)):
+        return gpu
+    if wanted and to_plan and settings.gpu_memory:
+        return Gpu("a supposed GPU", settings.gpu_memory)
+    if wanted:
+        raise MachineError(f"These settings ask for a GPU, and JAX has none. {gpu_cure()}, or pass --device cpu.")
+    if whole_process and settings.devices > 1:
+        with suppress(RuntimeError):  # JAX has started, and `compute_devices` tells if it has too few.
+            jax.config.update("jax_num_cpu_devices", settings.devices)
+    return None
+
+
+def gpu_cure() -> str:
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return "Unset JAX_PLATFORMS"
+    if not (makers := gpu_makers()):
+        return "Install the GPU's driver if this machine has one"
+    return "Install the `cuda` extra (`pip install '.[cuda]'`)" if "NVIDIA" in makers else "Install JAX's ROCm plug-in"
+
+
+def for_gpu(settings: Settings, gpu: Gpu | None) -> Settings:
+    return replace(settings, kernels="jax", chunk_tokens=settings.chunk_tokens or GPU_CHUNK) if gpu else settings
+
+
+def compute_devices(gpu: Gpu | None, count: int) -> tuple[jax.Device, ...]:
+    found = gpu.devices if gpu else tuple(jax.local_devices(backend="cpu"))
+    if len(found) < count:
+        cure = "Lower it" if gpu else "Lower it, or set JAX_NUM_CPU_DEVICES before JAX starts"
+        raise MachineError(f"devices is {count}, and JAX has {len(found)} here. {cure}.")
+    return found[:count]
+
+
+def _start(settings: Settings, whole_process: bool) -> Gpu | None:
+    drivers: list[Cuda] = []
+    with suppress(OSError):  # Another maker's GPU has only what JAX tells of it.
+        drivers = [Cuda(ordinal) for ordinal in range(settings.devices)]
+    memories = [driver.memory() for driver in drivers]
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX's allocator then keeps a command to its limit.
+        shares = (min(settings.gpu_memory or total, total) / total for _, total in memories if whole_process)
+        os.environ.setdefault(_FRACTION, f"{max(shares, default=1):.4f}")
+    if drivers and not jax.config.jax_pjrt_client_create_options:  # type: ignore[attr-defined]
+        jax.config.update("jax_pjrt_client_create_options", {"should_stage_host_to_device_transfers": False})
+    if whole_process:
+        platforms = os.environ.get("JAX_PLATFORMS")
+        jax.config.update("jax_platforms", platforms and ",".join(dict.fromkeys([*platforms.split(","), "cpu"])))
+    try:
+        devices = tuple(jax.local_devices(backend="gpu"))
+    except RuntimeError:
+        return None
+    rooms = [_room(device, free) for device, (free, _) in zip(devices, memories, strict=False)]
+    free = min(rooms or [_room(device, None) for device in devices[: settings.devices]])
+    free -= min(max(free // 20, 256 * MIB), 2 * GIB)
+    is_unified = bool(drivers) and drivers[0].is_unified
+    if settings.gpu_memory and settings.gpu_memory > free and not is_unified:
+        raise MachineError(
+            f"gpu_memory is {format_size(settings.gpu_memory)}, and the {devices[0].device_kind} has "
+            f"{format_size(max(free, 0))} to spare. Lower it, or leave it out."
+        )
+    return Gpu(devices[0].device_kind, free, is_unified, devices, drivers[0] if drivers else None)
+
+
+def _room(device: jax.Device, driver_free_bytes: int | None) -> int:
+    """What JAX's allocator may still hand out, as far as it holds that already or the driver has it."""
+    stats = device.memory_stats() or {}
+    used = stats.get("bytes_in_use", 0)
+    limits = [stats["bytes_limit"]] if stats.get("bytes_limit") else []
+    limits += [] if driver_free_bytes is None else [driver_free_bytes + stats.get("pool_bytes", used)]
+    return int(min(limits, default=used) - used)

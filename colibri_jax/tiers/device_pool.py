@@ -1,0 +1,159 @@
+"""The blocks in a device's own memory, where every slot is allocated at the start and filled by a copy."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from colibri_jax.tiers.placement import DevicePlacement
+from colibri_jax.tiers.policies import Heat
+
+# A block takes another's seat only if it is hotter by this factor and this much, which is more than one use adds.
+HYSTERESIS = 1.25, 0.02
+
+
+def write_slot(slab: Array, slot: Array, block: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(slab, block, slot, 0)
+
+
+def read_slot(slab: Array, slot: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(slab, slot, keepdims=False)
+
+
+_write_slot, _read_slot = jax.jit(write_slot, donate_argnums=0), jax.jit(read_slot)
+
+
+class DeviceSlab:
+    """Each write donates `array` and replaces it, so a reference to it lasts only until the next."""
+
+    def __init__(self, slots: int, block_bytes: int, device: jax.Device) -> None:
+        self.array = jnp.zeros((slots, block_bytes), np.uint8, device=device)
+        self.empty = list(range(slots))
+
+
+class DevicePool:
+    """Hot blocks have slabs of their own, which are never written again once they are loaded.
+
+    Any other block comes in through a ring of slots, and leaves when the ring needs its slot. One that has grown hot
+    enough takes a seat, and the block that loses the seat joins the ring. Neither is copied for that.
+    """
+
+    def __init__(
+        self, device: jax.Device, sizes: Sequence[int], placement: DevicePlacement, on_evict: Callable[[int], None]
+    ) -> None:
+        self.heat = Heat(len(sizes))
+        self._device, self._sizes, self._on_evict = device, sizes, on_evict
+        self._size_array = np.asarray(sizes)
+        self._slabs: dict[tuple[int, bool], DeviceSlab] = {}  # By block size, and whether it is for hot blocks.
+        self.slots: dict[int, int] = {}
+        self.present, self.seated = np.zeros((2, len(sizes)), bool)
+        self.adopt(placement)
+
+    @property
+    def committed_bytes(self) -> int:
+        return sum(self._sizes[block] for block in self.slots)
+
+    def adopt(self, placement: DevicePlacement) -> None:
+        """Start empty."""
+        self.close()
+        self.placement, self.hot = placement, frozenset(placement.hot)
+        self._is_hot = np.isin(np.arange(len(self._sizes)), placement.hot)
+        self.keep_only(())
+
+    def keep_only(self, hot: Sequence[int]) -> None:
+        """Start again with all the hot blocks or with none, trusting nothing else that was noted."""
+        placement = self.placement
+        counts = {(size, False): ring + placement.seats[size] for size, ring in placement.ring.items()}
+        counts |= {} if hot else Counter((self._sizes[block], True) for block in self.hot)
+        for key, count in counts.items():
+            if key not in self._slabs or self._slabs[key].array.is_deleted():
+                self._slabs[key] = DeviceSlab(count, key[0], self._device)
+            self._slabs[key].empty = list(range(count))
+        self.slots = {block: self.slots[block] for block in hot}
+        self.present[:] = False
+        self.present[list(hot)] = True
+        self.seated[:] = self.present
+        self._pins = Counter(hot)
+        self._passing: dict[int, set[int]] = {size: set() for size in placement.ring}
+        self._free_seats = dict(placement.seats)
+
+    def slab(self, block: int) -> DeviceSlab:
+        return self._slabs[self._sizes[block], block in self.hot]
+
+    def memory(self, block: int) -> NDArray[np.uint8]:
+        """A copy."""
+        return np.asarray(_read_slot(self.slab(block).array, np.int32(self.slots[block])))
+
+    def claim(self, block: int) -> bool:
+        """Give `block` a slot and pin it, unless all of the ring is pinned."""
+        slab = self.slab(block)
+        if block in self.hot:
+            self.seated[block] = True
+        else:
+            passing = self._passing[self._sizes[block]]
+            if not slab.empty:
+                idle = (each for each in passing if not self._pins[each])
+                if (coldest := min(idle, key=self.heat.worth.__getitem__, default=None)) is None:
+                    return False
+                self._on_evict(coldest)
+                self.drop(coldest)
+            passing.add(block)
+        self.slots[block], self.present[block] = slab.empty.pop(), True
+        self.pin(block)
+        return True
+
+    def start_upload(self, data: NDArray[np.uint8]) -> Array:
+        """This returns at once, and `data` must not change until the upload has landed."""
+        return jax.device_put(data, self._device)
+
+    def land(self, uploads: dict[int, Array]) -> None:
+        """Put uploads into their slots. Nothing may still be computing from the slabs."""
+        for block, upload in uploads.items():
+            slab = self.slab(block)
+            slab.array = _write_slot(slab.array, np.int32(self.slots[block]), upload)
+        jax.block_until_ready([self.slab(block).array for block in uploads])
+
+    def deserves_seat(self, block: int) -> bool:
+        size, (factor, margin), heat = self._sizes[block], HYSTERESIS, self.heat.worth
+        if self._free_seats.get(size):
+            return True
+        return (coldest := self._coldest_seated(size)) is not None and heat[block] > factor * heat[coldest] + margin
+
+    def pin(self, block: int) -> None:
+        self._pins[block] += 1
+
+    def unpin(self, block: int) -> None:
+        self._pins[block] -= 1
+
+    def used(self, block: int) -> None:
+        """Seat it if it has earned that."""
+        if self.seated[block] or not self.deserves_seat(block):
+            return
+        if self._free_seats[size := self._sizes[block]]:
+            self._free_seats[size] -= 1
+        elif (coldest := self._coldest_seated(size)) is not None:
+            self.seated[coldest] = False
+            self._passing[size].add(coldest)
+        self._passing[size].remove(block)
+        self.seated[block] = True
+
+    def drop(self, block: int) -> None:
+        """Forget a block of the ring."""
+        self._passing[self._sizes[block]].remove(block)
+        self.slab(block).empty.append(self.slots.pop(block))
+        self.present[block] = False
+
+    def close(self) -> None:
+        for slab in self._slabs.values():
+            slab.array.delete()
+        self._slabs = {}
+
+    def _coldest_seated(self, size: int) -> int | None:
+        if not self.placement.seats.get(size):
+            return None
+        rivals = self.seated & (self._size_array == size) & ~self._is_hot
+        return int(np.where(rivals, self.heat.worth, np.inf).argmin())
