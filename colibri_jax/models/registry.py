@@ -7,6 +7,7 @@ from colibri_jax.models.weights import SourceKind
 
 _MODULES = granitemoe, llama, qwen, olmoe, qwen3_next, gpt_oss, glm4_moe, deepseek
 FAMILIES: dict[str, Family] = {family.model_type: family for module in _MODULES for family in module.FAMILIES}
+_WRAPPERS = {"kimi_k25": "kimi_k2"}  # Multimodal types that are not named as their text model's family is.
 
 
 def find_family(name: object, kind: SourceKind, where: str) -> Family:
@@ -14,6 +15,6 @@ def find_family(name: object, kind: SourceKind, where: str) -> Family:
     known: dict[str, Family] = {}
     for family in FAMILIES.values():
         known.setdefault(family.gguf_architecture if kind == "gguf" else family.model_type, family)
-    if not isinstance(name, str) or not (found := known.get(name.removesuffix("_text"))):
+    if not isinstance(name, str) or not (found := known.get(_WRAPPERS.get(name, name.removesuffix("_text")))):
         raise ModelError(f"{where} is a {name!r:.60} model, which is not supported. These are: {', '.join(known)}.")
     return found

@@ -18,7 +18,7 @@ from colibri_jax.store.source import FLOATS, Source, Tensor, read_floats, read_r
 SLICE_VALUES = 1 << 20
 
 # Beside a text model: towers for images and sound, and heads that predict further tokens.
-_OTHER_MODELS = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|mtp)\.")
+_OTHER_MODELS = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|mm_projector|mtp)\.")
 _LAYER = re.compile(r"(?:layers|blk)\.(\d{1,6})\.")
 _CHANGES: dict[str | None, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
     None: lambda values: values,
@@ -112,8 +112,9 @@ def find(weight: Weight, source: Source) -> Found:
 
 
 def _look_up(name: str, source: Source) -> Tensor | None:
-    """A multimodal checkpoint has its text model one level down."""
-    return source.tensors.get(name) or source.tensors.get(name.replace("model.", "model.language_model.", 1))
+    """A multimodal checkpoint has its text model one level down, inside `model` or around it."""
+    get = source.tensors.get
+    return get(name) or get(name.replace("model.", "model.language_model.", 1)) or get(f"language_model.{name}")
 
 
 def refuse_unused(source: Source, used: set[str]) -> None:

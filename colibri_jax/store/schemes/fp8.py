@@ -16,6 +16,7 @@ from colibri_jax.store.schemes.scheme import CURE, expect, partner
 from colibri_jax.store.source import FLOATS, Tensor, read_floats, read_rows
 
 GROUP_WEIGHTS = 128
+UNLISTED_FLOATS = "indexer.weights_proj"  # Published in bfloat16, though the config does not exempt it.
 VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
@@ -43,7 +44,8 @@ class BlockFp8:
                 yield Tensor(name, tiles.encoding, values.shape, values.path, 0, tiles), (name, scales.name)
 
     def assume(self, weight: Weight, module: str) -> str | None:
-        is_quantized = weight.role in ("dense", "expert") and module not in self._exempt
+        is_exempt = module in self._exempt or module.endswith(UNLISTED_FLOATS)
+        is_quantized = weight.role in ("dense", "expert") and not is_exempt
         return self._encoding(weight.shape[-1]) if is_quantized else None
 
     def _encoding(self, columns: int) -> str:

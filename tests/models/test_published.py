@@ -1,0 +1,131 @@
+"""Each family against a published checkpoint at its full size, from its config and its headers alone."""
+
+import gc
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import replace
+from itertools import takewhile
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from colibri_jax.models import pure
+from colibri_jax.models.registry import FAMILIES
+from colibri_jax.plan.planner import plan_for
+from colibri_jax.settings import Settings
+from colibri_jax.sizes import GIB
+from colibri_jax.store.conversion import plan_conversion
+from colibri_jax.store.from_safetensors import CONFIG, encoding_of, join_quantized, read_config
+from colibri_jax.store.locate import locate
+from colibri_jax.store.source import Source, Tensor
+from tests.models.published import MODELS, dtype_of
+from tests.plan.outlines import MACHINE
+
+TOKENS = 4096  # More than any window, and than any indexer picks.
+# Their configs have no dtype at the top, so a plan without headers takes their bfloat16 for float32.
+UNTYPED = "Qwen/Qwen3.5-4B", "Qwen/Qwen3.6-35B-A3B", "openai/gpt-oss-20b"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_collector():
+    """It would spend its time on the largest models' very many tensors, none of them garbage."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=lambda model: model.name.split("/")[1])
+def model(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    (place := tmp_path_factory.mktemp("published")).joinpath(CONFIG).write_text(json.dumps(model.config))
+    return place
+
+
+@pytest.fixture(scope="module")
+def foretold(folder):
+    return locate(folder, to_plan=True).outline
+
+
+@pytest.fixture(scope="module")
+def shapes(model):
+    return model.shapes()
+
+
+@pytest.fixture(scope="module")
+def source(model, folder, shapes):
+    tensors = {
+        name: Tensor(name, encoding_of(dtype_of(name, shapes)), shape, folder, 0) for name, shape in shapes.items()
+    }
+    family, config = read_config(folder / CONFIG)
+    return Source(model.name, "safetensors", family, config, join_quantized(tensors, folder / CONFIG), 0, lambda: None)
+
+
+@pytest.fixture(scope="module")
+def conversion(source):
+    return plan_conversion(source, None)
+
+
+@pytest.fixture(scope="module")
+def text_model(model, source):
+    return {name: each for name, each in source.tensors.items() if not (model.aside and re.search(model.aside, name))}
+
+
+def test_every_family_has_a_published_model():
+    assert {model.family for model in MODELS} == set(FAMILIES)
+
+
+def test_the_config_alone_has_the_published_parameters(model, foretold, shapes, text_model):
+    """A published count has all that the files hold, so it vouches for the list, and the list for the text model."""
+    assert sum(map(math.prod, shapes.values())) == model.values
+    assert model.tensors in (None, len(shapes))
+    in_blocks = sum(block.weights * count for block, count in foretold.kinds)
+    in_trunk = sum(map(math.prod, foretold.trunk.values()))
+    assert in_blocks + in_trunk == sum(math.prod(tensor.shape) for tensor in text_model.values())
+    assert foretold.family is FAMILIES[model.family]
+
+
+def test_the_config_alone_plans_in_a_small_part_of_the_models_size(foretold):
+    budget = 2 * GIB + foretold.block_bytes // 20
+    plan = plan_for(foretold, replace(MACHINE, rates=None), Settings(memory=budget))
+    assert plan.verdict == "tiered"
+    assert plan.predicted_peak_bytes <= budget
+
+
+def test_import_reads_the_text_model_and_leaves_the_rest(conversion, text_model):
+    read = {found.stored.name for found in (*conversion.matrices.values(), *conversion.trunk.values())}
+    assert read == text_model.keys()
+
+
+def test_the_config_alone_foretells_the_encodings(request, model, foretold, conversion):
+    def weights_by_encoding(outline):
+        counts = Counter()
+        for block, count in outline.kinds:
+            for part in block.parts:
+                counts[part.packing.encoding] += count * part.packing.rows * part.packing.columns
+        return counts
+
+    if model.name in UNTYPED:
+        request.applymarker(pytest.mark.xfail(reason="declared_encoding falls back on float32", strict=True))
+    assert weights_by_encoding(foretold) == weights_by_encoding(conversion.outline)
+
+
+def test_each_kind_of_layer_traces(foretold):
+    family, config = foretold.family, foretold.config
+    kinds = [(foretold.states[index], config.is_routed(index)) for index in range(config.layers)]
+    depth = max(map(kinds.index, kinds)) + 1
+    tree = {"layers": [{} for _ in range(depth)]}
+    for weight in takewhile(lambda weight: (weight.layer or 0) < depth, family.weights(config)):
+        parent, shape = tree if weight.layer is None else tree["layers"][weight.layer], weight.shape
+        if weight.expert is not None:
+            parent, shape = parent.setdefault("experts", {}), (config.experts, *shape)
+        parent[weight.name] = jax.ShapeDtypeStruct(shape, jnp.float32 if weight.role == "trunk" else jnp.bfloat16)
+    tokens = jax.ShapeDtypeStruct((TOKENS,), jnp.int32)
+    logits = jax.eval_shape(pure.forward, pure.Params(tree, family.model_type, config), tokens)
+    assert (logits.shape, logits.dtype) == ((TOKENS, config.vocabulary), jnp.float32)
