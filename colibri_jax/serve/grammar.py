@@ -71,11 +71,15 @@ class _Vocabulary:
         self.tokens = list(map(tokenizer.token_bytes, range(size)))
         for token in self.special_token_ids:
             self.tokens[token] = f"<[{token}]>".encode()
+        self._by_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, text: str) -> list[int]:
         """After a character that joins no other, since SentencePiece puts a space before the start of a text."""
         tokenizer = self._tokenizer
-        return tokenizer.encode_within("\x02" + tokenizer.as_text(text))[len(tokenizer.encode_within("\x02")) :]
+        tokens = tokenizer.encode_within("\x02" + tokenizer.as_text(text))[len(tokenizer.encode_within("\x02")) :]
+        if b"".join(map(tokenizer.token_bytes, tokens)) == (data := text.encode()) or set(data) - self._by_byte.keys():
+            return tokens
+        return [self._by_byte[byte] for byte in data]  # The tokenizer would have normalized it.
 
 
 class Grammars:

@@ -58,8 +58,10 @@ def config_source(folder: Path) -> Source:
 
 
 def declared_encoding(config: Path) -> str:
-    values = read_json(config)
-    return _DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), "f32")
+    """What a quantized model leaves as floats is bfloat16, though gpt-oss's config does not say so."""
+    fields = _fields(config)
+    named = (each.get(key) for each in (fields, fields.section("text_config")) for key in ("dtype", "torch_dtype"))
+    return _DTYPES.get(str(next(filter(None, named), None)), "bf16" if fields.get("quantization_config") else "f32")
 
 
 def assumed_tensors(family: Family, config: Config, encoding: str, folder: Path) -> dict[str, Tensor]:

@@ -25,8 +25,6 @@ from tests.models.published import MODELS, dtype_of
 from tests.plan.outlines import MACHINE
 
 TOKENS = 4096  # More than any window, and than any indexer picks.
-# Their configs have no dtype at the top, so a plan without headers takes their bfloat16 for float32.
-UNTYPED = "Qwen/Qwen3.5-4B", "Qwen/Qwen3.6-35B-A3B", "openai/gpt-oss-20b"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -103,7 +101,7 @@ def test_import_reads_the_text_model_and_leaves_the_rest(conversion, text_model)
     assert read == text_model.keys()
 
 
-def test_the_config_alone_foretells_the_encodings(request, model, foretold, conversion):
+def test_the_config_alone_foretells_the_encodings(foretold, conversion):
     def weights_by_encoding(outline):
         counts = Counter()
         for block, count in outline.kinds:
@@ -111,8 +109,6 @@ def test_the_config_alone_foretells_the_encodings(request, model, foretold, conv
                 counts[part.packing.encoding] += count * part.packing.rows * part.packing.columns
         return counts
 
-    if model.name in UNTYPED:
-        request.applymarker(pytest.mark.xfail(reason="declared_encoding falls back on float32", strict=True))
     assert weights_by_encoding(foretold) == weights_by_encoding(conversion.outline)
 
 
