@@ -23,6 +23,7 @@ from colibri_jax.machine.gpu import gpu_makers
 from colibri_jax.machine.locking import lock_cure, lock_limit_bytes
 from colibri_jax.plan import Plan
 from colibri_jax.plan.cautions import disk_cautions
+from colibri_jax.plan.devices import find_gpu, for_gpu, gpu_cure, wants_gpu
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
@@ -54,7 +55,6 @@ def main(arguments: argparse.Namespace) -> int:
     configuration = configuration_of(arguments)
     if arguments.deep or arguments.repair:
         configuration.model  # noqa: B018 (It raises if there is none.)
-    jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS"))  # Other commands look at the CPU only.
     doctor, failed = Doctor(configuration, arguments.deep or arguments.repair, arguments.repair), False
     for title, checks in {
         "install": [doctor.install],
@@ -96,17 +96,15 @@ class Doctor:
             yield warn("This CPU has no AVX2, so the slow portable kernels run. In a VM, pass the host's CPU through.")
 
     def back_end(self) -> Iterator[Finding]:
-        self._machine = probe_machine(whole_process=True)
-        seen = jax.default_backend()
+        gpu = find_gpu(self.settings, whole_process=True)
+        self._machine, self.settings = replace(probe_machine(whole_process=True), gpu=gpu), for_gpu(self.settings, gpu)
+        if gpu:
+            memory = "the host's memory" if gpu.is_unified else f"{format_size(gpu.free_bytes)} to spare"
+            yield ok(f"computing on the {gpu.name}, with {memory}")
+            return
         yield ok(f"computing on the CPU, with {self.settings.threads or self._machine.threads} threads")
-        if seen != "cpu":
-            yield warn(f"JAX sees a {seen.upper()}, but this version of colibri_jax does not use it.")
-        for maker in gpu_makers() if seen == "cpu" else ():
-            plugin = "JAX's CUDA plug-in (`pip install 'jax[cuda13]'`)" if maker == "NVIDIA" else "JAX's ROCm plug-in"
-            cure = "Unset JAX_PLATFORMS" if os.environ.get("JAX_PLATFORMS") == "cpu" else f"Install {plugin}"
-            yield warn(f"JAX cannot see this machine's {maker} GPU. {cure}; this version would not use it either way.")
-        if self.settings.gpu_layers:
-            yield fail(f"gpu_layers = {self.settings.gpu_layers} asks for a GPU. Set it to 0.")
+        for maker in gpu_makers() if wants_gpu(self.settings) is None else ():
+            yield warn(f"JAX cannot see this machine's {maker} GPU. {gpu_cure()}.")
 
     def store(self) -> Iterator[Finding]:
         if self.configuration.named_model is None:

@@ -11,6 +11,7 @@ import colibri_jax.cli.run  # noqa: F401 (The plan counts this process's size, w
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.configuration import write_config
 from colibri_jax.errors import SettingsError
+from colibri_jax.plan.cautions import SUPPOSED_GPU
 from colibri_jax.plan.survey import WhatIf, survey
 from colibri_jax.settings import expand, parse_fields
 from colibri_jax.sizes import MIB
@@ -33,7 +34,7 @@ def main(arguments: argparse.Namespace) -> None:
     plan = survey(configuration, WhatIf(**parse_fields(WhatIf, given(arguments, WhatIf))), whole_process=True)
     print(json.dumps(plan.to_json()) if arguments.json else plan)
     if arguments.write_config:
-        if plan.verdict == "too-small" or plan._gpu_bytes:
+        if plan.verdict == "too-small" or SUPPOSED_GPU in plan.warnings:
             raise SettingsError(f"{arguments.write_config} was not written, because this plan does not run.")
         settings = replace(configuration.settings, context=plan.context)
         if settings.memory is None:  # What is free today may not be tomorrow, and the plan would change with it.

@@ -33,7 +33,7 @@ def prepare_process(quiet: bool) -> None:
 
     # Handing each call to another thread costs more than a small layer does. Nothing relies on this for correctness.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    jax.config.update("jax_platforms", "cpu")  # Starting a GPU's back end would take memory for nothing.
+    jax.config.update("jax_platforms", "cpu")  # Until a command looks for a GPU, whose back end takes memory.
     gc.freeze()  # What was imported is never garbage, and every full collection would walk it.
     gc.enable()
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):

@@ -8,7 +8,7 @@ import sys
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.engine.generation import Completion
-from colibri_jax.engine.loading import open_model
+from colibri_jax.engine.loading import follow_lead, open_model
 from colibri_jax.engine.sampling import Sampling
 from colibri_jax.errors import PromptError
 from colibri_jax.sizes import MIB, format_size
@@ -19,25 +19,30 @@ MAX_INPUT_BYTES = 16 * MIB
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_prompt_flags(parser)
+    add_prompt_flags(parser, required=False)  # Of several hosts, only the first needs one.
     add_fields(parser, Sampling, "sampling")
     add_model_flags(parser)
 
 
-def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="The text to answer; - reads standard input.")
+def add_prompt_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    parser.add_argument(
+        "--prompt", required=required, metavar="TEXT", help="The text to answer; - reads standard input."
+    )
     parser.add_argument("--raw", action="store_true", help="Continue the text as it is, without the chat template.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object with the answer and its figures.")
 
 
 def prompt_of(arguments: argparse.Namespace) -> str:
     if not (prompt := _read_input() if arguments.prompt == "-" else arguments.prompt):
-        raise PromptError("The prompt is empty. Give --prompt some text.")
+        raise PromptError(f"The prompt is {'missing' if prompt is None else 'empty'}. Give --prompt some text.")
     return prompt
 
 
 def main(arguments: argparse.Namespace) -> None:
     configuration, options = configuration_of(arguments), given(arguments, Sampling)
+    if configuration.settings.host_index:
+        with ProgressDisplay() as progress:
+            return follow_lead(configuration, progress)
     sampling, prompt = Sampling.parse(options), prompt_of(arguments)
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
         stream = model.stream(prompt, raw=arguments.raw, **options)
@@ -47,7 +52,7 @@ def main(arguments: argparse.Namespace) -> None:
                 print(piece, end="", flush=True)
     assert stream.completion
     print(json.dumps(stream.completion.to_json()) if arguments.json else "", flush=True)
-    report(stream.completion, sampling)
+    return report(stream.completion, sampling)
 
 
 def report(completion: Completion, sampling: Sampling) -> None:

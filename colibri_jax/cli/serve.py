@@ -4,6 +4,7 @@ import argparse
 
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
+from colibri_jax.engine.loading import follow_lead
 from colibri_jax.engine.sampling import Sampling
 from colibri_jax.serve.server import serve
 from colibri_jax.settings import Serving
@@ -20,4 +21,7 @@ def main(arguments: argparse.Namespace) -> None:
     Sampling.parse(defaults)
     configuration.model  # noqa: B018 (Refused before the port is opened.)
     with ProgressDisplay() as progress:
-        serve(configuration, defaults, progress)
+        if configuration.settings.host_index:
+            follow_lead(configuration, progress)
+        else:
+            serve(configuration, defaults, progress)

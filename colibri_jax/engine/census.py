@@ -28,18 +28,19 @@ def placement_map(engine: Engine) -> Table:
             "hot": block.index in hot,
         }
         for block in engine.store.outline.blocks
+        if tiers.sizes[block.index]
     ]
     return Table(f"The blocks of {engine.plan.model}", records)
 
 
 def counters(engine: Engine) -> dict[str, Any]:
-    tiers, accounts = engine.tiers, engine.tiers.ledger.accounts
+    tiers = engine.tiers
     return {
         **dataclasses.asdict(tiers.traffic),
-        "read_bytes": tiers.reads.read_bytes,
+        "read_bytes": tiers.read_bytes,
         "reads": tiers.reads.read_count,
         "weights_bytes": engine.plan.trunk_bytes + sum(pool.committed_bytes for pool in {tiers.host, tiers.device}),
-        "kv_bytes": accounts["KV cache"],
+        "kv_bytes": engine.kv_bytes,
     }
 
 
@@ -48,9 +49,11 @@ def resident_copy(engine: Engine, index: int) -> jax.Array:
     tiers = engine.tiers
     with tiers.lock:
         tiers.rest()
-        if tiers.missing([index]):
+        if not tiers.sizes[index] or tiers.missing([index]):
             raise ColibriError(
-                f"{engine.store.outline.blocks[index].label} is on disk. `dequantize` reads it anywhere."
+                f"{engine.store.outline.blocks[index].label} is not in memory here. `dequantize` reads any block."
             )
         pool = tiers.device if index in tiers.device.slots else tiers.host
-        return jax.device_put(np.array(pool.memory(index)), pool.slab(index).array.sharding)
+        kind = "device" if pool is tiers.device else "pinned_host"
+        sharding = jax.sharding.SingleDeviceSharding(engine.device, memory_kind=kind)
+        return jax.device_put(np.array(pool.memory(index)), sharding)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,19 +13,23 @@ from numpy.typing import NDArray
 
 from colibri_jax import plugins
 from colibri_jax.engine.cache import Held, StateCache
+from colibri_jax.engine.experts import ExpertRunner
 from colibri_jax.engine.feeds import Feed, in_chunks
 from colibri_jax.engine.functions import Functions
 from colibri_jax.engine.routing import RoutingRecorder
 from colibri_jax.engine.scratch import Scratch
+from colibri_jax.engine.shares import Done, Peer, Work
 from colibri_jax.engine.step import Stepper
 from colibri_jax.engine.taps import AfterLayer, Taps
 from colibri_jax.engine.tracing import open_tracer
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.registry import choose_ops, describe_ops
+from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.memory import trim_heap
 from colibri_jax.models.state import KV_DTYPES, State
 from colibri_jax.plan import Plan
+from colibri_jax.plan.devices import on_host
 from colibri_jax.plan.disk_probes import USUAL_DEPTH
 from colibri_jax.plan.footprint import BUFFERED_READS
 from colibri_jax.plan.preload import preload_order
@@ -52,20 +56,30 @@ class CancelledError(Exception):
 
 class Engine:
     def __init__(
-        self, store: Store, plan: Plan, settings: Settings, progress: Progress, watch: bool = True, heat: bool = False
+        self,
+        store: Store,
+        plan: Plan,
+        settings: Settings,
+        progress: Progress,
+        device: jax.Device,
+        pinner: Pinner | None = None,
+        *,
+        watch: bool = True,
+        heat: bool = False,
     ) -> None:
         """Without `watch`, it gives no memory back to other programs. With `heat`, it follows every layer's router."""
-        self.store, self.plan, self.settings = store, plan, settings
-        outline, config, placement = store.outline, store.outline.config, plan._placement
+        self.store, self.plan, self.settings, self.device = store, plan, settings, device
+        self.outline = outline = store.outline.shared(plan._share)
+        config, placement, is_lead = outline.config, plan._placement, not plan._share.number
         ops = choose_ops(settings.kernels, plan.threads)
-        self.backend = describe_ops(ops)
+        self.backend = describe_ops(ops, device.platform)
         policy = make_policy(settings.policy, len(outline.blocks))
         prefetcher = plugins.make(settings.prefetcher, PREFETCHERS, Prefetcher, config.layers, config.experts)
         self._hot = set(placement.host_hot)
         self.reader = open_reader(settings.reader, store, self._hot)
         self.taps, self.is_altered = Taps(), False
         self.queue_depth = _queue_depth(store, plan, settings)
-        self._device, self._progress = jax.devices("cpu")[0], progress
+        self._progress, self.kv_bytes, self._told = progress, 0, np.zeros(3, np.int64)
         self._turn = threading.Lock()  # Held for a step, and to change which blocks are resident.
         self._was_interrupted = False
         self._filler: Filler | None = None
@@ -73,14 +87,15 @@ class Engine:
         ledger = Ledger(plan.budget_bytes)
         ledger.draw("runtime", plan.runtime_bytes + plan.draft_bytes)
         ledger.draw("trunk", plan.trunk_bytes)
-        self.tiers = Tiers(
-            outline.sizes.tolist(), ReadQueue(store, self.reader, self.queue_depth), placement, policy, ledger
-        )
+        ledger.draw("devices", plan._device_charge_bytes + plan.other_devices_bytes)
+        reads = ReadQueue(store, self.reader, self.queue_depth)
+        pinner = None if READERS[settings.reader].kernel_caches else pinner  # Its slots are files' pages.
+        self.tiers = Tiers(outline.sizes.tolist(), reads, placement, policy, ledger, device, pinner)
         with ExitStack() as closing:
             closing.callback(self.tiers.close)
-            if tracer := open_tracer(store, plan, settings):
+            if tracer := open_tracer(store, plan, settings) if is_lead else None:
                 closing.callback(tracer.close)
-            self._scratch = Scratch(outline, settings, plan.context, self.tiers)
+            self._scratch = Scratch(outline, on_host(settings, plan._is_on_gpu), plan.context, self.tiers)
             self._residence = Residence(self.tiers, placement)
             self._turn.acquire()  # Until there is a stepper.
             self._pressure = Pressure(self._residence, plan.reserve_bytes)
@@ -89,9 +104,11 @@ class Engine:
             self._residence.load(progress)
             if settings.pin:
                 self._residence.lock_in_ram()
-            self.functions = functions = Functions(ops, outline.family, config, settings.compile_cache)
+            self.functions = functions = Functions(ops, outline.family, config, device, settings.compile_cache)
             self.routing = routing = RoutingRecorder(store, heat_path(store.path, settings), heat)
             routing.prime(policy)
+            if self.tiers.apart:
+                routing.prime(self.tiers.apart.heat)
             self.cache = StateCache(
                 states=outline.states,
                 sequences=plan.batch_size,
@@ -99,19 +116,22 @@ class Engine:
                 dtype=KV_DTYPES[plan.kv_dtype],
                 zeros=functions.zeros,
                 copy_row=functions.copy_row,
-                draw=partial(self.tiers.draw, "KV cache"),
+                draw=self._draw_kv,
                 lazy=isinstance(ops, CpuOps),
             )
-            parts = outline, outline.stages, functions, Weights(store, self.tiers), self.tiers, self.cache, routing
+            weights = Weights(store, self.tiers, device)
+            self._runner = ExpertRunner(outline, functions, weights, self.tiers, self._host_functions())
+            parts = outline, outline.stages, functions, weights, self._runner, self.tiers, self.cache, routing
             self._stepper = Stepper(
                 *parts, self.taps, prefetcher if settings.prefetch else None, fuse_runs=isinstance(ops, CpuOps)
             )
-            closing.callback(routing.save)
+            if is_lead:
+                closing.callback(routing.save)
             if settings.preload:
                 self._residence.preload(preload_order(outline, routing.earlier), progress)
             self._turn.release()
             self.tiers.tracer = tracer
-            if not plan.cold_bytes:
+            if not plan.cold_bytes and plan.shares == 1:
                 self._warm_up()
             self._closing = closing.pop_all()
         trim_heap()
@@ -123,12 +143,23 @@ class Engine:
             self._yield_hot_blocks()
             after_layer(index)
 
-        with self._taking_turn(), jax.default_device(self._device):
-            if self._residence.has_room and not self._residence.is_loaded:
-                self._residence.load(self._progress)
-                self._stepper.refresh()
-            with self._scratch.lend(sum(len(feed.tokens) for feed in feeds)) as tidy:
-                self._stepper.step(feeds, tidy, between_layers)
+        with self._computing(sum(len(feed.tokens) for feed in feeds)) as tidy:
+            self._stepper.step(feeds, tidy, between_layers)
+
+    def work(self, work: Work) -> Done:
+        """What a share other than the lead does in place of a step."""
+        with self._computing(work.tokens):
+            bits = np.array(self._stepper.work(work)).view(np.int32)
+            self._yield_hot_blocks()
+        before, traffic = self._told, self.tiers.traffic
+        self._told = np.array([self.tiers.read_bytes, traffic.used_bytes, traffic.missed_bytes], np.int64)
+        return Done(bits, self._told - before)
+
+    def add_peer(self, peer: Peer, chunk_tokens: int) -> None:
+        """Other shares, which take steps of at most `chunk_tokens`."""
+        self._runner.peers.append(peer)
+        self.plan = replace(self.plan, chunk_tokens=min(self.plan.chunk_tokens, chunk_tokens))
+        self._closing.callback(peer.close)
 
     def feed(self, feeds: Sequence[Feed], report: Callable[[float], None]) -> None:
         """Compute any number of tokens, chunk by chunk.
@@ -175,6 +206,7 @@ class Engine:
         with self._taking_turn():
             self._stop_work()
             self.plan, self.settings = plan, settings
+            self.tiers.ledger.settle("devices", plan._device_charge_bytes)
             self._residence.adopt(plan._placement, plan.budget_bytes)
             self._pressure.reserve_bytes = plan.reserve_bytes
             self._hot.clear()
@@ -225,6 +257,26 @@ class Engine:
     @property
     def _paged_states(self) -> list[tuple[int, State]]:
         return [(layer, state) for layer, state in enumerate(self.cache.states) if state.paged]
+
+    def _host_functions(self) -> Functions | None:
+        if not (self.settings.host_compute and self.tiers.apart):
+            return None
+        ops, outline = choose_ops(None, self.plan.threads), self.outline
+        return Functions(ops, outline.family, outline.config, self.tiers.cpu, self.settings.compile_cache)
+
+    def _draw_kv(self, nbytes: int) -> None:
+        if not self.plan.gpu_bytes:
+            self.tiers.draw("KV cache", nbytes)
+        self.kv_bytes += nbytes
+
+    @contextmanager
+    def _computing(self, tokens: int) -> Iterator[Callable[[], None]]:
+        with self._taking_turn(), jax.default_device(self.device):
+            if self._residence.has_room and not self._residence.is_loaded:
+                self._residence.load(self._progress)
+                self._stepper.refresh()
+            with self._scratch.lend(tokens) as tidy:
+                yield tidy
 
     @contextmanager
     def _taking_turn(self) -> Iterator[None]:

@@ -31,11 +31,12 @@ _JAX_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_disable_m
 class Executables:
     """`subject` describes all that the functions close over. A file that is missing or damaged is compiled again."""
 
-    def __init__(self, subject: str) -> None:
+    def __init__(self, subject: str, device: jax.Device) -> None:
         # They are code, so they stay out of the default cold folder, which people share.
         self._folder: Path | None = user_cache_dir().with_name("colibri_jax_compiled")
         options = [getattr(jax.config, name, None) for name in _JAX_OPTIONS]
-        self._subject = repr((_surroundings(), os.environ.get("XLA_FLAGS"), options, subject))
+        self._device, where = device, (device.id, device.device_kind, device.client.platform_version)
+        self._subject = repr((_surroundings(), os.environ.get("XLA_FLAGS"), options, subject, where))
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             status = self._folder.stat()
@@ -57,7 +58,7 @@ class Executables:
             log.warning("%s is damaged, and will be compiled again.", path)
             return None
         serialized, results = pickle.loads(payload)
-        arguments, device = jax.tree.structure((args, {})), jax.devices("cpu")[0]
+        arguments, device = jax.tree.structure((args, {})), self._device
         return serialize_executable.deserialize_and_load(serialized, arguments, results, device.client, [device])
 
     def save(self, call: str, executable: jax.stages.Compiled) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -53,22 +54,23 @@ class _Masking:
 class Functions:
     """Each method is pure. The attributes of the same names are the methods, jitted."""
 
-    def __init__(self, ops: Ops, family: Family, config: Config, keep_compiled: bool) -> None:
+    def __init__(self, ops: Ops, family: Family, config: Config, device: jax.Device, keep_compiled: bool) -> None:
         self._ops, self._family, self._config = ops, family, config
-        kept = Executables(repr((ops, family.model_type, config))) if keep_compiled else None
-        on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-        self._blank = Jitted(self._zeros, kept, out_shardings=on_cpu)
-        self.begin = Jitted(self._begin, kept, out_shardings=on_cpu)
-        self.embed = Jitted(self._embed, kept, donate_argnums=0)
-        self.layer = Jitted(self._layer, kept, donate_argnums=3)
-        self.experts = Jitted(self._experts, kept, donate_argnums=0)
-        self.combine = Jitted(self._combine, kept)
-        self.resident_layer = Jitted(self._resident_layer, kept, donate_argnums=(4, 5))
-        self.resident_run = Jitted(self._resident_run, kept, donate_argnums=(3, 4))
-        self.head = Jitted(self._head, kept)
-        self.read_page = Jitted(self._read_page, kept)
-        self.copy_row = Jitted(self._copy_row, kept, donate_argnums=0)
-        self.write_page = Jitted(self._write_page, kept, donate_argnums=0)
+        kept = Executables(repr((ops, family.model_type, config)), device) if keep_compiled else None
+        jitted = partial(Jitted, kept=kept, out_shardings=jax.sharding.SingleDeviceSharding(device))
+        self._blank = jitted(self._zeros)
+        self.begin = jitted(self._begin)
+        self.embed = jitted(self._embed, donate_argnums=0)
+        self.layer = jitted(self._layer, donate_argnums=3)
+        self.experts = jitted(self._experts, donate_argnums=0)
+        self.merge = jitted(self._merge, donate_argnums=0)
+        self.combine = jitted(self._combine)
+        self.resident_layer = jitted(self._resident_layer, donate_argnums=(4, 5))
+        self.resident_run = jitted(self._resident_run, donate_argnums=(3, 4))
+        self.head = jitted(self._head)
+        self.read_page = jitted(self._read_page)
+        self.copy_row = jitted(self._copy_row, donate_argnums=0)
+        self.write_page = jitted(self._write_page, donate_argnums=0)
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
         return self._blank(_Blank(shape, dtype))
@@ -101,12 +103,13 @@ class Functions:
     def _ops_for(self, params: Params) -> Any:
         return _Masking(self._ops, params[MASK]) if MASK in params else self._ops
 
-    def _experts(self, outputs: Array, routed: Routed, groups: Sequence[Experts]) -> Array:
+    def _experts(self, outputs: Array, x: Array, picks: Array, groups: Sequence[Experts]) -> Array:
         for experts in groups:
-            outputs = jax.lax.optimization_barrier(
-                self._ops.experts(outputs, routed.x, routed.routing.experts, experts, self._config.clamp)
-            )
+            outputs = jax.lax.optimization_barrier(self._ops.experts(outputs, x, picks, experts, self._config.clamp))
         return outputs
+
+    def _merge(self, outputs: Array, others: Array, is_other: Array) -> Array:
+        return jnp.where(is_other[..., None], others, outputs)
 
     def _combine(self, x: Array, outputs: Array, routed: Routed) -> Array:
         return self._ops.combine(x, outputs, routed.routing.weights, self._config.residual_scale)
@@ -142,7 +145,7 @@ class Functions:
         """A layer whose weights are all in place, with nothing read back."""
         (x, arrays, routed), _ = self._layer(state, params, x, arrays, batch, None)
         if routed is not None:
-            outputs = self._experts(outputs, routed, groups)
+            outputs = self._experts(outputs, routed.x, routed.routing.experts, groups)
             x = self._combine(x, outputs, routed)
         return x, arrays, outputs, routed and routed.routing
 

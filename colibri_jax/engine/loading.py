@@ -3,30 +3,33 @@
 import contextlib
 import logging
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import jax
+from typing import Any, NamedTuple
 
 from colibri_jax.configuration import Configuration, ModelName, configure
 from colibri_jax.engine.drafters import DraftModel
 from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.exchange import OtherHosts, follow
+from colibri_jax.engine.hosts import Hosts
 from colibri_jax.engine.model import Model
 from colibri_jax.engine.prompts import Prompts
 from colibri_jax.engine.scheduler import Scheduler
 from colibri_jax.engine.sequences import Sequences, open_shelf
+from colibri_jax.engine.shares import OtherDevice
 from colibri_jax.engine.speculation import Speculator
-from colibri_jax.errors import BudgetError, MachineError, SettingsError
+from colibri_jax.errors import BudgetError, SettingsError
 from colibri_jax.kernels.registry import choose_ops
-from colibri_jax.machine.disk import Disk, describe_disk
+from colibri_jax.machine.disk import describe_disk
 from colibri_jax.machine.locking import require_lock_limit
-from colibri_jax.machine.memory import rss_bytes, trim_heap
+from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, trim_heap
 from colibri_jax.plan import Plan
+from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
 from colibri_jax.plan.display import describe_layers
 from colibri_jax.plan.footprint import SMALL_CHUNK, server_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
-from colibri_jax.plan.planner import affordable_batch, plan_for
+from colibri_jax.plan.planner import affordable_batch, plan_for, require_host_index
 from colibri_jax.plan.rates import RateBook
 from colibri_jax.plan.survey import first_use_bytes, locate_draft
 from colibri_jax.settings import Settings
@@ -52,16 +55,84 @@ def load(model: ModelName | None = None, *, progress: Progress | None = None, **
     return open_model(configure({"model": model, **settings}, "the keywords"), progress or silent, whole_process=False)
 
 
+class _Prepared(NamedTuple):
+    store: Store
+    draft: Store | None
+    machine: Machine
+    settings: Settings
+    planner: Callable[[Settings], Plan]
+    plan: Plan
+
+
 def open_model(configuration: Configuration, progress: Progress, whole_process: bool, serves: bool = False) -> Model:
-    started, outside_bytes, settings = time.perf_counter(), rss_bytes(), configuration.settings
-    _refuse_early(settings)
+    started = time.perf_counter()
+    if configuration.settings.host_index:
+        raise SettingsError("Only host 0 answers. Start every other host with `colibri run` or `colibri serve`.")
+    with _joined(configuration.settings) as hosts, contextlib.ExitStack() as closing:
+        prepared = _prepare(configuration, progress, hosts, whole_process, serves)
+        store, draft, _, settings, planner, plan = prepared
+        # The tokenizer comes first: building it takes more memory than keeping it.
+        tokenizer, config = _tokenizer(store), store.outline.config
+        if draft:
+            _require_same_tokenizer(draft, tokenizer)
+        trim_heap()
+        if drafter := DraftModel(_draft(draft, plan, settings), config.vocabulary) if draft else None:
+            closing.callback(drafter.engine.close)
+        if shelf := open_shelf(store, plan, settings, spills=serves):
+            closing.callback(shelf.close)
+        closing.callback((engine := _engine(prepared, progress, heat=serves)).close)
+        if hosts:
+            chunk_tokens = min(hosts.gather("chunk", engine.plan.chunk_tokens))
+            engine.add_peer(OtherHosts(hosts, config), chunk_tokens)
+        closing.pop_all()
+    speculator = Speculator(_token_cost(engine), drafter) if settings.speculation and engine.can_resume else None
+    load_s = time.perf_counter() - started
+    log.info("ready in %.2f s", load_s)
+    prompts = Prompts(tokenizer, config.vocabulary, plan.context, slides=settings.overflow == "window")
+    return Model(Scheduler(engine, Sequences(engine, shelf), speculator, progress), prompts, planner, load_s)
+
+
+def follow_lead(configuration: Configuration, progress: Progress) -> None:
+    """As any host but the first: compute a share of the experts until that one stops."""
+    with _joined(configuration.settings) as hosts:
+        if not hosts:
+            raise SettingsError("host_index needs num_hosts and a coordinator, as host 0 has them.")
+        with contextlib.closing(_engine(_prepare(configuration, progress, hosts, True, False), progress)) as engine:
+            hosts.gather("chunk", engine.plan.chunk_tokens)
+            log.info("ready, as host %d of %d", hosts.index, hosts.count)
+            follow(hosts, engine.outline.config, engine.work)
+    hosts.close()
+    log.info("Host 0 has stopped. Peak memory was %s.", format_size(peak_rss_bytes()))
+
+
+@contextlib.contextmanager
+def _joined(settings: Settings) -> Iterator[Hosts | None]:
+    if settings.num_hosts == 1:
+        yield None
+        return
+    require_host_index(settings)
+    with (hosts := Hosts(settings)).telling():
+        hosts.require_alike(settings)
+        yield hosts
+
+
+def _prepare(
+    configuration: Configuration, progress: Progress, hosts: Hosts | None, whole_process: bool, serves: bool
+) -> _Prepared:
+    """All up to a plan that runs. What can be refused is, before a long import."""
+    outside_bytes, settings = rss_bytes(), configuration.settings
+    gpu = find_gpu(settings, whole_process)
+    settings = for_gpu(settings, gpu)
+    choose_ops(settings.kernels, 1)
     machine = probe_machine(whole_process)
+    compute_devices(gpu, settings.devices)
     located = locate_with(configuration.model, settings)
-    draft = locate_draft(settings, located.outline)
+    draft = None if settings.host_index else locate_draft(settings, located.outline)
     extra_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
 
     def with_extras(probed: Machine) -> Machine:
-        return replace(probed, draft=draft.outline if draft else None, process_bytes=probed.process_bytes + extra_bytes)
+        process_bytes = probed.process_bytes + extra_bytes
+        return replace(probed, gpu=gpu, draft=draft.outline if draft else None, process_bytes=process_bytes)
 
     machine = with_extras(machine)
     if imports := [each for each in (located, draft) if each and each.import_bytes]:
@@ -72,6 +143,8 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
         del located, imports  # They hold a record of every matrix.
         trim_heap()
         machine = with_extras(probe_machine(whole_process, outside_bytes))
+    if hosts:
+        hosts.require_same_store(store)
     disk, outline = describe_disk(store.weights_path), store.outline
     rates = RateBook().known(store.weights_path, outline.encodings, machine, settings)
     machine = replace(machine, disk=disk, rates=rates)
@@ -79,28 +152,22 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     if serves and "batch_size" not in configuration.named:
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
     planner = partial(_runnable_plan, outline, machine, routing)
-    plan = planner(settings)
+    return _Prepared(store, draft_store, machine, settings, planner, planner(settings))
 
-    # The tokenizer comes first: building it takes more memory than keeping it.
-    tokenizer = _tokenizer(store)
-    if draft_store:
-        _require_same_tokenizer(draft_store, tokenizer)
-    trim_heap()
+
+def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engine:
+    """That of this host's first device. Those of the others are its peers, each on a thread of its own."""
+    store, _, machine, settings, _, plan = prepared
+    first, *rest = compute_devices(machine.gpu, settings.devices)
+    pinner = machine.gpu.pinner() if machine.gpu else None
     with contextlib.ExitStack() as closing:
-        drafter = None
-        if draft_store:
-            drafter = DraftModel(_draft(draft_store, plan, settings), outline.config.vocabulary)
-            closing.callback(drafter.engine.close)
-        if shelf := open_shelf(store, plan, settings, spills=serves):
-            closing.callback(shelf.close)
-        engine = Engine(store, plan, settings, progress, heat=serves)
+        closing.callback((engine := Engine(store, plan, settings, progress, first, pinner, heat=heat)).close)
+        for own_plan, device in zip(plan._others, rest, strict=True):
+            other = Engine(store, own_plan, settings, progress, device, pinner)
+            engine.add_peer(OtherDevice(other.work, other.close), other.plan.chunk_tokens)
         closing.pop_all()
-    _log_engine(engine, disk)
-    speculator = Speculator(_token_cost(engine), drafter) if settings.speculation and engine.can_resume else None
-    load_s = time.perf_counter() - started
-    log.info("ready in %.2f s", load_s)
-    prompts = Prompts(tokenizer, outline.config.vocabulary, plan.context, slides=settings.overflow == "window")
-    return Model(Scheduler(engine, Sequences(engine, shelf), speculator, progress), prompts, planner, load_s)
+    _log_engine(engine, machine)
+    return engine
 
 
 def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings) -> Plan:
@@ -130,7 +197,8 @@ def _draft(store: Store, plan: Plan, settings: Settings) -> Engine:
     context = min(plan.context, store.outline.config.max_context)
     own = Settings(tiering=False, context=context, chunk_tokens=SMALL_CHUNK, **shared)
     log.info("draft %s, in %s", store.outline.name, format_size(plan.draft_bytes))
-    return Engine(store, plan_for(store.outline, Machine(1 << 60, "", 0, plan.threads), own), own, silent, watch=False)
+    own_plan = plan_for(store.outline, Machine(1 << 60, "", 0, plan.threads), own)
+    return Engine(store, own_plan, own, silent, *compute_devices(None, 1), watch=False)
 
 
 def _token_cost(engine: Engine) -> float:
@@ -139,6 +207,12 @@ def _token_cost(engine: Engine) -> float:
 
 
 def require_budget(plan: Plan, needed_bytes: int, purpose: str) -> None:
+    if plan.gpu_bytes > plan.gpu_budget_bytes:
+        raise BudgetError(
+            f"The GPU has {format_size(plan.gpu_budget_bytes)} for {plan.model}, and {plan.reason}. Its KV cache takes "
+            f"{format_size(plan.kv_bytes)}. Lower --context, --chunk-tokens or --gpu-layers, or pass --device cpu.",
+            plan.gpu_bytes,
+        )
     if plan.budget_bytes >= needed_bytes:
         return
     message = (
@@ -151,15 +225,6 @@ def require_budget(plan: Plan, needed_bytes: int, purpose: str) -> None:
             asked = format_size(plan.hot_bytes + plan.cache_bytes)
             message += f" hot_layers, cache_size or turning tiering off keep {asked} of weights in memory."
     raise BudgetError(message, needed_bytes + plan._stated_reserve_bytes)
-
-
-def _refuse_early(settings: Settings) -> None:
-    """What would otherwise be noticed after a long import."""
-    choose_ops(settings.kernels, 1)
-    if settings.gpu_layers:
-        raise MachineError(
-            f"gpu_layers = {settings.gpu_layers} asks for a GPU, and this version computes on the CPU. Set it to 0."
-        )
 
 
 def _log_plan(plan: Plan) -> None:
@@ -177,9 +242,10 @@ def _log_plan(plan: Plan) -> None:
         log.warning("%s", warning)
 
 
-def _log_engine(engine: Engine, disk: Disk) -> None:
+def _log_engine(engine: Engine, machine: Machine) -> None:
     path, reader = engine.store.weights_path, f"{engine.reader.description}, queue depth {engine.queue_depth}"
-    log.info("reading %s on %s (%s) with reader %s", path, disk.device, disk.filesystem, reader)
+    if disk := machine.disk:
+        log.info("reading %s on %s (%s) with reader %s", path, disk.device, disk.filesystem, reader)
     log.info("back end %s, %d threads, context %d", engine.backend, engine.plan.threads, engine.plan.context)
-    if (default := jax.default_backend()) != "cpu":
-        log.warning("JAX's default back end is %s, but this version of colibri_jax computes on the CPU.", default)
+    if machine.gpu:
+        log.info("computing on the %s, in plain JAX, without prefix reuse or speculation", machine.gpu.name)

@@ -164,6 +164,8 @@ class Model:
         """Change the budget or the placement without loading again. None takes a setting back to its default."""
         if other := [name for name in settings if name not in REPLANNED]:
             raise SettingsError(f"replan cannot change {other[0]}, only {', '.join(REPLANNED)}. Load the model again.")
+        if self.plan.shares > 1:
+            raise SettingsError("replan cannot change a model that several hosts or devices share. Load it again.")
         parsed = Settings.parse(settings)
         with self._lock:
             changed = replace(self._engine.settings, **{name: getattr(parsed, name) for name in settings})

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import StateCache
 from colibri_jax.engine.compiling import Fixed
+from colibri_jax.engine.experts import ExpertRunner
 from colibri_jax.engine.feeds import Feed, Readout
 from colibri_jax.engine.functions import Functions, Wanted
 from colibri_jax.engine.routing import RoutingRecorder
+from colibri_jax.engine.shares import Work
 from colibri_jax.engine.taps import Taps
 from colibri_jax.engine.weights import Weights
 from colibri_jax.errors import SettingsError
-from colibri_jax.kernels.operands import Batch
+from colibri_jax.kernels.operands import Batch, Routing
 from colibri_jax.models.family import LayerOutput, Routed
 from colibri_jax.models.rope import rotation
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
@@ -37,6 +39,7 @@ class Stepper:
     stages: Stages
     functions: Functions
     weights: Weights
+    runner: ExpertRunner
     tiers: Tiers
     cache: StateCache
     routing: RoutingRecorder
@@ -90,6 +93,13 @@ class Stepper:
         finally:
             if tracer:
                 tracer.end_pass()
+
+    def work(self, work: Work) -> Array:
+        """For another share than the lead: the outputs of its experts, and zeros for the others."""
+        config, nothing = self.outline.config, np.zeros(work.picks.shape, np.float32)
+        arrays: Any = work.x, work.picks, nothing
+        outputs = self.functions.zeros((*work.picks.shape, config.width), np.float32)
+        return self._experts(work.layer, Routed(arrays[0], Routing(*arrays[1:])), work.guess, outputs, work.tokens)
 
     def _batch(self, feeds: Sequence[Feed]) -> tuple[NDArray[np.int32], Batch]:
         count = sum(len(feed.tokens) for feed in feeds)
@@ -206,7 +216,9 @@ class Stepper:
         outputs = self._experts(index, routed, guess, outputs, count)
         return self.functions.combine(x, outputs, routed), outputs
 
-    def _experts(self, index: int, routed: Routed, guess: Array | None, outputs: Array, count: int) -> Array:
+    def _experts(
+        self, index: int, routed: Routed, guess: Array | NDArray[np.int32] | None, outputs: Array, count: int
+    ) -> Array:
         stage, picks = self.stages.experts[index], np.asarray(routed.routing.experts)[:count]
         uses = np.bincount(picks.ravel(), minlength=len(stage))
         self.taps.routed(index, routed.routing, count)
@@ -218,11 +230,7 @@ class Stepper:
             if guess is not None:  # After the dense part, which is needed sooner.
                 sooner = sum(block in self.stages.dense[index + 1] for block in ahead)
                 ahead[sooner:sooner] = self._guessed(self.prefetcher, index + 1, np.asarray(guess)[:count])
-
-        def run(outputs: Array, blocks: Sequence[int]) -> Array:
-            return self.functions.experts(outputs, routed, self.weights.experts(blocks))
-
-        return self.tiers.fold(self._chosen(stage, uses, count), run, outputs, ahead=ahead)
+        return self.runner.run(index, count, routed, guess, outputs, self._chosen(stage, uses, count), ahead)
 
     def _guessed(self, prefetcher: Prefetcher, index: int, lookahead: NDArray[np.int32]) -> list[int]:
         stage, experts = self.stages.experts[index], list(dict.fromkeys(map(int, prefetcher.guess(index, lookahead))))
@@ -255,12 +263,12 @@ class Stepper:
         self.tiers.fold(stage, project, None, ahead=self._certain_after(layers))
 
     def _certain_after(self, index: int) -> list[int]:
-        """The blocks of the stages that follow layer `index`, into the next pass, up to the second one on disk."""
+        """The blocks of the stages that follow layer `index`, into the next pass, up to the second that must move."""
         blocks: list[int] = []
         if self.prefetcher:
             on_disk = 0
             for _, stage in sorted(self._cold_stages, key=lambda entry: entry[0] <= index):
-                blocks += (missing := self.tiers.missing(stage))
+                blocks += (missing := list(stage) if self.tiers.apart else self.tiers.missing(stage))
                 if (on_disk := on_disk + bool(missing)) == DENSE_STAGES_AHEAD:
                     break
         return blocks

@@ -24,10 +24,11 @@ from colibri_jax.tiers.tiers import Tiers
 class Weights:
     """Whatever this hands out for a cold block is valid only while that block is leased."""
 
-    def __init__(self, store: Store, tiers: Tiers) -> None:
+    def __init__(self, store: Store, tiers: Tiers, device: jax.Device) -> None:
         self._blocks, self._pool, self._stages = store.outline.blocks, tiers.device, store.outline.stages
         self._experts, self._offsets = store.outline.config.experts, functools.cache(store.offsets)
-        self._device = jax.devices("cpu")[0]
+        self._device, self._host = device, tiers.host
+        self._host_biases: dict[int | None, tuple[Any, ...]] = {}
         self.trunk: dict[int | None, dict[str, Any]] = defaultdict(dict)
         arrays = store.read_trunk()
         for path in list(arrays):
@@ -63,21 +64,26 @@ class Weights:
         """A block of the embedding or of the output matrix."""
         return self._lasting_rows.get(block) or self._rows(block)[0]
 
-    def experts(self, blocks: Sequence[int]) -> list[Experts]:
-        """Some experts of one layer, grouped by how they are packed. Usually all are alike."""
-        groups: dict[int, Experts] = {}
+    def experts(self, blocks: Sequence[int], on_host: bool = False) -> list[Experts]:
+        """Some experts of one layer, grouped by their slab and by how they are packed. Usually all are alike."""
+        pool, groups = self._host if on_host else self._pool, dict[tuple[int, int], Experts]()
         for index in blocks:
-            block = self._blocks[index]
-            if (group := groups.get(id(block.parts))) is None:
+            block, slab = self._blocks[index], pool.slab(index)
+            if (group := groups.get(key := (id(block.parts), id(slab)))) is None:
                 places: Any = np.empty((self._experts, 4), np.int32)
                 places[:] = -1, *(part.offset for part in block.parts)
-                biases = tuple(self.trunk[block.layer][n] for n in EXPERT_BIASES if n in self.trunk[block.layer])
                 packings = tuple(part.packing for part in block.parts)
-                group = groups[id(block.parts)] = Experts(self._pool.slab(index).array, places, packings, biases)
-            group.places[block.expert, 0] = self._pool.slots[index]
+                group = groups[key] = Experts(slab.array, places, packings, self._biases(block.layer, on_host))
+            group.places[block.expert, 0] = pool.slots[index]
             if block.in_place:
                 group.places[block.expert, 1:] = self._offsets(index)
         return list(groups.values())
+
+    def _biases(self, layer: int | None, on_host: bool) -> tuple[Any, ...]:
+        biases = tuple(self.trunk[layer][name] for name in EXPERT_BIASES if name in self.trunk[layer])
+        if on_host and layer not in self._host_biases:
+            self._host_biases[layer] = tuple(map(np.asarray, biases))
+        return self._host_biases[layer] if on_host else biases
 
     def _dense(self, index: int) -> Params:
         params = dict(self.trunk[index])

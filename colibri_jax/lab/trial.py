@@ -89,7 +89,7 @@ def _measure(model: Model, job: Job) -> Row:
     gaps_ms = 1000 * np.concatenate([np.diff(answer.token_times_s) for answer in answers])
     reads_ms = 1000 * np.array(engine.tiers.reads.latencies_s)
     used, missed, read, reads = (after[k] - before[k] for k in ("used_bytes", "missed_bytes", "read_bytes", "reads"))
-    gpu = [stats["peak_bytes_in_use"] for device in jax.devices() if (stats := device.memory_stats())]
+    gpu = [stats["peak_bytes_in_use"] for device in jax.local_devices() if (stats := device.memory_stats())]
     figures |= {
         "load_s": answers[0].load_s,
         "first_ttft_s": answers[0].ttft_s,

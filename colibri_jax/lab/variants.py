@@ -12,7 +12,7 @@ from colibri_jax.sizes import exact_size
 
 # These have no effect once everything is loaded.
 _TIERING = ("hot_layers", "hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy")
-_ROOM = ("memory", "reserve", "memory_limit", "device_memory", "reader", "pin")
+_ROOM = ("memory", "reserve", "memory_limit", "device_memory", "gpu_memory", "gpu_layers", "reader", "pin")
 # A variant is compared with a baseline that has the same of these.
 _WORKLOAD = ("cache", "prompt_tokens", "max_tokens", "rounds", "concurrency", "raw", "temperature", "seed")
 _DEFAULTS = {field.name: field.default for schema in (Settings, Conditions) for field in dataclasses.fields(schema)}
@@ -41,7 +41,8 @@ def variants_of(spec: Spec) -> list[Variant]:
 def answer_key(variant: Variant) -> str:
     """Variants that agree in this must agree in their output."""
     settings, conditions = variant.settings, variant.conditions
-    keys = "kernels", "kv_dtype", "quantize", "context", *["chunk_tokens"] * (settings.get("kernels") == "jax")
+    keys = ["device", "host_compute", "kernels", "kv_dtype", "quantize", "context"]
+    keys += ["chunk_tokens"] * (settings.get("kernels") == "jax" or settings.get("device") == "gpu")
     asked = [conditions.get(key, _DEFAULTS[key]) for key in ("model", *_WORKLOAD) if key != "cache"]
     return repr(([settings.get(key) for key in keys], asked))
 

@@ -9,6 +9,7 @@ from colibri_jax.settings import Settings
 from colibri_jax.sizes import MIB, format_size
 
 SLOW_DISK_BYTES_S = 600 * MIB  # Above what SATA carries.
+SUPPOSED_GPU = "JAX has no GPU here, so this plan supposes one, and its speeds are those of this CPU."
 
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 # 9p and drvfs are how WSL2 shows Windows drives; the FUSE ones go by the part after "fuse.".
@@ -27,8 +28,8 @@ def cautions(plan: Plan, machine: Machine, settings: Settings) -> Iterator[str]:
     if machine.disk:
         bytes_s = machine.rates.disk_bytes_s if machine.rates and plan.cold_bytes else None
         yield from disk_cautions(machine.disk, bytes_s)
-    if machine.gpu_bytes or settings.gpu_layers:
-        yield "This version computes on the CPU. It can plan the weights that a GPU would hold, but not its speed."
+    if machine.gpu and not machine.gpu.devices:
+        yield SUPPOSED_GPU
 
 
 def disk_cautions(disk: Disk, bytes_s: float | None) -> Iterator[str]:

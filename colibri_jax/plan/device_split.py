@@ -2,33 +2,63 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from colibri_jax.errors import SettingsError
+from colibri_jax.plan import footprint
+from colibri_jax.plan.devices import Gpu, for_gpu
 from colibri_jax.plan.split import Splitter, Stages
 from colibri_jax.settings import Settings
+from colibri_jax.sizes import format_size, whole_mib
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.placement import DevicePlacement
 
 
 @dataclass(frozen=True)
 class DeviceSplit:
-    hot: Stages
-    hot_bytes: int
-    placement: DevicePlacement
+    """The defaults stand for a device that is one pool with the host."""
 
-    @property
-    def seat_bytes(self) -> int:
-        return _bytes(self.placement.seats)
+    hot: Stages = ()
+    placement: DevicePlacement | None = None
+    hot_bytes: int = 0
+    seat_bytes: int = 0
+    slab_bytes: int = 0
+    passing_bytes: int = 0  # What the host needs to load the hot blocks.
+    gpu_bytes: int = 0  # All that it takes of a GPU's own memory.
+    gpu_budget_bytes: int = 0
+    charge_bytes: int = 0  # All that it takes of the host's budget, but for the KV cache,
+    optional_bytes: int = 0  # and how much of that it could do without.
 
-    @property
-    def slab_bytes(self) -> int:
-        return self.hot_bytes + self.seat_bytes + _bytes(self.placement.ring)
+
+def plan_device(
+    outline: Outline, gpu: Gpu | None, settings: Settings, context: int, kv_bytes: int, host_room_bytes: int
+) -> DeviceSplit:
+    if not (gpu or settings.device_memory):
+        return DeviceSplit()
+    splitter = _DeviceSplitter(outline, settings)
+    least = splitter.least_bytes()
+    if not gpu:
+        if (room := settings.device_memory or 0) < least:
+            raise SettingsError(
+                f"device_memory is {format_size(room)}, but the read ring and what is placed there need "
+                f"{format_size(least)}. Raise it to {whole_mib(least)}."
+            )
+        return replace(split := splitter.split(room), charge_bytes=split.slab_bytes)
+    there = for_gpu(settings, gpu)
+    scratch = footprint.scratch_bytes(outline, there, context, there.chunk_tokens or 1)
+    working = outline.trunk_bytes + scratch + splitter.upload_bytes
+    if gpu.is_unified:  # The host keeps a ring to read into, and the rest is the device's.
+        room = host_room_bytes - kv_bytes - Splitter(outline, Settings()).full_ring(())
+        split = splitter.split(max(min(room, settings.gpu_memory or room) - working, least))
+        return replace(split, charge_bytes=working + split.slab_bytes, optional_bytes=max(split.slab_bytes - least, 0))
+    budget = settings.gpu_memory or gpu.free_bytes
+    split = splitter.split(max(budget - kv_bytes - working, least))
+    return replace(split, gpu_bytes=kv_bytes + working + split.slab_bytes, gpu_budget_bytes=budget)
 
 
-class DeviceSplitter:
+class _DeviceSplitter:
     """A device's slabs cannot lend each other memory, so each size of block needs a ring of its own."""
 
     def __init__(self, outline: Outline, settings: Settings) -> None:
@@ -45,6 +75,8 @@ class DeviceSplitter:
         hot = splitter.split(room_bytes).hot
         if self._with_least_ring(hot) > room_bytes:
             hot = splitter.split(room_bytes - _bytes(self._ring((), 1))).hot
+        if self._with_least_ring(hot) > room_bytes:
+            hot = splitter.requested()
         counts = Counter(filter(None, splitter.cold_sizes(hot).tolist()))
         left = room_bytes - splitter.size(hot)
         # Room to upload the next lease during this one, if that leaves as much again for seats.
@@ -53,8 +85,9 @@ class DeviceSplitter:
         rest = {size: count - ring[size] for size, count in counts.items()}
         spare = 0 if splitter.is_capped else max(min(left - _bytes(ring), _bytes(rest)), 0)
         seats = {size: count * spare // max(_bytes(rest), 1) for size, count in rest.items()}
-        blocks = tuple(block for block in chain(*hot) if self._outline.sizes[block])
-        return DeviceSplit(hot, splitter.size(hot), DevicePlacement(blocks, ring, seats, self.upload_bytes))
+        placement, hot_bytes = DevicePlacement(splitter.blocks(hot), ring, seats, self.upload_bytes), splitter.size(hot)
+        slab_bytes = hot_bytes + _bytes(seats) + _bytes(ring)
+        return DeviceSplit(hot, placement, hot_bytes, _bytes(seats), slab_bytes, int(self._outline.sizes.max()))
 
     def _with_least_ring(self, hot: Stages) -> int:
         return self._splitter.size(hot) + _bytes(self._ring(hot, 1))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import jax
 
 from colibri_jax.errors import MachineError, SettingsError
-from colibri_jax.machine.cuda import Cuda
+from colibri_jax.machine.cuda import Cuda, Pinner
 from colibri_jax.machine.gpu import gpu_makers
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import GIB, MIB, format_size
@@ -25,6 +25,9 @@ class Gpu:
     is_unified: bool = False
     devices: tuple[jax.Device, ...] = ()
     driver: Cuda | None = None
+
+    def pinner(self) -> Pinner | None:
+        return Pinner(self.driver) if self.driver else None
 
 
 def wants_gpu(settings: Settings) -> bool | None:
@@ -52,7 +55,8 @@ def find_gpu(settings: Settings, whole_process: bool, to_plan: bool = False) -> 
     if wanted and to_plan and settings.gpu_memory:
         return Gpu("a supposed GPU", settings.gpu_memory)
     if wanted:
-        raise MachineError(f"These settings ask for a GPU, and JAX has none. {gpu_cure()}, or pass --device cpu.")
+        name = "gpu_layers" if settings.gpu_layers else "device = gpu" if settings.device == "gpu" else "gpu_memory"
+        raise MachineError(f"{name} asks for a GPU, and JAX has none. {gpu_cure()}, or leave that out.")
     if whole_process and settings.devices > 1:
         with suppress(RuntimeError):  # JAX has started, and `compute_devices` tells if it has too few.
             jax.config.update("jax_num_cpu_devices", settings.devices)
@@ -69,6 +73,11 @@ def gpu_cure() -> str:
 
 def for_gpu(settings: Settings, gpu: Gpu | None) -> Settings:
     return replace(settings, kernels="jax", chunk_tokens=settings.chunk_tokens or GPU_CHUNK) if gpu else settings
+
+
+def on_host(settings: Settings, is_on_gpu: bool) -> Settings:
+    """For the host's scratch. Beside a GPU, it needs no more than the C++ kernels would."""
+    return replace(settings, kernels=None) if is_on_gpu else settings
 
 
 def compute_devices(gpu: Gpu | None, count: int) -> tuple[jax.Device, ...]:

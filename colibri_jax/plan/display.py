@@ -58,11 +58,20 @@ def _arithmetic(plan: Plan) -> Section:
         ("- runtime", plan.runtime_bytes, "Python, JAX, the compiler, the tokenizer"),
         *[("- draft model", plan.draft_bytes, "its weights and KV cache")] * bool(plan.draft_bytes),
         ("- trunk", plan.trunk_bytes, "norms, routers, biases"),
-        ("- KV cache", plan.kv_bytes, f"{plan.batch_size} x {plan.context} tokens, {plan.kv_dtype}"),
+        *[("- KV cache", plan.kv_bytes, _kv_note(plan))] * (not plan.gpu_bytes),
+        *[("- device", plan._device_charge_bytes, "it shares this memory")] * bool(plan._device_charge_bytes),
+        *[("- other devices", plan.other_devices_bytes, "their shares of the experts")] * bool(plan._others),
         ("- scratch", plan.scratch_bytes, f"chunks of {plan.chunk_tokens} tokens"),
         ("= hot limit", plan.hot_limit_bytes, f"{format_size(plan.ring_bytes)} of it is the read ring"),
     ]
+    if plan.gpu_bytes:
+        held = f"with a KV cache of {format_size(plan.kv_bytes)} for {_kv_note(plan)}"
+        rows.append(("  on the GPU", plan.gpu_bytes, f"of {format_size(plan.gpu_budget_bytes)}, {held}"))
     return Section("Memory", "<><", [(name, format_size(nbytes), note) for name, nbytes, note in rows])
+
+
+def _kv_note(plan: Plan) -> str:
+    return f"{plan.batch_size} x {plan.context} tokens, {plan.kv_dtype}"
 
 
 def _tiers(plan: Plan) -> Section:
@@ -78,7 +87,8 @@ def _tiers(plan: Plan) -> Section:
         ("per layer", most, "" if least == most else f"the smallest has {least}"),
         ("layers", str(len(plan.layer_bytes)), describe_layers(plan)),
     ]
-    return Section(f"Weights: {format_size(plan.weights_bytes)}", "<><", rows)
+    share = f", in share {plan._share.number + 1} of {plan.shares}" * (plan.shares > 1)
+    return Section(f"Weights: {format_size(plan.weights_bytes)}{share}", "<><", rows)
 
 
 def _predictions(plan: Plan) -> Section:

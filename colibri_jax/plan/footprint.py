@@ -8,8 +8,8 @@ from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import KIB, MIB, round_up
 from colibri_jax.store.outline import Outline
+from colibri_jax.store.precision import ORIGINALS
 from colibri_jax.store.readers import READERS
-from colibri_jax.store.source import FLOATS
 
 # A step is padded to one of these token counts, so that few shapes are compiled.
 BUCKETS = (1, 16, 64, 256, 512, 1024, 2048, 4096)
@@ -20,6 +20,7 @@ HEAD_TOKENS = 64  # The output matrix takes at most this many tokens at a time.
 # Measured peaks over a run that compiles every bucket, with a margin: XLA's compiler, the executables and the heap.
 COMPILER_BYTES = 76 * MIB
 JAX_KERNELS_COMPILER_BYTES = 192 * MIB
+GPU_RUNTIME_BYTES = 768 * MIB  # Of the host, for the libraries that a GPU loads as it runs. Not measured.
 TOKENIZER_BYTES_PER_JSON_BYTE = 6
 TOKENIZING_BYTES = 512  # For each token of a prompt.
 BOOKKEEPING_BYTES = 2048  # For each block.
@@ -65,7 +66,7 @@ def runtime_bytes(outline: Outline, settings: Settings, context: int, threads: i
     if settings.kernels == "jax":
         return total + JAX_KERNELS_COMPILER_BYTES
     # Activations are packed as floats for float weights, and as bytes with their scales for the others.
-    value_bytes = sum({4 if encoding in FLOATS else 1.5 for encoding in outline.encodings})
+    value_bytes = sum({4 if encoding in ORIGINALS else 1.5 for encoding in outline.encodings})
     values = 2 * config.width * bool(config.experts) + config.widest
     packed = int(GROUP_TOKENS * max(value_bytes * values, 4 * config.width))
     if config.latent:
@@ -102,6 +103,8 @@ def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: in
     """The activations of a step of `tokens` tokens, the logits of a pass with guesses, and the sampler's copies."""
     config, padded = outline.config, bucket(tokens)
     floats = padded * (1 + config.top_k) * config.width + (15 + MOST_GUESSES + settings.batch_size) * config.vocabulary
+    if outline.share.among > 1 or settings.host_compute:  # Outputs from elsewhere: in messages, and summed.
+        floats += 5 * padded * (1 + config.top_k) * config.width
     if settings.kernels == "jax":
         # Plain JAX may dequantize all of a layer's matrices at once, and widens a sequence's whole KV cache.
         leases = ([outline.blocks[index] for index in stage] for stage in outline.stages.dense)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
@@ -9,6 +10,7 @@ from colibri_jax.errors import MachineError
 from colibri_jax.machine.cpu import thread_count
 from colibri_jax.machine.disk import Disk
 from colibri_jax.machine.memory import anonymous_rss_bytes, available_memory, rss_bytes
+from colibri_jax.plan.devices import Gpu
 from colibri_jax.sizes import MIB, round_up
 from colibri_jax.store.outline import Outline
 
@@ -22,11 +24,19 @@ class Rates:
     decode_bytes_s: Mapping[str, float]
     prompt_products_s: Mapping[str, float]
     python_steps_s: float
+    upload_bytes_s: float | None = None  # To a GPU.
 
     @property
     def memory_bytes_s(self) -> float:
         """Nothing but memory holds the fastest encoding back."""
         return max(self.decode_bytes_s.values())
+
+
+class Link(NamedTuple):
+    """Between hosts. The defaults are those of gigabit Ethernet."""
+
+    latency_s: float = 200e-6
+    bytes_s: float = 117e6
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,8 @@ class Machine:
     threads: int
     disk: Disk | None = None  # Under the store.
     rates: Rates | None = None  # Without them, a plan predicts no speed.
-    gpu_bytes: int = 0
+    gpu: Gpu | None = None
+    link: Link = Link()
     draft: Outline | None = None  # A second model, which the process is to hold whole.
 
 
@@ -46,7 +57,7 @@ def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:
     try:
         jax.devices("cpu")  # Its threads are part of the process.
     except (RuntimeError, AssertionError) as error:
-        raise MachineError("JAX cannot start its CPU back end. Unset JAX_PLATFORMS, or set it to cpu.") from error
+        raise MachineError("JAX cannot start its CPU back end. Unset JAX_PLATFORMS, or add cpu to it.") from error
     available, held = available_memory(), rss_bytes()
     if whole_process:
         own, process = anonymous_rss_bytes(), round_up(held, PROCESS_STEP_BYTES)

@@ -5,6 +5,7 @@ from typing import Any
 
 from colibri_jax.plan.results import Advice, Speed
 from colibri_jax.sizes import format_size, whole_mib
+from colibri_jax.store.outline import Share
 from colibri_jax.tables import data_frame
 from colibri_jax.tiers.placement import Placement
 
@@ -14,7 +15,8 @@ _JSON_KEYS = (
     "model verdict reason mem_available_bytes reserve_bytes budget_bytes least_budget_bytes weights_bytes gap_bytes "
     "runtime_bytes trunk_bytes kv_bytes scratch_bytes hot_limit_bytes hot_bytes ring_bytes cache_bytes device_bytes "
     "host_bytes cold_bytes layer_bytes hot_layers hot_layer_indices context batch_size chunk_tokens kv_dtype "
-    "predicted_peak_bytes predicted_decode_tok_s draft_bytes warnings"
+    "predicted_peak_bytes predicted_decode_tok_s draft_bytes gpu_bytes gpu_budget_bytes shares "
+    "other_devices_bytes warnings"
 )
 
 
@@ -48,7 +50,14 @@ class Plan:
     threads: int
     warnings: tuple[str, ...]
     _placement: Placement = field(repr=False)
-    _gpu_bytes: int = 0  # The part of `device_bytes` that is in a GPU's own memory, and so outside the budget.
+    gpu_bytes: int = 0  # All that it takes of a GPU's own memory, which is outside the budget.
+    gpu_budget_bytes: int = 0
+    other_devices_bytes: int = 0  # The part of the budget that their shares take.
+    _is_on_gpu: bool = False
+    _share: Share = Share()
+    _others: tuple["Plan", ...] = ()  # For this host's other devices.
+    _device_kept_bytes: int = 0  # `device_bytes` less its ring.
+    _device_charge_bytes: int = 0  # What the device tier takes of the budget.
     _stated_reserve_bytes: int = 0
     speed: Speed | None = None  # Absent if the machine's rates are not known, or the budget is too small.
     advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
@@ -60,17 +69,26 @@ class Plan:
     @property
     def hot_limit_bytes(self) -> int:
         """What the budget leaves for blocks."""
-        fixed = self.runtime_bytes + self.draft_bytes + self.trunk_bytes + self.kv_bytes + self.scratch_bytes
-        return self.budget_bytes - fixed
+        return self.budget_bytes - self._working_bytes - self.trunk_bytes
+
+    @property
+    def shares(self) -> int:
+        """How many hosts and devices divide the experts. The weights in this plan are those of one."""
+        return self._share.among
 
     @property
     def host_bytes(self) -> int:
-        return self.trunk_bytes + self.hot_bytes + self.cache_bytes - self._gpu_bytes
+        return self.trunk_bytes + self.hot_bytes + self.cache_bytes
 
     @property
     def cold_bytes(self) -> int:
         """The weights that are on disk alone once the cache and the context are full."""
-        return self.weights_bytes - self.host_bytes - self._gpu_bytes
+        return max(self.weights_bytes - self.host_bytes - self._device_kept_bytes, 0)
+
+    @property
+    def _working_bytes(self) -> int:
+        own = self.runtime_bytes + self.draft_bytes + self.scratch_bytes + self.kv_bytes * (not self.gpu_bytes)
+        return own + self._device_charge_bytes + self.other_devices_bytes
 
     @property
     def hot_layers(self) -> int:
@@ -78,8 +96,7 @@ class Plan:
 
     @property
     def predicted_peak_bytes(self) -> int:
-        working = self.runtime_bytes + self.draft_bytes + self.kv_bytes + self.scratch_bytes + self.ring_bytes
-        return working + self.host_bytes + self.device_bytes - self._gpu_bytes
+        return self._working_bytes + self.ring_bytes + self.host_bytes
 
     @property
     def predicted_decode_tok_s(self) -> float | None:
@@ -87,7 +104,7 @@ class Plan:
 
     @property
     def verdict(self) -> str:
-        if self.budget_bytes < self.least_budget_bytes:
+        if self.budget_bytes < self.least_budget_bytes or self.gpu_bytes > self.gpu_budget_bytes:
             return "too-small"
         if self.speed and self.speed.decode_tok_s < SLOW_TOK_S:
             return "slow"
@@ -95,6 +112,8 @@ class Plan:
 
     @property
     def reason(self) -> str:
+        if self.gpu_bytes > self.gpu_budget_bytes:
+            return f"the least GPU memory that works is {whole_mib(self.gpu_bytes)}"
         if self.verdict == "too-small":
             return f"the least memory that works is {self._flag_for(self.least_budget_bytes)}"
         if self.speed and self.verdict == "slow":

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
-
-import numpy as np
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions
+from colibri_jax.plan.device_split import DeviceSplit, plan_device
+from colibri_jax.plan.devices import for_gpu, on_host
 from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
-from colibri_jax.plan.speed import predict_speed
+from colibri_jax.plan.speed import Splits, predict_speed
 from colibri_jax.plan.split import Split, Splitter
 from colibri_jax.settings import ALL_LAYERS, Settings
-from colibri_jax.sizes import GIB, MIB, format_size, whole_mib
-from colibri_jax.store.outline import Outline
+from colibri_jax.sizes import GIB, MIB
+from colibri_jax.store.outline import Outline, Share
 from colibri_jax.store.routing import RoutingRecord
 from colibri_jax.tiers.placement import Placement
 
@@ -30,54 +29,97 @@ TIERS = ("device", "host", "disk")
 
 def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: RoutingRecord | None = None) -> Plan:
     """A budget that is too small gives a plan for the smallest that works, with the verdict `too-small`."""
-    notices = tuple(_leftovers(outline, settings))
+    notices = tuple(_leftovers(outline, machine, settings))
     settings = _effective(outline, settings)
+    first, *rest = (outline.shared(share) for share in shares_of(outline, settings))
+    others = _other_devices(first, rest, machine, settings) if rest else ()
+    plan, splits = _plan_share(first, machine, settings, others)
+    if machine.rates and plan.verdict != "too-small" and not first.share.number:
+        plan = replace(plan, speed=predict_speed(first, plan, splits, settings, machine, routing))
+    return replace(plan, warnings=(*notices, *plan.warnings, *cautions(plan, machine, settings)))
+
+
+def shares_of(outline: Outline, settings: Settings) -> list[Share]:
+    """This host's, one for each device."""
+    if (among := settings.num_hosts * settings.devices) > max(outline.config.experts, 1):
+        raise SettingsError(
+            f"{among} hosts or devices are to share the experts of {outline.name}, which has "
+            f"{outline.config.experts or 'none'} in a layer. Use fewer."
+        )
+    require_host_index(settings)
+    return [Share(settings.host_index * settings.devices + device, among) for device in range(settings.devices)]
+
+
+def require_host_index(settings: Settings) -> None:
+    if settings.host_index >= settings.num_hosts:
+        raise SettingsError(f"host_index counts from 0, so it must be below num_hosts, which is {settings.num_hosts}.")
+
+
+def _other_devices(first: Outline, rest: list[Outline], machine: Machine, settings: Settings) -> tuple[Plan, ...]:
+    """Each has the least that it needs, and an even part of what is left over."""
+    bare = replace(machine, process_bytes=0, draft=None)
+
+    def planned(outline: Outline, nbytes: int) -> Plan:
+        return _plan_share(outline, bare, replace(settings, memory=nbytes, reserve=None), ())[0]
+
+    least, own = [planned(each, 0).least_budget_bytes for each in rest], _plan_share(first, machine, settings, ())[0]
+    spare = max(own.budget_bytes - own.least_budget_bytes - sum(least), 0) // settings.devices
+    return tuple(planned(outline, nbytes + spare) for outline, nbytes in zip(rest, least, strict=True))
+
+
+def _plan_share(
+    outline: Outline, machine: Machine, settings: Settings, others: tuple[Plan, ...]
+) -> tuple[Plan, Splits]:
     context, threads = _context(outline, settings), settings.threads or machine.threads
     reserve, budget = _budget(machine, settings)
     kv_dtype = footprint.kv_dtype(outline, settings)
     kv = settings.batch_size * footprint.kv_bytes(outline, context, kv_dtype)
     runtime = machine.process_bytes + footprint.runtime_bytes(outline, settings, context, threads)
+    runtime += footprint.GPU_RUNTIME_BYTES * bool(machine.gpu)
     draft = footprint.draft_bytes(machine.draft, settings, context) if machine.draft else 0
-    fixed = runtime + draft + outline.trunk_bytes + kv
+    elsewhere = sum(other.predicted_peak_bytes for other in others)
+    chunks = _chunk_sizes(for_gpu(settings, machine.gpu), context)
 
     def scratch(tokens: int) -> int:
-        return footprint.scratch_bytes(outline, settings, context, tokens)
+        return footprint.scratch_bytes(outline, on_host(settings, bool(machine.gpu)), context, tokens)
 
-    splitter = Splitter(outline, settings)
-    device, gpu = _device_bytes(splitter, settings), min(machine.gpu_bytes, splitter.total_bytes)
-    chunks = _chunk_sizes(settings, context)
-    least = fixed + scratch(chunks[0]) + max(splitter.least_bytes() - gpu, splitter.least_ring(()) * bool(gpu)) + device
-    room = max(budget, least) - fixed - device + gpu
+    fixed = runtime + draft + outline.trunk_bytes + elsewhere
+    device = plan_device(outline, machine.gpu, settings, context, kv, budget - fixed - scratch(chunks[0]))
+    fixed += device.charge_bytes + kv * (not device.gpu_bytes)
+    splitter = Splitter(outline, settings, device.hot)
+    least = fixed + scratch(chunks[0]) + max(splitter.least_bytes(), device.passing_bytes)
+    room = max(budget, least) - fixed
 
     # A long chunk reads each cold block for many tokens at once. It may take a third of what the weights can spare.
     resident = splitter.split(room - scratch(chunks[0])).ring_bytes == 0
-    spare = room - scratch(chunks[0]) - (splitter.total_bytes if resident else max(splitter.least_bytes(), gpu))
+    held = max(splitter.total_bytes if resident else splitter.least_bytes(), device.passing_bytes)
+    spare = room - scratch(chunks[0]) - held
     affordable = [size for size in chunks if scratch(size) - scratch(chunks[0]) <= (spare if resident else spare // 3)]
     chunk = max(size for size in affordable if not resident or size <= max(RESIDENT_CHUNK, chunks[0]))
 
     split = splitter.split(room - scratch(chunk))
-    if settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes:
-        notices += ("preload has only the read ring to fill, because these settings leave no cache. Set cache_size.",)
-    hot, layers, stages = {*split.hot, range(0)}, range(outline.config.layers), outline.stages
-    gpu = min(gpu, splitter.size(split.hot) + split.cache_bytes)
+    lacking = device.passing_bytes - splitter.size(split.hot) - split.ring_bytes - split.cache_bytes
+    split = replace(split, ring_bytes=split.ring_bytes + max(lacking, 0))
+    is_idle = settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes
+    hot, layers, stages = {*split.hot, *device.hot, range(0)}, range(outline.config.layers), outline.stages
     plan = Plan(
         model=outline.name,
         mem_available_bytes=machine.available_bytes,
         reserve_bytes=reserve,
         budget_bytes=budget,
         budget_origin=machine.origin if settings.memory is None else "the memory setting",
-        least_budget_bytes=least,
+        least_budget_bytes=least - device.optional_bytes - elsewhere + sum(each.least_budget_bytes for each in others),
         runtime_bytes=runtime,
         draft_bytes=draft,
         trunk_bytes=outline.trunk_bytes,
         kv_bytes=kv,
         scratch_bytes=scratch(chunk),
-        weights_bytes=outline.trunk_bytes + splitter.total_bytes,
+        weights_bytes=outline.trunk_bytes + outline.block_bytes,
         hot_bytes=splitter.size(split.hot),
         ring_bytes=split.ring_bytes,
         cache_bytes=split.cache_bytes,
-        device_bytes=device + gpu,
-        layer_bytes=tuple(splitter.size([stages.dense[i], stages.experts[i]]) for i in layers),
+        device_bytes=device.slab_bytes,
+        layer_bytes=tuple(int(outline.sizes[stages.layer(i)].sum()) for i in layers),
         hot_layer_indices=tuple(i for i in layers if stages.dense[i] in hot and stages.experts[i] in hot),
         hot_dense_indices=tuple(i for i in layers if stages.dense[i] in hot),
         context=context,
@@ -85,14 +127,20 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
         chunk_tokens=chunk,
         kv_dtype=kv_dtype,
         threads=threads,
-        warnings=notices,
-        _placement=_place(outline, splitter, split, settings, device),
-        _gpu_bytes=gpu,
+        warnings=("preload has only the read ring to fill, because these settings leave no cache. Set cache_size.",)
+        * bool(is_idle),
+        gpu_bytes=device.gpu_bytes,
+        gpu_budget_bytes=device.gpu_budget_bytes,
+        other_devices_bytes=elsewhere,
+        _placement=_place(splitter, split, settings, device),
+        _share=outline.share,
+        _others=others,
+        _is_on_gpu=bool(machine.gpu),
+        _device_kept_bytes=device.hot_bytes + device.seat_bytes,
+        _device_charge_bytes=device.charge_bytes,
         _stated_reserve_bytes=settings.reserve or 0,
     )
-    if machine.rates and budget >= least:
-        plan = replace(plan, speed=predict_speed(outline, plan, split, settings, machine.rates, routing))
-    return replace(plan, warnings=(*notices, *cautions(plan, machine, settings)))
+    return plan, Splits(splitter, split, device)
 
 
 def affordable_batch(outline: Outline, machine: Machine, settings: Settings) -> int:
@@ -137,7 +185,15 @@ def _tiers(outline: Outline, settings: Settings) -> tuple[str, ...]:
     return tiers
 
 
-def _leftovers(outline: Outline, settings: Settings) -> Iterator[str]:
+def _leftovers(outline: Outline, machine: Machine, settings: Settings) -> Iterator[str]:
+    if settings.host_compute and (machine.gpu or settings.device_memory):
+        yield "With host_compute, an answer's last bits depend on where its experts happened to be."
+    elif settings.host_compute:
+        yield "host_compute has no effect without a GPU."
+    if settings.coordinator and settings.num_hosts == 1:
+        yield "coordinator has no effect without num_hosts."
+    if settings.gpu_memory and not machine.gpu:
+        yield "gpu_memory has no effect, because other settings ask for the CPU."
     if outline.config.is_multimodal:
         yield f"{outline.name} is multimodal. Only its text model runs."
     if _loads_everything(outline, settings):
@@ -175,36 +231,16 @@ def _chunk_sizes(settings: Settings, context: int) -> list[int]:
     return [size for size in footprint.BUCKETS if footprint.SMALL_CHUNK <= size <= longest]
 
 
-def _device_bytes(splitter: Splitter, settings: Settings) -> int:
-    if not settings.device_memory:
-        return 0
-    if settings.device_memory < (least := splitter.least_ring(())):
-        raise SettingsError(
-            f"device_memory is {format_size(settings.device_memory)}, but one layer needs {format_size(least)} there. "
-            f"Raise it to {whole_mib(least)}."
-        )
-    return min(settings.device_memory, splitter.total_bytes + least)
-
-
-def _place(outline: Outline, splitter: Splitter, split: Split, settings: Settings, device_bytes: int) -> Placement:
-    """The device keeps the first hot blocks, and room for the others to pass through."""
-    hot, needed = tuple(chain(*split.hot)), splitter.size(split.hot) + split.ring_bytes
+def _place(splitter: Splitter, split: Split, settings: Settings, device: DeviceSplit) -> Placement:
+    needed = splitter.size(split.hot) + split.ring_bytes
     limit = needed + split.cache_bytes
     if not splitter.is_capped:  # The cache borrows the KV pages and scratch that are not in use.
-        limit = splitter.total_bytes if splitter.limit_bytes is None else splitter.limit_bytes
-    lasting = device_bytes - splitter.least_ring(())
-    kept = np.count_nonzero(np.cumsum(outline.sizes[list(hot)]) <= lasting) if device_bytes else 0
-    if settings.placement and device_bytes:
-        if (wanted := settings.placement.count("device")) > kept:
-            needed = int(outline.sizes[list(hot[:wanted])].sum()) + splitter.least_ring(())
-            raise SettingsError(f"placement needs a device_memory of {whole_mib(needed)} for what it puts there.")
-        kept = wanted
-    is_firm = settings.hot_layers is not None or settings.placement or settings.pin or device_bytes
+        limit = max(splitter.total_bytes if splitter.limit_bytes is None else splitter.limit_bytes, needed)
+    is_firm = settings.hot_layers is not None or settings.placement or settings.pin or device.placement
     return Placement(
-        host_hot=hot[kept:],
+        host_hot=splitter.blocks(split.hot),
         host_limit_bytes=limit,
-        device_hot=hot[:kept],
-        device_limit_bytes=device_bytes,
+        device=device.placement,
         needed_bytes=needed,
         least_bytes=needed if is_firm else min(splitter.full_ring(()), needed),
     )

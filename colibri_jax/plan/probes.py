@@ -15,6 +15,7 @@ from colibri_jax.formats.packing import PANEL_ROWS, Packing
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.operands import Rows
 from colibri_jax.kernels.ops import Ops
+from colibri_jax.machine.cuda import Pinner
 from colibri_jax.sizes import MIB
 from colibri_jax.store.extents import aligned_zeros
 
@@ -25,11 +26,12 @@ COLUMNS, PROMPT_TOKENS = 2048, 64
 class KernelProbe:
     """Times the engine's own products on made-up weights, taking at most `most_bytes`."""
 
-    def __init__(self, ops: Ops, most_bytes: int) -> None:
+    def __init__(self, ops: Ops, most_bytes: int, gpu: jax.Device | None = None) -> None:
+        self._device = gpu or jax.local_devices(backend="cpu")[0]
         self._linear = jax.jit(lambda x, rows, count: ops.linear(x, [(rows,)], count)[0])
         self._compiled: set[tuple[Packing, int]] = set()
-        # Plain JAX widens all the weights first, and is slow wherever they are.
-        self._nbytes = max(min(most_bytes, MEMORY_PROBE_BYTES), MIB) if isinstance(ops, CpuOps) else MIB
+        # On a CPU, plain JAX widens all the weights first, and is slow wherever they are.
+        self._nbytes = max(min(most_bytes, MEMORY_PROBE_BYTES), MIB) if gpu or isinstance(ops, CpuOps) else MIB
 
     def decode_bytes_s(self, encoding: str) -> float:
         packing = self._packing(encoding, self._nbytes)
@@ -45,11 +47,22 @@ class KernelProbe:
         packing = self._packing(encoding, min(self._nbytes, 8 * MIB))
         return PROMPT_TOKENS * packing.rows * COLUMNS / self._product_s(packing, PROMPT_TOKENS, seconds=0.01)
 
+    def upload_bytes_s(self, pinner: Pinner | None) -> float:
+        memory = aligned_zeros(self._nbytes)
+        memory[:] = 1
+        if pinner:
+            pinner.pin(memory.ctypes.data, len(memory))
+        try:
+            return len(memory) / median_s(lambda _: jax.device_put(memory, self._device).block_until_ready(), 1, 0.1)
+        finally:
+            if pinner:
+                pinner.unpin(memory.ctypes.data)
+
     @cached_property
     def _slab(self) -> jax.Array:
         memory = aligned_zeros(self._nbytes)
         memory[:] = 0x31  # An ordinary number in every encoding.
-        return jax.device_put(memory[None], jax.devices("cpu")[0], may_alias=True)
+        return jax.device_put(memory[None], self._device, may_alias=True)
 
     def _packing(self, encoding: str, nbytes: int) -> Packing:
         panels = nbytes // Packing(encoding, "panels", PANEL_ROWS, COLUMNS).nbytes

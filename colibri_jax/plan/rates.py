@@ -96,8 +96,10 @@ class _Probes:
     def __init__(self, store: Path, encodings: Iterable[str], machine: Machine, settings: Settings) -> None:
         threads = settings.threads or machine.threads
         ops, wanted = choose_ops(settings.kernels, threads), sorted({*encodings, *ALWAYS})
-        kernels = probes.KernelProbe(ops, (machine.available_bytes - machine.process_bytes) // 2)
-        owner = f"{cpu_name()}, {VERSION}, {describe_ops(ops)} x {threads}"
+        gpu = machine.gpu if machine.gpu and machine.gpu.devices else None
+        most_bytes = (machine.available_bytes - machine.process_bytes) // 2
+        kernels = probes.KernelProbe(ops, most_bytes, gpu.devices[0] if gpu else None)
+        owner = f"{gpu.name}, {VERSION}" if gpu else f"{cpu_name()}, {VERSION}, {describe_ops(ops)} x {threads}"
         self._decode, self._prompt = (
             {name: f"{owner}, {kind} {name}" for name in wanted} for kind in ("decode", "prompt")
         )
@@ -108,10 +110,19 @@ class _Probes:
         )
         self._kernels = {key: partial(kernels.decode_bytes_s, name) for name, key in self._decode.items()}
         self._kernels |= {key: partial(kernels.prompt_products_s, name) for name, key in self._prompt.items()}
+        self._upload = f"{platform.node()}, {owner}, upload" if gpu else None
+        if gpu and self._upload:
+            self._kernels[self._upload] = partial(kernels.upload_bytes_s, gpu.pinner())
 
     def rates(self, known: Mapping[str, float], disk_bytes_s: float | None = None) -> Rates:
         decode, prompt = ({name: known[key] for name, key in keys.items()} for keys in (self._decode, self._prompt))
-        return Rates(disk_bytes_s or known[self._disk], decode, prompt, known[self._python])
+        return Rates(
+            disk_bytes_s or known[self._disk],
+            decode,
+            prompt,
+            known[self._python],
+            known[self._upload] if self._upload else None,
+        )
 
     def measure(self, known: Container[str], with_disk: bool) -> dict[str, float]:
         """A shared processor's pace can halve from one moment to the next, so the best of several moments counts."""

@@ -1,5 +1,6 @@
 """Predict a plan's speed from the bytes that a token moves and the rates that the machine has shown."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from colibri_jax.plan import footprint
-from colibri_jax.plan.machine import Rates
+from colibri_jax.plan.device_split import DeviceSplit
+from colibri_jax.plan.machine import Link, Machine, Rates
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.results import Speed
-from colibri_jax.plan.split import Split, Splitter
+from colibri_jax.plan.split import Split, Splitter, Stages
 from colibri_jax.settings import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers import READERS
@@ -30,6 +32,7 @@ STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
 READ_S = 260e-6  # The processor's time for one cold block, whatever its size.
 # When blocks of several sizes pass through a small cache, slots are seldom reused and their pages are faulted in anew.
 CRAMPED_READ_S, FAULT_BYTES_S = 450e-6, 20e9
+EXCHANGE_S = 1e-3  # The processor's time for a layer's exchange between hosts.
 COMPILE_S = 0.25  # For a step's size, unless loading has done it.
 UNWARMED = 0.5  # The share of the experts' cache that a first answer has yet to fill.
 PROMPT_EFFICIENCY = 0.75  # Of a whole model, against one product whose weights are in the processor's cache.
@@ -37,6 +40,12 @@ PROMPT_EFFICIENCY = 0.75  # Of a whole model, against one product whose weights 
 DENSE_STALL, ROUTED_STALL = 0.5, 0.7
 
 HitCurve = Callable[[float], float]
+
+
+class Splits(NamedTuple):
+    splitter: Splitter  # The host's.
+    host: Split
+    device: DeviceSplit
 
 
 class Step(NamedTuple):
@@ -47,9 +56,11 @@ class Step(NamedTuple):
 
 
 def predict_speed(
-    outline: Outline, plan: Plan, split: Split, settings: Settings, rates: Rates, routing: RoutingRecord | None
+    outline: Outline, plan: Plan, splits: Splits, settings: Settings, machine: Machine, routing: RoutingRecord | None
 ) -> Speed:
-    model = _Model(outline, plan, split, settings, rates)
+    rates = machine.rates
+    assert rates
+    model = _Model(outline, plan, *splits, settings, rates, machine.link)
     curves, origin = _hit_curves(outline, routing)
     low, usual, high = (model.decode(min(EARLY_TOKENS, plan.context), curve, is_first=True) for curve in curves)
     tokens = min(PROMPT_TOKENS, plan.context)
@@ -93,38 +104,40 @@ class _Model:
 
     outline: Outline
     plan: Plan
+    splitter: Splitter
     split: Split
+    device: DeviceSplit
     settings: Settings
     rates: Rates
+    link: Link
 
     def __post_init__(self) -> None:
         config, stages, rates = self.outline.config, self.outline.stages, self.rates
-        self.chosen = config.top_k / max(config.experts, 1)
+        # A layer waits for the share that most of the token's experts fall to.
+        shares = self.plan.shares
+        busiest = config.top_k / shares + math.sqrt(config.top_k / shares * (1 - 1 / shares) * math.log(shares))
+        self.chosen = min(min(busiest, config.top_k) * shares / max(config.experts, 1), 1)
         self.used_bytes = self.decode_s = self.prompt_s = 0.0
         for block, count in (kind for kind in self.outline.kinds if kind[0].role != "embedding"):
-            uses = count * (self.chosen if block.role == "expert" else 1)
+            uses = count * (self.chosen / shares if block.role == "expert" else 1)
             for packing in (part.packing for part in block.parts):
                 self.used_bytes += uses * packing.nbytes
                 self.decode_s += uses * packing.nbytes / rates.decode_bytes_s[packing.encoding]
                 if block.role != "output":  # A prompt needs the logits of its last token only.
                     self.prompt_s += uses * packing.rows * packing.columns / rates.prompt_products_s[packing.encoding]
-        self.splitter = Splitter(self.outline, self.settings)
-        cold = self.splitter.cold_sizes(self.split.hot)
-        self.cold_dense_bytes, self.cold_expert_bytes = (
-            int(sum(cold[stage.start : stage.stop].sum() for stage in some))
-            for some in ((*stages.dense, stages.output), stages.experts)
-        )
+        self.cold_dense_bytes, self.cold_expert_bytes = self._dense_and_experts(self.split.hot)
+        self.hosted_dense_bytes, self.hosted_expert_bytes = self._dense_and_experts(())
         self.cold_block_bytes = float(self.outline.sizes[(stages.experts[-1] or stages.dense[-1])[0]])
-        streamed = config.layers - self.plan.hot_layers
+        resident = self.plan.hot_layers * (shares == 1)
         self.slowness = PYTHON_STEPS_S / rates.python_steps_s
-        self.overhead_s = self.slowness * (self.plan.hot_layers * RESIDENT_LAYER_S + streamed * STREAMED_LAYER_S)
+        self.overhead_s = self.slowness * (resident * RESIDENT_LAYER_S + (config.layers - resident) * STREAMED_LAYER_S)
         pair = 2 * config.latent.rank + config.rope.width if config.latent else 2 * config.head_width
         attending = sum(bool(state.paged) for state in self.outline.states)
         self.pair_s = attending * config.heads * pair / rates.prompt_products_s["f16"]
 
     def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
         kv_bytes = footprint.kv_bytes(self.outline, depth, self.plan.kv_dtype)
-        cache = self._cache_bytes(kv_bytes)
+        cache = self._cache_bytes(kv_bytes) + self.device.seat_bytes
         # The default policy keeps what every token uses first. LRU keeps nothing until one token's blocks all fit.
         is_lru = self.settings.policy == "lru" or READERS[self.settings.reader].kernel_caches
         if is_lru and cache < self.cold_dense_bytes + self.chosen * self.cold_expert_bytes:
@@ -137,7 +150,11 @@ class _Model:
         memory_s = (self.used_bytes + kv_bytes) / self.rates.memory_bytes_s
         compute_s = self.decode_s + kv_bytes / self.rates.memory_bytes_s + depth * self.pair_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
-        seconds, bound = self._overlap(compute_s, inner, disk_bytes)
+        seats = max(self.device.seat_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
+        upload_s = self._upload_s((1 - hit_curve(min(seats, 1))) * self.chosen)
+        seconds, bound = self._overlap(compute_s + upload_s, "uploads" if upload_s > compute_s else inner, disk_bytes)
+        network_s = self._network_s(1)
+        seconds, bound = seconds + network_s, "the network" if network_s > seconds else bound
         reads = disk_bytes / self.cold_block_bytes
         is_short = cache + self.plan.ring_bytes < self.splitter.full_ring(self.split.hot)
         is_cramped = self.cold_dense_bytes and (self.cold_expert_bytes or is_short)
@@ -152,7 +169,30 @@ class _Model:
         disk_bytes = touched + (-(-tokens // chunk) - 1) * max(touched - self.plan.cache_bytes, 0)
         products_s = (tokens * self.prompt_s + tokens**2 / 2 * self.pair_s) / PROMPT_EFFICIENCY
         compute_s = products_s + -(-tokens // chunk) * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
-        return Step(*self._overlap(compute_s, "compute", disk_bytes), disk_bytes, 0)
+        compute_s += -(-tokens // chunk) * self._upload_s(1 - (1 - self.chosen) ** chunk)
+        seconds, bound = self._overlap(compute_s, "compute", disk_bytes)
+        network_s = -(-tokens // chunk) * self._network_s(chunk)
+        return Step(seconds + network_s, "the network" if network_s > seconds else bound, disk_bytes, 0)
+
+    def _dense_and_experts(self, without: Stages) -> tuple[int, int]:
+        """The bytes of each that are hot neither there nor on the device."""
+        sizes, stages = self.splitter.cold_sizes(without), self.outline.stages
+        dense, experts = (
+            int(sum(sizes[stage.start : stage.stop].sum() for stage in some))
+            for some in ((*stages.dense, stages.output), stages.experts)
+        )
+        return dense, experts
+
+    def _upload_s(self, share_of_experts: float) -> float:
+        nbytes = self.hosted_dense_bytes + share_of_experts * self.hosted_expert_bytes
+        return nbytes / self.rates.upload_bytes_s if self.rates.upload_bytes_s else 0
+
+    def _network_s(self, tokens: int) -> float:
+        """In each routed layer, two sums go round a ring of the hosts twice: the states, and the experts' outputs."""
+        config, hosts = self.outline.config, self.settings.num_hosts
+        nbytes, hops = 4 * tokens * config.width * (1 + config.top_k), 2 * (hosts - 1)
+        each_s = hops * (2 * self.link.latency_s + nbytes / hosts / self.link.bytes_s)
+        return sum(map(bool, self.outline.stages.experts)) * (each_s + self.slowness * EXCHANGE_S * (hosts > 1))
 
     def _cache_bytes(self, kv_bytes: int) -> float:
         """While decoding, the cache has the KV pages and the scratch that are not in use."""
@@ -160,7 +200,9 @@ class _Model:
         cache = plan.cache_bytes
         if not splitter.is_capped or READERS[self.settings.reader].kernel_caches:
             scratch = footprint.decoding_scratch_bytes(self.outline, self.settings, plan.context)
-            room = plan.hot_limit_bytes + plan._gpu_bytes + plan.kv_bytes - kv_bytes + plan.scratch_bytes - scratch
+            room = plan.hot_limit_bytes + (plan.kv_bytes - kv_bytes + plan.scratch_bytes - scratch) * (
+                not plan.gpu_bytes
+            )
             cache = min(room, splitter.limit_bytes or room) - plan.hot_bytes - plan.ring_bytes
         cold = self.cold_dense_bytes + self.cold_expert_bytes
         if cache + plan.ring_bytes >= cold:

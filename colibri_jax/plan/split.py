@@ -30,20 +30,26 @@ def spread(count: int, among: int) -> list[int]:
 
 
 class Splitter:
-    def __init__(self, outline: Outline, settings: Settings) -> None:
+    def __init__(self, outline: Outline, settings: Settings, on_device: Stages = ()) -> None:
+        """What is hot `on_device` takes no room here."""
         self._outline, self._settings, self._stages = outline, settings, outline.stages
         self._layers = outline.config.layers
-        self._starts = [0, *np.cumsum(outline.sizes).tolist()]
+        self._sizes = outline.sizes
+        self._sizes = self.cold_sizes(on_device)
+        self._starts = [0, *np.cumsum(self._sizes).tolist()]
         self._dense_bytes = {stage: self.size([stage]) for stage in self._stages.dense}
-        self.total_bytes = outline.block_bytes
+        self.total_bytes = self._starts[-1]
         limit = settings.hot_layer_limit
-        self.limit_bytes = int(limit * self.total_bytes) if isinstance(limit, Fraction) else limit
+        self.limit_bytes = int(limit * outline.block_bytes) if isinstance(limit, Fraction) else limit
         # Whether the cache has a set size, so that it may not grow into memory that is left over.
         sized = any(value is not None for value in (settings.hot_layers, settings.cache_size, settings.placement))
         self.is_capped = sized or READERS[settings.reader].kernel_caches
 
     def size(self, stages: Stages) -> int:
         return sum(self._starts[stage.stop] - self._starts[stage.start] for stage in stages)
+
+    def blocks(self, stages: Stages) -> tuple[int, ...]:
+        return tuple(block for stage in stages for block in stage if self._starts[block + 1] > self._starts[block])
 
     def least_ring(self, hot: Stages) -> int:
         """The largest single lease: all of one layer's dense blocks, or any one block."""
@@ -52,13 +58,13 @@ class Splitter:
 
     def full_ring(self, hot: Stages) -> int:
         """Room to read the next layer's blocks while this one's are in use."""
-        sizes = self.cold_sizes(hot)
-        expert = int(max((sizes[stage[0]] for stage in self._stages.experts if stage), default=0))
+        sizes, own = self.cold_sizes(hot), self._outline.share.number
+        expert = int(max((sizes[stage[own]] for stage in self._stages.experts if stage), default=0))
         return min(2 * (self.least_ring(hot) + expert * self._outline.config.top_k), int(sizes.sum()))
 
     def least_bytes(self) -> int:
         """The least memory for weights with which the settings can be met."""
-        hot = self._requested()
+        hot = self.requested()
         least = min(self.size(hot) + self.least_ring(hot) + (self._settings.cache_size or 0), self.total_bytes)
         if self.limit_bytes is not None and self.limit_bytes < least:
             raise SettingsError(
@@ -75,7 +81,7 @@ class Splitter:
         def fits(hot: Stages) -> bool:
             return min(self.size(hot) + self.full_ring(hot) + granted, self.total_bytes) <= room
 
-        hot = self._requested()
+        hot = self.requested()
         is_open = settings.hot_layers is None and settings.placement is None
         if settings.placement is None and stages.output not in hot and fits(extended := [stages.output, *hot]):
             hot = extended
@@ -93,7 +99,7 @@ class Splitter:
         ring = min(self.full_ring(hot), max(left - granted, self.least_ring(hot)))
         return Split(hot, ring, min(granted, left - ring) if self.is_capped else left - ring)
 
-    def _requested(self) -> Stages:
+    def requested(self) -> Stages:
         if self._settings.placement:
             return [*self._placed("device"), *self._placed("host")]
         wanted = self._settings.hot_layers or 0
@@ -117,7 +123,7 @@ class Splitter:
         return [self._stages.dense[layer] for layer in spread(count, self._layers)]
 
     def cold_sizes(self, hot: Stages) -> NDArray[np.int64]:
-        sizes = self._outline.sizes.copy()
+        sizes = self._sizes.copy()
         for stage in hot:
             sizes[stage.start : stage.stop] = 0
         return sizes

@@ -1,5 +1,6 @@
 """From a model's name to its plan on this machine."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,11 +9,12 @@ from colibri_jax.configuration import Configuration, ModelName, configure
 from colibri_jax.errors import SettingsError
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.plan.advice import Case, advise, advised_encodings
-from colibri_jax.plan.machine import Machine, probe_machine
+from colibri_jax.plan.devices import find_gpu, for_gpu
+from colibri_jax.plan.machine import Link, Machine, probe_machine
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
-from colibri_jax.settings import Settings, expand, number, parse_fields, setting, size, switch
+from colibri_jax.settings import Settings, expand, number, parse_fields, setting, size, switch, whole
 from colibri_jax.sizes import MIB, format_size
 from colibri_jax.store.block_writer import store_bytes
 from colibri_jax.store.locate import Located, locate, locate_with
@@ -28,15 +30,26 @@ VOCABULARY_PADDING = 1024  # How far models with one tokenizer may differ in the
 def _rate(value: Any) -> int:
     nbytes = size(value.strip().removesuffix("/s") if isinstance(value, str) else round(number(0, 1e18)(value)))
     if not nbytes:
-        raise SettingsError("A disk must read something. Write a rate like 3.5G or 500MB/s.")
+        raise SettingsError("A rate must be above zero. Write a rate like 3.5G or 500MB/s.")
     return nbytes
+
+
+def _latency(value: Any) -> float:
+    """Seconds from a number of them, or from text with a unit."""
+    if not isinstance(value, str):
+        return number(0, 10)(value)
+    if not (found := re.fullmatch(r"\s*([\d.]{1,20})\s*(s|ms|us|µs)\s*", value)):
+        raise SettingsError(f"{value!r:.80} is not a time with its unit, like 0.2ms or 30us.")
+    return number(0, 1e7)(found[1]) * {"s": 1, "ms": 1e-3}.get(found[2], 1e-6)
 
 
 @dataclass(frozen=True)
 class WhatIf:
     """What only a plan takes."""
 
-    gpu_memory: int = setting(0, size, "Plan as if a GPU had this much memory for weights.")
+    hosts: int | None = setting(None, whole(1, 256), "Plan for so many hosts like this one.")
+    network_latency: float = setting(Link().latency_s, _latency, "From one host to another, such as 0.2ms or 30us.")
+    network_rate: float = setting(Link().bytes_s, _rate, "What their link carries a second. Default: 117MB.")
     disk_rate: int | None = setting(None, _rate, "Plan as if the disk read this much a second, such as 3.5G.")
     target_tok_s: float | None = setting(None, number(1e-6, 1e6), "Find the memory that this decode speed needs.")
     remeasure: bool = setting(False, switch, "Measure the machine's rates again.")
@@ -45,7 +58,7 @@ class WhatIf:
 def make_plan(model: ModelName | None = None, **keywords: Any) -> Plan:
     """What `load` would do with these arguments, how fast it would be, and what would help. No weights are read.
 
-    It also takes `gpu_memory`, `disk_rate`, `target_tok_s` and `remeasure`. A folder needs only its `config.json`.
+    It also takes the fields of `WhatIf`, such as `disk_rate` and `hosts`. A folder needs only its `config.json`.
     """
     what_if = {name: keywords.pop(name, None) for name in WhatIf.__dataclass_fields__}
     configuration = configure({"model": model, **keywords}, "the keywords")
@@ -53,12 +66,15 @@ def make_plan(model: ModelName | None = None, **keywords: Any) -> Plan:
 
 
 def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -> Plan:
-    settings = configuration.settings
-    machine = probe_machine(whole_process)
+    settings = replace(configuration.settings, num_hosts=what_if.hosts or configuration.settings.num_hosts)
+    gpu = find_gpu(settings, whole_process, to_plan=True)
+    settings = for_gpu(settings, gpu if gpu and gpu.devices else None)
+    link = Link(what_if.network_latency, what_if.network_rate)
+    machine = replace(probe_machine(whole_process), gpu=gpu, link=link)
     located = locate_with(configuration.model, settings, to_plan=True)
     outline, disk = located.outline, describe_disk(located.weights_path)
     draft = locate_draft(settings, outline, to_plan=True)
-    machine = replace(machine, disk=disk, gpu_bytes=what_if.gpu_memory, draft=draft.outline if draft else None)
+    machine = replace(machine, disk=disk, draft=draft.outline if draft else None)
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
     encodings = {*outline.encodings, *advised_encodings(outline)}
     rates = RateBook(what_if.remeasure).measured(located.weights_path, encodings, machine, settings, what_if.disk_rate)

@@ -77,8 +77,8 @@ class Tiers:
         self.sizes = sizes
         self.tracer: Tracer | None = None
         self.compute_tier = "device" if placement.device else "host"
-        cpu = device if device.platform == "cpu" else jax.local_devices(backend="cpu")[0]
-        new_slab, limit = partial(Slab, cpu=cpu, pinner=pinner), placement.host_limit_bytes
+        self.cpu = device if device.platform == "cpu" else jax.local_devices(backend="cpu")[0]
+        new_slab, limit = partial(Slab, cpu=self.cpu, pinner=pinner), placement.host_limit_bytes
         self.host = Pool(new_slab, sizes, ledger, limit, self._worth_on_host, self._evicted)
         self.apart = DevicePool(device, sizes, placement.device, self._demote) if placement.device else None
         self._uploads = Uploads(self.host, self.apart, sizes, self._promoted) if self.apart else None
@@ -89,6 +89,7 @@ class Tiers:
         self._unwanted: dict[int, Read] = {}  # Not asked for, but a thread may still be writing.
         self._offered: Read | None = None
         self._now = 0.0
+        self._read_elsewhere_bytes = 0
 
     def fetch(self, blocks: Sequence[int], report: Callable[[int], None]) -> None:
         """Bring blocks into the host tier and leave them pinned there, reporting each. There must be room."""
@@ -191,6 +192,16 @@ class Tiers:
         slots = self.device.slots, self.host.slots
         own = (block for block in blocks if self.sizes[block])
         return [block for block in own if block in self._ahead or not (block in slots[0] or block in slots[1])]
+
+    @property
+    def read_bytes(self) -> int:
+        """Of other shares too."""
+        return self.reads.read_bytes + self._read_elsewhere_bytes
+
+    def count_elsewhere(self, read_bytes: int, used_bytes: int, missed_bytes: int) -> None:
+        self._read_elsewhere_bytes += read_bytes
+        self.traffic.used_bytes += used_bytes
+        self.traffic.missed_bytes += missed_bytes
 
     def reading_ahead(self, stage: range) -> list[int]:
         return [block for block in self._ahead if block in stage]

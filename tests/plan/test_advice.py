@@ -14,7 +14,8 @@ import colibri_jax
 from colibri_jax.machine.disk import Disk
 from colibri_jax.plan import make_plan, probes
 from colibri_jax.plan.advice import Case, advise
-from colibri_jax.plan.machine import Rates
+from colibri_jax.plan.devices import Gpu
+from colibri_jax.plan.machine import Link, Rates
 from colibri_jax.plan.speed import PYTHON_STEPS_S
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import GIB, MIB
@@ -113,12 +114,21 @@ def test_the_target_is_the_least_memory_that_reaches_it(outline):
     assert "out of reach" in str(advise(start, 500))
 
 
-def test_a_gpu_takes_weights_and_nothing_of_the_budget():
+def test_a_gpu_takes_the_dense_parts_first_and_experts_fill_the_rest():
     without = case(MOE, memory="2G")
-    plan = replace(without, machine=replace(without.machine, gpu_bytes=4 * GIB)).plan()
-    assert plan.device_bytes + plan.host_bytes + plan.cold_bytes == plan.weights_bytes
-    assert (plan.device_bytes, plan.predicted_peak_bytes) == (4 * GIB, 2 * GIB)
-    assert "not its speed" in plan.warnings[0]
+    plan = replace(without, machine=replace(without.machine, gpu=Gpu("any", 4 * GIB))).plan()
+    assert (len(plan.hot_dense_indices), plan.hot_layers, plan.hot_bytes) == (MOE.config.layers, 0, 0)
+    assert 0.98 * 4 * GIB < plan.gpu_bytes <= 4 * GIB
+    assert plan.predicted_peak_bytes == 2 * GIB
+    assert "supposes one" in plan.warnings[0]
+
+
+def test_hosts_add_their_memory_and_the_network_takes_its_time():
+    one, two = case(MOE, memory="4G"), case(MOE, memory="4G", num_hosts=2)
+    far = replace(two, machine=replace(two.machine, link=Link(latency_s=0.02)))
+    assert two.plan().cold_bytes == 0 < one.plan().cold_bytes
+    assert far.plan().speed.bound == "the network"
+    assert 1 / far.plan().speed.decode_tok_s > 2 * 0.02 * MOE.config.layers > 1 / two.plan().speed.decode_tok_s
 
 
 @pytest.mark.parametrize(

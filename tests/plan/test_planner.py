@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -40,6 +41,24 @@ def test_the_ring_holds_the_largest_lease(outline, settings):
     for block in cold:
         mates = [other for other in cold if (other.role, other.layer) == ("dense", block.layer)]
         assert plan.ring_bytes >= max(block.nbytes, sum(other.nbytes for other in mates))
+
+
+@given(
+    outlines, any_settings, st.integers(1, 12 * GIB), st.booleans(), st.none() | st.integers(1, 30), st.integers(1, 3)
+)
+def test_a_gpu_is_held_to_its_memory_and_can_take_any_lease(outline, settings, free, is_unified, layers, devices):
+    settings = replace(settings, gpu_layers=layers, devices=devices if outline.config.experts else 1)
+    machine = replace(MACHINE, gpu=Gpu("any", free, is_unified))
+    plan = plan_for(outline, machine, settings)
+    assert plan.verdict == "too-small" or (plan.gpu_bytes <= free and plan.predicted_peak_bytes <= settings.memory)
+    enough = replace(settings, memory=plan.least_budget_bytes, gpu_memory=plan.gpu_bytes or None)
+    assert plan_for(outline, machine, enough).verdict != "too-small"
+    for share in (plan, *plan._others):
+        device, sizes = share._placement.device, outline.shared(share._share).sizes.copy()
+        assert share._placement.host_limit_bytes >= sizes.max() <= device.upload_bytes
+        sizes[list(device.hot)] = 0
+        for lease in (*outline.stages.dense, *([block] for block in range(len(sizes)))):
+            assert all(device.ring[size] >= count for size, count in Counter(sizes[list(lease)]).items() if size)
 
 
 @given(outlines, st.integers(300 * MIB, 12 * GIB))

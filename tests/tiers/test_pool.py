@@ -1,11 +1,15 @@
 """Which block an eviction takes, against sorting them all."""
 
+from functools import partial
+
+import jax
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.pool import NEARLY_AS_LITTLE, Pool
+from colibri_jax.tiers.slab import Slab
 
 SMALL, LARGE = 4096, 8192
 
@@ -16,7 +20,14 @@ blocks = st.tuples(st.sampled_from([SMALL, LARGE]), st.sampled_from([-np.inf, -1
 def test_the_least_worthy_block_goes_unless_one_near_it_has_the_wanted_size(cached):
     sizes, worth, pinned = map(list, zip(*cached, strict=True))
     limit, evicted = sum(sizes), []
-    pool = Pool("device", [*sizes, SMALL], Ledger(limit), limit, lambda: np.array([*worth, 0.0]), evicted.append)
+    pool = Pool(
+        partial(Slab, cpu=jax.devices("cpu")[0]),
+        [*sizes, SMALL],
+        Ledger(limit),
+        limit,
+        lambda: np.array([*worth, 0.0]),
+        evicted.append,
+    )
     for block, is_pinned in enumerate(pinned):
         assert pool.claim(block)
         if not is_pinned:

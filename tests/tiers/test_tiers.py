@@ -7,6 +7,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -18,7 +19,7 @@ from colibri_jax.store.progress import silent
 from colibri_jax.store.readers import open_reader
 from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.ledger import Ledger
-from colibri_jax.tiers.placement import Placement
+from colibri_jax.tiers.placement import DevicePlacement, Placement
 from colibri_jax.tiers.policies import POLICIES, Lru
 from colibri_jax.tiers.reads import ReadQueue
 from colibri_jax.tiers.residence import Residence
@@ -35,7 +36,9 @@ def store(moe):
 
 
 @contextlib.contextmanager
-def open_tiers(store, slots, device_slots=0, hot=(), before_read=lambda block: None, policy=Lru, threads=3):
+def open_tiers(
+    store, slots, device_slots=0, hot=(), before_read=lambda block: None, policy=Lru, threads=3, seats=1, pinner=None
+):
     """Room for `slots` of the largest block beside the hot ones. A read spoils its slot first, as a slow disk may."""
     direct, sizes = open_reader("direct", store), [block.nbytes for block in store.outline.blocks]
 
@@ -48,14 +51,17 @@ def open_tiers(store, slots, device_slots=0, hot=(), before_read=lambda block: N
 
         return [SimpleNamespace(nbytes=sizes[block], read=read)]
 
-    host, device = slots * max(sizes) + sum(sizes[block] for block in hot), device_slots * max(sizes)
-    placement = Placement(tuple(hot), host, (), device)
+    host, ring = slots * max(sizes) + sum(sizes[block] for block in hot), dict.fromkeys(sizes, device_slots)
+    device = DevicePlacement((), ring, dict.fromkeys(sizes, seats), 2 * max(sizes)) if device_slots else None
+    placement = Placement(tuple(hot), host, device)
     tiers = Tiers(
         sizes,
         ReadQueue(store, SimpleNamespace(pieces=pieces), threads),
         placement,
         policy(BLOCKS),
-        Ledger(host + device),
+        Ledger(host),
+        jax.devices("cpu")[0],
+        pinner,
     )
     try:
         Residence(tiers, placement).load(silent)
@@ -93,9 +99,8 @@ def test_a_lease_always_sees_the_right_bytes_within_the_limit(store, steps, slot
         for blocks, ahead in steps:
             tiers.record(range(BLOCKS), 0.5, np.isin(np.arange(BLOCKS), blocks).astype(float), 1)
             assert sorted(use(tiers, store, blocks, ahead)) == sorted(blocks)
-            pools = {tiers.host, tiers.device}
-            held = sum(store.outline.blocks[block].nbytes for pool in pools for block in pool.slots)
-            assert held <= sum(pool.committed_bytes for pool in pools) <= tiers.ledger.limit_bytes
+            held = sum(store.outline.blocks[block].nbytes for block in tiers.host.slots)
+            assert held <= tiers.host.committed_bytes <= tiers.ledger.limit_bytes
         assert tiers.host.slots.keys() >= set(hot)
 
 
@@ -157,16 +162,59 @@ def test_other_memory_evicts_cached_blocks_and_never_hot_ones(store):
             tiers.draw("KV cache", 1)
 
 
+def visit(tiers, store, block, times=1):
+    for _ in range(times):
+        tiers.record(range(2, 10), 0.5, (np.arange(2, 10) == block).astype(float), 1)
+        use(tiers, store, [block])
+
+
 def test_a_block_that_leaves_the_device_goes_to_the_host_and_not_back_to_disk(store):
-    reads, blocks = [], list(range(2, 10))
-    with open_tiers(store, 3, device_slots=2, before_read=reads.append) as tiers:
-        for block in blocks * 2:
-            tiers.record(range(block, block + 1), 0.5, np.ones(1), 1)
+    reads = []
+    with open_tiers(store, 1, device_slots=1, before_read=reads.append) as tiers:
+        visit(tiers, store, 2)
+        visit(tiers, store, 3, times=10)
+        tiers.host.set_limit(0)
+        tiers.host.set_limit(tiers.ledger.limit_bytes)
+        assert (tiers.device.seated[3], tiers.missing([2, 3]), list(tiers.host.slots)) == (True, [], [])
+        visit(tiers, store, 4)
+        visit(tiers, store, 2)
+        assert (reads, tiers.traffic.demoted_bytes) == ([2, 3, 4], tiers.sizes[2])
+
+
+def test_blocks_of_nearly_equal_heat_do_not_bounce_and_a_hotter_one_takes_the_seat(store):
+    with open_tiers(store, 4, device_slots=1) as tiers:
+        seated = set()
+        for block in [2, 3, 4] * 60:
+            visit(tiers, store, block)
+            seated.update(np.flatnonzero(tiers.device.seated).tolist())
+        assert (seated, tiers.traffic.promoted_bytes) == ({2}, 121 * tiers.sizes[2])
+        visit(tiers, store, 3, times=20)
+        assert np.flatnonzero(tiers.device.seated).tolist() == [3]
+
+
+def test_the_next_block_is_on_its_way_up_while_this_one_is_computed(store):
+    with open_tiers(store, 4, device_slots=2, hot=[2, 3]) as tiers:
+        assert tiers.fold([2], lambda _, blocks: list(tiers._uploads.running), None, ahead=[3]) == [3]
+        assert (use(tiers, store, [3]), tiers.traffic.promoted_bytes) == ([3], 2 * tiers.sizes[2])
+
+
+def test_the_host_takes_what_has_no_seat_on_the_device(store):
+    with open_tiers(store, 4, device_slots=1, hot=[2, 3, 4]) as tiers:
+        visit(tiers, store, 2)
+        stayed = []
+        assert tiers.fold([2, 3, 4], lambda seen, blocks: [*seen, *blocks], [], on_host=stayed.extend) == [2]
+        assert (stayed, tiers.traffic.promoted_bytes) == ([3, 4], tiers.sizes[2])
+
+
+def test_exactly_the_committed_slots_are_pinned(store):
+    pinned = {}
+    pinner = SimpleNamespace(pin=pinned.__setitem__, unpin=lambda address: pinned.pop(address, None))
+    with open_tiers(store, 3, device_slots=1, pinner=pinner) as tiers:
+        for block in range(BLOCKS):
             use(tiers, store, [block])
-        assert reads == blocks
-        assert tiers.traffic.demoted_bytes > 0
-        kinds = [pool.slab(2).array.sharding.memory_kind for pool in (tiers.device, tiers.host)]
-        assert kinds == ["device", "pinned_host"]
+            assert sum(pinned.values()) == tiers.host.committed_bytes
+            assert tiers.host.memory(block).ctypes.data in pinned
+    assert not pinned
 
 
 def test_the_filler_stops_at_a_full_cache_and_its_blocks_are_hits(store):
