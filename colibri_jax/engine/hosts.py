@@ -115,7 +115,6 @@ class Hosts:
         os.environ.setdefault("no_grpc_proxy", coordinator.rpartition(":")[0].strip("[]"))
         jax.config.update("jax_check_proxy_envs", False)
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
-        jax.config.update("jax_enable_recoverability", True)
         initialize = partial(
             jax.distributed.initialize,
             *(coordinator, self.count, self.index),

@@ -97,11 +97,12 @@ def follow_lead(configuration: Configuration, progress: Progress) -> None:
     with _joined(configuration.settings) as hosts:
         if not hosts:
             raise SettingsError("host_index needs num_hosts and a coordinator, as host 0 has them.")
-        with contextlib.closing(_engine(_prepare(configuration, progress, hosts, True, False), progress)) as engine:
-            hosts.gather("chunk", engine.plan.chunk_tokens)
-            log.info("ready, as host %d of %d", hosts.index, hosts.count)
-            follow(hosts, engine.outline.config, engine.work)
+        engine = _engine(_prepare(configuration, progress, hosts, whole_process=True, serves=False), progress)
+        hosts.gather("chunk", engine.plan.chunk_tokens)
+        log.info("ready, as host %d of %d", hosts.index, hosts.count)
+        follow(hosts, engine.outline.config, engine.work)
     hosts.close()
+    engine.close()
     log.info("Host 0 has stopped. Peak memory was %s.", format_size(peak_rss_bytes()))
 
 

@@ -63,7 +63,7 @@ def test_a_prefetcher_of_one_s_own_decides_what_is_read_early(moe):
         ({"placement": {99: "host"}}, "names block 99"),
         ({"placement": ["host"]}, "has 1 tiers"),
         ({"placement": {}, "hot_layers": 1}, "Keep one"),
-        ({"placement": lambda block: "device", "device_memory": "40K"}, "needs a device_memory of"),
+        ({"placement": lambda block: "device", "device_memory": "40K"}, "what is placed there need"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

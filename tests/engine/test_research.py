@@ -201,7 +201,7 @@ def test_a_resident_block_has_its_tier_s_memory_kind_and_the_store_s_bytes(moe):
             array = model.resident(block := rows[rows.tier == tier].block.iloc[-1])
             assert array.sharding.memory_kind == kind
             np.testing.assert_array_equal(array, model.store.block(block).read().result())
-        with pytest.raises(ColibriError, match="is on disk"):
+        with pytest.raises(ColibriError, match="is not in memory"):
             model.resident(rows[rows.tier == "disk"].block.iloc[0])
         with pytest.raises(ValueError, match=r"[Ww]rit"):
             model.store.block(0).write(0).result()

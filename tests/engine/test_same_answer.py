@@ -48,7 +48,7 @@ def test_every_budget_reader_and_policy_gives_the_same_bits(source, limit, reade
 @pytest.mark.parametrize("limit", [None, "half", "least"])
 def test_three_tiers_give_the_same_bits(source, limit):
     sizes = limits(source)
-    result, traffic = answer(source, hot_layer_limit=sizes.get(limit), device_memory=2 * sizes["least"])
+    result, traffic = answer(source, hot_layer_limit=sizes.get(limit), device_memory=3 * sizes["least"])
     assert traffic.promoted_bytes > 0
     assert (traffic.missed_bytes > 0) == (limit is not None)
     assert result == resident(source)

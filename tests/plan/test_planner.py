@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.plan.devices import Gpu
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings import Settings
 from colibri_jax.sizes import GIB, MIB
