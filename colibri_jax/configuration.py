@@ -14,6 +14,7 @@ from colibri_jax.config_files import Entry, read_config
 from colibri_jax.errors import SettingsError
 from colibri_jax.settings import ALL_LAYERS, Parser, Serving, Settings, expand, folder, layers, suggestion, switch
 from colibri_jax.sizes import exact_size
+from colibri_jax.urls import public_name
 
 log = logging.getLogger(__name__)
 
@@ -99,9 +100,8 @@ def configure(given: Mapping[str, Any], where: str, serves: bool = False) -> Con
         chosen |= {name: new for name, new in _choose(entries).items() if not _gives_way(new, chosen.get(name))}
     for name, (value, entry) in chosen.items():
         if value != _SERVING.get(name, getattr(Settings, name, None)) and (name, entry.where) != ("model", where):
-            log.info(
-                "%s = %.200s, from %s", name, "***" if name == "api_key" else _spell(name, value), _origin(name, entry)
-            )
+            shown = "***" if name == "api_key" else public_name(str(_spell(name, value)))
+            log.info("%s = %.200s, from %s", name, shown, _origin(name, entry))
     values = {name: choice.value for name, choice in chosen.items()}
     serving = Serving(**{name: values.pop(name) for name in _SERVING if name in values})
     return Configuration(values.pop("model", None), Settings(**values), serving, frozenset(chosen))
@@ -206,6 +206,8 @@ def _spell(name: str, value: Any) -> Any:
         return f"{float(100 * value):.12g}%"
     if isinstance(value, Path):
         return str(value if str(value).startswith("~") else value.absolute())
+    if name == "cold_dir" and isinstance(value, tuple):
+        return [_spell(name, each) for each in value]
     if name == "hot_layers":
         return "all" if value == ALL_LAYERS else list(value) if isinstance(value, tuple) else value
     return exact_size(value) if name in _SIZES else value

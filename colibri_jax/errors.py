@@ -17,6 +17,10 @@ class StoreError(ColibriError):
     """A store cannot be written or read, or is damaged."""
 
 
+class FetchError(StoreError):
+    """A file of a store cannot be brought from its server."""
+
+
 class BudgetError(ColibriError):
     """The memory budget is too small. `needed_bytes` is the smallest one that works."""
 

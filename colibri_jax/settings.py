@@ -17,6 +17,7 @@ from colibri_jax.mixes import canonical_mix
 from colibri_jax.sizes import GIB, MIB, parse_size
 
 Parser = Callable[[Any], Any]
+ColdDir = Path | tuple[Path, ...]
 Plugin = str | Callable[..., Any]
 
 LEAST_BARE_BYTES = 20_000  # A smaller number without a unit was meant to have one.
@@ -119,6 +120,19 @@ def folder(value: object) -> Path:
     return Path(value)
 
 
+def folders(value: object) -> ColdDir:
+    """A path or a list. In text, a comma or colon parts two paths only if the second starts with /, ~/ or ./."""
+    found: list[Path] = []
+    for item in value if isinstance(value, list | tuple) and value else [value]:
+        if not isinstance(item, str) or os.path.lexists(expand(folder(item))):
+            found.append(folder(item))
+        elif item.startswith("[") and item.endswith("]"):
+            found += [folder(part.strip().strip("'\"")) for part in item[1:-1].split(",")]
+        else:
+            found += map(folder, re.split(r"[,:] *(?=(?:~|\.\.?)?/)", item))
+    return found[0] if len(found) == 1 else tuple(found)
+
+
 def heat_file(value: object) -> Path:
     """A damaged profile is replaced, so no other file may pass for one."""
     if (path := folder(value)).suffix != ".routing":
@@ -183,7 +197,10 @@ class Settings:
     keep_download: int = setting(
         KEPT_DOWNLOAD_BYTES, size, "Import a larger download shard by shard, and keep none of it. Default: 8G."
     )
-    cold_dir: Path | None = setting(None, folder, "Where stores are kept. Default: ~/.cache/colibri_jax.")
+    cold_dir: ColdDir | None = setting(
+        None, folders, "Where stores are kept; repeat it for several disks. Default: ~/.cache/colibri_jax."
+    )
+    mirror: bool = setting(False, switch, "Keep a whole copy in each cold folder, and not a stripe.")
     quantize: str | None = setting(
         None, canonical_mix, "Import floats as q8_0, q6_k, q5_k, q4_k or q4_0, or by part: experts=q4_k,dense=q8_0."
     )

@@ -11,14 +11,14 @@ from colibri_jax.store.locate import locate_with
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser, only=("cold_dir", "quantize", "in_place", "keep_download", "memory", "reserve"))
+    add_model_flags(parser, only=("cold_dir", "mirror", "quantize", "in_place", "keep_download", "memory", "reserve"))
 
 
 def main(arguments: argparse.Namespace) -> None:
     configuration = configuration_of(arguments)
     settings = configuration.settings
     machine = probe_machine(whole_process=True)
-    located = locate_with(configuration.model, settings)
+    located = locate_with(configuration.model, settings, whole=True)
     if located.import_bytes:
         plan = plan_for(located.outline, machine, settings)
         require_budget(plan, machine.process_bytes + located.import_bytes, "import")

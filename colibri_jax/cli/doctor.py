@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -28,10 +29,13 @@ from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
 from colibri_jax.settings import expand
 from colibri_jax.sizes import format_size
-from colibri_jax.store.block_writer import store_bytes
-from colibri_jax.store.locate import Located, cold_folder, locate_with
+from colibri_jax.store.arranging import arrange, is_arranged, mirror_paths, with_mirrors
+from colibri_jax.store.disks import Disks
+from colibri_jax.store.locate import Located, locate_with
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.repair import find_damage, repair, require_original
+from colibri_jax.store.staging import shortages
+from colibri_jax.store.store import Store
 
 SHOWN_BLOCKS = 5
 
@@ -114,13 +118,35 @@ class Doctor:
             return
         model = self.configuration.model
         # A store is examined where it lies, and not where a copy of it would go.
-        cold_dir = None if is_store(expand(model)) else self.settings.cold_dir
-        self.located = located = locate_with(model, replace(self.settings, cold_dir=cold_dir))
-        if located.import_bytes:
+        settings, path = self.settings, expand(model)
+        if is_store(path) and path.resolve().parent not in Disks.of(settings.cold_dir).folders:
+            settings = replace(settings, cold_dir=None, mirror=False)
+        self.located = located = locate_with(model, settings)
+        if not (store := located.store):
             state = "has changed since its import" if located.path.exists() else "has not been imported"
             yield warn(f"{located.outline.name} {state}. Its next use imports it, as does `colibri convert`.")
             return
-        store = located.open()
+        disks, mirrored = located.disks, with_mirrors(Store(store.path), located.disks)
+        for path in mirror_paths(store, disks):
+            yield from self._copy(store if path == store.path else Store(path), mirrored if mirrored.mirrors else None)
+        if store.is_cache or is_arranged(store, disks):
+            return
+        if not disks.mirror or store.stripes:
+            yield warn(f"{store.path} is not laid out as cold_dir asks. `colibri convert` mends that.")
+            return
+        lost = ", ".join(sorted(map(str, set(disks.folders) - {path.parent for path in mirror_paths(store, disks)})))
+        if not self.mend:
+            yield fail(f"There is no mirror in {lost}. Mount its disk, or run again with --repair.")
+            return
+        failures: list[ColibriError] = []
+        with ProgressDisplay() as progress:
+            arrange(store, disks, progress, failures.append)
+        yield from [fail(str(error)) for error in failures] or [ok(f"copied the store to {lost}")]
+
+    def _copy(self, store: Store, mirrored: Store | None) -> Iterator[Finding]:
+        """A store with its stripes, or one mirror."""
+        if not self.mend:
+            store.require_stripes()
         with ProgressDisplay() as progress:
             labels = (damage := find_damage(store, self.deep, progress)).labels
             require_original(store, damage)
@@ -131,10 +157,14 @@ class Doctor:
                 )
                 return
             if labels:
-                repair(store, damage, progress)
+                repair(store, damage, progress, mirrored)
                 yield ok(f"repaired {', '.join(labels[:SHOWN_BLOCKS])}{more}")
         how = "match their checksums" if self.deep else "are there; --deep verifies their checksums"
-        yield ok(f"{store.path}: all {len(store.outline.blocks)} blocks {how}")
+        total, unfetched = len(store.outline.blocks), len(store.unfetched())
+        count = f"the {total - unfetched} fetched of {total}" if unfetched else f"all {total}"
+        yield ok(f"{store.path}: {count} blocks {how}")
+        for path, nbytes in list(zip(store.spread.paths, store.spread.nbytes or (), strict=False))[1:]:
+            yield ok(f"{format_size(nbytes)} of them lie in {path}")
         if store.original:
             yield ok(f"{format_size(store.outline.in_place_bytes)} of them lie in {store.manifest.source.location}")
 
@@ -164,18 +194,28 @@ class Doctor:
 
     def disk(self) -> Iterator[Finding]:
         located = self.located
-        store = located.path if located else cold_folder(self.settings.cold_dir) / "store"
+        if located and located.store and located.store.stripes:
+            stores = [located.path, *located.store.stripes]
+        elif located and len(located.disks.folders) == 1:
+            stores = [located.path]
+        else:
+            stores = [folder / "store" for folder in Disks.of(self.settings.cold_dir).folders]
+        for store in stores:
+            yield from _explained(self._disk(store))
+        if located and located.import_bytes:
+            yield from map(fail, shortages(located.needed_bytes()))
+
+    def _disk(self, store: Path) -> Iterator[Finding]:
+        located = self.located
         disk, folder = describe_disk(store), nearest_folder(store.parent)
         where = f"{store.parent} is on {disk.device} ({disk.filesystem}), with {format_size(disk.free_bytes)} free"
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             unwritable = f"{where}, but cannot be written to. To import a model, pass another --cold-dir."
             yield warn(unwritable) if located and not located.import_bytes else fail(unwritable)
             return
-        weights = located.weights_path if located else store
+        weights = located.original if located and located.original else store
         read, bytes_s = describe_disk(weights), RateBook().disk_bytes_s(weights)
         if weights != store:
             where += f"; {weights} is on {read.device} ({read.filesystem})"
         yield ok(f"{where}, and reads {format_size(bytes_s)}/s")
         yield from map(warn, disk_cautions(read, bytes_s))
-        if located and located.import_bytes and disk.free_bytes < (needed := store_bytes(located.outline)):
-            yield fail(f"The store needs {format_size(needed)}. Free space or pass --cold-dir.")

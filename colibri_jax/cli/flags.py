@@ -10,7 +10,9 @@ from colibri_jax.settings import Serving, Settings
 
 
 def add_model_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
-    parser.add_argument("model", nargs="?", help="A Hugging Face name, a folder of safetensors, a GGUF or a store.")
+    parser.add_argument(
+        "model", nargs="?", help="A Hugging Face name, a folder of safetensors, a GGUF, a store or its URL."
+    )
     add_setting_flags(parser, only)
 
 
@@ -32,7 +34,8 @@ def add_fields(parser: argparse.ArgumentParser, schema: type, title: str, only: 
         if (only and field.name not in only) or not field.metadata["about"]:
             continue
         name, dashed, about = field.name, field.name.replace("_", "-"), field.metadata["about"].replace("%", "%%")
-        how: dict[str, Any] = {"metavar": "X", "action": "append" if isinstance(field.default, tuple) else "store"}
+        repeats = isinstance(field.default, tuple) or name == "cold_dir"
+        how: dict[str, Any] = {"metavar": "X", "action": "append" if repeats else "store"}
         spellings = {f"--{dashed}": how, f"--{name}": how}
         if isinstance(field.default, bool):
             on, off = ({"action": "store_const", "const": value} for value in (True, False))

@@ -8,7 +8,7 @@ import logging
 from colibri_jax.cli.flags import add_setting_flags, configuration_of
 from colibri_jax.sizes import format_size
 from colibri_jax.store.catalog import Listed, list_stores, remove_store
-from colibri_jax.store.locate import cold_folder
+from colibri_jax.store.disks import Disks
 from colibri_jax.store.recipes import recipes
 
 log = logging.getLogger(__name__)
@@ -18,34 +18,39 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--remove", metavar="NAME", help="Delete this store. Its source is not touched.")
     parser.add_argument("--recipes", action="store_true", help="List only the models that have a short name.")
     parser.add_argument("--json", action="store_true", help="Print the list as JSON.")
-    add_setting_flags(parser, only=("cold_dir",))
+    add_setting_flags(parser, only=("cold_dir", "mirror"))
 
 
 def main(arguments: argparse.Namespace) -> None:
-    cold = cold_folder(configuration_of(arguments).settings.cold_dir)
+    colds = Disks.of(configuration_of(arguments).settings.cold_dir).folders
     if arguments.remove is not None:
-        removed = remove_store(cold, arguments.remove)
+        removed = remove_store(colds, arguments.remove)
         log.info("Removed %s (%s).", removed.path, format_size(removed.nbytes))
         return
     if arguments.recipes:
         print(json.dumps(list(map(dataclasses.asdict, recipes().values()))) if arguments.json else _recipe_table())
         return
-    stores = list_stores(cold)
+    stores = list_stores(*colds)
     if arguments.json:
-        keys = "path", "model", "source", "size_bytes", "state", "in_place"
-        rows = [(str(s.path), s.model, s.source, s.nbytes, s.state, s.in_place) for s in stores]
-        print(json.dumps([dict(zip(keys, row, strict=True)) for row in rows]))
+        keys = "path", "model", "source", "size_bytes", "state", "in_place", "stripes", "mirrors"
+        rows = [(s.path, s.model, s.source, s.nbytes, s.state, s.in_place, s.stripes, s.mirrors) for s in stores]
+        print(json.dumps([dict(zip(keys, row, strict=True)) for row in rows], default=str))
         return
     width = max((len(store.path.name) for store in stores), default=0)
     for store in stores:
         print(f"{store.path.name:<{width}}  {format_size(store.nbytes):>9}  {_note(store)}")
-    log.info("%d stored in %s, %s in all", len(stores), cold, format_size(sum(store.nbytes for store in stores)))
+    where = ", ".join(map(str, colds))
+    log.info("%d stored in %s, %s in all", len(stores), where, format_size(sum(store.nbytes for store in stores)))
     print("\n" * bool(stores) + _recipe_table())
 
 
 def _note(store: Listed) -> str:
     if store.state == "stale":
         return f"{store.source} (in place, but that file has changed or is gone)"
+    if store.state in ("incomplete", "stripe"):
+        return f"{store.source} (a stripe is missing)" if store.stripes else "(a stripe of a store that is not here)"
+    if store.state == "ready" and (others := store.stripes or store.mirrors):
+        return f"{store.source} ({'striped over' if store.stripes else 'mirrored in'} {1 + len(others)} folders)"
     return store.source + " (in place)" * store.in_place if store.state == "ready" else f"({store.state})"
 
 

@@ -59,6 +59,7 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     located = locate_with(configuration.model, settings)
     draft = locate_draft(settings, located.outline)
     extra_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
+    extra_bytes += located.fetch_bytes
 
     def with_extras(probed: Machine) -> Machine:
         return replace(probed, draft=draft.outline if draft else None, process_bytes=probed.process_bytes + extra_bytes)
@@ -73,7 +74,7 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
         trim_heap()
         machine = with_extras(probe_machine(whole_process, outside_bytes))
     disk, outline = describe_disk(store.weights_path), store.outline
-    rates = RateBook().known(store.weights_path, outline.encodings, machine, settings)
+    rates = RateBook().known(store.spread, outline.encodings, machine, settings)
     machine = replace(machine, disk=disk, rates=rates)
     routing = read_routing(heat_path(store.path, settings), outline) if machine.rates else None
     if serves and "batch_size" not in configuration.named:

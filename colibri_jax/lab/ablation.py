@@ -95,7 +95,7 @@ def _import(variant: Variant, progress: Progress) -> _Stores:
     store = locate_with(variant.conditions["model"], settings).open(progress)
     draft = locate_draft(settings, store.outline)
     try:
-        RateBook().measured(store.weights_path, store.outline.encodings, probe_machine(False), settings, None)
+        RateBook().measured(store.spread, store.outline.encodings, probe_machine(False), settings, None)
     except MachineError as error:
         log.warning("%s will have no predicted speed: %s", variant.name, error)
     return _Stores(store, draft.open(progress) if draft else None)

@@ -1,9 +1,5 @@
 """This machine's rates: each is measured once, and kept in the user's cache folder."""
 
-import json
-import logging
-import math
-import os
 import platform
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
@@ -13,29 +9,24 @@ from pathlib import Path
 from colibri_jax._version import VERSION
 from colibri_jax.kernels.registry import choose_ops, describe_ops
 from colibri_jax.machine.cpu import cpu_name
-from colibri_jax.machine.disk import describe_disk, nearest_folder, user_cache_dir
+from colibri_jax.machine.disk import nearest_folder
+from colibri_jax.machine.rate_file import disk_name, read_rates, write_rates
 from colibri_jax.plan import disk_probes, probes
 from colibri_jax.plan.machine import Machine, Rates
 from colibri_jax.settings import Settings
+from colibri_jax.store import disk_rates
+from colibri_jax.store.spread import Spread
 from colibri_jax.store.store import Store
 
-log = logging.getLogger(__name__)
-
-FILE = "rates-v1.json"
 ROUNDS = 3
 ALWAYS = ("q8_0", "f16")  # The first shows the memory's rate, and the second stands for attention.
 
 
 class RateBook:
     def __init__(self, remeasure: bool = False) -> None:
-        self._path, self._remeasure = user_cache_dir() / FILE, remeasure
-        try:
-            kept = json.loads(self._path.read_bytes()).items()
-            self._known = {key: rate for key, rate in kept if type(rate) is float and 0 < rate < math.inf}
-        except (OSError, ValueError, AttributeError):  # They will be measured again.
-            self._known = {}
+        self._known, self._remeasure = read_rates(), remeasure
 
-    def known(self, store: Path, encodings: Iterable[str], machine: Machine, settings: Settings) -> Rates | None:
+    def known(self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings) -> Rates | None:
         """Without measuring anything."""
         try:
             return _Probes(store, encodings, machine, settings).rates(self._known)
@@ -43,14 +34,12 @@ class RateBook:
             return None
 
     def measured(
-        self, store: Path, encodings: Iterable[str], machine: Machine, settings: Settings, disk_bytes_s: float | None
+        self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings, disk_bytes_s: float | None
     ) -> Rates:
         """A stated disk rate is neither measured nor kept."""
         before = dict(self._known)
         if self._remeasure:  # The next load finds the queue depth again.
-            self._known = {
-                key: rate for key, rate in before.items() if not key.startswith(f"{_disk_name(store)}, reads")
-            }
+            self._known = {key: rate for key, rate in before.items() if not key.startswith(_depth_name(store))}
         wanted = _Probes(store, encodings, machine, settings)
         self._known |= wanted.measure(() if self._remeasure else self._known, with_disk=not disk_bytes_s)
         if self._known != before:
@@ -58,17 +47,17 @@ class RateBook:
         return wanted.rates(self._known, disk_bytes_s)
 
     def disk_bytes_s(self, store: Path) -> float:
-        if (key := _disk_name(store)) not in self._known or self._remeasure:
+        if (key := disk_name(store)) not in self._known or self._remeasure:
             self._known[key] = _disk_rate(store)
             self._save()
         return self._known[key]
 
     def queue_depth(self, store: Store) -> int:
         """How many reads the store's disk likes in flight. A small store could not tell."""
-        name = (
-            f"{_disk_name(store.weights_path)}, reads below 2^{disk_probes.usual_piece_bytes(store).bit_length()} bytes"
-        )
-        keys = {depth: f"{name}, depth {depth}" for depth in disk_probes.useful_depths(store)}
+        if store.origin:  # Its blocks may not be here, and a probe fetches none.
+            return disk_probes.USUAL_DEPTH
+        name = f"{_depth_name(store.spread)} below 2^{disk_probes.usual_piece_bytes(store).bit_length()} bytes"
+        keys = {depth: f"{name}, depth {depth}" for depth in disk_probes.useful_depths(store, len(store.spread.disks))}
         if not self._known.keys() >= set(keys.values()):
             if store.outline.block_bytes < disk_probes.FILE_BYTES:
                 return disk_probes.USUAL_DEPTH
@@ -81,19 +70,13 @@ class RateBook:
         return disk_probes.best_depth({depth: self._known[key] for depth, key in keys.items()})
 
     def _save(self) -> None:
-        draft = self._path.with_suffix(f".{os.getpid()}")
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(self._known, indent=1))
-            draft.replace(self._path)
-        except OSError as error:
-            log.warning("Cannot keep the measured rates in %s: %s. Set XDG_CACHE_HOME.", self._path, error.strerror)
+        write_rates(self._known)
 
 
 class _Probes:
     """Those that a model's plan needs, by the keys under which their rates are kept."""
 
-    def __init__(self, store: Path, encodings: Iterable[str], machine: Machine, settings: Settings) -> None:
+    def __init__(self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings) -> None:
         threads = settings.threads or machine.threads
         ops, wanted = choose_ops(settings.kernels, threads), sorted({*encodings, *ALWAYS})
         kernels = probes.KernelProbe(ops, (machine.available_bytes - machine.process_bytes) // 2)
@@ -101,22 +84,19 @@ class _Probes:
         self._decode, self._prompt = (
             {name: f"{owner}, {kind} {name}" for name in wanted} for kind in ("decode", "prompt")
         )
-        self._python, self._disk, self._store = (
-            f"{cpu_name()}, Python {platform.python_version()}",
-            _disk_name(store),
-            store,
-        )
+        self._python, self._store = f"{cpu_name()}, Python {platform.python_version()}", store
         self._kernels = {key: partial(kernels.decode_bytes_s, name) for name, key in self._decode.items()}
         self._kernels |= {key: partial(kernels.prompt_products_s, name) for name, key in self._prompt.items()}
 
     def rates(self, known: Mapping[str, float], disk_bytes_s: float | None = None) -> Rates:
         decode, prompt = ({name: known[key] for name, key in keys.items()} for keys in (self._decode, self._prompt))
-        return Rates(disk_bytes_s or known[self._disk], decode, prompt, known[self._python])
+        return Rates(disk_bytes_s or self._store.bytes_s(known), decode, prompt, known[self._python])
 
     def measure(self, known: Container[str], with_disk: bool) -> dict[str, float]:
         """A shared processor's pace can halve from one moment to the next, so the best of several moments counts."""
         kernels = [(key, probe) for key, probe in self._kernels.items() if key not in known]
-        disk = [(self._disk, partial(_disk_rate, self._store))] * (with_disk and self._disk not in known)
+        disks = self._store.disks.items() if with_disk else ()
+        disk = [(name, partial(_disk_rate, path)) for name, path in disks if name not in known]
         python = [(self._python, probes.python_steps_s)] * (self._python not in known)
         one_round = [each for pair in kernels for each in (pair, *python)] or python * ROUNDS
         samples = defaultdict(list)
@@ -126,11 +106,10 @@ class _Probes:
 
 
 def _disk_rate(store: Path) -> float:
-    if store.is_file() and store.stat().st_size >= disk_probes.FILE_BYTES:  # A GGUF, whose folder may be read-only.
-        return disk_probes.file_rate(store)
-    return disk_probes.disk_rate(nearest_folder(store.parent))
+    if store.is_file() and store.stat().st_size >= disk_rates.FILE_BYTES:  # A GGUF, whose folder may be read-only.
+        return disk_rates.file_rate(store)
+    return disk_rates.disk_rate(nearest_folder(store.parent))
 
 
-def _disk_name(store: Path) -> str:
-    disk = describe_disk(store)
-    return f"{platform.node()}, {disk.device} ({disk.filesystem}) at {disk.mount_point}"
+def _depth_name(store: Spread) -> str:
+    return f"{' + '.join(sorted(store.disks))}, reads"

@@ -13,13 +13,14 @@ from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.rates import RateBook
 from colibri_jax.settings import Settings, expand, number, parse_fields, setting, size, switch
-from colibri_jax.sizes import MIB, format_size
-from colibri_jax.store.block_writer import store_bytes
+from colibri_jax.sizes import MIB
 from colibri_jax.store.locate import Located, locate, locate_with
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.routing import heat_path, read_routing
 from colibri_jax.store.source import FLOATS
+from colibri_jax.store.staging import shortages
+from colibri_jax.urls import is_url
 
 IMPORT_LEFTOVER_BYTES = 64 * MIB  # The libraries that an import loads, and that stay.
 VOCABULARY_PADDING = 1024  # How far models with one tokenizer may differ in the rows of their embeddings.
@@ -57,11 +58,12 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -
     machine = probe_machine(whole_process)
     located = locate_with(configuration.model, settings, to_plan=True)
     outline, disk = located.outline, describe_disk(located.weights_path)
+    machine = replace(machine, process_bytes=machine.process_bytes + located.fetch_bytes)
     draft = locate_draft(settings, outline, to_plan=True)
     machine = replace(machine, disk=disk, gpu_bytes=what_if.gpu_memory, draft=draft.outline if draft else None)
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
     encodings = {*outline.encodings, *advised_encodings(outline)}
-    rates = RateBook(what_if.remeasure).measured(located.weights_path, encodings, machine, settings, what_if.disk_rate)
+    rates = RateBook(what_if.remeasure).measured(located.spread(), encodings, machine, settings, what_if.disk_rate)
     routing = read_routing(heat_path(located.path, settings), outline)
     plan = advise(Case(outline, replace(machine, rates=rates), settings, routing), what_if.target_tok_s)
     return replace(plan, warnings=(*plan.warnings, *_import_cautions(plan, machine, located)))
@@ -73,15 +75,15 @@ def locate_draft(settings: Settings, model: Outline, to_plan: bool = False) -> L
         return None
     if settings.kernels == "jax":
         raise SettingsError("A draft model needs the C++ kernels: plain JAX rounds a pass with guesses differently.")
-    draft = locate(settings.draft, settings.cold_dir, to_plan=to_plan)
+    draft = locate(settings.draft, settings.cold_dir, to_plan=to_plan, mirror=settings.mirror)
     theirs, ours = draft.outline.config.vocabulary, model.config.vocabulary
     if abs(theirs - ours) > VOCABULARY_PADDING:
         raise SettingsError(
             f"The draft {draft.outline.name} has {theirs} tokens and {model.name} has {ours}. "
             "Choose a draft with the same tokenizer, such as the smallest model of the family."
         )
-    if draft.outline.encodings <= FLOATS.keys() and not is_store(expand(settings.draft)):
-        return locate(settings.draft, settings.cold_dir, "q8_0", to_plan=to_plan)
+    if draft.outline.encodings <= FLOATS.keys() and not (is_url(settings.draft) or is_store(expand(settings.draft))):
+        return locate(settings.draft, settings.cold_dir, "q8_0", to_plan=to_plan, mirror=settings.mirror)
     return draft
 
 
@@ -93,10 +95,6 @@ def first_use_bytes(plan: Plan, machine: Machine, located: Located) -> int:
 def _import_cautions(plan: Plan, machine: Machine, located: Located) -> Iterator[str]:
     if not located.import_bytes:
         return
-    if (free := describe_disk(located.path).free_bytes) < (needed := store_bytes(located.outline)):
-        yield (
-            f"The cold folder has {format_size(free)} free; the store needs {format_size(needed)}. "
-            "Free space or pass --cold-dir."
-        )
+    yield from shortages(located.needed_bytes())
     if plan.budget_bytes < (needed := first_use_bytes(plan, machine, located)):
         yield f"The first run also imports the model, and needs {plan._flag_for(needed)}."

@@ -21,6 +21,7 @@ from colibri_jax.serve.guards import Guards, is_loopback
 from colibri_jax.serve.service import Service
 from colibri_jax.settings import Serving
 from colibri_jax.store.progress import Progress
+from colibri_jax.urls import public_name
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: P
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading, there is nothing to wait for.
     with open_model(configuration, report, whole_process=True, serves=True) as model:
-        service.open(model, os.fspath(configuration.model), defaults)
+        service.open(model, public_name(os.fspath(configuration.model)), defaults)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, drain)
         service.scheduler.must_stop = lambda: time.monotonic() >= deadline

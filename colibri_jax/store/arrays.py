@@ -7,18 +7,23 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from colibri_jax.store.blocks import Block
+from colibri_jax.store.spread import Stripes
 
 
 class BlockArrays:
-    """Which row of which array holds each block that is not in place."""
+    """Which row of which array holds each block that is not in place, and on which disk.
 
-    def __init__(self, store: Path, digest: str, blocks: Sequence[Block]) -> None:
+    Each of the `roots`, a store or a stripe, has every array. `disks` gives the root that each block is read from.
+    """
+
+    def __init__(self, roots: Sequence[Path], digest: str, blocks: Sequence[Block], disks: list[int]) -> None:
         # With the digest in the path, a process whose store is imported anew under it meets a missing file,
         # and never another model's bytes in a block that it has already verified.
-        self.folder = store / f"blocks-{digest}"
+        self.roots, self.folders = list(roots), [root / f"blocks-{digest}" for root in roots]
+        self.folder, self.disks = self.folders[0], disks
         self.counts = Counter[int]()  # Rows, by block size.
         self.rows: list[int] = []
         for block in blocks:
@@ -26,15 +31,23 @@ class BlockArrays:
             if not block.in_place:
                 self.counts[block.nbytes] += 1
 
+    @classmethod
+    def striped(cls, store: Path, digest: str, blocks: Sequence[Block], stripes: Stripes | None) -> Self:
+        roots = [store, *(store / folder for folder in (stripes.folders if stripes else ()))]
+        return cls(roots, digest, blocks, list(stripes.disks) if stripes else [0] * len(blocks))
+
     def key(self, block: Block) -> str:
         """The name of a block's chunk within its array."""
         return f"c.{self.rows[block.index]}.0"
 
-    def chunk(self, block: Block) -> Path:
-        return self.folder / f"{block.nbytes}/{self.key(block)}"
+    def chunk(self, block: Block, disk: int | None = None) -> Path:
+        return self.folders[self.disks[block.index] if disk is None else disk] / f"{block.nbytes}/{self.key(block)}"
 
-    def open(self, *, create: bool = False) -> dict[int, Any]:
-        """Each array as a TensorStore, by block size."""
+    def create(self) -> list[dict[int, Any]]:
+        return [self.open(disk, create=True) for disk in range(len(self.folders))]
+
+    def open(self, disk: int = 0, *, create: bool = False) -> dict[int, Any]:
+        """Each array on one disk as a TensorStore, by block size."""
         import tensorstore as ts
 
         # Each thread that copies a chunk keeps about as much heap afterwards, and one copies faster than a disk.
@@ -48,8 +61,8 @@ class BlockArrays:
                 "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
                 "codecs": [{"name": "bytes"}],
             }
-            spec = {**zarr_spec(self.folder / str(nbytes)), "metadata": metadata}
-            with as_os_error(self.folder / f"{nbytes}/zarr.json"):
+            spec = {**zarr_spec(self.folders[disk] / str(nbytes)), "metadata": metadata}
+            with as_os_error(self.folders[disk] / f"{nbytes}/zarr.json"):
                 arrays[nbytes] = ts.open(spec, context=context, open=True, create=create).result()
         return arrays
 

@@ -4,7 +4,7 @@ import logging
 import re
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from colibri_jax.store.extents import Bytes
 from colibri_jax.store.files import checksum, forget, read_file
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress
-from colibri_jax.store.staging import DOWNLOAD, require_space
+from colibri_jax.store.spread import Stripes, bytes_by_disk
+from colibri_jax.store.staging import DOWNLOAD, explained, require_spaces
 from colibri_jax.store.trunk import ARRAY_OVERHEAD_BYTES
 
 log = logging.getLogger(__name__)
@@ -48,23 +49,34 @@ def writer_bytes(outline: Outline) -> int:
 
 
 class BlockWriter:
-    """Takes over a folder: keeps the sound blocks of the same digest, removes all else, and checks free space.
+    """Takes over a folder and its stripes: keeps sound blocks of the same digest, removes all else, checks space.
 
     Blocks that are in place are none of its business, and neither is the folder's `DOWNLOAD`.
     """
 
-    def __init__(self, folder: Path, digest: str, outline: Outline, stage: str, progress: Progress) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        digest: str,
+        outline: Outline,
+        stage: str,
+        progress: Progress,
+        stripes: Stripes | None = None,
+    ) -> None:
         self._blocks = [block for block in outline.blocks if not block.in_place]
         self._total_bytes = outline.block_bytes - outline.in_place_bytes
         self._stage, self._progress = stage, progress
-        self._arrays = BlockArrays(folder, digest, outline.blocks)
+        self._arrays = BlockArrays.striped(folder, digest, outline.blocks, stripes)
         self._journal = self._arrays.folder / "journal"
         self._checksums: dict[int, str] = {}
         self._done_bytes = 0
         self._recover()
-        self._clear(folder)
-        self.needed_bytes = store_bytes(outline) - self._done_bytes
-        require_space(folder.parent, self.needed_bytes)
+        self._clear()
+        (_, *others), missing = self._arrays.roots, self.missing
+        _, *shares = bytes_by_disk(missing, [self._arrays.disks[block.index] for block in missing], 1 + len(others))
+        self.needed_bytes = store_bytes(outline) - self._done_bytes - sum(shares)  # In the store's own folder.
+        needs = {root.parent: share for root, share in zip(others, shares, strict=True)}
+        require_spaces({folder.parent: self.needed_bytes} | needs)
 
     @property
     def missing(self) -> list[Block]:
@@ -78,7 +90,10 @@ class BlockWriter:
 
     def write_some(self, blocks: Sequence[Block], fill: Fill) -> None:
         """On return they are on disk and in the journal."""
-        arrays = self._arrays.open(create=True)
+        arrays = []
+        for disk, root in enumerate(self._arrays.roots):
+            with explained(root.parent):
+                arrays.append(self._arrays.open(disk, create=True))
         flying: deque[_Write] = deque()
         self._progress(self._stage, self._done_bytes, self._total_bytes)
         try:
@@ -88,7 +103,8 @@ class BlockWriter:
                 # A chunk is the block's bytes as they are, so it goes straight to the array's key-value store, which
                 # copies it on this thread. The array would copy it on any of TensorStore's threads, and glibc leaves
                 # each of those a heap as large as its largest copy.
-                future = arrays[block.nbytes].kvstore.write(self._arrays.key(block), data)
+                array = arrays[self._arrays.disks[block.index]][block.nbytes]
+                future = array.kvstore.write(self._arrays.key(block), data)
                 flying.append(_Write(block, checksum(memoryview(data)), future))
             while flying:
                 self._land(flying.popleft())
@@ -98,7 +114,7 @@ class BlockWriter:
 
     def _land(self, write: _Write) -> None:
         chunk = self._arrays.chunk(write.block)
-        with as_os_error(chunk):
+        with explained(self._arrays.roots[self._arrays.disks[write.block.index]].parent), as_os_error(chunk):
             write.future.result()
         forget(chunk)
         with self._journal.open("a") as journal:
@@ -122,16 +138,22 @@ class BlockWriter:
                         self._count(block, claimed)
         log.info("Resuming: %d of %d blocks are already written.", len(self._checksums), len(self._blocks))
 
-    def _clear(self, folder: Path) -> None:
+    def _clear(self) -> None:
         chunks = [self._arrays.chunk(block) for block in self._blocks if block.index in self._checksums]
-        kept = {self._arrays.folder, self._journal, *chunks, *(chunk.parent for chunk in chunks)} if chunks else set()
-        for path in list(folder.rglob("*")):
-            if path in kept or path.is_relative_to(folder / DOWNLOAD):
-                continue
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        kept = {*self._arrays.folders, self._journal, *chunks, *(chunk.parent for chunk in chunks)} if chunks else set()
+        for root in self._arrays.roots:
+            with explained(root.parent):
+                clear_folder(root, kept)
+
+
+def clear_folder(folder: Path, kept: Container[Path] = ()) -> None:
+    for path in list(folder.rglob("*")):
+        if path in kept or path.is_relative_to(folder / DOWNLOAD):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def _crowded(blocks: list[Block]) -> bool:

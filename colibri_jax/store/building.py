@@ -15,6 +15,7 @@ from colibri_jax.store.blocks import Block
 from colibri_jax.store.conversion import Conversion, fill_block, trunk_arrays
 from colibri_jax.store.direct_reader import DirectReader
 from colibri_jax.store.extents import Bytes, aligned_zeros
+from colibri_jax.store.failover import read_block
 from colibri_jax.store.files import checksum, forget_tree, write_file
 from colibri_jax.store.in_place import Original, checksum_in_slot, find_places
 from colibri_jax.store.manifest import (
@@ -28,8 +29,10 @@ from colibri_jax.store.manifest import (
 )
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.readers import open_reader
 from colibri_jax.store.shards import Shards
 from colibri_jax.store.source import FLOATS, Source
+from colibri_jax.store.spread import Stripes
 from colibri_jax.store.store import Store
 from colibri_jax.store.trunk import Trunk, save_trunk
 
@@ -64,11 +67,12 @@ def import_into(
     identity: Identity,
     progress: Progress,
     shards: Shards | None = None,
+    stripes: Stripes | None = None,
 ) -> None:
     """With `shards`, the source's files are fetched as they are needed."""
     outline = conversion.outline
     digest = digest_of(identity, outline)
-    writer = BlockWriter(folder, digest, outline, "import", progress)
+    writer = BlockWriter(folder, digest, outline, "import", progress, stripes)
     places, copied = find_places(conversion), format_size(outline.block_bytes - outline.in_place_bytes)
     if places:
         message = "Reading %s once for its checksums, to run it in place. %s gets the trunk and %s of blocks."
@@ -90,32 +94,30 @@ def import_into(
     written = iter(writer.write(partial(fill_block, conversion)))
     block_checksums = tuple(next(left if block.in_place else written) for block in outline.blocks)
     outline = replace(outline, tokenizer_bytes=tokenizer_bytes)
-    write_manifest(folder, Manifest(identity, digest, outline, block_checksums, trunk_checksums, text, places))
+    manifest = Manifest(identity, digest, outline, block_checksums, trunk_checksums, text, places, stripes)
+    write_manifest(folder, manifest)
 
 
-def copy_into(folder: Path, store: Store, progress: Progress) -> None:
+def copy_into(folder: Path, store: Store, progress: Progress, stripes: Stripes | None = None) -> None:
     """Every byte is verified as it is read; the trunk, which is copied as files, again where it lands."""
-    outline, reader = store.outline, DirectReader(store.extents)
-    writer = BlockWriter(folder, store.manifest.digest, outline, "copy", progress)
+    outline, reader = store.outline, open_reader("direct", store)
+    writer = BlockWriter(folder, store.manifest.digest, outline, "copy", progress, stripes)
     log.info("Copying %s (%s) to %s.", store.path, format_size(outline.block_bytes), folder.with_suffix(""))
 
     def fill(block: Block, buffer: Bytes) -> None:
-        slot = aligned_zeros(block.nbytes)
-        try:
-            for piece in reader.pieces(block.index, slot):
-                piece.read()
-        except OSError as error:
-            raise store.unreadable(block.index, error) from error
-        store.verify(block.index, slot.data)
+        read_block(store, reader, block.index, slot := aligned_zeros(block.nbytes))
         buffer[:] = slot
 
     if text := store.text():
         write_file(folder / TOKENIZER, text.tokenizer_json.encode())
     del text
-    store.read_trunk()
-    _copy_files(store.path / TRUNK, folder / TRUNK)
+    if store.mirrors:  # Its own files may be the damaged ones.
+        save_trunk(folder / TRUNK, store.read_trunk())
+    else:
+        store.read_trunk()
+        _copy_files(store.path / TRUNK, folder / TRUNK)
     writer.write(fill)
-    write_manifest(folder, store.manifest)
+    write_manifest(folder, replace(store.manifest, stripes=stripes))
     Store(folder).read_trunk()
 
 

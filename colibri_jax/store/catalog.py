@@ -1,17 +1,23 @@
-"""The stores in a cold folder."""
+"""The stores in the cold folders."""
 
+import logging
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from colibri_jax.errors import ColibriError, StoreError
 from colibri_jax.settings import expand, suggestion
+from colibri_jax.store.disks import STRIPE, own_stripes
 from colibri_jax.store.locate import IN_PLACE
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.recipes import recipes
 from colibri_jax.store.routing import routing_path
 from colibri_jax.store.staging import writing
 from colibri_jax.store.store import Store
+from colibri_jax.urls import public_name
+
+log = logging.getLogger(__name__)
 
 _DRAFTS = (".partial", ".replaced")
 
@@ -22,11 +28,36 @@ class Listed:
     model: str  # Empty if the manifest cannot tell.
     source: str
     nbytes: int
-    state: str  # "ready", "unfinished", "damaged", or "stale" if its GGUF has changed or is gone.
+    # "ready", "unfinished", "damaged", "stale" if its GGUF has changed or is gone, "incomplete" if a stripe is,
+    # or "stripe" for one whose store is not in sight.
+    state: str
     in_place: bool
+    stripes: tuple[Path, ...] = ()
+    mirrors: tuple[Path, ...] = ()  # The folders of the same name on the other disks.
 
 
-def list_stores(cold: Path) -> list[Listed]:
+def list_stores(*colds: Path) -> list[Listed]:
+    """Each store once, with the bytes of all its stripes and mirrors."""
+    found, failures = [], []
+    for cold in colds:
+        try:
+            found += _list_folder(cold)
+        except StoreError as error:
+            failures.append(error)
+    if len(failures) == len(colds):
+        raise failures[0]
+    for failure in failures:
+        log.warning("%s", failure)
+    owned = {path for listed in found for path in listed.stripes}
+    stores: dict[str, Listed] = {}
+    for new in sorted(found, key=lambda listed: (listed.path.name, listed.state != "ready")):
+        if new.path not in owned and (first := stores.setdefault(new.path.name, new)) is not new:
+            stripes, mirrors = first.stripes + new.stripes, (*first.mirrors, new.path)
+            stores[new.path.name] = replace(first, nbytes=first.nbytes + new.nbytes, stripes=stripes, mirrors=mirrors)
+    return list(stores.values())
+
+
+def _list_folder(cold: Path) -> list[Listed]:
     """Other folders are left out, so that they can never be removed."""
     try:
         folders = sorted(path for path in cold.iterdir() if path.is_dir() and not path.is_symlink())
@@ -37,51 +68,66 @@ def list_stores(cold: Path) -> list[Listed]:
         raise StoreError(f"Cannot list {error.filename}: {error.strerror}. Check --cold-dir.") from error
 
 
-def remove_store(cold: Path, name: str) -> Listed:
+def remove_store(colds: Sequence[Path], name: str) -> Listed:
     """`name` is a store's folder, or its model or source if only one store has that."""
-    stores, place = list_stores(cold), expand(name).resolve() if name else None
-    found = [s for s in stores if name == s.path.name or place == s.path]
+    name = public_name(name)
+    stores, place = list_stores(*colds), expand(name).resolve() if name else None
+    found = [s for s in stores if name == s.path.name or place in (s.path, *s.mirrors)]
     sources = name, str(place), *([recipes()[name].source] if name in recipes() else ())
     found = found or [s for s in stores if name and (name == s.model or s.source in sources)]
     if not found:
         cure = suggestion(name, (s.path.name for s in stores)) or " `colibri models` lists them."
-        raise StoreError(f"{cold} has no store called {name}.{cure}")
+        raise StoreError(f"{' with '.join(map(str, colds))} has no store called {name}.{cure}")
     if len(found) > 1:
         raise StoreError(f"{name} has {len(found)} stores. Name one: {', '.join(s.path.name for s in found)}.")
-    path = found[0].path
+    for path in (found[0].path, *found[0].mirrors):
+        _remove(path)
+    for path in found[0].stripes:
+        shutil.rmtree(path, ignore_errors=True)
+    return found[0]
+
+
+def _remove(path: Path) -> None:
+    if match := STRIPE.fullmatch(path.name):
+        with writing(path.with_name(match[1])):
+            return shutil.rmtree(path)
     with writing(path.with_suffix("") if path.suffix in _DRAFTS else path):
         # Renamed first, so that an interrupted removal leaves no half of a store under its name.
         if path.suffix not in _DRAFTS:
             shutil.rmtree(draft := path.with_name(f"{path.name}.replaced"), ignore_errors=True)
             routing_path(path).unlink(missing_ok=True)
             path = path.rename(draft)
-        shutil.rmtree(path)
-    return found[0]
+        return shutil.rmtree(path)
 
 
 def _describe(folder: Path) -> Listed | None:
     model, source, in_place = "", "", False
-    if folder.suffix in _DRAFTS and folder.with_suffix(".lock").exists():
+    stripes: tuple[Path, ...] = ()
+    if STRIPE.fullmatch(folder.name) and any(folder.glob("blocks-*")):
+        state = "stripe"
+    elif folder.suffix in _DRAFTS and folder.with_suffix(".lock").exists():
         state = "unfinished"
     else:
         try:
             store = Store(folder)
             model, source, in_place = store.outline.name, store.manifest.source.location, bool(store.original)
-            state = "stale" if _is_stale(store) else "ready"
+            stripes = tuple(own_stripes(store))
+            state = "incomplete" if _fails(store.require_stripes) else "ready"
+            if store.original and _fails(store.original.require):
+                state = "stale"
         except ColibriError:
             if not any(folder.glob("blocks-*/*/zarr.json")) and not (
                 f"-{IN_PLACE}-" in folder.name and is_store(folder)
             ):
                 return None
             state = "unfinished" if folder.suffix in _DRAFTS else "damaged"
-    nbytes = sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file())
-    return Listed(folder, model, source, nbytes, state, in_place)
+    nbytes = sum(path.lstat().st_size for root in (folder, *stripes) for path in root.rglob("*") if path.is_file())
+    return Listed(folder, model, source, nbytes, state, in_place, stripes)
 
 
-def _is_stale(store: Store) -> bool:
+def _fails(check: Callable[[], None]) -> bool:
     try:
-        if store.original:
-            store.original.require()
+        check()
     except StoreError:
         return True
     return False

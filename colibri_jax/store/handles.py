@@ -14,18 +14,30 @@ class Handles:
 
     @cached_property
     def arrays(self) -> dict[int, Any]:
-        """By block size: bytes, with a row for each block of that size."""
-        return {size: self._open(self._store.arrays.folder / str(size)) for size in self._store.arrays.counts}
+        """By block size: bytes, with a row for each block of that size. One that was not fetched fails to read."""
+        return {size: self._array(size) for size in self._store.arrays.counts}
 
     @cached_property
     def trunk(self) -> dict[str, Any]:
         return {name: self._open(self.path / TRUNK / name) for name in self._store.outline.trunk}
 
     def block(self, index: int) -> Any:
+        if self._store.is_unfetched(index):
+            self._store.fetch(index)
         return self.arrays[self._store.outline.blocks[index].nbytes][self._store.arrays.rows[index]]
 
     def __repr__(self) -> str:
         return f"<the store {self.path}: {len(self._store.outline.blocks)} blocks>"
+
+    def _array(self, size: int) -> Any:
+        import tensorstore as ts
+
+        arrays, blocks = self._store.arrays, self._store.outline.blocks
+        disks = [arrays.disks[block.index] for block in blocks if block.nbytes == size and not block.in_place]
+        opened = {disk: self._open(arrays.folders[disk] / str(size)) for disk in set(disks)}
+        if len(opened) == 1:
+            return opened[disks[0]]
+        return ts.overlay([opened[disk][row : row + 1] for row, disk in enumerate(disks)])
 
     def _open(self, folder: Any) -> Any:
         import tensorstore as ts

@@ -16,9 +16,11 @@ from colibri_jax.store.blocks import ALIGNMENT, Block, Part
 from colibri_jax.store.files import checksum, read_file, write_file
 from colibri_jax.store.in_place import Places, slot_bytes
 from colibri_jax.store.outline import Outline
+from colibri_jax.store.spread import Stripes
 
 VERSION = 1
 IN_PLACE_VERSION = 2  # Only a store with blocks in place has it, so that older releases open all others.
+STRIPED_VERSION = 3  # Likewise.
 MANIFEST, TOKENIZER, TRUNK = "manifest.json", "tokenizer.json", "trunk"
 
 # The first line holds the checksum of all that follows it, in every version.
@@ -32,7 +34,7 @@ _Layout = tuple[int, tuple[Part, ...], bool]  # The last fields of a `Block`.
 class Identity:
     """What a store was made from."""
 
-    location: str  # A Hugging Face name or an absolute path.
+    location: str  # A Hugging Face name, an absolute path, or the URL of the store that this one caches.
     files: Mapping[str, str]  # A stamp for each file's name.
     quantize: str | None
 
@@ -56,6 +58,7 @@ class Manifest:
     trunk_checksums: Mapping[str, str]
     text: TextEntry | None
     places: Places | None = None
+    stripes: Stripes | None = None
 
 
 def digest_of(source: Identity, outline: Outline) -> str:
@@ -78,7 +81,7 @@ def repair_cure(folder: Path) -> str:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     outline = manifest.outline
     values = {
-        "version": IN_PLACE_VERSION if manifest.places else VERSION,
+        "version": STRIPED_VERSION if manifest.stripes else IN_PLACE_VERSION if manifest.places else VERSION,
         "name": outline.name,
         "source": asdict(manifest.source),
         "digest": manifest.digest,
@@ -91,6 +94,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "tokenizer_bytes": outline.tokenizer_bytes,
         "text": manifest.text and asdict(manifest.text),
         **({"places": vars(manifest.places)} if manifest.places else {}),
+        **({"stripes": vars(manifest.stripes)} if manifest.stripes else {}),
     }
     body = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in values.items()) + "}\n").encode()
     write_file(folder / MANIFEST, _FIRST_LINE.format(checksum(body)).encode() + body)
@@ -99,27 +103,28 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        first_line, newline, body = read_file(path).partition(b"\n")
+        data = read_file(path)
     except OSError as error:
         raise StoreError(f"Cannot read {path}: {error.strerror}. Check the folder and its permissions.") from error
-    if b"colibri_jax_store" not in first_line and not any(folder.glob("blocks-*")):
+    if b"colibri_jax_store" not in data.partition(b"\n")[0] and not any(folder.glob("blocks-*")):
         raise ModelError(f"{folder} is not a store, and has no config.json. Pass a model's folder, a GGUF or a store.")
+    return parse_manifest(data, str(folder), f"delete {folder} and import or copy the model again.")
+
+
+def parse_manifest(data: bytes, where: str, cure: str) -> Manifest:
+    first_line, newline, body = data.partition(b"\n")
     if first_line + newline != _FIRST_LINE.format(checksum(body)).encode():
-        raise _beyond_repair(folder, f"{path} does not match its checksum")
+        raise StoreError(f"{where}/{MANIFEST} does not match its checksum. The store is damaged: {cure}")
     try:
         values = json.loads(b"{" + body)
-        if values["version"] not in (VERSION, IN_PLACE_VERSION):
+        if values["version"] not in (VERSION, IN_PLACE_VERSION, STRIPED_VERSION):
             raise StoreError(
-                f"{folder} is a store of format version {values['version']}; this release reads up to "
-                f"{IN_PLACE_VERSION}. Upgrade colibri_jax, or import the model again into another folder."
+                f"{where} is a store of format version {values['version']!r:.20}; this release reads up to "
+                f"{STRIPED_VERSION}. Upgrade colibri_jax, or import the model again into another folder."
             )
-        return _manifest(values, str(folder))
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise _beyond_repair(folder, f"{path} is malformed ({error!r})") from error
-
-
-def _beyond_repair(folder: Path, what: str) -> StoreError:
-    return StoreError(f"{what}. The store is damaged: delete {folder} and import or copy the model again.")
+        return _manifest(values, where)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise StoreError(f"{where}/{MANIFEST} is malformed ({error!r:.200}). The store is damaged: {cure}") from error
 
 
 def _block_tables(outline: Outline) -> dict[str, list[Any]]:
@@ -158,7 +163,16 @@ def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
         trunk_checksums=values["trunk_checksums"],
         text=values["text"] and TextEntry(**values["text"]),
         places=_places(blocks, **values["places"]) if any(in_place for *_, in_place in layouts) else None,
+        stripes=_stripes(blocks, **values["stripes"]) if values["version"] == STRIPED_VERSION else None,
     )
+
+
+def _stripes(blocks: tuple[Block, ...], folders: list[str], disks: list[int]) -> Stripes:
+    if not folders or not all(isinstance(folder, str) and "\0" not in folder for folder in folders):
+        raise ValueError("a stripe's folder is no path")
+    if len(disks) != len(blocks) or not all(type(disk) is int and 0 <= disk <= len(folders) for disk in disks):
+        raise ValueError("a block is in a stripe that is not listed")
+    return Stripes(folders, disks)
 
 
 def _places(blocks: tuple[Block, ...], files: list[str], starts: list[list[int]]) -> Places:

@@ -20,9 +20,10 @@ from colibri_jax.models.registry import FAMILIES
 from colibri_jax.settings import expand, folder
 from colibri_jax.sizes import format_size
 from colibri_jax.store.arrays import as_os_error
-from colibri_jax.store.direct_reader import DirectReader
 from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.failover import read_block
 from colibri_jax.store.files import try_space
+from colibri_jax.store.readers import open_reader
 from colibri_jax.store.store import Store
 from colibri_jax.store.trunk import quiet_absl
 
@@ -42,12 +43,7 @@ def dequantize_block(store: Store, index: int, only: str | None = None) -> dict[
     """The rows that a block holds of each matrix, or of one, in float32."""
     block = store.outline.blocks[index]
     data = aligned_zeros(block.nbytes)
-    try:
-        for piece in DirectReader(store.extents).pieces(index, data):
-            piece.read()
-    except OSError as error:
-        raise store.unreadable(index, error) from error
-    store.verify(index, data.data)
+    read_block(store, open_reader("direct", store), index, data)
     parts = (
         (part, at) for part, at in zip(block.parts, store.offsets(index), strict=True) if only in (None, part.name)
     )

@@ -44,5 +44,39 @@ READERS = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class FetchPiece:
+    """A whole block, which the cache gets from its server first."""
+
+    store: Store
+    index: int
+    pieces: Sequence[Piece]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+    def read(self) -> None:
+        if self.store.is_unfetched(self.index):
+            self.store.fetch(self.index)
+        for piece in self.pieces:
+            piece.read()
+
+
+@dataclass(frozen=True)
+class CacheReader:
+    store: Store
+    local: Reader
+
+    @property
+    def description(self) -> str:
+        return f"{self.local.description}, caching {self.store.manifest.source.location}"
+
+    def pieces(self, index: int, slot: Bytes) -> Sequence[Piece]:
+        pieces = self.local.pieces(index, slot)
+        return [FetchPiece(self.store, index, pieces)] if self.store.is_unfetched(index) else pieces
+
+
 def open_reader(name: str, store: Store, hot: Container[int] = ()) -> Reader:
-    return READERS[name].open(store, hot)
+    reader = READERS[name].open(store, hot)
+    return CacheReader(store, reader) if store.is_cache else reader

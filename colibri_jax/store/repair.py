@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -11,17 +11,21 @@ from colibri_jax.store.blocks import Block
 from colibri_jax.store.conversion import fill_block, plan_conversion
 from colibri_jax.store.direct_reader import DirectReader
 from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.failover import read_block
 from colibri_jax.store.files import checksum, write_file
 from colibri_jax.store.from_gguf import gguf_files, gguf_source
 from colibri_jax.store.from_safetensors import folder_source
 from colibri_jax.store.in_place import leave_in_place
 from colibri_jax.store.manifest import TOKENIZER, TRUNK
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.readers import open_reader
+from colibri_jax.store.remote import fetch_tokenizer, fetch_trunk
 from colibri_jax.store.shards import Item, Shards
 from colibri_jax.store.source import Source
 from colibri_jax.store.staging import DOWNLOAD, writing
 from colibri_jax.store.store import Store
 from colibri_jax.store.trunk import Trunk, save_trunk
+from colibri_jax.text.spec import TextSpec
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,11 @@ def find_damage(store: Store, deep: bool, progress: Progress) -> Damage:
             store.verify(block.index, slot[: block.nbytes].data)
 
     for block in outline.blocks:
-        if _fails(check, block):
+        if not store.is_unfetched(block.index) and _fails(check, block):
             blocks.append(block)
         progress("verify", done := done + block.nbytes, outline.block_bytes)
-    return Damage(blocks, _fails(store.arrays.open), _fails(store.read_trunk), _fails(store.text))
+    metadata = any(_fails(store.arrays.open, disk) for disk in range(len(store.arrays.roots)))
+    return Damage(blocks, metadata, _fails(store.read_trunk), _fails(store.text))
 
 
 def require_original(store: Store, damage: Damage) -> None:
@@ -67,19 +72,51 @@ def require_original(store: Store, damage: Damage) -> None:
         )
 
 
-def repair(store: Store, damage: Damage, progress: Progress) -> None:
-    """Nothing is written unless it has the checksum that the manifest expects."""
+def repair(store: Store, damage: Damage, progress: Progress, mirrored: Store | None = None) -> None:
+    """Nothing is written unless it has the checksum that the manifest expects. Mirrors come before the source."""
     require_original(store, damage)
     with writing(store.path):
         if damage.metadata:
-            for path in store.arrays.folder.glob("*/zarr.json"):
+            for path in [path for folder in store.arrays.folders for path in folder.glob("*/zarr.json")]:
                 path.unlink()
-            store.arrays.open(create=True)
-        if damage.blocks or damage.trunk or damage.tokenizer:
+            store.arrays.create()
+        if mirrored:
+            damage = _copy_again(store, damage, mirrored)
+        if (damage.blocks or damage.trunk or damage.tokenizer) and store.is_cache:
+            _fetch_again(store, damage)
+        elif damage.blocks or damage.trunk or damage.tokenizer:
             try:
                 _make_again(store, damage, progress)
             finally:
                 shutil.rmtree(store.path / DOWNLOAD, ignore_errors=True)
+
+
+def _copy_again(store: Store, damage: Damage, mirrored: Store) -> Damage:
+    """Returns the damage that every mirror has."""
+    reader = open_reader("direct", mirrored)
+
+    def copy_block(block: Block) -> None:
+        read_block(mirrored, reader, block.index, data := aligned_zeros(block.nbytes))
+        _replace(store, store.arrays.chunk(block), data.data, store.manifest.block_checksums[block.index])
+
+    return replace(
+        damage,
+        blocks=[block for block in damage.blocks if _fails(copy_block, block)],
+        trunk=damage.trunk and _fails(lambda: _replace_trunk(store, mirrored.read_trunk())),
+        tokenizer=damage.tokenizer and _fails(lambda: _replace_tokenizer(store, mirrored.text())),
+    )
+
+
+def _fetch_again(store: Store, damage: Damage) -> None:
+    if not store.origin:
+        raise ModelError(f"{store.path} is a cache. To repair it, pass {store.manifest.source.location} as the model.")
+    for block in damage.blocks:
+        store.fetch(block.index)
+    if damage.trunk:
+        shutil.rmtree(store.path / TRUNK, ignore_errors=True)
+        fetch_trunk(store.path, store.origin, store.manifest)
+    if damage.tokenizer:
+        fetch_tokenizer(store.path, store.origin, store.manifest)
 
 
 def _make_again(store: Store, damage: Damage, progress: Progress) -> None:
@@ -100,9 +137,8 @@ def _make_again(store: Store, damage: Damage, progress: Progress) -> None:
         progress("repair", done := done + item.nbytes, total)
     if damage.trunk:
         _replace_trunk(store, trunk)
-    if damage.tokenizer and (entry := store.manifest.text):
-        text = source.read_text()
-        _replace(store, store.path / TOKENIZER, text.tokenizer_json.encode() if text else b"", entry.tokenizer_checksum)
+    if damage.tokenizer:
+        _replace_tokenizer(store, source.read_text())
 
 
 def _fails(action: Callable[..., object], *arguments: object) -> bool:
@@ -136,6 +172,11 @@ def _replace(store: Store, path: Path, data: bytes | memoryview, expected: str) 
     path.parent.mkdir(parents=True, exist_ok=True)
     write_file(draft := path.with_name(f"{path.name}.repair"), data)
     draft.replace(path)
+
+
+def _replace_tokenizer(store: Store, text: TextSpec | None) -> None:
+    if entry := store.manifest.text:
+        _replace(store, store.path / TOKENIZER, text.tokenizer_json.encode() if text else b"", entry.tokenizer_checksum)
 
 
 def _replace_trunk(store: Store, trunk: Trunk) -> None:

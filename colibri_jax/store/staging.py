@@ -3,7 +3,8 @@
 import errno
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,18 +53,32 @@ def partial_path(store: Path) -> Path:
 @contextmanager
 def writing(store: Path) -> Iterator[None]:
     """Be the only process that changes this store, with the system's errors explained."""
-    with _explained(store.parent):
+    with explained(store.parent):
         store.parent.mkdir(parents=True, exist_ok=True)
         with _locked(store.with_name(f"{store.name}.lock")):
             yield
 
 
 def require_space(cold_dir: Path, needed_bytes: int) -> None:
-    if (free_bytes := describe_disk(cold_dir).free_bytes) < needed_bytes:
-        raise StoreError(
-            f"cold_dir {cold_dir} has {format_size(free_bytes)} free; the store needs {format_size(needed_bytes)}. "
-            "Free space or pass --cold-dir."
-        )
+    require_spaces({cold_dir: needed_bytes})
+
+
+def require_spaces(needed_bytes: Mapping[Path, int]) -> None:
+    if shortage := next(shortages(needed_bytes), None):
+        raise StoreError(shortage)
+
+
+def shortages(needed_bytes: Mapping[Path, int]) -> Iterator[str]:
+    """A message for each disk that lacks the room for what its cold folders need."""
+    disks, by_disk = {folder: describe_disk(folder) for folder in needed_bytes}, defaultdict(list)
+    for folder, disk in disks.items():
+        by_disk[disk.mount_point].append(folder)
+    for folders in by_disk.values():
+        if (free := disks[folders[0]].free_bytes) < (needed := sum(needed_bytes[folder] for folder in folders)):
+            yield (
+                f"cold_dir {' with '.join(map(str, folders))} has {format_size(free)} free; the store needs "
+                f"{format_size(needed)}{' there' * (len(needed_bytes) > 1)}. Free space or pass --cold-dir."
+            )
 
 
 @contextmanager
@@ -81,7 +96,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _explained(cold_dir: Path) -> Iterator[None]:
+def explained(cold_dir: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,15 +1,26 @@
 """A model on disk, opened."""
 
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from colibri_jax.errors import StoreError
+from colibri_jax.errors import FetchError, StoreError
 from colibri_jax.store.arrays import BlockArrays
+from colibri_jax.store.blocks import Block
 from colibri_jax.store.extents import Extent, lay_out
+from colibri_jax.store.fetching import fetch_file
 from colibri_jax.store.files import checksum, read_file
 from colibri_jax.store.in_place import Original, checksum_in_slot
 from colibri_jax.store.manifest import TOKENIZER, TRUNK, damaged, read_manifest, repair_cure
+from colibri_jax.store.mirrors import Mirrors
+from colibri_jax.store.origin import Origin
+from colibri_jax.store.spread import Spread, bytes_by_disk
 from colibri_jax.store.trunk import Trunk, load_trunk
 from colibri_jax.text.spec import TextSpec
+from colibri_jax.urls import is_url
+
+T = TypeVar("T")
 
 
 class Store:
@@ -19,42 +30,72 @@ class Store:
         self.path = path.absolute()
         self.manifest = read_manifest(self.path)
         self.outline = self.manifest.outline
-        self.arrays = BlockArrays(self.path, self.manifest.digest, self.outline.blocks)
+        self.arrays = BlockArrays.striped(self.path, self.manifest.digest, self.outline.blocks, self.manifest.stripes)
+        self.stripes = self.arrays.roots[1:]
+        self.is_cache = is_url(self.manifest.source.location)
+        self.origin: Origin | None = None  # Of a cache that was opened by its URL.
+        self.mirrors: Mirrors | None = None
         places = self.manifest.places
         self.original = Original(self.path, places, self.manifest.source.files) if places else None
         self.weights_path = self.original.paths[0] if self.original else self.path  # On the disk that gets the reads.
-        self._extents: dict[int, tuple[Extent, ...]] = {}
+        self._extents: dict[tuple[int, int], tuple[Extent, ...]] = {}
+        self._fetched: set[int] = set()
+
+    @property
+    def spread(self) -> Spread:
+        if self.stripes:
+            roots = self.arrays.roots
+            return Spread(tuple(roots), bytes_by_disk(self.outline.blocks, self.arrays.disks, len(roots)))
+        return Spread(tuple(self.mirrors.paths) if self.mirrors else (self.weights_path,))
+
+    def use_mirrors(self, paths: Sequence[Path], rates: Sequence[float]) -> None:
+        """`paths` are this store's folder and those of its copies."""
+        self.mirrors, self._extents = Mirrors(paths, rates, self.outline.blocks), {}
+        self.arrays = BlockArrays(paths, self.manifest.digest, self.outline.blocks, self.mirrors.disks)
+
+    def require_stripes(self) -> None:
+        for disk, folder in enumerate(self.arrays.folders if self.stripes else ()):
+            if not os.access(folder, os.R_OK):
+                raise StoreError(
+                    f"{self.path} is striped over {len(self.arrays.roots)} folders, and {self.arrays.roots[disk]} is "
+                    f"missing or unreadable. Mount its disk, or {repair_cure(self.path)}"
+                )
+
+    def is_unfetched(self, index: int) -> bool:
+        """Whether a block must come from the server before it can be read."""
+        if not self.is_cache or index in self._fetched:
+            return False
+        if is_here := os.path.lexists(self.extents(index)[0].path):
+            self._fetched.add(index)
+        return not is_here
+
+    def unfetched(self) -> list[Block]:
+        return [block for block in self.outline.blocks if self.is_unfetched(block.index)]
+
+    def fetch(self, index: int) -> None:
+        block, arrays = self.outline.blocks[index], self.arrays
+        if not self.origin:
+            url = self.manifest.source.location
+            raise FetchError(f"{self.path} is a cache that lacks {block.label}. Pass {url} as the model, to fetch it.")
+        key = f"{arrays.folder.name}/{block.nbytes}/{arrays.key(block)}"
+        fetch_file(self.origin, key, block.nbytes, self.manifest.block_checksums[index], arrays.chunk(block))
 
     def text(self) -> TextSpec | None:
-        if (entry := self.manifest.text) is None:
-            return None
-        try:
-            tokenizer = read_file(self.path / TOKENIZER)
-        except OSError as error:
-            raise damaged(self.path, f"Cannot read {self.path / TOKENIZER}: {error.strerror}") from error
-        if checksum(tokenizer) != entry.tokenizer_checksum:
-            raise damaged(self.path, f"{self.path / TOKENIZER} does not match its checksum")
-        return TextSpec(tokenizer.decode(), entry.chat_template, entry.special_tokens, tuple(entry.stop_ids))
+        return self._from_any_mirror(self._text_in, "the tokenizer")
 
     def read_trunk(self) -> Trunk:
         """Float32 arrays by `Weight.path`, aligned so that JAX takes them without a copy."""
-        try:
-            trunk = load_trunk(self.path / TRUNK, self.outline.trunk)
-        except OSError as error:
-            raise damaged(self.path, f"Cannot read the trunk array {error.filename}: {error.strerror}") from error
-        for path, array in trunk.items():
-            if checksum(array.data) != self.manifest.trunk_checksums[path]:
-                raise damaged(self.path, f"The trunk array {self.path / TRUNK / path} does not match its checksum")
-        return trunk
+        return self._from_any_mirror(self._trunk_in, "the trunk")
 
     def extents(self, index: int) -> tuple[Extent, ...]:
-        if index not in self._extents:  # Joining a path takes longer than starting its read.
+        disk = self.arrays.disks[index]
+        if (key := (index, disk)) not in self._extents:  # Joining a path takes longer than starting its read.
             block = self.outline.blocks[index]
             if self.original and block.in_place:
-                self._extents[index] = self.original.extents(block)
+                self._extents[key] = self.original.extents(block)
             else:
-                self._extents[index] = (Extent(self.arrays.chunk(block), 0, block.nbytes),)
-        return self._extents[index]
+                self._extents[key] = (Extent(self.arrays.chunk(block, disk), 0, block.nbytes),)
+        return self._extents[key]
 
     def offsets(self, index: int) -> tuple[int, ...]:
         """Where in its slot each part of a block starts."""
@@ -74,6 +115,42 @@ class Store:
         found = checksum_in_slot(extents, data) if block.in_place else checksum(data)
         if found != self.manifest.block_checksums[index]:
             raise self._damaged(index, f"The checksum of {block.label} in {extents[0].path} does not match")
+
+    def _from_any_mirror(self, read: Callable[[Path], T], what: str) -> T:
+        if not (mirrors := self.mirrors):
+            return read(self.path)
+        failures: dict[int, str] = {}
+        for disk in mirrors.in_turn():
+            try:
+                found = read(mirrors.paths[disk])
+            except StoreError as error:
+                failures[disk] = str(error)
+                continue
+            for failed in failures:
+                mirrors.blame(failed, f"{mirrors.paths[failed]} has no sound copy of {what}", disk)
+            return found
+        raise StoreError(f"No mirror has a sound copy of {what}. {failures[0]}")
+
+    def _text_in(self, folder: Path) -> TextSpec | None:
+        if (entry := self.manifest.text) is None:
+            return None
+        try:
+            tokenizer = read_file(folder / TOKENIZER)
+        except OSError as error:
+            raise damaged(folder, f"Cannot read {folder / TOKENIZER}: {error.strerror}") from error
+        if checksum(tokenizer) != entry.tokenizer_checksum:
+            raise damaged(folder, f"{folder / TOKENIZER} does not match its checksum")
+        return TextSpec(tokenizer.decode(), entry.chat_template, entry.special_tokens, tuple(entry.stop_ids))
+
+    def _trunk_in(self, folder: Path) -> Trunk:
+        try:
+            trunk = load_trunk(folder / TRUNK, self.outline.trunk)
+        except OSError as error:
+            raise damaged(folder, f"Cannot read the trunk array {error.filename}: {error.strerror}") from error
+        for path, array in trunk.items():
+            if checksum(array.data) != self.manifest.trunk_checksums[path]:
+                raise damaged(folder, f"The trunk array {folder / TRUNK / path} does not match its checksum")
+        return trunk
 
     def _damaged(self, index: int, what: str) -> StoreError:
         if self.outline.blocks[index].in_place:

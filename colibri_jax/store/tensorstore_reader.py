@@ -1,9 +1,10 @@
 """Read blocks through TensorStore, as any other program would read the arrays."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from colibri_jax.store.store import Store
 
 @dataclass(frozen=True, slots=True)
 class TensorStorePiece:
-    row: Any
+    row: Callable[[], Any]
     target: Any
     path: Path
     nbytes: int
@@ -24,7 +25,7 @@ class TensorStorePiece:
     def read(self) -> None:
         try:
             with as_os_error(self.path):
-                self.target.write(self.row).result()
+                self.target.write(self.row()).result()
         finally:
             # TensorStore's own direct mode needs a buffer of its own as well, and measured half as fast.
             with suppress(OSError):
@@ -68,8 +69,10 @@ class TensorStoreReader:
             path: ts.KvStore.open({"driver": "file", "path": f"{path.parent.resolve()}/"}).result()
             for path in (store.original.paths if store.original else ())
         }
+        self._arrays = cache(store.arrays.open)  # By disk. A mirror's may fail, so they wait for their first read.
         try:
-            self._arrays = store.arrays.open()
+            for disk in () if store.mirrors else range(len(store.arrays.roots)):
+                self._arrays(disk)
         except OSError as error:
             raise damaged(store.path, f"Cannot read {error.filename}: {error.strerror}") from error
 
@@ -80,6 +83,9 @@ class TensorStoreReader:
         if block.in_place:
             places = zip(self._store.extents(index), self._store.offsets(index), strict=True)
             return [RangePiece(self._folders[each.path], each, slot[at : at + each.length]) for each, at in places]
-        row = self._arrays[block.nbytes][arrays.rows[index]]
-        target = ts.array(slot[: block.nbytes], copy=False, write=True)
-        return [TensorStorePiece(row, target, arrays.chunk(block), block.nbytes)]
+        disk, target = arrays.disks[index], ts.array(slot[: block.nbytes], copy=False, write=True)
+
+        def row() -> Any:
+            return self._arrays(disk)[block.nbytes][arrays.rows[index]]
+
+        return [TensorStorePiece(row, target, arrays.chunk(block, disk), block.nbytes)]

@@ -9,6 +9,7 @@ from enum import IntEnum
 
 from colibri_jax.errors import StoreError
 from colibri_jax.store.extents import Bytes
+from colibri_jax.store.failover import fall_over
 from colibri_jax.store.readers import Piece, Reader
 from colibri_jax.store.store import Store
 
@@ -23,13 +24,14 @@ class Need(IntEnum):
     NOW = 0
     SOON = 1
     MAYBE = 2
+    IF_HURRIED = 3  # No guess fetches a block from a server.
 
 
 class Read:
     """One block on its way into its slot. Until `done`, a thread may be writing there."""
 
-    def __init__(self, block: int, slot: Bytes, pieces: Iterable[Piece], need: Need) -> None:
-        self.block, self.slot, self.need = block, slot, need
+    def __init__(self, block: int, slot: Bytes, disk: int, pieces: Iterable[Piece], need: Need) -> None:
+        self.block, self.slot, self.disk, self.need = block, slot, disk, need
         self.pending = deque(pieces)
         self.running = 0
         self.cancelled = False
@@ -54,7 +56,8 @@ class ReadQueue:
         self.read_bytes = self.read_count = 0
         self.latencies_s: deque[float] = deque(maxlen=KEPT_LATENCIES)
         self._store, self._reader = store, reader
-        self._verified: set[int] = set()
+        self._has_copies = bool(store.mirrors or store.origin)
+        self._verified: dict[int, int] = {}  # The disk on which each block was found sound.
         self._queues: list[deque[Read]] = [deque() for _ in Need]  # Of the reads that have pending pieces.
         self._lock = threading.Lock()
         self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -66,10 +69,19 @@ class ReadQueue:
 
     def start(self, slots: Mapping[int, Bytes], need: Need) -> list[Read]:
         """Read each block into its slot. Together, because a thread that is woken competes for the GIL."""
-        reads = [Read(block, slot, self._reader.pieces(block, slot), need) for block, slot in slots.items()]
+        disks, pieces = self._store.arrays.disks, self._reader.pieces
+        reads = [Read(block, slot, disks[block], pieces(block, slot), need) for block, slot in slots.items()]
+        for read in reads if need != Need.NOW and self._store.is_cache else ():
+            if self._store.is_unfetched(read.block):
+                read.need = Need.IF_HURRIED
+                if need == Need.MAYBE:  # Its caller waits for it, and would never hurry it.
+                    read.pending.clear()
+                    read.cancelled = read.done = True
         if reads:
             with self._lock:
-                self._queues[need].extend(reads)
+                for read in reads:
+                    if read.pending:
+                        self._queues[read.need].append(read)
                 self._work.notify(sum(len(read.pending) for read in reads))
         return reads
 
@@ -78,6 +90,8 @@ class ReadQueue:
             if read.pending and read.need != Need.NOW:
                 self._queues[read.need].remove(read)
                 self._queues[Need.NOW].append(read)
+                if read.need == Need.IF_HURRIED:
+                    self._work.notify()
                 read.need = Need.NOW
 
     def cancel(self, read: Read) -> None:
@@ -130,8 +144,10 @@ class ReadQueue:
                 if read.running or read.pending:
                     self._busy -= 1
                     continue
-            if not (read.error or read.cancelled or read.block in self._verified):
+            if not (read.error or read.cancelled or self._is_verified(read)):
                 read.error = self._verify(read)
+            if read.error and self._has_copies and not read.cancelled:
+                read.error = self._fall_over(read, read.error)
             with self._lock:
                 read.done = True
                 if read.whole:
@@ -142,7 +158,7 @@ class ReadQueue:
 
     def _next_piece(self) -> tuple[Read, Piece] | None:
         with self._lock:
-            self._work.wait_for(lambda: self._closed or any(self._queues))
+            self._work.wait_for(lambda: self._closed or any(self._queues[: Need.IF_HURRIED]))
             if self._closed:
                 return None
             queue = next(filter(None, self._queues))
@@ -161,6 +177,8 @@ class ReadQueue:
             try:
                 action()
             except OSError as error:
+                if self._has_copies:  # Another copy is a better bet than another attempt.
+                    return error
                 failure = error
                 time.sleep(RETRY_PAUSE_S * attempt)
             except Exception as error:
@@ -174,12 +192,28 @@ class ReadQueue:
             f"Check the disk; if the file is damaged or gone, {self._store.cure(read.block)}"
         )
 
+    def _is_verified(self, read: Read) -> bool:
+        """A block may have moved to another mirror just as its read was made."""
+        return self._verified.get(read.block) == read.disk == self._store.arrays.disks[read.block]
+
+    def _fall_over(self, read: Read, error: Exception) -> Exception | None:
+        self._verified.pop(read.block, None)
+        try:
+            fall_over(self._store, self._reader, read.block, read.slot, read.disk, error)
+        except Exception as failure:
+            return failure
+        with self._lock:
+            nbytes = self._store.outline.blocks[read.block].nbytes
+            self.read_bytes += nbytes - read.nbytes
+            read.nbytes, read.ended_at = nbytes, time.perf_counter()
+        return None
+
     def _verify(self, read: Read) -> Exception | None:
         """A bad checksum may come from the transfer and not from the disk, so the block is read once more."""
 
         def verify() -> None:
             self._store.verify(read.block, read.slot.data)
-            self._verified.add(read.block)
+            self._verified[read.block] = read.disk
 
         def read_again() -> None:
             for piece in self._reader.pieces(read.block, read.slot):
@@ -187,7 +221,8 @@ class ReadQueue:
             verify()
             log.warning("%s was damaged in one read and whole in the next. Check the disk.", self._label(read))
 
-        return self._attempt(read, verify) and self._attempt(read, read_again)
+        error = self._attempt(read, verify)
+        return error if self._has_copies else error and self._attempt(read, read_again)
 
     def _label(self, read: Read) -> str:
         return self._store.outline.blocks[read.block].label
