@@ -28,6 +28,7 @@ def rates_by_depth(
 ) -> dict[int, float]:
     """Bytes a second at each queue depth, over the store's own blocks in no order. It may raise an OSError."""
     blocks = np.random.default_rng(0).permutation(len(store.outline.blocks))[:4096].tolist()
+    blocks = [block for block in blocks if not store.is_unfetched(block)] or blocks
     probe = Probe([extent for block in blocks for extent in store.extents(block)], most_bytes)
     rounds = [[probe.bytes_s(depth, round_s) for depth in depths] for _ in range(ROUNDS)]
     return dict(zip(depths, np.median(rounds, axis=0).tolist(), strict=True))

@@ -87,10 +87,11 @@ def test_a_url_gives_the_same_answer_and_then_works_offline(server, cold, expect
 
 def test_only_blocks_that_are_used_are_fetched(server, cold, monkeypatch):
     monkeypatch.setattr(disk_probes, "FILE_BYTES", 1)
-    with colibri_jax.load(server.url, cold_dir=cold, cache_size="8M", preload=True, **STREAMED) as model:
+    with colibri_jax.load(server.url, cold_dir=cold, cache_size="200K", **STREAMED) as model:
         blocks = model._engine.store.outline.blocks
-        hot = len(chunks(cold))
-        assert hot <= 1
+        model._engine.fill_cache()
+        model._engine._filler.thread.join()
+        assert len(chunks(cold)) <= 1
         model.logits([5])
     assert len(chunks(cold)) == sum(block.role != "expert" for block in blocks) + 4 * 3
     assert cached_bytes(*chunks(cold)) == 0
