@@ -130,6 +130,7 @@ def _prepare(
     located = locate_with(configuration.model, settings)
     draft = None if settings.host_index else locate_draft(settings, located.outline)
     extra_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
+    extra_bytes += located.fetch_bytes
 
     def with_extras(probed: Machine) -> Machine:
         process_bytes = probed.process_bytes + extra_bytes
@@ -147,7 +148,7 @@ def _prepare(
     if hosts:
         hosts.require_same_store(store)
     disk, outline = describe_disk(store.weights_path), store.outline
-    rates = RateBook().known(store.weights_path, outline.encodings, machine, settings)
+    rates = RateBook().known(store.spread, outline.encodings, machine, settings)
     machine = replace(machine, disk=disk, rates=rates)
     routing = read_routing(heat_path(store.path, settings), outline) if machine.rates else None
     if serves and "batch_size" not in configuration.named:
