@@ -3,7 +3,7 @@
 python -m experiments.shapes qwen3-30b/config.json qwen3-30b.gguf --vocabulary granite.gguf
 
 It takes a `qwen3_moe` or a `glm_moe_dsa`. The vocabulary is another model's, padded. The answers are nonsense, and
-the routers favour no expert, so a cache does worse than on the real model.
+the routers hardly favour any expert.
 """
 
 import argparse
@@ -27,6 +27,8 @@ from experiments.encodings import plausible_groups
 
 FAMILIES = "qwen3_moe", "glm_moe_dsa"
 MIX = parse_mix("q4_k")
+# Random attention gives every token the same average. At full strength, all would pick the same few experts.
+ATTENTION_GAIN = 0.02
 
 
 def metadata(config: Config, theta: float) -> Iterator[tuple[str, int | float | bool]]:
@@ -83,7 +85,7 @@ def random_data(weight: Weight, kind: gguf.GGMLQuantizationType, rng: np.random.
         return groups_of(kind).take(picks, axis=0)
     if outer:
         return rng.standard_normal(shape, np.float32) / np.float32(columns**0.5)
-    return np.full(shape, "bias" not in weight.name, np.float32)
+    return np.full(shape, ATTENTION_GAIN if weight.name == "attn_norm" else "bias" not in weight.name, np.float32)
 
 
 def write(source: Path, path: Path, donor: Path, layers: int | None) -> None:
