@@ -18,9 +18,10 @@ class Uploads:
     def start(self, block: int) -> bool:
         """False if there is no room for it now."""
         nbytes = sum(self._sizes[each] for each in (block, *self.running))
+        self._host.pin(block)  # First, since a block that the device evicts looks for a slot in the host tier.
         if nbytes > self._device.placement.upload_bytes or not self._device.claim(block):
+            self._host.unpin(block)
             return False
-        self._host.pin(block)
         self.running[block] = self._device.start_upload(self._host.memory(block))
         return True
 

@@ -62,7 +62,9 @@ def test_three_tiers_give_the_resident_bits_under_constant_promotion_and_evictio
 
 def test_gpu_layers_stay_whole_and_unified_memory_is_counted_once(moe, gpu):
     with colibri_jax.load(moe, gpu_layers=2, **SMALL) as model:
-        on_device = [row["layer"] for row in model.blocks().records if (row["tier"], row["role"]) == ("device", "expert")]
+        on_device = [
+            row["layer"] for row in model.blocks().records if (row["tier"], row["role"]) == ("device", "expert")
+        ]
         assert [on_device.count(layer) == 8 for layer in range(4)] == [True, False, True, False]
         apart = model.plan
     gpu(is_unified=True)

@@ -124,7 +124,7 @@ def test_a_gpu_takes_the_dense_parts_first_and_experts_fill_the_rest():
 
 
 def test_hosts_add_their_memory_and_the_network_takes_its_time():
-    one, two = case(MOE, memory="4G"), case(MOE, memory="4G", num_hosts=2)
+    one, two = case(MOE, memory="7G"), case(MOE, memory="7G", num_hosts=2)
     far = replace(two, machine=replace(two.machine, link=Link(latency_s=0.02)))
     assert two.plan().cold_bytes == 0 < one.plan().cold_bytes
     assert far.plan().speed.bound == "the network"
