@@ -9,10 +9,12 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import gguf
+import jax
 import numpy as np
 
 import colibri_jax
@@ -25,6 +27,7 @@ from colibri_jax.store.store import Store
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import Frequency
 from colibri_jax.tiers.pool import Pool
+from colibri_jax.tiers.slab import Slab
 from experiments.harness import print_table
 
 T = TypeVar("T")
@@ -83,7 +86,9 @@ def decider(outline: Outline) -> Callable[[], None]:
     """An answer's worth of the policy and the pool alone, with a full cache and experts chosen at random."""
     sizes, limit, random = outline.sizes.tolist(), outline.block_bytes // 4, np.random.default_rng(0)
     policy = Frequency(len(sizes))
-    pool = Pool("device", sizes, Ledger(limit), limit, lambda: policy.worth, lambda block: None)
+    pool = Pool(
+        partial(Slab, cpu=jax.devices("cpu")[0]), sizes, Ledger(limit), limit, lambda: policy.worth, lambda block: None
+    )
 
     def visit(stage: range, now: float, count: int) -> None:
         chosen, shares = random.permutation(len(stage))[:count], np.zeros(len(stage))

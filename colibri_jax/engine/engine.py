@@ -79,7 +79,7 @@ class Engine:
         self.reader = open_reader(settings.reader, store, self._hot)
         self.taps, self.is_altered = Taps(), False
         self.queue_depth = _queue_depth(store, plan, settings)
-        self._progress, self.kv_bytes, self._told = progress, 0, np.zeros(3, np.int64)
+        self._progress, self.kv_bytes = progress, 0
         self._turn = threading.Lock()  # Held for a step, and to change which blocks are resident.
         self._was_interrupted = False
         self._filler: Filler | None = None
@@ -133,6 +133,7 @@ class Engine:
             self.tiers.tracer = tracer
             if not plan.cold_bytes and plan.shares == 1:
                 self._warm_up()
+            self._told = self._totals()
             self._closing = closing.pop_all()
         trim_heap()
 
@@ -151,8 +152,7 @@ class Engine:
         with self._computing(work.tokens):
             bits = np.array(self._stepper.work(work)).view(np.int32)
             self._yield_hot_blocks()
-        before, traffic = self._told, self.tiers.traffic
-        self._told = np.array([self.tiers.read_bytes, traffic.used_bytes, traffic.missed_bytes], np.int64)
+        before, self._told = self._told, self._totals()
         return Done(bits, self._told - before)
 
     def add_peer(self, peer: Peer, chunk_tokens: int) -> None:
@@ -257,6 +257,9 @@ class Engine:
     @property
     def _paged_states(self) -> list[tuple[int, State]]:
         return [(layer, state) for layer, state in enumerate(self.cache.states) if state.paged]
+
+    def _totals(self) -> NDArray[np.int64]:
+        return np.array([self.tiers.read_bytes, self.tiers.traffic.used_bytes, self.tiers.traffic.missed_bytes])
 
     def _host_functions(self) -> Functions | None:
         if not (self.settings.host_compute and self.tiers.apart):

@@ -32,7 +32,7 @@ STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
 READ_S = 260e-6  # The processor's time for one cold block, whatever its size.
 # When blocks of several sizes pass through a small cache, slots are seldom reused and their pages are faulted in anew.
 CRAMPED_READ_S, FAULT_BYTES_S = 450e-6, 20e9
-EXCHANGE_S = 1e-3  # The processor's time for a layer's exchange between hosts.
+EXCHANGE_S = 3.5e-3  # For a layer's two collectives, as they take over loopback.
 COMPILE_S = 0.25  # For a step's size, unless loading has done it.
 UNWARMED = 0.5  # The share of the experts' cache that a first answer has yet to fill.
 PROMPT_EFFICIENCY = 0.75  # Of a whole model, against one product whose weights are in the processor's cache.
@@ -192,7 +192,7 @@ class _Model:
         config, hosts = self.outline.config, self.settings.num_hosts
         nbytes, hops = 4 * tokens * config.width * (1 + config.top_k), 2 * (hosts - 1)
         each_s = hops * (2 * self.link.latency_s + nbytes / hosts / self.link.bytes_s)
-        return sum(map(bool, self.outline.stages.experts)) * (each_s + self.slowness * EXCHANGE_S * (hosts > 1))
+        return sum(map(bool, self.outline.stages.experts)) * (each_s + EXCHANGE_S * (hosts > 1))
 
     def _cache_bytes(self, kv_bytes: int) -> float:
         """While decoding, the cache has the KV pages and the scratch that are not in use."""

@@ -88,8 +88,9 @@ class Probe:
 
     def _reads(self, deadline: float) -> Iterator[int]:
         for turn in self._turns:
-            (piece,) = self._reader.pieces(turn % self._count, self._slots[turn % len(self._slots)])
-            piece.read()
-            yield piece.nbytes
+            # Rounded outward, an extent of a GGUF may be two pieces.
+            for piece in self._reader.pieces(turn % self._count, self._slots[turn % len(self._slots)]):
+                piece.read()
+                yield piece.nbytes
             if time.perf_counter() > deadline:
                 return

@@ -13,6 +13,9 @@ from colibri_jax.cli import process
 from colibri_jax.cli.main import main
 from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.store import blocks
+from colibri_jax.store.direct_reader import PIECE_BYTES
+from colibri_jax.store.disk_rates import Probe
+from colibri_jax.store.extents import Extent
 from colibri_jax.store.locate import locate
 from colibri_jax.store.matching import Found
 from colibri_jax.store.parameters import dequantize_block
@@ -187,3 +190,8 @@ def test_the_committed_version_2_store_answers_as_its_gguf_does(cold):
     folder = ROOT / "checkpoints/tiny-v2"
     assert {block.in_place for block in Store(folder).outline.blocks} == {True, False}
     assert answer(folder, hot_layers=0, heat_profile=False) == answer(folder / "tiny.gguf", cold_dir=cold)
+
+
+def test_the_disk_is_probed_on_large_extents_that_start_anywhere(tmp_path):
+    (path := tmp_path / "file").write_bytes(bytes(PIECE_BYTES + 4096))
+    assert Probe([Extent(path, 32, PIECE_BYTES)], 2 * PIECE_BYTES).bytes_s(1, 0.01) > 0
