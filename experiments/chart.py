@@ -18,7 +18,8 @@ def main() -> None:
     parser.add_argument("table", type=Path)
     parser.add_argument("picture", type=Path)
     given = parser.parse_args()
-    lines = ([cell.strip() for cell in line.split("|")[1:5]] for line in given.table.read_text("utf-8").splitlines())
+    text = given.table.read_text("utf-8").partition("\n## Method")[0]  # Later tables use the same names.
+    lines = ([cell.strip() for cell in line.split("|")[1:5]] for line in text.splitlines())
     rows = [cells for cells in lines if len(cells) == 4 and cells[0] in ROWS and cells[3].endswith("x")]
     names, ratios = [row[0] for row in rows], [float(row[3].rstrip("x")) for row in rows]
 

@@ -97,7 +97,6 @@ def rows(name: str, count: int, rehearses: bool, has_peer: bool) -> Iterator[Seq
         cells = [title, f"{(run.logits.argmax(1) == cpu.logits.argmax(1)).mean():.1%}"]
         cells += [f"{divergence(cpu.logits, run.logits):.1e}", "yes" if (run.logits == first.logits).all() else "NO"]
         cells += [f"{run.tok_s:.3g}", f"{run.tok_s * run.used_bytes / bandwidth:.0%}"]
-        # accelerate keeps room for its largest layer within each limit, so its last tier gets none.
         limits = [room, int(on_host * weights)] if on_device + on_host < 1 else [room, 2 * weights]
         memory = {0: limits[0], "cpu": limits[1]} if on_host else {0: 2 * weights}
         memory = {"cpu": sum(memory.values())} if rehearses else memory
