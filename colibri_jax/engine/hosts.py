@@ -23,6 +23,7 @@ from jaxlib import _jax
 
 from colibri_jax._version import VERSION
 from colibri_jax.errors import ColibriError, MachineError, SettingsError, StoreError
+from colibri_jax.plan.devices import may_use_gpu
 from colibri_jax.settings import Settings
 from colibri_jax.store.files import checksum
 from colibri_jax.store.store import Store
@@ -61,6 +62,8 @@ class Hosts:
     def require_alike(self, settings: Settings) -> None:
         self._require_same("the same release of colibri_jax", VERSION)
         self._require_same("the same num_hosts and devices", [self.count, settings.devices])
+        self._require_same("the same device, which --device sets", "gpu" if may_use_gpu(settings) else "cpu")
+        self._require_same("plain JAX's kernels on all or none", "jax" if settings.kernels == "jax" else "others")
 
     def require_same_store(self, store: Store) -> None:
         """By what it holds, wherever and whenever it was imported."""

@@ -64,6 +64,9 @@ def _complete(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
     values.setdefault("model", spec.base["model"])
     values.setdefault("speculation", "draft" in given or "speculation" in given)
     values.setdefault("prefix_reuse", "prefix_reuse" in given)
+    # A GPU rounds differently, so no variant may come to one, or leave one, by a side effect of another setting.
+    for_gpu = {"gpu_memory", "gpu_layers"} & {*spec.vary, *filter(spec.base.get, spec.base)}
+    values.setdefault("device", "gpu" if for_gpu and values.get("gpu_layers") != 0 else "cpu")
     if values.get("concurrency", 1) > 1:
         values.setdefault("batch_size", values["concurrency"])
     if "prompt_tokens" in values:

@@ -44,6 +44,10 @@ class Cuda:
         with self._current():
             self._call("cuMemHostUnregister", ctypes.c_void_p(address))
 
+    def release(self) -> None:
+        """A context takes memory of the GPU and of the host."""
+        self._call("cuDevicePrimaryCtxRelease_v2", self._device)
+
     @contextmanager
     def _current(self) -> Iterator[None]:
         self._call("cuCtxPushCurrent_v2", self._context)

@@ -50,8 +50,8 @@ def plan_device(
     scratch = footprint.scratch_bytes(outline, there, context, there.chunk_tokens or 1)
     working = outline.trunk_bytes + scratch + splitter.upload_bytes
     if gpu.is_unified:  # The host keeps a ring to read into, and the rest is the device's.
-        room = host_room_bytes - kv_bytes - Splitter(outline, Settings()).full_ring(())
-        split = splitter.split(max(min(room, settings.gpu_memory or room) - working, least))
+        room = host_room_bytes - Splitter(outline, Settings()).full_ring(())
+        split = splitter.split(max(min(room, settings.gpu_memory or room) - kv_bytes - working, least))
         return replace(split, charge_bytes=working + split.slab_bytes, optional_bytes=max(split.slab_bytes - least, 0))
     budget = settings.gpu_memory or gpu.free_bytes
     split = splitter.split(max(budget - kv_bytes - working, least))

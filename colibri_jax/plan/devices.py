@@ -1,6 +1,7 @@
 """Choose what computes, and start JAX so that it takes no more of a GPU than the plan does."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -47,10 +48,16 @@ def wants_gpu(settings: Settings) -> bool | None:
     return bool(gpu) if gpu or cpu else None
 
 
+def may_use_gpu(settings: Settings) -> bool:
+    """As far as can be told before JAX starts."""
+    wanted = wants_gpu(settings)
+    return bool(gpu_makers()) if wanted is None else wanted
+
+
 def find_gpu(settings: Settings, whole_process: bool, to_plan: bool = False) -> Gpu | None:
     """Call it before anything else starts JAX. `to_plan` takes `gpu_memory` for a GPU that this machine may lack."""
     wanted = wants_gpu(settings)
-    if wanted is not False and (wanted or gpu_makers()) and (gpu := _start(settings, whole_process)):
+    if may_use_gpu(settings) and (gpu := _start(settings, whole_process)):
         return gpu
     if wanted and to_plan and settings.gpu_memory:
         return Gpu("a supposed GPU", settings.gpu_memory)
@@ -94,9 +101,11 @@ def _start(settings: Settings, whole_process: bool) -> Gpu | None:
         drivers = [Cuda(ordinal) for ordinal in range(settings.devices)]
     memories = [driver.memory() for driver in drivers]
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX's allocator then keeps a command to its limit.
-        shares = (min(settings.gpu_memory or total, total) / total for _, total in memories if whole_process)
-        os.environ.setdefault(_FRACTION, f"{max(shares, default=1):.4f}")
+    is_capped = False  # Whether JAX's allocator keeps this command to `gpu_memory`.
+    if not {_FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        is_capped = bool(whole_process and drivers and settings.gpu_memory)
+        share = (settings.gpu_memory or 0) / min(total for _, total in memories) if is_capped else 1
+        os.environ[_FRACTION] = f"{min(share + 1e-4, 1):.4f}"
     if drivers and not jax.config.jax_pjrt_client_create_options:  # type: ignore[attr-defined]
         jax.config.update("jax_pjrt_client_create_options", {"should_stage_host_to_device_transfers": False})
     if whole_process:
@@ -105,9 +114,11 @@ def _start(settings: Settings, whole_process: bool) -> Gpu | None:
     try:
         devices = tuple(jax.local_devices(backend="gpu"))
     except RuntimeError:
+        for driver in drivers:
+            driver.release()
         return None
-    rooms = [_room(device, free) for device, (free, _) in zip(devices, memories, strict=False)]
-    free = min(rooms or [_room(device, None) for device in devices[: settings.devices]])
+    frees: Sequence[int | None] = [free for free, _ in memories] or [None] * settings.devices
+    free = min((own or 0) if is_capped else _room(device, own) for device, own in zip(devices, frees, strict=False))
     free -= min(max(free // 20, 256 * MIB), 2 * GIB)
     is_unified = bool(drivers) and drivers[0].is_unified
     if settings.gpu_memory and settings.gpu_memory > free and not is_unified:

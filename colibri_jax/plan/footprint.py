@@ -109,6 +109,8 @@ def scratch_bytes(outline: Outline, settings: Settings, context: int, tokens: in
         # Plain JAX may dequantize all of a layer's matrices at once, and widens a sequence's whole KV cache.
         leases = ([outline.blocks[index] for index in stage] for stage in outline.stages.dense)
         weights = max(sum(b.weights for b in lease) for lease in (*leases, *([b] for b, _ in outline.kinds)))
+        experts = (block.weights for block, _ in outline.kinds if block.role == "expert")
+        weights = max(weights, config.top_k * max(experts, default=0))  # One token's are computed together.
         span = round_up(context, PAGE_TOKENS)
         floats += 2 * weights + 3 * padded * (config.heads * span + config.widest)
         floats += (4 + 2 * settings.batch_size) * span * config.kv_heads * config.head_width

@@ -31,7 +31,8 @@ class DeviceSlab:
     """Each write donates `array` and replaces it, so a reference to it lasts only until the next."""
 
     def __init__(self, slots: int, block_bytes: int, device: jax.Device) -> None:
-        self.array = jnp.zeros((slots, block_bytes), np.uint8, device=device)
+        with jax.default_device(device):  # Or it would be made on the first device, and then moved.
+            self.array = jnp.zeros((slots, block_bytes), np.uint8, device=device)
         self.empty = list(range(slots))
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -88,6 +88,7 @@ class Tiers:
         self._ahead: dict[int, Read] = {}  # Started before they were asked for. Each holds a pin.
         self._unwanted: dict[int, Read] = {}  # Not asked for, but a thread may still be writing.
         self._offered: Read | None = None
+        self._awaited: Container[int] = ()  # Those that the current lease is about to read.
         self._now = 0.0
         self._read_elsewhere_bytes = 0
 
@@ -175,7 +176,9 @@ class Tiers:
     def offer(self, block: int) -> bool:
         """Have a block in the cache, read when the disk is idle. False if that fails, or would evict another."""
         with self.lock:
-            if block in self.host.slots or block in self.device.slots or not self.sizes[block]:
+            if block in self.host.slots or block in self.device.slots or block in self._awaited:
+                return True
+            if not self.sizes[block]:
                 return True
             if self.host.free_bytes() < self.sizes[block] or not self.host.claim(block):
                 return False
@@ -241,7 +244,7 @@ class Tiers:
         self.host.close()
 
     def _begin(self, lease: Lease, blocks: Sequence[int], ahead: Sequence[int]) -> None:
-        expected = {*blocks, *ahead}
+        expected, self._awaited = {*blocks, *ahead}, lease.waiting
         for block in [block for block in self._ahead if block not in expected]:
             self._unwant(block)
         self._sweep(wait_for=expected)
@@ -317,6 +320,7 @@ class Tiers:
     def _end(self, lease: Lease) -> None:
         """After an error or an interrupt, let go of whatever the lease still holds."""
         with self.lock:
+            self._awaited = ()
             for block in lease.ready:
                 self.device.unpin(block)
             for block in (*lease.staged, *lease.staying):

@@ -1,6 +1,7 @@
 """The GPU's path, with a CPU device in the GPU's place."""
 
 import subprocess
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -153,6 +154,7 @@ extern "C" {
 int cuInit(unsigned) { return 0; }
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return ordinal ? 101 : 0; }
 int cuDevicePrimaryCtxRetain(void** context, int) { *context = &depth; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
 int cuDeviceGetAttribute(int* value, int, int) { *value = 0; return 0; }
 int cuCtxPushCurrent_v2(void* context) { ++depth; return context == &depth ? 0 : 201; }
 int cuCtxPopCurrent_v2(void**) { --depth; return 0; }
@@ -178,13 +180,16 @@ def test_memory_that_the_driver_will_not_pin_is_used_as_it_is(driver, caplog):
 
 
 def test_jax_is_started_without_preallocation_and_held_to_the_limit(driver, monkeypatch):
-    card = type("Card", (), {"device_kind": "card", "memory_stats": lambda self: {"bytes_limit": 24 * GIB}})()
     environment, options = {}, {}
+    card = SimpleNamespace(
+        device_kind="card", memory_stats=lambda: {"bytes_limit": 24 * GIB * float(environment[devices._FRACTION])}
+    )
     monkeypatch.setattr(devices.os, "environ", environment)
     monkeypatch.setattr(jax.config, "update", options.__setitem__)
     monkeypatch.setattr(jax, "local_devices", lambda backend: [card])
     assert devices.find_gpu(Settings(gpu_memory=6 * GIB), whole_process=True).free_bytes == 19 * GIB
-    assert environment == {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "0.2500"}
+    assert environment == {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_CLIENT_MEM_FRACTION": "0.2501"}
     assert options["jax_platforms"] is None
+    environment.clear()
     with pytest.raises(MachineError, match=r"has 19.0 GiB to spare"):
         devices.find_gpu(Settings(gpu_memory=22 * GIB), whole_process=True)

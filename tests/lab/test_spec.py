@@ -101,3 +101,11 @@ def test_prompts_come_through_as_they_are(tmp_path_factory, prompts):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/specs/*.yaml")), ids=lambda path: path.stem)
 def test_the_shipped_specs_compare_something(path):
     assert len(variants_of(read_spec(path))) > 1
+
+
+def test_a_gpu_is_used_only_where_the_spec_asks_for_one():
+    def devices(vary):
+        return [each.settings["device"] for each in variants_of(read_spec({"model": "a/b", "vary": vary}))]
+
+    assert devices({"hot_layers": [0]}) == ["cpu", "cpu"]
+    assert devices({"gpu_layers": [0, 2]}) == ["gpu", "cpu", "gpu"]

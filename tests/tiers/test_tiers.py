@@ -237,3 +237,11 @@ def test_leases_see_the_right_bytes_while_the_filler_runs(store, steps, slots):
                 assert sorted(use(tiers, store, blocks, ahead)) == sorted(blocks)
         finally:
             filler.stop()
+
+
+def test_the_filler_leaves_a_block_alone_that_a_lease_is_about_to_read(store, monkeypatch):
+    with open_tiers(store, 4) as tiers:
+        advance = tiers._advance
+        monkeypatch.setattr(tiers, "_advance", lambda lease: tiers.offer(3) and advance(lease))
+        assert use(tiers, store, [3]) == [3]
+        assert tiers.host.committed_bytes == tiers.sizes[3]
