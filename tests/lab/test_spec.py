@@ -22,7 +22,7 @@ def names(**spec):
 def test_each_setting_varies_alone_or_in_a_grid(tmp_path):
     untiered, *alone = variants_of(spec := read(tmp_path, SPEC))
     assert spec == read(tmp_path, SPEC, encoding="utf-8-sig", newline="\r\n")
-    quiet = {"context": 99, "speculation": False, "prefix_reuse": False}
+    quiet = {"context": 99, "speculation": False, "prefix_reuse": False, "device": "cpu"}
     assert (untiered.settings, alone[1].settings) == (
         quiet | {"tiering": False},
         quiet | {"memory": "1536M", "hot_layers": [1, 3]},
