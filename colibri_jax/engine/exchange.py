@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from colibri_jax.engine.hosts import Hosts
+from colibri_jax.engine.hosts import SILENCE_S, Hosts
 from colibri_jax.engine.shares import Done, Work
 from colibri_jax.models.config import Config
 from colibri_jax.plan.footprint import bucket
@@ -43,8 +43,11 @@ class Exchange:
         self._device, self._sharding = firsts[hosts.index], NamedSharding(mesh, by_host)
         total = jax.shard_map(lambda own: jax.lax.psum(own, "hosts"), mesh=mesh, in_specs=by_host, out_specs=by_host)
         self._total = jax.jit(total)
+        impatience = threading.Timer(SILENCE_S, hosts.lose, ["the first collective did not end; check the firewall"])
+        impatience.start()
         with _without_standard_output():  # The hosts connect in their first collective, and Gloo says so there.
             self._sum(np.zeros(HEADER_WORDS + self._token_words, np.int32))
+        impatience.cancel()
 
     def order(self, order: Order, work: Work | None = None) -> None:
         first = np.zeros(HEADER_WORDS + self._token_words, np.int32)

@@ -60,7 +60,7 @@ class Hosts:
         threading.Thread(target=self._listen, name="colibri-listen", daemon=True).start()
 
     def require_alike(self, settings: Settings) -> None:
-        self._require_same("the same release of colibri_jax", VERSION)
+        self._require_same("the same releases of colibri_jax and JAX", [VERSION, jax.__version__])
         self._require_same("the same num_hosts and devices", [self.count, settings.devices])
         self._require_same("the same device, which --device sets", "gpu" if may_use_gpu(settings) else "cpu")
         self._require_same("plain JAX's kernels on all or none", "jax" if settings.kernels == "jax" else "others")
@@ -118,6 +118,8 @@ class Hosts:
         os.environ.setdefault("no_grpc_proxy", coordinator.rpartition(":")[0].strip("[]"))
         jax.config.update("jax_check_proxy_envs", False)
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+        # From JAX 0.12, a collective never ends unless its program is the same on all hosts, down to its source lines.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         initialize = partial(
             jax.distributed.initialize,
             *(coordinator, self.count, self.index),
