@@ -22,7 +22,8 @@ class _Handler(absl_logging.PythonHandler):  # type: ignore[type-arg]
 
     def format(self, record: logging.LogRecord) -> str:
         trace = "".join(["\n", *traceback.format_exception(*record.exc_info)]) if record.exc_info else ""
-        return f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}{trace}"
+        level = f"{record.levelname.lower()}: " * (record.levelno >= logging.WARNING)
+        return f"{level}{record.getMessage()}{trace}"
 
 
 def prepare_process(quiet: bool) -> None:

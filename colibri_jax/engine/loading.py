@@ -19,6 +19,7 @@ from colibri_jax.engine.scheduler import Scheduler
 from colibri_jax.engine.sequences import Sequences, open_shelf
 from colibri_jax.engine.shares import OtherDevice
 from colibri_jax.engine.speculation import Speculator
+from colibri_jax.engine.start_log import log_engine, log_plan
 from colibri_jax.errors import BudgetError, SettingsError
 from colibri_jax.kernels.registry import choose_ops
 from colibri_jax.machine.disk import describe_disk
@@ -26,7 +27,6 @@ from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, trim_heap
 from colibri_jax.plan import Plan
 from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
-from colibri_jax.plan.display import describe_layers
 from colibri_jax.plan.footprint import SMALL_CHUNK, server_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.planner import affordable_batch, plan_for, require_host_index
@@ -168,14 +168,14 @@ def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engi
             other = Engine(store, own_plan, settings, progress, device, pinner)
             engine.add_peer(OtherDevice(other.work, other.close), other.plan.chunk_tokens)
         closing.pop_all()
-    _log_engine(engine, machine)
+    log_engine(engine, machine)
     return engine
 
 
 def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings) -> Plan:
     plan = plan_for(outline, machine, settings, routing)
     require_budget(plan, plan.least_budget_bytes, "run")
-    _log_plan(plan)
+    log_plan(plan)
     if settings.pin:
         require_lock_limit(plan.hot_bytes)
     return plan
@@ -227,27 +227,3 @@ def require_budget(plan: Plan, needed_bytes: int, purpose: str) -> None:
             asked = format_size(plan.hot_bytes + plan.cache_bytes)
             message += f" hot_layers, cache_size or turning tiering off keep {asked} of weights in memory."
     raise BudgetError(message, needed_bytes + plan._stated_reserve_bytes)
-
-
-def _log_plan(plan: Plan) -> None:
-    log.info(
-        "budget %s, from %s (%s available, %s reserved)",
-        format_size(plan.budget_bytes),
-        plan.budget_origin,
-        format_size(plan.mem_available_bytes),
-        format_size(plan.reserve_bytes),
-    )
-    tiers = plan.weights_bytes, plan.device_bytes, plan.host_bytes, plan.cache_bytes, plan.cold_bytes
-    log.info("weights %s: device %s, host %s (cache %s), disk %s", *map(format_size, tiers))
-    log.info("%s", describe_layers(plan))
-    for warning in plan.warnings:
-        log.warning("%s", warning)
-
-
-def _log_engine(engine: Engine, machine: Machine) -> None:
-    path, reader = engine.store.weights_path, f"{engine.reader.description}, queue depth {engine.queue_depth}"
-    if disk := machine.disk:
-        log.info("reading %s on %s (%s) with reader %s", path, disk.device, disk.filesystem, reader)
-    log.info("back end %s, %d threads, context %d", engine.backend, engine.plan.threads, engine.plan.context)
-    if machine.gpu:
-        log.info("computing on the %s, in plain JAX, without prefix reuse or speculation", machine.gpu.name)

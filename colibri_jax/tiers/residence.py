@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from colibri_jax.machine.locking import lock_memory
 from colibri_jax.sizes import format_size
 from colibri_jax.store.progress import Progress
+from colibri_jax.tiers.lease import Traffic
 from colibri_jax.tiers.placement import Placement
-from colibri_jax.tiers.tiers import Tiers, Traffic
+from colibri_jax.tiers.tiers import Tiers
 
 log = logging.getLogger(__name__)
 

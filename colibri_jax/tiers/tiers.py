@@ -2,9 +2,7 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from typing import TypeVar
@@ -14,6 +12,7 @@ import numpy as np
 
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.tiers.device_pool import DevicePool
+from colibri_jax.tiers.lease import Lease, Traffic
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import Policy, Vector
@@ -24,32 +23,6 @@ from colibri_jax.tiers.trace import Tracer
 from colibri_jax.tiers.uploads import Uploads
 
 T = TypeVar("T")
-
-
-@dataclass
-class Traffic:
-    """Running totals. A block that was read ahead for a use still counts as missed."""
-
-    used_bytes: int = 0
-    missed_bytes: int = 0
-    promoted_bytes: int = 0
-    demoted_bytes: int = 0
-    evicted_bytes: int = 0
-    wasted_bytes: int = 0  # Read ahead for a use that did not come.
-    wait_s: float = 0.0
-
-
-class Lease:
-    """The blocks of one `Tiers.fold` that have not been used yet, by how far each has come."""
-
-    def __init__(self, may_stay: bool = False) -> None:
-        self.may_stay = may_stay  # Whether the host computes those that the device has no seat for.
-        self.waiting: deque[int] = deque()  # For a slot to be read into.
-        self.reading: list[Read] = []
-        self.staged: deque[int] = deque()  # Pinned in the host tier.
-        self.staying: list[int] = []  # The same.
-        self.uploading: list[int] = []
-        self.ready: list[int] = []  # Pinned in the device tier.
 
 
 class Tiers:
