@@ -22,7 +22,7 @@ cold_dir = "/mnt/cold #1"  # NVMe
 cold_mmap = true
 """
 GUIDES = [
-    (FLAT, Settings(context=2048, hot_layers=6, cold_dir=Path("/mnt/cold #1"), reader="mmap")),
+    (FLAT, Settings(context=2048, gpu_layers=0, hot_layers=6, cold_dir=Path("/mnt/cold #1"), reader="mmap")),
     (
         "storage:\n  cold_layer_dir: ~/cold\n  hot_layer_limit: 8G\n",
         Settings(cold_dir=Path("~/cold"), hot_layer_limit=8 * GIB),
@@ -72,13 +72,13 @@ def test_flags_beat_variables_which_beat_the_file_and_the_log_says_which(read, m
     caplog.set_level(logging.INFO)
     for name, value in {"HOT_LAYERS": "7", "CTX_LEN": "99", "COLD_MMAP": "false", "COLD_DIR": ""}.items():
         monkeypatch.setenv(f"COLIBRI_{name}", value)
-    configuration = read(FLAT, hot_layers="8", memory=None)
+    configuration = read(FLAT, hot_layers="8", memory=None, batch_size=1)
     assert configuration.model == "/models/my model.gguf"
-    assert configuration.settings == Settings(context=99, hot_layers=8, cold_dir=Path("/mnt/cold #1"))
+    assert configuration.settings == Settings(gpu_layers=0, context=99, hot_layers=8, cold_dir=Path("/mnt/cold #1"))
     assert "hot_layers = 8, from the flags" in caplog.messages
     assert "context = 99, from COLIBRI_CTX_LEN in the environment" in caplog.messages
     assert "colibri.conf, line 6" in caplog.text
-    assert "gpu_layers" not in caplog.text
+    assert "batch_size" not in caplog.text
 
 
 @pytest.mark.parametrize(
