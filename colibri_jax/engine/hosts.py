@@ -89,11 +89,11 @@ class Hosts:
         try:
             yield
         except BaseException as error:
-            self._is_closing = True
             reason = str(error) if isinstance(error, ColibriError) else type(error).__name__
             self._note = self._note | {"failure": reason}
+            self._is_closing = True  # Only now, or `_beat` could stop before it has told the others.
             atexit.register(_exit)
-            time.sleep(4 * BEAT_S)
+            time.sleep((4 if self.index else 8) * BEAT_S)  # Host 0 goes last, since JAX aborts all who outlive it.
             raise
 
     def lose(self, cause: str) -> NoReturn:
@@ -159,7 +159,7 @@ class Hosts:
                 if host != self.index and note != self._notes.get(host):
                     self._heard_at[host] = time.monotonic()
                 self._notes[host] = note
-                if "failure" in note and not self._is_closing:
+                if "failure" in note and not (self._is_closing or "failure" in self._note):
                     self._end(f"Host {host} failed: {note['failure']:.1000}")
             time.sleep(BEAT_S)
 
@@ -173,7 +173,7 @@ class Hosts:
 
     def _end(self, message: str) -> NoReturn:
         self._ending.acquire()  # The first thread to know has the word.
-        log.error("%s", message)
+        log.error("%s", self._note.get("failure", message))  # Its own failure is the cause of what followed.
         _exit()
 
 

@@ -26,6 +26,13 @@ with colibri_jax.load(sys.argv[1], **json.loads(sys.argv[2])) as model:
     held = sorted({{row["expert"] for row in model.blocks().records}} - {{None}})
 print(json.dumps([logits, answer.logprobs, answer.disk_read_bytes, held]))
 """
+COMMAND = "-m", "colibri_jax"
+SLOW_TO_REPORT = """
+import runpy, time
+from colibri_jax.errors import StoreError
+StoreError.__str__ = lambda error, delays=[4, 0]: time.sleep(delays.pop() if delays else 0) or error.args[0]
+runpy.run_module("colibri_jax", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -49,9 +56,9 @@ def coordinator():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def host(start, command, model, coordinator, count, index, *more):
+def host(start, command, model, coordinator, count, index, *more, program=COMMAND):
     flags = "--coordinator", coordinator, "--num-hosts", count, "--host-index", index, "--threads", 1
-    return start("-m", "colibri_jax", command, model, *flags, *more)
+    return start(*program, command, model, *flags, *more)
 
 
 def result(process):
@@ -84,10 +91,14 @@ def test_several_devices_give_the_bits_of_one(moe, start, settings):
     assert (found, held) == (expected, [0, 3, 6])
 
 
-def test_hosts_with_different_stores_all_say_so(moe, tmp_path, start, coordinator):
+@pytest.mark.parametrize("second", [COMMAND, ("-c", SLOW_TO_REPORT)], ids=["in step", "host 0 ends first"])
+def test_hosts_with_different_stores_all_say_so(moe, tmp_path, start, coordinator, second):
     tiny.save_hf(tmp_path, "granitemoe", seed=1)
-    models = [locate(model).open().path for model in (moe, tmp_path)]
-    for process in [host(start, "run", each, coordinator, 2, i, "--prompt", "Hi") for i, each in enumerate(models)]:
+    stores = [locate(model).open().path for model in (moe, tmp_path)]
+    for process in [
+        host(start, "run", stores[index], coordinator, 2, index, "--prompt", "Hi", program=program)
+        for index, program in enumerate((COMMAND, second))
+    ]:
         errors = process.communicate(timeout=120)[1]
         assert (process.returncode, "Host 1 holds another store" in errors) == (1, True), errors
 
