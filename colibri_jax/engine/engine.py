@@ -133,7 +133,7 @@ class Engine:
             self.tiers.tracer = tracer
             if not plan.cold_bytes and plan.shares == 1:
                 self._warm_up()
-            self._told = self._totals()
+            self._told = self.tiers.totals
             self._closing = closing.pop_all()
         trim_heap()
 
@@ -152,8 +152,8 @@ class Engine:
         with self._computing(work.tokens):
             bits = np.array(self._stepper.work(work)).view(np.int32)
             self._yield_hot_blocks()
-        before, self._told = self._told, self._totals()
-        return Done(bits, self._told - before)
+        before, self._told = self._told, self.tiers.totals
+        return Done(bits, np.subtract(self._told, before))
 
     def add_peer(self, peer: Peer, chunk_tokens: int) -> None:
         """Other shares, which take steps of at most `chunk_tokens`."""
@@ -257,9 +257,6 @@ class Engine:
     @property
     def _paged_states(self) -> list[tuple[int, State]]:
         return [(layer, state) for layer, state in enumerate(self.cache.states) if state.paged]
-
-    def _totals(self) -> NDArray[np.int64]:
-        return np.array([self.tiers.read_bytes, self.tiers.traffic.used_bytes, self.tiers.traffic.missed_bytes])
 
     def _host_functions(self) -> Functions | None:
         if not (self.settings.host_compute and self.tiers.apart):

@@ -46,11 +46,11 @@ class Exchange:
         impatience = threading.Timer(SILENCE_S, hosts.lose, ["the first collective did not end; check the firewall"])
         impatience.start()
         with _without_standard_output():  # The hosts connect in their first collective, and Gloo says so there.
-            self._sum(np.zeros(HEADER_WORDS + self._token_words, np.int32))
+            self._sum(self._blank())
         impatience.cancel()
 
     def order(self, order: Order, work: Work | None = None) -> None:
-        first = np.zeros(HEADER_WORDS + self._token_words, np.int32)
+        first = self._blank()
         first[0] = order
         if work:
             guess = work.picks if work.guess is None else work.guess
@@ -62,7 +62,7 @@ class Exchange:
 
     def next_work(self) -> Work | None:
         """None once the lead has stopped."""
-        nothing, (width, top_k) = np.zeros(HEADER_WORDS + self._token_words, np.int32), self._shape
+        nothing, (width, top_k) = self._blank(), self._shape
         while (first := self._sum(nothing))[0] == Order.WAIT:
             pass
         if first[0] == Order.STOP:
@@ -83,6 +83,9 @@ class Exchange:
     @property
     def _shape(self) -> tuple[int, int]:
         return self._config.width, self._config.top_k
+
+    def _blank(self) -> Words:
+        return np.zeros(HEADER_WORDS + self._token_words, np.int32)
 
     def _sum(self, words: Words) -> Words:
         shards = [jax.device_put(words, self._device)]

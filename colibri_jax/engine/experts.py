@@ -45,9 +45,8 @@ class ExpertRunner:
         if not (self.peers or host):
             return self.tiers.fold(blocks, on_device, outputs, ahead=ahead)
         x, picks = np.asarray(routed.x), np.asarray(routed.routing.experts)
-        pending = [
-            peer(Work(layer, count, x, picks, None if guess is None else np.asarray(guess))) for peer in self.peers
-        ]
+        work = Work(layer, count, x, picks, None if guess is None else np.asarray(guess))
+        pending = [peer(work) for peer in self.peers]
         share, first = self.outline.share, self.outline.stages.experts[layer].start
         is_elsewhere, bits = picks % share.among != share.number, np.zeros(outputs.shape, np.int32)
 

@@ -22,8 +22,7 @@ class Reading(NamedTuple):
 
     @classmethod
     def of(cls, engine: Engine) -> "Reading":
-        tiers = engine.tiers
-        return cls(time.perf_counter(), tiers.read_bytes, tiers.traffic.used_bytes, tiers.traffic.missed_bytes)
+        return cls(time.perf_counter(), *engine.tiers.totals)
 
     def hit_rate_since(self, earlier: "Reading") -> float:
         return 1 - (self.missed_bytes - earlier.missed_bytes) / max(self.used_bytes - earlier.used_bytes, 1)

@@ -6,13 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from colibri_jax.configuration import Configuration, ModelName, configure
 from colibri_jax.engine.drafters import DraftModel
 from colibri_jax.engine.engine import Engine
-from colibri_jax.engine.exchange import OtherHosts, follow
-from colibri_jax.engine.hosts import Hosts
 from colibri_jax.engine.model import Model
 from colibri_jax.engine.prompts import Prompts
 from colibri_jax.engine.scheduler import Scheduler
@@ -40,6 +38,9 @@ from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.routing import RoutingRecord, heat_path, read_routing
 from colibri_jax.store.store import Store
 from colibri_jax.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from colibri_jax.engine.hosts import Hosts
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,8 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
             closing.callback(shelf.close)
         closing.callback((engine := _engine(prepared, progress, heat=serves)).close)
         if hosts:
+            from colibri_jax.engine.exchange import OtherHosts
+
             chunk_tokens = min(hosts.gather("chunk", engine.plan.chunk_tokens))
             engine.add_peer(OtherHosts(hosts, config), chunk_tokens)
         closing.pop_all()
@@ -94,6 +97,8 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
 
 def follow_lead(configuration: Configuration, progress: Progress) -> None:
     """As any host but the first: compute a share of the experts until that one stops."""
+    from colibri_jax.engine.exchange import follow
+
     with _joined(configuration.settings) as hosts:
         if not hosts:
             raise SettingsError("host_index needs num_hosts and a coordinator, as host 0 has them.")
@@ -107,10 +112,12 @@ def follow_lead(configuration: Configuration, progress: Progress) -> None:
 
 
 @contextlib.contextmanager
-def _joined(settings: Settings) -> Iterator[Hosts | None]:
+def _joined(settings: Settings) -> Iterator["Hosts | None"]:
     if settings.num_hosts == 1:
         yield None
         return
+    from colibri_jax.engine.hosts import Hosts  # One host alone must not depend on private parts of JAX.
+
     require_host_index(settings)
     with (hosts := Hosts(settings)).telling():
         hosts.require_alike(settings)
@@ -118,7 +125,7 @@ def _joined(settings: Settings) -> Iterator[Hosts | None]:
 
 
 def _prepare(
-    configuration: Configuration, progress: Progress, hosts: Hosts | None, whole_process: bool, serves: bool
+    configuration: Configuration, progress: Progress, hosts: "Hosts | None", whole_process: bool, serves: bool
 ) -> _Prepared:
     """All up to a plan that runs. What can be refused is, before a long import."""
     outside_bytes, settings = rss_bytes(), configuration.settings

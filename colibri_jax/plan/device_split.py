@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.plan import footprint
@@ -77,12 +78,12 @@ class _DeviceSplitter:
             hot = splitter.split(room_bytes - _bytes(self._ring((), 1))).hot
         if self._with_least_ring(hot) > room_bytes:
             hot = splitter.requested()
-        counts = Counter(filter(None, splitter.cold_sizes(hot).tolist()))
         left = room_bytes - splitter.size(hot)
         # Room to upload the next lease during this one, if that leaves as much again for seats.
-        ring = full if 2 * _bytes(full := self._ring(hot, 2)) <= left or splitter.is_capped else self._ring(hot, 1)
-        ring = ring if _bytes(ring) <= left else self._ring(hot, 1)
-        rest = {size: count - ring[size] for size, count in counts.items()}
+        ring = self._ring(hot, 2)
+        if _bytes(ring) * (1 if splitter.is_capped else 2) > left:
+            ring = self._ring(hot, 1)
+        rest = {size: count - ring[size] for size, count in _counts(splitter.cold_sizes(hot)).items()}
         spare = 0 if splitter.is_capped else max(min(left - _bytes(ring), _bytes(rest)), 0)
         seats = {size: count * spare // max(_bytes(rest), 1) for size, count in rest.items()}
         placement, hot_bytes = DevicePlacement(splitter.blocks(hot), ring, seats, self.upload_bytes), splitter.size(hot)
@@ -95,13 +96,19 @@ class _DeviceSplitter:
     def _ring(self, hot: Stages, leases: int) -> dict[int, int]:
         """With two leases, a token's experts come at once, and with one, singly."""
         sizes, stages = self._splitter.cold_sizes(hot), self._outline.stages
-        counts = dict(zip(*(each.tolist() for each in np.unique(sizes[sizes > 0], return_counts=True)), strict=True))
+        counts = _counts(sizes)
         needed = Counter(dict.fromkeys(counts, 1))
         for stage in stages.dense:
             needed |= Counter(sizes[stage.start : stage.stop].tolist())
         for stage in stages.experts if leases > 1 else ():
             needed |= Counter({int(sizes[stage.start : stage.stop].max(initial=0)): self._outline.config.top_k})
         return {size: min(leases * needed[size], count) for size, count in counts.items()}
+
+
+def _counts(sizes: NDArray[np.int64]) -> dict[int, int]:
+    """How many blocks there are of each size but zero."""
+    distinct, counts = np.unique(sizes[sizes > 0], return_counts=True)
+    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
 
 def _bytes(slots: Mapping[int, int]) -> int:

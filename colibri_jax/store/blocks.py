@@ -3,10 +3,9 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from colibri_jax.formats.packing import PANEL_ROWS, Packing
-from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.models.weights import Role, Weight
 from colibri_jax.sizes import MIB, round_up
 
@@ -68,23 +67,6 @@ def cut_blocks(matrices: Iterable[tuple[Weight, str]]) -> tuple[Block, ...]:
         for nbytes, parts in cut(tuple(owned), role):
             blocks.append(Block(len(blocks), role, layer, expert, nbytes, parts))
     return tuple(blocks)
-
-
-def reencode(blocks: Iterable[Block], encoding: str) -> tuple[Block, ...]:
-    """The same blocks as they would be in another encoding, where their rows allow it."""
-    converted: dict[int, tuple[int, tuple[Part, ...]]] = {}
-
-    def convert(block: Block) -> Block:
-        if id(block.parts) not in converted:
-            parts: list[Part] = []
-            for part in block.parts:
-                fits = part.packing.columns % ENCODINGS[encoding].group_weights == 0
-                packing = replace(part.packing, encoding=encoding) if fits else part.packing
-                parts.append(replace(part, offset=_end(parts), packing=packing))
-            converted[id(block.parts)] = _nbytes(parts), tuple(parts)
-        return Block(block.index, block.role, block.layer, block.expert, *converted[id(block.parts)])
-
-    return tuple(map(convert, blocks))
 
 
 def _fill(matrices: Sequence[_Matrix], limit_bytes: int | None) -> Iterator[tuple[Part, ...]]:

@@ -174,6 +174,11 @@ class Tiers:
         """Of other shares too."""
         return self.reads.read_bytes + self._read_elsewhere_bytes
 
+    @property
+    def totals(self) -> tuple[int, int, int]:
+        """The bytes read, used and missed so far."""
+        return self.read_bytes, self.traffic.used_bytes, self.traffic.missed_bytes
+
     def count_elsewhere(self, read_bytes: int, used_bytes: int, missed_bytes: int) -> None:
         self._read_elsewhere_bytes += read_bytes
         self.traffic.used_bytes += used_bytes
