@@ -21,6 +21,6 @@ def main(arguments: argparse.Namespace) -> None:
     located = locate_with(configuration.model, settings, whole=True)
     if located.import_bytes:
         plan = plan_for(located.outline, machine, settings)
-        require_budget(plan, machine.process_bytes + located.import_bytes, "import")
+        require_budget(plan, machine.process_bytes + located.import_bytes, "import", machine.rounding_bytes)
     with ProgressDisplay() as progress:
         print(located.open(progress).path)

@@ -146,7 +146,8 @@ def _prepare(
     machine = with_extras(machine)
     if imports := [each for each in (located, draft) if each and each.import_bytes]:
         plan = plan_for(located.outline, machine, settings)
-        require_budget(plan, max(first_use_bytes(plan, machine, each) for each in imports), "import and run")
+        needed_bytes = max(first_use_bytes(plan, machine, each) for each in imports)
+        require_budget(plan, needed_bytes, "import and run", machine.rounding_bytes)
     store, draft_store = located.open(progress), draft.open(progress) if draft else None
     if imports:
         del located, imports  # They hold a record of every matrix.
@@ -215,14 +216,14 @@ def _token_cost(engine: Engine) -> float:
     return 0.4 if engine.store.outline.config.experts else 0.03 if engine.plan.cold_bytes else 0.12
 
 
-def require_budget(plan: Plan, needed_bytes: int, purpose: str) -> None:
+def require_budget(plan: Plan, needed_bytes: int, purpose: str, rounding_bytes: int = 0) -> None:
     if plan.gpu_bytes > plan.gpu_budget_bytes:
         raise BudgetError(
             f"The GPU has {format_size(plan.gpu_budget_bytes)} for {plan.model}, and {plan.reason}. Its KV cache takes "
             f"{format_size(plan.kv_bytes)}. Lower --context, --chunk-tokens or --gpu-layers, or pass --device cpu.",
             plan.gpu_bytes,
         )
-    if plan.budget_bytes >= needed_bytes:
+    if plan.budget_bytes >= needed_bytes - rounding_bytes:
         return
     message = (
         f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}); to {purpose} "

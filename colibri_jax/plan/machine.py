@@ -14,7 +14,8 @@ from colibri_jax.plan.devices import Gpu
 from colibri_jax.sizes import MIB, round_up
 from colibri_jax.store.outline import Outline
 
-PROCESS_STEP_BYTES = 8 * MIB  # A process's size is rounded up to this, so that its jitter does not reach the plan.
+PROCESS_STEP_BYTES = 8 * MIB  # A process's size is rounded up to this, so that its jitter seldom reaches the plan.
+PROCESS_JITTER_BYTES = 2 * MIB  # Between runs and between commands. A budget that one names must do for the next.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Machine:
     gpu: Gpu | None = None
     link: Link = Link()
     draft: Outline | None = None  # A second model, which the process is to hold whole.
+    rounding_bytes: int = 0  # The part of `process_bytes` that is not held, and that a tight budget may take back.
 
 
 def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:
@@ -60,7 +62,7 @@ def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:
         raise MachineError("JAX cannot start its CPU back end. Unset JAX_PLATFORMS, or add cpu to it.") from error
     available, held = available_memory(), rss_bytes()
     if whole_process:
-        own, process = anonymous_rss_bytes(), round_up(held, PROCESS_STEP_BYTES)
+        own, process = anonymous_rss_bytes(), round_up(held + PROCESS_JITTER_BYTES, PROCESS_STEP_BYTES)
     else:
-        own = process = max(held - outside_bytes, 0) if outside_bytes else 0
-    return Machine(available.nbytes + own, available.origin, process, thread_count())
+        own = process = held = max(held - outside_bytes, 0) if outside_bytes else 0
+    return Machine(available.nbytes + own, available.origin, process, thread_count(), rounding_bytes=process - held)

@@ -34,6 +34,9 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
     first, *rest = (outline.shared(share) for share in shares_of(outline, settings))
     others = _other_devices(first, rest, machine, settings) if rest else ()
     plan, splits = _plan_share(first, machine, settings, others)
+    if 0 < (lacking := plan.least_budget_bytes - plan.budget_bytes) <= machine.rounding_bytes:
+        tighter = replace(machine, process_bytes=machine.process_bytes - lacking)
+        plan, splits = _plan_share(first, tighter, settings, others)
     if machine.rates and plan.verdict != "too-small" and not first.share.number:
         plan = replace(plan, speed=predict_speed(first, plan, splits, settings, machine, routing))
     return replace(plan, warnings=(*notices, *plan.warnings, *cautions(plan, machine, settings)))

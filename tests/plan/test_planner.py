@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.plan.devices import Gpu
+from colibri_jax.plan.machine import probe_machine
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings import Settings
-from colibri_jax.sizes import GIB, MIB
+from colibri_jax.sizes import GIB, KIB, MIB
 from tests.plan.outlines import DENSE, MACHINE, MOE, outlines
 
 any_settings = st.builds(
@@ -32,6 +33,20 @@ def test_a_plan_stays_within_its_budget_or_names_the_least_that_does(outline, se
     assert plan.predicted_peak_bytes <= max(settings.memory, plan.least_budget_bytes)
     assert min(plan.cache_bytes, plan.ring_bytes, plan.cold_bytes) >= 0
     assert plan_for(outline, MACHINE, replace(settings, memory=plan.least_budget_bytes)).verdict != "too-small"
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_least_budget_of_one_process_does_for_a_slightly_larger_one(monkeypatch, devices):
+    def planned(held_bytes, memory):
+        monkeypatch.setattr("colibri_jax.plan.machine.rss_bytes", lambda: held_bytes)
+        return plan_for(MOE, probe_machine(whole_process=True), Settings(memory=memory, devices=devices))
+
+    for held in range(160 * MIB, 170 * MIB, 512 * KIB):
+        least = planned(held, 1).least_budget_bytes
+        plan = planned(held + 1536 * KIB, least)
+        assert plan.verdict == "tiered"
+        assert plan.predicted_peak_bytes <= least
+        assert planned(held + 11 * MIB, least).verdict == "too-small"
 
 
 @given(outlines, any_settings)
