@@ -1,7 +1,7 @@
 """Answer "what if" by planning again: other contexts, remedies, and the memory for a wanted speed."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from colibri_jax.errors import SettingsError
@@ -31,6 +31,7 @@ class Case:
     machine: Machine
     settings: Settings
     routing: RoutingRecord | None
+    smaller: Mapping[str, Outline]  # From `smaller_models`.
 
     def plan(self) -> Plan:
         return plan_for(self.outline, self.machine, self.settings, self.routing)
@@ -54,15 +55,10 @@ def advise(case: Case, target_tok_s: float | None) -> Plan:
     return replace(plan, advice=advice)
 
 
-def advised_encodings(outline: Outline) -> set[str]:
-    """Those whose rates the remedies need."""
-    return {encoding for _, smaller in _smaller(outline) for encoding in smaller.encodings}
-
-
-def _smaller(outline: Outline) -> Iterator[tuple[str, Outline]]:
-    for mix in ADVISED_MIXES:
-        if (smaller := with_mix(outline, parse_mix(mix))).block_bytes < 0.8 * outline.block_bytes:
-            yield mix, smaller
+def smaller_models(outline: Outline) -> dict[str, Outline]:
+    """By the mix that makes each, for the remedies. They need the rates of their encodings."""
+    mixed = {mix: with_mix(outline, parse_mix(mix)) for mix in ADVISED_MIXES}
+    return {mix: smaller for mix, smaller in mixed.items() if smaller.block_bytes < 0.8 * outline.block_bytes}
 
 
 def _longest_context(case: Case) -> int:
@@ -102,9 +98,10 @@ def _changes(case: Case, plan: Plan, longest_context: int) -> Iterator[tuple[str
         yield "a shorter context", f"--context {shorter}", case.but(context=shorter)
     if plan.kv_dtype != "q8":
         yield "an 8-bit KV cache", "--kv-dtype q8", case.but(kv_dtype="q8")
-    for mix, smaller in _smaller(outline):
+    for mix, smaller in case.smaller.items():
         how = f"--quantize {mix}" if outline.encodings <= ORIGINALS else f"a {mix[1]}-bit GGUF"
-        yield f"a smaller encoding ({format_size(smaller.block_bytes)})", how, replace(case, outline=smaller)
+        changed = replace(case, outline=smaller, smaller={})
+        yield f"a smaller encoding ({format_size(smaller.block_bytes)})", how, changed
     # As much again, but no less than it takes to run and no more than it takes to hold everything.
     short = max(plan.least_budget_bytes - plan.budget_bytes, 0)
     more_gib = -(-min(max(plan.budget_bytes, short), short + plan.cold_bytes) // GIB)

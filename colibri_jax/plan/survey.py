@@ -8,7 +8,7 @@ from typing import Any
 from colibri_jax.configuration import Configuration, ModelName, configure
 from colibri_jax.errors import SettingsError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.plan.advice import Case, advise, advised_encodings
+from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.devices import find_gpu, for_gpu
 from colibri_jax.plan.machine import Link, Machine, probe_machine
 from colibri_jax.plan.plan import Plan
@@ -78,10 +78,11 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -
     draft = locate_draft(settings, outline, to_plan=True)
     machine = replace(machine, disk=disk, draft=draft.outline if draft else None)
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
-    encodings = {*outline.encodings, *advised_encodings(outline)}
+    smaller = smaller_models(outline)
+    encodings = {encoding for each in (outline, *smaller.values()) for encoding in each.encodings}
     rates = RateBook(what_if.remeasure).measured(located.spread(), encodings, machine, settings, what_if.disk_rate)
     routing = read_routing(heat_path(located.path, settings), outline)
-    plan = advise(Case(outline, replace(machine, rates=rates), settings, routing), what_if.target_tok_s)
+    plan = advise(Case(outline, replace(machine, rates=rates), settings, routing, smaller), what_if.target_tok_s)
     return replace(plan, warnings=(*plan.warnings, *_import_cautions(plan, machine, located)))
 
 

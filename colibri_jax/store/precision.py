@@ -46,18 +46,14 @@ def stored_encoding(weight: Weight, tensor: Tensor, wanted: str | None) -> str:
 
 def with_mix(outline: Outline, mix: Mix) -> Outline:
     """The model as an import with this mix would store it, whatever its encodings are now."""
-    present = {
-        (block.layer, block.expert, part.name): part.packing.encoding
-        for block in outline.blocks
-        for part in block.parts
-    }
-
-    def encoding(weight: Weight) -> str:
-        wanted = wanted_encoding(mix, weight, outline.config.layers)
-        return fitting(wanted, weight) or present[weight.layer, weight.expert, weight.name]
-
-    matrices = (weight for weight in outline.family.weights(outline.config) if weight.role != "trunk")
-    return replace(outline, blocks=cut_blocks((weight, encoding(weight)) for weight in matrices))
+    matrices = {}
+    for block in outline.blocks:
+        for part in block.parts:  # The last part of a matrix has its whole shape.
+            shape = part.first_row + part.packing.rows, part.packing.columns
+            weight = Weight(part.name, shape, block.role, {}, block.layer, block.expert)
+            encoding = fitting(wanted_encoding(mix, weight, outline.config.layers), weight) or part.packing.encoding
+            matrices[block.layer, block.expert, part.name] = weight, encoding
+    return replace(outline, blocks=cut_blocks(matrices.values()))
 
 
 def fitting(wanted: str | None, weight: Weight) -> str | None:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import colibri_jax
 from colibri_jax.machine.disk import Disk
 from colibri_jax.plan import make_plan, probes
-from colibri_jax.plan.advice import Case, advise
+from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.devices import Gpu
 from colibri_jax.plan.machine import Link, Rates
 from colibri_jax.plan.speed import PYTHON_STEPS_S
@@ -27,7 +27,7 @@ RATES = Rates(2e9, defaultdict(lambda: 40e9, q8_0=40e9), defaultdict(lambda: 200
 
 def case(outline, disk_bytes_s=2e9, routing=None, **settings):
     machine = replace(MACHINE, rates=replace(RATES, disk_bytes_s=disk_bytes_s))
-    return Case(outline, machine, Settings.parse(settings), routing)
+    return Case(outline, machine, Settings.parse(settings), routing, smaller_models(outline))
 
 
 def test_a_resident_model_runs_near_the_memorys_rate():
