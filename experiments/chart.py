@@ -1,16 +1,28 @@
-"""Draw the benchmark's table, as it stands in a Markdown file.
+"""Draw the benchmark's tables, as they stand in a Markdown file.
 
 python -m experiments.chart docs/performance.md docs/speed.svg
 """
 
 import argparse
+import re
+from itertools import cycle
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 from experiments.rows import ROWS
 
-OURS, PEER = "#0b7a75", "#9aa0a6"
+COLOURS, PEER = ("#0b7a75", "#d98324", "#4a5fc1"), "#9aa0a6"
+
+
+def read_tables(text: str) -> dict[str, list[list[str]]]:
+    """Each machine's rows, which follow the words "These rows are the MACHINE's"."""
+    parts = re.split(r"These rows are the (.+?)'s", text.partition("\n## Method")[0])
+    tables = {}
+    for machine, part in zip(parts[1::2], parts[2::2], strict=True):
+        lines = ([cell.strip() for cell in line.split("|")[1:5]] for line in part.splitlines())
+        tables[machine] = [cells for cells in lines if len(cells) == 4 and cells[0] in ROWS]
+    return tables
 
 
 def main() -> None:
@@ -18,18 +30,20 @@ def main() -> None:
     parser.add_argument("table", type=Path)
     parser.add_argument("picture", type=Path)
     given = parser.parse_args()
-    text = given.table.read_text("utf-8").partition("\n## Method")[0]  # Later tables use the same names.
-    lines = ([cell.strip() for cell in line.split("|")[1:5]] for line in text.splitlines())
-    rows = [cells for cells in lines if len(cells) == 4 and cells[0] in ROWS and cells[3].endswith("x")]
-    names, ratios = [row[0] for row in rows], [float(row[3].rstrip("x")) for row in rows]
+    tables = read_tables(given.table.read_text("utf-8"))
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "colibri", "font.size": 10})
-    figure, axes = plt.subplots(figsize=(8, 0.34 * len(rows) + 1), layout="constrained")
-    labels = [f"{ratio}  ({ours} against {theirs} tok/s)" for _, ours, theirs, ratio in rows]
-    axes.bar_label(axes.barh(names, ratios, color=OURS, label="colibri_jax"), labels, padding=4, fontsize=9)
+    figure, axes = plt.subplots(figsize=(8, 0.3 * sum(map(len, tables.values())) + 1), layout="constrained")
+    names: list[str] = []
+    for (machine, rows), colour in zip(tables.items(), cycle(COLOURS)):
+        ratios = [float(row[3].rstrip("x")) for row in rows]
+        bars = axes.barh(range(len(names), len(names) + len(rows)), ratios, color=colour, label=f"on the {machine}")
+        labels = [f"{ratio}  ({ours} against {theirs} tok/s)" for _, ours, theirs, ratio in rows]
+        axes.bar_label(bars, labels, padding=4, fontsize=9)
+        names += [row[0] for row in rows]
     axes.axvline(1, color=PEER, linewidth=2, label="llama.cpp")
-    axes.set(xlabel="times llama.cpp's speed", xlim=(0, 1.7 * max(ratios)))
-    axes.invert_yaxis()
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="times llama.cpp's speed", xlim=(0, 1.7 * axes.dataLim.xmax), ylim=(len(names) - 0.3, -0.7))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(given.picture, metadata={"Date": None} if given.picture.suffix == ".svg" else None)
