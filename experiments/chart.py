@@ -17,7 +17,8 @@ COLOURS, PEER = ("#0b7a75", "#d98324", "#4a5fc1"), "#9aa0a6"
 
 def read_tables(text: str) -> dict[str, list[list[str]]]:
     """Each machine's rows, which follow the words "These rows are the MACHINE's"."""
-    parts = re.split(r"These rows are the (.+?)'s", text.partition("\n## Method")[0])
+    results = text.partition("\n## Method")[0]  # Later tables use the same names.
+    parts = re.split(r"These rows are the (.+?)'s", results)
     tables = {}
     for machine, part in zip(parts[1::2], parts[2::2], strict=True):
         lines = ([cell.strip() for cell in line.split("|")[1:5]] for line in part.splitlines())
