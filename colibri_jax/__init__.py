@@ -19,14 +19,14 @@ from colibri_jax.errors import (
 )
 
 if TYPE_CHECKING:
-    from colibri_jax.engine.decision import Decision
-    from colibri_jax.engine.generation import Completion
-    from colibri_jax.engine.loading import load
-    from colibri_jax.engine.model import Model
-    from colibri_jax.engine.stream import Stream
-    from colibri_jax.lab.ablation import ablate
-    from colibri_jax.lab.report import Report, read_report
-    from colibri_jax.lab.trace import Trace, read_trace
+    from colibri_jax.api.loading import load
+    from colibri_jax.api.model import Model
+    from colibri_jax.api.stream import Stream
+    from colibri_jax.generation.answer import Completion
+    from colibri_jax.generation.decision import Decision
+    from colibri_jax.lab.ablations.ablation import ablate
+    from colibri_jax.lab.ablations.report import Report, read_report
+    from colibri_jax.lab.traces.trace import Trace, read_trace
     from colibri_jax.models.pure import Params, expert, forward, route
     from colibri_jax.store.parameters import read_params
     from colibri_jax.tiers.policies import Policy
@@ -62,14 +62,14 @@ __all__ = [
 ]
 
 _LAZY = {
-    "engine.decision": ["Decision"],
-    "engine.generation": ["Completion"],
-    "engine.loading": ["load"],
-    "engine.model": ["Model"],
-    "engine.stream": ["Stream"],
-    "lab.ablation": ["ablate"],
-    "lab.report": ["Report", "read_report"],
-    "lab.trace": ["Trace", "read_trace"],
+    "generation.decision": ["Decision"],
+    "generation.answer": ["Completion"],
+    "api.loading": ["load"],
+    "api.model": ["Model"],
+    "api.stream": ["Stream"],
+    "lab.ablations.ablation": ["ablate"],
+    "lab.ablations.report": ["Report", "read_report"],
+    "lab.traces.trace": ["Trace", "read_trace"],
     "models.pure": ["Params", "expert", "forward", "route"],
     "store.parameters": ["read_params"],
     "tiers.policies": ["Policy"],

@@ -18,12 +18,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from colibri_jax.engine.generation import Completion
+from colibri_jax.generation.answer import Completion
 from colibri_jax.lab.bench import measure_bound
-from colibri_jax.lab.replay import Belady, hit_rates, recording_of
-from colibri_jax.lab.trace_file import read_trace_file
+from colibri_jax.lab.traces.replay import Belady, hit_rates, recording_of
+from colibri_jax.lab.traces.trace_file import read_trace_file
 from colibri_jax.machine.cpu import thread_count
-from colibri_jax.sizes import GIB
+from colibri_jax.notation.sizes import GIB
 from colibri_jax.store.locate import locate
 from experiments import harness
 from experiments.rows import PROSE, ROWS, Row

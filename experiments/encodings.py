@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 import colibri_jax
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.machine.cpu import thread_count
-from colibri_jax.sizes import MIB
+from colibri_jax.notation.sizes import MIB
 from experiments import harness
 
 HEADER = "encoding", "MiB", "tok/s", "llama.cpp", "ratio"

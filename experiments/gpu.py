@@ -22,8 +22,8 @@ from numpy.typing import NDArray
 
 import colibri_jax
 from colibri_jax.lab.prose import prose
-from colibri_jax.plan.probes import median_s
-from colibri_jax.sizes import GIB, MIB
+from colibri_jax.notation.sizes import GIB, MIB
+from colibri_jax.plan.measure.probes import median_s
 from experiments import harness
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from colibri_jax.lab.prose import prose
 from colibri_jax.machine.confine import confined
 from colibri_jax.store.files import forget, forget_tree
 from colibri_jax.store.locate import locate
-from colibri_jax.store.routing import routing_path
+from colibri_jax.store.records.routing import routing_path
 
 COLIBRI = [sys.executable, "-m", "colibri_jax"]
 

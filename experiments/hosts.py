@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from colibri_jax.machine.cpu import thread_count
-from colibri_jax.sizes import format_size
+from colibri_jax.notation.sizes import format_size
 from experiments import harness
 from experiments.rows import PROSE
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from colibri_jax.sizes import MIB
+from colibri_jax.notation.sizes import MIB
 from colibri_jax.store.locate import locate
-from colibri_jax.store.routing import routing_path
+from colibri_jax.store.records.routing import routing_path
 from experiments import harness
 from experiments.rows import PROSE
 

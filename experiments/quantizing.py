@@ -12,7 +12,7 @@ import numpy as np
 
 import colibri_jax
 from colibri_jax.lab.prose import prose_tokens
-from colibri_jax.sizes import MIB
+from colibri_jax.notation.sizes import MIB
 from colibri_jax.store.locate import locate
 from experiments import harness
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from colibri_jax.sizes import MIB
+from colibri_jax.notation.sizes import MIB
 
 PROSE = "The history of the bicycle begins in the early nineteenth century, when"
 EDITING = (

@@ -18,8 +18,8 @@ import jax
 import numpy as np
 
 import colibri_jax
+from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import make_plan
-from colibri_jax.sizes import format_size
 from colibri_jax.store.locate import locate
 from colibri_jax.store.manifest import MANIFEST
 from colibri_jax.store.outline import Outline

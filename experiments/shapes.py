@@ -17,12 +17,12 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.mixes import parse_mix
 from colibri_jax.models.config import Config
-from colibri_jax.models.deepseek import SIGMOID
+from colibri_jax.models.families.deepseek import SIGMOID
 from colibri_jax.models.weights import Weight
-from colibri_jax.store.from_safetensors import read_config, read_json
-from colibri_jax.store.precision import fitting, wanted_encoding
+from colibri_jax.settings.mixes import parse_mix
+from colibri_jax.store.importing.precision import fitting, wanted_encoding
+from colibri_jax.store.sources.from_safetensors import read_config, read_json
 from experiments.encodings import plausible_groups
 
 FAMILIES = "qwen3_moe", "glm_moe_dsa"

@@ -17,7 +17,7 @@ from typing import Any
 
 import colibri_jax
 from colibri_jax.lab.prose import prose
-from colibri_jax.sizes import format_size, parse_size
+from colibri_jax.notation.sizes import format_size, parse_size
 from experiments.client import Client, serving
 from experiments.harness import print_table
 

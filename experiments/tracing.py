@@ -16,7 +16,7 @@ import numpy as np
 
 import colibri_jax
 from colibri_jax.cli.process import prepare_process
-from colibri_jax.sizes import MIB
+from colibri_jax.notation.sizes import MIB
 from experiments import harness
 from experiments.rows import PROSE
 

@@ -5,7 +5,7 @@ import logging
 
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.cli.report import SAVED, add_output_flags, show
-from colibri_jax.lab.ablation import ablate
+from colibri_jax.lab.ablations.ablation import ablate
 
 log = logging.getLogger(__name__)
 

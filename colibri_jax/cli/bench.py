@@ -7,8 +7,8 @@ from dataclasses import asdict
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.lab.bench import Report, Workload, bench
-from colibri_jax.settings import parse_fields
-from colibri_jax.sizes import format_size
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.settings.fields import parse_fields
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -12,18 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from colibri_jax.api.loading import open_model
+from colibri_jax.api.model import Model
+from colibri_jax.api.stream import Stream
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.cli.run import report
-from colibri_jax.engine.generation import Completion
-from colibri_jax.engine.loading import open_model
-from colibri_jax.engine.model import Model
-from colibri_jax.engine.sampling import Sampling
-from colibri_jax.engine.stream import Stream
-from colibri_jax.engine.window import SHARE
 from colibri_jax.errors import PromptError, RecordError, StoreError
+from colibri_jax.generation.answer import Completion
+from colibri_jax.generation.sampling import Sampling
+from colibri_jax.generation.window import SHARE
 from colibri_jax.kernels.operands import PAGE_TOKENS
-from colibri_jax.store.history import Message, claim_session, read_history, session_folder, write_history
+from colibri_jax.store.records.history import Message, claim_session, read_history, session_folder, write_history
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,10 @@ def main(arguments: argparse.Namespace) -> None:
         ProgressDisplay() as progress,
         open_model(configuration, progress, whole_process=True) as model,
     ):
-        if folder and (shelf := model._open().sequences.shelf):  # It has one conversation, of one context at most.
-            shelf.limit_pages(-(-model.plan.context // PAGE_TOKENS))
+        if folder and (
+            prefix_cache := model._open().sequences.prefix_cache
+        ):  # It has one conversation, of one context at most.
+            prefix_cache.limit_pages(-(-model.plan.context // PAGE_TOKENS))
         model._engine.fill_cache()
         chat = _Chat(model, options, folder, arguments.system)
         print(HELP, file=sys.stderr)
@@ -81,8 +83,8 @@ class _Chat:
         if line == "/clear":
             self._keep([])
             (sequences := self._model._open().sequences).forget()
-            if self._folder and sequences.shelf:
-                sequences.shelf.clear()
+            if self._folder and sequences.prefix_cache:
+                sequences.prefix_cache.clear()
         elif line == "/compact":
             self._compact()
         elif line.startswith("/") and line[1:].isalpha():

@@ -3,11 +3,11 @@
 import argparse
 import json
 
+from colibri_jax.api.loading import open_model
 from colibri_jax.cli.flags import add_model_flags, configuration_of
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.cli.run import add_prompt_flags, prompt_of
-from colibri_jax.engine.decision import check_choices
-from colibri_jax.engine.loading import open_model
+from colibri_jax.generation.decision import check_choices
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -15,27 +15,27 @@ import psutil
 from colibri_jax._version import VERSION
 from colibri_jax.cli.flags import add_model_flags, configuration_of
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.configuration import Configuration
 from colibri_jax.errors import ColibriError
 from colibri_jax.kernels.cpu import library
 from colibri_jax.kernels.registry import choose_ops, describe_ops
 from colibri_jax.machine.disk import describe_disk, nearest_folder
 from colibri_jax.machine.gpu import gpu_makers
 from colibri_jax.machine.locking import lock_cure, lock_limit_bytes
+from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.cautions import disk_cautions
 from colibri_jax.plan.devices import find_gpu, for_gpu, gpu_cure, wants_gpu
 from colibri_jax.plan.machine import Machine, probe_machine
+from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.planner import plan_for
-from colibri_jax.plan.rates import RateBook
-from colibri_jax.settings import expand
-from colibri_jax.sizes import format_size
-from colibri_jax.store.arranging import arrange, is_arranged, mirror_paths, with_mirrors
-from colibri_jax.store.disks import Disks
+from colibri_jax.settings.configuration import Configuration
+from colibri_jax.settings.fields import expand
+from colibri_jax.store.disks.arranging import arrange, is_arranged, mirror_paths, with_mirrors
+from colibri_jax.store.disks.cold_folders import Disks
+from colibri_jax.store.importing.repair import find_damage, repair, require_original
+from colibri_jax.store.importing.staging import shortages
 from colibri_jax.store.locate import Located, locate_with
 from colibri_jax.store.manifest import is_store
-from colibri_jax.store.repair import find_damage, repair, require_original
-from colibri_jax.store.staging import shortages
 from colibri_jax.store.store import Store
 
 SHOWN_BLOCKS = 5

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from colibri_jax.configuration import Configuration, configure
-from colibri_jax.settings import Serving, Settings
+from colibri_jax.settings.configuration import Configuration, configure
+from colibri_jax.settings.schema import Serving, Settings
 
 
 def add_model_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:

@@ -6,9 +6,9 @@ import json
 import logging
 
 from colibri_jax.cli.flags import add_setting_flags, configuration_of
-from colibri_jax.sizes import format_size
+from colibri_jax.notation.sizes import format_size
 from colibri_jax.store.catalog import Listed, list_stores, remove_store
-from colibri_jax.store.disks import Disks
+from colibri_jax.store.disks.cold_folders import Disks
 from colibri_jax.store.recipes import recipes
 
 log = logging.getLogger(__name__)

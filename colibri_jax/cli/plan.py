@@ -9,12 +9,12 @@ from pathlib import Path
 
 import colibri_jax.cli.run  # noqa: F401 (The plan counts this process's size, which must be that of a run.)
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
-from colibri_jax.configuration import write_config
 from colibri_jax.errors import SettingsError
+from colibri_jax.notation.sizes import MIB
 from colibri_jax.plan.cautions import SUPPOSED_GPU
 from colibri_jax.plan.survey import WhatIf, survey
-from colibri_jax.settings import expand, parse_fields
-from colibri_jax.sizes import MIB
+from colibri_jax.settings.configuration import write_config
+from colibri_jax.settings.fields import expand, parse_fields
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
-from colibri_jax.sizes import format_size
+from colibri_jax.notation.sizes import format_size
 
 if TYPE_CHECKING:
     import rich.progress

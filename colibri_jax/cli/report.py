@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 
-from colibri_jax.lab.report import Report, read_report
+from colibri_jax.lab.ablations.report import Report, read_report
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import json
 import logging
 import sys
 
+from colibri_jax.api.loading import follow_lead, open_model
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.engine.generation import Completion
-from colibri_jax.engine.loading import follow_lead, open_model
-from colibri_jax.engine.sampling import Sampling
 from colibri_jax.errors import PromptError
-from colibri_jax.sizes import MIB, format_size
+from colibri_jax.generation.answer import Completion
+from colibri_jax.generation.sampling import Sampling
+from colibri_jax.notation.sizes import MIB, format_size
 
 log = logging.getLogger(__name__)
 

@@ -2,12 +2,12 @@
 
 import argparse
 
+from colibri_jax.api.loading import follow_lead
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.engine.loading import follow_lead
-from colibri_jax.engine.sampling import Sampling
+from colibri_jax.generation.sampling import Sampling
 from colibri_jax.serve.server import serve
-from colibri_jax.settings import Serving
+from colibri_jax.settings.schema import Serving
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.lab.trace import read_trace
+from colibri_jax.lab.traces.trace import read_trace
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

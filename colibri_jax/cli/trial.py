@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from colibri_jax.cli.process import prepare_process
-from colibri_jax.lab.trial import Job, run_job
+from colibri_jax.lab.ablations.trial import Job, run_job
 
 if __name__ == "__main__":
     prepare_process(quiet=True)

@@ -23,7 +23,7 @@ FORK, PROMPT, GUESS = range(SNAPSHOTS)
 
 
 @dataclass(eq=False)
-class Held:
+class CachedSequence:
     """One sequence in the cache. Recurrent state cannot forget, so it goes back only to a snapshot."""
 
     row: int
@@ -57,27 +57,27 @@ class StateCache:
         self.page_bytes = sum(state.page_bytes(dtype) for state in states)
         self._free_pages = list(range(self.page_table.size))  # A heap, so that touched pages are used again first.
         self._touched_pages = 0 if lazy else self.page_table.size
-        self._held: dict[int, Held] = {}
+        self._held: dict[int, CachedSequence] = {}
         draw(self._touched_pages * self.page_bytes + sequences * sum(state.sequence_bytes for state in states))
         self.arrays = [self._allocate(state) for state in states]
 
-    def open(self) -> Held:
+    def open(self) -> CachedSequence:
         row = next((row for row in range(len(self.page_table)) if row not in self._held), None)
         if row is None:
             raise PromptError(f"All {len(self.page_table)} sequences are in use. Raise batch_size.")
-        self._held[row] = Held(row)
+        self._held[row] = CachedSequence(row)
         return self._held[row]
 
-    def close(self, held: Held) -> None:
+    def close(self, held: CachedSequence) -> None:
         self.rollback(held, 0)
         del self._held[held.row]
 
-    def extend(self, held: Held, tokens: Sequence[int]) -> None:
+    def extend(self, held: CachedSequence, tokens: Sequence[int]) -> None:
         """Make room for `tokens`, which the caller is about to compute."""
         self.reserve(held, len(held.tokens) + len(tokens))
         held.tokens += tokens
 
-    def reserve(self, held: Held, length: int) -> None:
+    def reserve(self, held: CachedSequence, length: int) -> None:
         if length > self.context:
             raise PromptError(f"The sequence would have {length} tokens, but the context is {self.context}.")
         while len(held.pages) < _pages_for(length):
@@ -94,7 +94,7 @@ class StateCache:
             part, values = np.split(values, [math.prod(shape)])
             yield part.reshape(shape)
 
-    def saves(self, held: Held, count: int) -> NDArray[np.int32]:
+    def saves(self, held: CachedSequence, count: int) -> NDArray[np.int32]:
         """`Batch.saves` for its next tokens. Those snapshots are void until `commit`."""
         rows = np.full(count, -1, np.int32)
         for snapshot, length in self._due(held, len(held.tokens), len(held.tokens) + count).items():
@@ -102,18 +102,18 @@ class StateCache:
             rows[length - len(held.tokens) - 1] = self._row_of(held, snapshot)
         return rows
 
-    def commit(self, lengths: dict[Held, int]) -> None:
+    def commit(self, lengths: dict[CachedSequence, int]) -> None:
         """After a step that took these sequences on from `lengths`."""
         for held, before in lengths.items() if self.is_recurrent else ():
             held.saved |= self._due(held, before, len(held.tokens))
 
-    def reach(self, held: Held, length: int) -> int:
+    def reach(self, held: CachedSequence, length: int) -> int:
         """The most of its first `length` tokens that the sequence can go on from."""
         if not self.is_recurrent or length >= len(held.tokens):
             return min(length, len(held.tokens))
         return max((each for each in held.saved.values() if each <= length), default=0)
 
-    def rollback(self, held: Held, length: int) -> int:
+    def rollback(self, held: CachedSequence, length: int) -> int:
         """Forget all after that, and give the length that is left."""
         length = self.reach(held, length)
         if self.is_recurrent and 0 < length < len(held.tokens):
@@ -121,14 +121,14 @@ class StateCache:
         self.truncate(held, length)
         return length
 
-    def truncate(self, held: Held, length: int) -> None:
+    def truncate(self, held: CachedSequence, length: int) -> None:
         """The same for paged state alone."""
         del held.tokens[length:]
         held.saved = {snapshot: each for snapshot, each in held.saved.items() if each <= length}
         while len(held.pages) > _pages_for(length):
             heapq.heappush(self._free_pages, held.pages.pop())
 
-    def copy_recurrent(self, source: Held, length: int, target: Held) -> None:
+    def copy_recurrent(self, source: CachedSequence, length: int, target: CachedSequence) -> None:
         """Give `target` the recurrent state that `source` had at a length that it can `reach`."""
         rows = {each: self._row_of(source, snapshot) for snapshot, each in source.saved.items()}
         ends = np.int32(rows.get(length, source.row)), np.int32(target.row)
@@ -142,7 +142,7 @@ class StateCache:
             self.recover({target: 0})
             raise
 
-    def recover(self, lengths: dict[Held, int]) -> None:
+    def recover(self, lengths: dict[CachedSequence, int]) -> None:
         """After a step failed part of the way: take its sequences back to `lengths`, or further if need be."""
         lost = [layer for layer, arrays in enumerate(self.arrays) if any(array.is_deleted() for array in arrays)]
         for layer in lost:  # An interrupt came between donating these and receiving them back.
@@ -150,12 +150,12 @@ class StateCache:
         for held in self._held.values() if lost else lengths:
             self.rollback(held, 0 if lost else lengths[held])
 
-    def _due(self, held: Held, start: int, stop: int) -> dict[int, int]:
+    def _due(self, held: CachedSequence, start: int, stop: int) -> dict[int, int]:
         """One token saves to one row, so of two marks at one length the earlier snapshot is taken."""
         by_length = {length: snapshot for snapshot, length in sorted(held.marks.items(), reverse=True)}
         return {snapshot: length for length, snapshot in by_length.items() if start < length <= stop}
 
-    def _row_of(self, held: Held, snapshot: int) -> int:
+    def _row_of(self, held: CachedSequence, snapshot: int) -> int:
         return held.row + (1 + snapshot) * len(self.page_table)
 
     def _allocate(self, state: State) -> StateArrays:

@@ -11,17 +11,16 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax import plugins
-from colibri_jax.engine.cache import Held, StateCache
+from colibri_jax.engine.cache import CachedSequence, StateCache
+from colibri_jax.engine.distributed.peers import Done, Peer, Work
 from colibri_jax.engine.experts import ExpertRunner
 from colibri_jax.engine.feeds import Feed, in_chunks
-from colibri_jax.engine.functions import Functions
-from colibri_jax.engine.routing import RoutingRecorder
+from colibri_jax.engine.jit.functions import Functions
+from colibri_jax.engine.observers.routing import RoutingRecorder
+from colibri_jax.engine.observers.taps import AfterLayer, Taps
+from colibri_jax.engine.observers.tracing import open_tracer
 from colibri_jax.engine.scratch import Scratch
-from colibri_jax.engine.shares import Done, Peer, Work
 from colibri_jax.engine.step import Stepper
-from colibri_jax.engine.taps import AfterLayer, Taps
-from colibri_jax.engine.tracing import open_tracer
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.registry import choose_ops, describe_ops
@@ -30,14 +29,15 @@ from colibri_jax.machine.memory import trim_heap
 from colibri_jax.models.state import KV_DTYPES, State
 from colibri_jax.plan import Plan
 from colibri_jax.plan.devices import on_host
-from colibri_jax.plan.disk_probes import USUAL_DEPTH
 from colibri_jax.plan.footprint import BUFFERED_READS
+from colibri_jax.plan.measure.disk_probes import USUAL_DEPTH
+from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.preload import preload_order
-from colibri_jax.plan.rates import RateBook
-from colibri_jax.settings import Settings
+from colibri_jax.settings import plugins
+from colibri_jax.settings.schema import Settings
 from colibri_jax.store.progress import Progress
-from colibri_jax.store.readers import READERS, open_reader
-from colibri_jax.store.routing import heat_path
+from colibri_jax.store.readers.registry import READERS, open_reader
+from colibri_jax.store.records.routing import heat_path
 from colibri_jax.store.store import Store
 from colibri_jax.text.tokens import shared_length
 from colibri_jax.tiers.filler import Filler
@@ -107,8 +107,8 @@ class Engine:
             self.functions = functions = Functions(ops, outline.family, config, device, settings.compile_cache)
             self.routing = routing = RoutingRecorder(store, heat_path(store.path, settings), heat)
             routing.prime(policy)
-            if self.tiers.apart:
-                routing.prime(self.tiers.apart.heat)
+            if self.tiers.device_pool:
+                routing.prime(self.tiers.device_pool.heat)
             self.cache = StateCache(
                 states=outline.states,
                 sequences=plan.batch_size,
@@ -236,7 +236,7 @@ class Engine:
         """Whether a sequence can go on from a part of it in steps of any size, with the same bits."""
         return self.settings.kernels != "jax"
 
-    def keep(self, sequence: Held, tokens: Sequence[int]) -> int:
+    def keep(self, sequence: CachedSequence, tokens: Sequence[int]) -> int:
         """Roll the sequence back to what it shares with `tokens`, or as near as it can, and give that length."""
         return self.cache.rollback(sequence, shared_length(sequence.tokens, tokens))
 
@@ -259,7 +259,7 @@ class Engine:
         return [(layer, state) for layer, state in enumerate(self.cache.states) if state.paged]
 
     def _host_functions(self) -> Functions | None:
-        if not (self.settings.host_compute and self.tiers.apart):
+        if not (self.settings.host_compute and self.tiers.device_pool):
             return None
         ops, outline = choose_ops(None, self.plan.threads), self.outline
         return Functions(ops, outline.family, outline.config, self.tiers.cpu, self.settings.compile_cache)

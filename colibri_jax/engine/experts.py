@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from colibri_jax.engine.functions import Functions
-from colibri_jax.engine.shares import Peer, Work
+from colibri_jax.engine.distributed.peers import Peer, Work
+from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.weights import Weights
 from colibri_jax.models.family import Routed
 from colibri_jax.store.outline import Outline

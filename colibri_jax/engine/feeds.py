@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.engine.cache import Held
+from colibri_jax.engine.cache import CachedSequence
 
 Logits = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -35,7 +35,7 @@ class Readout(NamedTuple):
 class Feed(NamedTuple):
     """New tokens for one sequence. An array as `logits` is filled with those of the last ones."""
 
-    sequence: Held
+    sequence: CachedSequence
     tokens: Sequence[int]
     logits: Logits | Readout
 

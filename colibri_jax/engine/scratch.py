@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from colibri_jax.machine.memory import rss_bytes, trim_heap
 from colibri_jax.plan.footprint import BUCKETS, bucket, call_bytes, decoding_scratch_bytes, scratch_bytes
-from colibri_jax.settings import Settings
+from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
 

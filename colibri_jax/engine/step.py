@@ -10,13 +10,13 @@ from jax import Array
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import StateCache
-from colibri_jax.engine.compiling import Fixed
+from colibri_jax.engine.distributed.peers import Work
 from colibri_jax.engine.experts import ExpertRunner
 from colibri_jax.engine.feeds import Feed, Readout
-from colibri_jax.engine.functions import Functions, Wanted
-from colibri_jax.engine.routing import RoutingRecorder
-from colibri_jax.engine.shares import Work
-from colibri_jax.engine.taps import Taps
+from colibri_jax.engine.jit.compiling import Fixed
+from colibri_jax.engine.jit.functions import Functions, Wanted
+from colibri_jax.engine.observers.routing import RoutingRecorder
+from colibri_jax.engine.observers.taps import Taps
 from colibri_jax.engine.weights import Weights
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.operands import Batch, Routing
@@ -268,7 +268,7 @@ class Stepper:
         if self.prefetcher:
             on_disk = 0
             for _, stage in sorted(self._cold_stages, key=lambda entry: entry[0] <= index):
-                blocks += (missing := list(stage) if self.tiers.apart else self.tiers.missing(stage))
+                blocks += (missing := list(stage) if self.tiers.device_pool else self.tiers.missing(stage))
                 if (on_disk := on_disk + bool(missing)) == DENSE_STAGES_AHEAD:
                     break
         return blocks

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.engine.compiling import Fixed
-from colibri_jax.engine.functions import MASK
+from colibri_jax.engine.jit.compiling import Fixed
+from colibri_jax.engine.jit.functions import MASK
 from colibri_jax.formats.packing import Packing, to_panels
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows

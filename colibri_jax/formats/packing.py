@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.formats.encoding import Encoding
 from colibri_jax.formats.registry import ENCODINGS
-from colibri_jax.sizes import round_up
+from colibri_jax.notation.sizes import round_up
 
 PANEL_ROWS = 16
 

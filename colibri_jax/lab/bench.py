@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from colibri_jax.configuration import Configuration
-from colibri_jax.engine.generation import Completion
-from colibri_jax.engine.loading import open_model
+from colibri_jax.api.loading import open_model
 from colibri_jax.errors import SettingsError, StoreError
+from colibri_jax.generation.answer import Completion
 from colibri_jax.kernels.registry import choose_ops
 from colibri_jax.lab.prose import prose_tokens
 from colibri_jax.machine.memory import rss_bytes
-from colibri_jax.plan import disk_probes, probes
-from colibri_jax.settings import setting, whole
+from colibri_jax.plan.measure import disk_probes, probes
+from colibri_jax.settings.configuration import Configuration
+from colibri_jax.settings.fields import setting, whole
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.store import Store
 

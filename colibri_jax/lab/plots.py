@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from colibri_jax.errors import RecordError
-from colibri_jax.settings import expand
-from colibri_jax.tables import printable
+from colibri_jax.notation.tables import printable
+from colibri_jax.settings.fields import expand
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

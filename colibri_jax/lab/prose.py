@@ -3,7 +3,7 @@
 from itertools import cycle, islice
 from pydoc_data.topics import topics
 
-from colibri_jax.engine.model import Model
+from colibri_jax.api.model import Model
 
 CHAPTERS = "execmodel", "objects", "types", "compound", "specialnames"
 SLICE_WORDS = 256

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from colibri_jax.errors import MachineError
 from colibri_jax.machine.memory import proc_bytes
 from colibri_jax.machine.mounts import ROOT
-from colibri_jax.sizes import KIB, format_size
+from colibri_jax.notation.sizes import KIB, format_size
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mlock.argtypes = _libc.munlock.argtypes = ctypes.c_void_p, ctypes.c_size_t

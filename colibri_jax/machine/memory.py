@@ -14,7 +14,7 @@ import psutil
 from colibri_jax.errors import MachineError
 from colibri_jax.machine.cgroup import Group, memory_limits
 from colibri_jax.machine.mounts import ROOT
-from colibri_jax.sizes import KIB, format_size
+from colibri_jax.notation.sizes import KIB, format_size
 
 
 @dataclass(frozen=True)

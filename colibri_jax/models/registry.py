@@ -1,7 +1,7 @@
 """Every family, by its `model_type`."""
 
 from colibri_jax.errors import ModelError
-from colibri_jax.models import deepseek, glm4_moe, gpt_oss, granitemoe, llama, olmoe, qwen, qwen3_next
+from colibri_jax.models.families import deepseek, glm4_moe, gpt_oss, granitemoe, llama, olmoe, qwen, qwen3_next
 from colibri_jax.models.family import Family
 from colibri_jax.models.weights import SourceKind
 

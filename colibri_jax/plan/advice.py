@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.operands import PAGE_TOKENS
-from colibri_jax.mixes import parse_mix
+from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan import footprint
 from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.results import Advice, Remedy, Rung, Target
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import GIB, MIB, format_size
+from colibri_jax.settings.mixes import parse_mix
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.importing.precision import ORIGINALS, with_mix
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.precision import ORIGINALS, with_mix
-from colibri_jax.store.routing import RoutingRecord
+from colibri_jax.store.records.routing import RoutingRecord
 
 FIRST_RUNG = 2048
 LEAST_GAIN = 1.02

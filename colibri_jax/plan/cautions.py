@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from colibri_jax.machine.disk import Disk
+from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import MIB, format_size
+from colibri_jax.settings.schema import Settings
 
 SLOW_DISK_BYTES_S = 600 * MIB  # Above what SATA carries.
 SUPPOSED_GPU = "JAX has no GPU here, so this plan supposes one, and its speeds are those of this CPU."

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.notation.sizes import format_size, whole_mib
 from colibri_jax.plan import footprint
 from colibri_jax.plan.devices import Gpu, for_gpu
 from colibri_jax.plan.split import Splitter, Stages
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import format_size, whole_mib
+from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.placement import DevicePlacement
 
@@ -24,7 +24,7 @@ class DeviceSplit:
     hot: Stages = ()
     placement: DevicePlacement | None = None
     hot_bytes: int = 0
-    seat_bytes: int = 0
+    cache_slot_bytes: int = 0
     slab_bytes: int = 0
     passing_bytes: int = 0  # What the host needs to load the hot blocks.
     gpu_bytes: int = 0  # All that it takes of a GPU's own memory.
@@ -85,10 +85,13 @@ class _DeviceSplitter:
             ring = self._ring(hot, 1)
         rest = {size: count - ring[size] for size, count in _counts(splitter.cold_sizes(hot)).items()}
         spare = 0 if splitter.is_capped else max(min(left - _bytes(ring), _bytes(rest)), 0)
-        seats = {size: count * spare // max(_bytes(rest), 1) for size, count in rest.items()}
-        placement, hot_bytes = DevicePlacement(splitter.blocks(hot), ring, seats, self.upload_bytes), splitter.size(hot)
-        slab_bytes = hot_bytes + _bytes(seats) + _bytes(ring)
-        return DeviceSplit(hot, placement, hot_bytes, _bytes(seats), slab_bytes, int(self._outline.sizes.max()))
+        cache_slots = {size: count * spare // max(_bytes(rest), 1) for size, count in rest.items()}
+        placement, hot_bytes = (
+            DevicePlacement(splitter.blocks(hot), ring, cache_slots, self.upload_bytes),
+            splitter.size(hot),
+        )
+        slab_bytes = hot_bytes + _bytes(cache_slots) + _bytes(ring)
+        return DeviceSplit(hot, placement, hot_bytes, _bytes(cache_slots), slab_bytes, int(self._outline.sizes.max()))
 
     def _with_least_ring(self, hot: Stages) -> int:
         return self._splitter.size(hot) + _bytes(self._ring(hot, 1))

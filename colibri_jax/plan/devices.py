@@ -10,8 +10,8 @@ import jax
 from colibri_jax.errors import MachineError, SettingsError
 from colibri_jax.machine.cuda import Cuda, Pinner
 from colibri_jax.machine.gpu import gpu_makers
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import GIB, MIB, format_size
+from colibri_jax.notation.sizes import GIB, MIB, format_size
+from colibri_jax.settings.schema import Settings
 
 GPU_CHUNK = 256  # Whatever the budget, since plain JAX rounds differently at each size.
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from colibri_jax import tables
+from colibri_jax.notation import tables
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.notation.tables import Section
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.results import Advice, Range, Speed
-from colibri_jax.sizes import format_size
-from colibri_jax.tables import Section
 
 BAR_WIDTH = 30
 

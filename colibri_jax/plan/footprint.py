@@ -5,11 +5,11 @@ from collections import Counter
 from colibri_jax.kernels.cpu.ops import GROUP_TOKENS, HEAD_GROUP_TOKENS, UNPACKED_BYTES
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.models.state import KV_DTYPES
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import KIB, MIB, round_up
+from colibri_jax.notation.sizes import KIB, MIB, round_up
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.importing.precision import ORIGINALS
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.precision import ORIGINALS
-from colibri_jax.store.readers import READERS
+from colibri_jax.store.readers.registry import READERS
 
 # A step is padded to one of these token counts, so that few shapes are compiled.
 BUCKETS = (1, 16, 64, 256, 512, 1024, 2048, 4096)

@@ -10,8 +10,8 @@ from colibri_jax.errors import MachineError
 from colibri_jax.machine.cpu import thread_count
 from colibri_jax.machine.disk import Disk
 from colibri_jax.machine.memory import anonymous_rss_bytes, available_memory, rss_bytes
+from colibri_jax.notation.sizes import MIB, round_up
 from colibri_jax.plan.devices import Gpu
-from colibri_jax.sizes import MIB, round_up
 from colibri_jax.store.outline import Outline
 
 PROCESS_STEP_BYTES = 8 * MIB  # A process's size is rounded up to this, so that its jitter seldom reaches the plan.

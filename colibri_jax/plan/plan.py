@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from colibri_jax.notation.sizes import format_size, whole_mib
+from colibri_jax.notation.tables import data_frame
 from colibri_jax.plan.results import Advice, Speed
-from colibri_jax.sizes import format_size, whole_mib
-from colibri_jax.store.outline import Share
-from colibri_jax.tables import data_frame
+from colibri_jax.store.outline import ExpertShard
 from colibri_jax.tiers.placement import Placement
 
 SLOW_TOK_S = 1.0
@@ -54,7 +54,7 @@ class Plan:
     gpu_budget_bytes: int = 0
     other_devices_bytes: int = 0  # The part of the budget that their shares take.
     _is_on_gpu: bool = False
-    _share: Share = Share()
+    _share: ExpertShard = ExpertShard()
     _others: tuple["Plan", ...] = ()  # For this host's other devices.
     _device_kept_bytes: int = 0  # `device_bytes` less its ring.
     _device_charge_bytes: int = 0  # What the device tier takes of the budget.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.notation.sizes import GIB, MIB
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions
 from colibri_jax.plan.device_split import DeviceSplit, plan_device
@@ -12,10 +13,10 @@ from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.speed import Splits, predict_speed
 from colibri_jax.plan.split import Split, Splitter
-from colibri_jax.settings import ALL_LAYERS, Settings
-from colibri_jax.sizes import GIB, MIB
-from colibri_jax.store.outline import Outline, Share
-from colibri_jax.store.routing import RoutingRecord
+from colibri_jax.settings.fields import ALL_LAYERS
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.outline import ExpertShard, Outline
+from colibri_jax.store.records.routing import RoutingRecord
 from colibri_jax.tiers.placement import Placement
 
 DEFAULT_CONTEXT = 4096
@@ -42,7 +43,7 @@ def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: Ro
     return replace(plan, warnings=(*notices, *plan.warnings, *cautions(plan, machine, settings)))
 
 
-def shares_of(outline: Outline, settings: Settings) -> list[Share]:
+def shares_of(outline: Outline, settings: Settings) -> list[ExpertShard]:
     """This host's, one for each device."""
     if (among := settings.num_hosts * settings.devices) > max(outline.config.experts, 1):
         raise SettingsError(
@@ -50,7 +51,7 @@ def shares_of(outline: Outline, settings: Settings) -> list[Share]:
             f"{outline.config.experts or 'none'} in a layer. Use fewer."
         )
     require_host_index(settings)
-    return [Share(settings.host_index * settings.devices + device, among) for device in range(settings.devices)]
+    return [ExpertShard(settings.host_index * settings.devices + device, among) for device in range(settings.devices)]
 
 
 def require_host_index(settings: Settings) -> None:
@@ -139,7 +140,7 @@ def _plan_share(
         _share=outline.share,
         _others=others,
         _is_on_gpu=bool(machine.gpu),
-        _device_kept_bytes=device.hot_bytes + device.seat_bytes,
+        _device_kept_bytes=device.hot_bytes + device.cache_slot_bytes,
         _device_charge_bytes=device.charge_bytes,
         _stated_reserve_bytes=settings.reserve or 0,
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.routing import RoutingRecord
+from colibri_jax.store.records.routing import RoutingRecord
 
 
 def preload_order(outline: Outline, routing: RoutingRecord | None) -> list[int]:

@@ -13,10 +13,10 @@ from colibri_jax.plan.machine import Link, Machine, Rates
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.results import Speed
 from colibri_jax.plan.split import Split, Splitter, Stages
-from colibri_jax.settings import Settings
+from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.readers import READERS
-from colibri_jax.store.routing import RoutingRecord
+from colibri_jax.store.readers.registry import READERS
+from colibri_jax.store.records.routing import RoutingRecord
 
 EARLY_TOKENS = 64  # The headline speed is that of a first answer of this length.
 PROMPT_TOKENS = 512
@@ -137,7 +137,7 @@ class _Model:
 
     def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
         kv_bytes = footprint.kv_bytes(self.outline, depth, self.plan.kv_dtype)
-        cache = self._cache_bytes(kv_bytes) + self.device.seat_bytes
+        cache = self._cache_bytes(kv_bytes) + self.device.cache_slot_bytes
         # The default policy keeps what every token uses first. LRU keeps nothing until one token's blocks all fit.
         is_lru = self.settings.policy == "lru" or READERS[self.settings.reader].kernel_caches
         if is_lru and cache < self.cold_dense_bytes + self.chosen * self.cold_expert_bytes:
@@ -150,8 +150,8 @@ class _Model:
         memory_s = (self.used_bytes + kv_bytes) / self.rates.memory_bytes_s
         compute_s = self.decode_s + kv_bytes / self.rates.memory_bytes_s + depth * self.pair_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
-        seats = max(self.device.seat_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
-        upload_s = self._upload_s((1 - hit_curve(min(seats, 1))) * self.chosen)
+        cache_slots = max(self.device.cache_slot_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
+        upload_s = self._upload_s((1 - hit_curve(min(cache_slots, 1))) * self.chosen)
         seconds, bound = self._overlap(compute_s + upload_s, "uploads" if upload_s > compute_s else inner, disk_bytes)
         network_s = self._network_s(1)
         seconds, bound = seconds + network_s, "the network" if network_s > seconds else bound

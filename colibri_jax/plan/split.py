@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import format_size, whole_mib
+from colibri_jax.notation.sizes import format_size, whole_mib
+from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.readers import READERS
+from colibri_jax.store.readers.registry import READERS
 
 Stages = Sequence[range]  # The planner makes blocks hot a whole stage at a time.
 

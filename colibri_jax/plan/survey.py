@@ -5,24 +5,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from colibri_jax.configuration import Configuration, ModelName, configure
 from colibri_jax.errors import SettingsError
 from colibri_jax.machine.disk import describe_disk
+from colibri_jax.notation.sizes import MIB
+from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.devices import find_gpu, for_gpu
 from colibri_jax.plan.machine import Link, Machine, probe_machine
+from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import plan_for
-from colibri_jax.plan.rates import RateBook
-from colibri_jax.settings import Settings, expand, number, parse_fields, setting, size, switch, whole
-from colibri_jax.sizes import MIB
+from colibri_jax.settings.configuration import Configuration, ModelName, configure
+from colibri_jax.settings.fields import expand, number, parse_fields, setting, size, switch, whole
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.importing.staging import shortages
 from colibri_jax.store.locate import Located, locate, locate_with
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.routing import heat_path, read_routing
-from colibri_jax.store.source import FLOATS
-from colibri_jax.store.staging import shortages
-from colibri_jax.urls import is_url
+from colibri_jax.store.records.routing import heat_path, read_routing
+from colibri_jax.store.sources.source import FLOATS
 
 IMPORT_LEFTOVER_BYTES = 64 * MIB  # The libraries that an import loads, and that stay.
 VOCABULARY_PADDING = 1024  # How far models with one tokenizer may differ in the rows of their embeddings.

@@ -14,18 +14,18 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from colibri_jax.machine.memory import trim_heap
-from colibri_jax.serve.anthropic_requests import CountRequest, MessageRequest
+from colibri_jax.notation.sizes import KIB
+from colibri_jax.serve.anthropic.requests import CountRequest, MessageRequest
 from colibri_jax.serve.bodies import P, read_parameters
 from colibri_jax.serve.failures import ApiError, as_api_error, json_response
 from colibri_jax.serve.guards import Guards
 from colibri_jax.serve.metrics import Metrics
-from colibri_jax.serve.openai_requests import ChatRequest, TextRequest
+from colibri_jax.serve.openai.requests import ChatRequest, TextRequest
 from colibri_jax.serve.orders import Desk, new_id
 from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, TokenizeRequest
 from colibri_jax.serve.pace import MOST_WAIT_S, Pace
 from colibri_jax.serve.replies import Answering, Reply
 from colibri_jax.serve.service import Service
-from colibri_jax.sizes import KIB
 
 T = TypeVar("T")
 

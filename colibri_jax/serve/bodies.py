@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.settings import suggestion
+from colibri_jax.settings.fields import suggestion
 
 MAX_DEPTH = 64
 # These bound the memory of what a body is parsed into.

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from fastapi import Response
 
-from colibri_jax.engine.window import TooLongError
 from colibri_jax.errors import ColibriError, PromptError, SettingsError
+from colibri_jax.generation.window import TooLongError
 from colibri_jax.text.template import TemplateError
 
 log = logging.getLogger(__name__)

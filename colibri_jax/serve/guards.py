@@ -12,9 +12,9 @@ from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
+from colibri_jax.notation.sizes import format_size
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.settings import Serving
-from colibri_jax.sizes import format_size
+from colibri_jax.settings.schema import Serving
 
 BODIES_AT_ONCE = 3  # Of the largest size, received and not yet read.
 BODY_TIMEOUT_S = 60

@@ -10,8 +10,8 @@ import numpy as np
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from colibri_jax.engine.generation import Answer
-from colibri_jax.engine.jobs import Job
+from colibri_jax.generation.answer import Answer
+from colibri_jax.generation.jobs import Job
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes
 from colibri_jax.serve.service import Service
 
@@ -64,7 +64,7 @@ class Metrics:
     def figures(self) -> dict[str, Any]:
         """Totals since the start, and what is held now."""
         scheduler, jobs = self._service.scheduler, self._service.jobs
-        tiers, plan, shelf = scheduler.engine.tiers, scheduler.engine.plan, scheduler.sequences.shelf
+        tiers, plan, prefix_cache = scheduler.engine.tiers, scheduler.engine.plan, scheduler.sequences.prefix_cache
         running, apart = len(scheduler.running), tiers.device is not tiers.host
         return {
             "running": running,
@@ -77,7 +77,7 @@ class Metrics:
             "host_bytes": tiers.host.committed_bytes + plan.trunk_bytes,
             "disk_bytes": int(scheduler.engine.outline.sizes[~(tiers.host.present | tiers.device.present)].sum()),
             "kv_bytes": scheduler.engine.kv_bytes,
-            "sessions_bytes": shelf.nbytes if shelf else 0,
+            "sessions_bytes": prefix_cache.nbytes if prefix_cache else 0,
             "rss_bytes": rss_bytes(),
             "peak_rss_bytes": peak_rss_bytes(),
             "budget_bytes": plan.budget_bytes,

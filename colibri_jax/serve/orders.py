@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
-from colibri_jax.engine.generation import Answer, Extras
-from colibri_jax.engine.prompts import Prompts
-from colibri_jax.engine.sampling import Constraint, Sampling
-from colibri_jax.engine.window import TooLongError
+from colibri_jax.generation.answer import Answer, Extras
+from colibri_jax.generation.grammars.grammar import Grammars, Matcher, ThoughtBudget
+from colibri_jax.generation.grammars.lark import Form
+from colibri_jax.generation.prompts import Prompts
+from colibri_jax.generation.sampling import Constraint, Sampling
+from colibri_jax.generation.window import TooLongError
+from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.footprint import response_bytes
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.grammar import Grammars, Matcher, ThoughtBudget
-from colibri_jax.serve.lark import Form
-from colibri_jax.sizes import format_size
 from colibri_jax.text import harmony
 from colibri_jax.text.arguments import Schema
 from colibri_jax.text.dialects import dialect_of

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from colibri_jax.engine.decision import Weighing, tokenize_choices
+from colibri_jax.generation.decision import Weighing, tokenize_choices
 from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.openai_requests import Message
+from colibri_jax.serve.openai.requests import Message
 from colibri_jax.serve.orders import Chat, Desk
 from colibri_jax.text.tools import Json
 

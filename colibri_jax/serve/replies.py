@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from colibri_jax.engine.jobs import Job
+from colibri_jax.generation.jobs import Job
 from colibri_jax.serve.failures import as_api_error, json_response
 from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.pace import Pace

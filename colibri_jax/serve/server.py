@@ -12,16 +12,16 @@ from typing import Any
 
 import uvicorn
 
-from colibri_jax.configuration import Configuration
-from colibri_jax.engine.loading import open_model
+from colibri_jax.api.loading import open_model
 from colibri_jax.errors import MachineError, SettingsError
+from colibri_jax.notation.urls import public_name
 from colibri_jax.serve.app import App
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.guards import Guards, is_loopback
 from colibri_jax.serve.service import Service
-from colibri_jax.settings import Serving
+from colibri_jax.settings.configuration import Configuration
+from colibri_jax.settings.schema import Serving
 from colibri_jax.store.progress import Progress
-from colibri_jax.urls import public_name
 
 log = logging.getLogger(__name__)
 

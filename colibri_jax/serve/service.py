@@ -6,13 +6,13 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from colibri_jax.engine.generation import Answer, Completion
-from colibri_jax.engine.jobs import Job
-from colibri_jax.engine.model import Model
-from colibri_jax.engine.scheduler import Scheduler
+from colibri_jax.api.model import Model
+from colibri_jax.generation.answer import Answer, Completion
+from colibri_jax.generation.jobs import Job
+from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Desk
-from colibri_jax.settings import Serving
+from colibri_jax.settings.schema import Serving
 
 
 class Service:

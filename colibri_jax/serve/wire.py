@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from colibri_jax.engine.generation import Answer, Completion, Token
+from colibri_jax.generation.answer import Answer, Completion, Token
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order
 from colibri_jax.text.parsing import Part

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from colibri_jax.store.blocks import Block
-from colibri_jax.store.spread import Stripes
+from colibri_jax.store.disks.spread import Stripes
 
 
 class BlockArrays:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from colibri_jax.formats.packing import PANEL_ROWS, Packing
 from colibri_jax.models.weights import Role, Weight
-from colibri_jax.sizes import MIB, round_up
+from colibri_jax.notation.sizes import MIB, round_up
 
 ALIGNMENT = 4096  # What direct reads ask of offsets, lengths and addresses.
 PART_ALIGNMENT = 64

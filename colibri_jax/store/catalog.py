@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from colibri_jax.errors import ColibriError, StoreError
-from colibri_jax.settings import expand, suggestion
-from colibri_jax.store.disks import STRIPE, own_stripes
+from colibri_jax.notation.urls import public_name
+from colibri_jax.settings.fields import expand, suggestion
+from colibri_jax.store.disks.cold_folders import STRIPE, own_stripes
+from colibri_jax.store.importing.staging import writing
 from colibri_jax.store.locate import IN_PLACE
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.recipes import recipes
-from colibri_jax.store.routing import routing_path
-from colibri_jax.store.staging import writing
+from colibri_jax.store.records.routing import routing_path
 from colibri_jax.store.store import Store
-from colibri_jax.urls import public_name
 
 log = logging.getLogger(__name__)
 

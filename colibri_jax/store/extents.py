@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.sizes import round_up
+from colibri_jax.notation.sizes import round_up
 from colibri_jax.store.blocks import ALIGNMENT
 
 Bytes = NDArray[np.uint8]

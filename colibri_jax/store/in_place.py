@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 
 from colibri_jax.errors import ModelError, StoreError
-from colibri_jax.sizes import round_up
+from colibri_jax.notation.sizes import round_up
 from colibri_jax.store.blocks import ALIGNMENT, Block, Part
-from colibri_jax.store.conversion import Conversion
 from colibri_jax.store.extents import Extent, FileState, file_state, lay_out
 from colibri_jax.store.files import joint_checksum
-from colibri_jax.store.source import stamp
+from colibri_jax.store.importing.conversion import Conversion
+from colibri_jax.store.sources.source import stamp
 
 
 @dataclass(frozen=True)

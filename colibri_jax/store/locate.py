@@ -9,29 +9,36 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from colibri_jax.errors import ColibriError, ModelError, SettingsError
-from colibri_jax.mixes import canonical_mix
-from colibri_jax.settings import KEPT_DOWNLOAD_BYTES, ColdDir, Settings, expand, suggestion
-from colibri_jax.sizes import MIB, format_size
-from colibri_jax.store.arranging import arrange, is_arranged, mirror_paths, with_mirrors
-from colibri_jax.store.building import copy_bytes, copy_into, import_bytes, import_into
-from colibri_jax.store.conversion import plan_conversion
-from colibri_jax.store.disks import Disks, needed_bytes, remove_old_stripes
+from colibri_jax.notation.sizes import MIB, format_size
+from colibri_jax.notation.urls import is_url
+from colibri_jax.settings.fields import ColdDir, expand, suggestion
+from colibri_jax.settings.mixes import canonical_mix
+from colibri_jax.settings.schema import KEPT_DOWNLOAD_BYTES, Settings
+from colibri_jax.store.disks.arranging import arrange, is_arranged, mirror_paths, with_mirrors
+from colibri_jax.store.disks.cold_folders import Disks, needed_bytes, remove_old_stripes
+from colibri_jax.store.disks.spread import Spread
+from colibri_jax.store.download.origin import Origin
+from colibri_jax.store.download.remote import FETCH_BYTES, cache_bytes, fetch_all, fetch_manifest, start_cache
 from colibri_jax.store.files import checksum
-from colibri_jax.store.from_gguf import gguf_files, gguf_name, gguf_source
-from colibri_jax.store.from_safetensors import CONFIG, config_source, declared_encoding, folder_files, folder_source
+from colibri_jax.store.importing.building import copy_bytes, copy_into, import_bytes, import_into
+from colibri_jax.store.importing.conversion import plan_conversion
+from colibri_jax.store.importing.shards import Shards
+from colibri_jax.store.importing.staging import DOWNLOAD, build_once, partial_path, require_spaces
 from colibri_jax.store.in_place import leave_in_place
 from colibri_jax.store.manifest import MANIFEST, Identity, Manifest, is_store
-from colibri_jax.store.origin import Origin
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.recipes import recipes
-from colibri_jax.store.remote import FETCH_BYTES, cache_bytes, fetch_all, fetch_manifest, start_cache
-from colibri_jax.store.shards import Shards
-from colibri_jax.store.source import Source, stamp
-from colibri_jax.store.spread import Spread
-from colibri_jax.store.staging import DOWNLOAD, build_once, partial_path, require_spaces
+from colibri_jax.store.sources.from_gguf import gguf_files, gguf_name, gguf_source
+from colibri_jax.store.sources.from_safetensors import (
+    CONFIG,
+    config_source,
+    declared_encoding,
+    folder_files,
+    folder_source,
+)
+from colibri_jax.store.sources.source import Source, stamp
 from colibri_jax.store.store import Store
-from colibri_jax.urls import is_url
 
 log = logging.getLogger(__name__)
 
@@ -326,7 +333,7 @@ def _locate_on_hub(name: str, cold: Disks, quantize: str | None, keep_download: 
     """A name stands for the revision that was imported: the Hub is not asked again."""
     if is_store(place := _place_of_name(cold, name, quantize)):
         return _ready(Store(place))
-    from colibri_jax.store import hub  # Imports huggingface_hub.
+    from colibri_jax.store.download import hub  # Imports huggingface_hub.
 
     remote = hub.find(name, partial_path(place) / DOWNLOAD)
     expected = plan_conversion(remote.source, quantize)

@@ -13,10 +13,10 @@ from colibri_jax.formats.packing import Packing
 from colibri_jax.models.config import Config
 from colibri_jax.models.registry import find_family
 from colibri_jax.store.blocks import ALIGNMENT, Block, Part
+from colibri_jax.store.disks.spread import Stripes
 from colibri_jax.store.files import checksum, read_file, write_file
 from colibri_jax.store.in_place import Places, slot_bytes
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.spread import Stripes
 
 VERSION = 1
 IN_PLACE_VERSION = 2  # Only a store with blocks in place has it, so that older releases open all others.

@@ -17,7 +17,7 @@ from colibri_jax.store.blocks import Block
 from colibri_jax.store.stages import Stages, find_stages
 
 
-class Share(NamedTuple):
+class ExpertShard(NamedTuple):
     """One of several parts of a model that hosts or devices compute. The first, the lead, has all but the experts."""
 
     number: int = 0
@@ -35,9 +35,9 @@ class Outline:
     blocks: tuple[Block, ...]
     trunk: Mapping[str, tuple[int, ...]]  # The shape of each float32 trunk array, by `Weight.path`.
     tokenizer_bytes: int  # The length of the tokenizer's JSON, from which its memory is estimated.
-    share: Share = Share()
+    share: ExpertShard = ExpertShard()
 
-    def shared(self, share: Share) -> "Outline":
+    def shared(self, share: ExpertShard) -> "Outline":
         """The model as one share sees it. The blocks of other shares keep their indices, and have no size."""
         if share == self.share:
             return self

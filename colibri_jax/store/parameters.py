@@ -17,13 +17,13 @@ from colibri_jax.formats import packing
 from colibri_jax.models.config import Config
 from colibri_jax.models.pure import Params
 from colibri_jax.models.registry import FAMILIES
-from colibri_jax.settings import expand, folder
-from colibri_jax.sizes import format_size
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.settings.fields import expand, folder
 from colibri_jax.store.arrays import as_os_error
 from colibri_jax.store.extents import aligned_zeros
-from colibri_jax.store.failover import read_block
 from colibri_jax.store.files import try_space
-from colibri_jax.store.readers import open_reader
+from colibri_jax.store.readers.failover import read_block
+from colibri_jax.store.readers.registry import open_reader
 from colibri_jax.store.store import Store
 from colibri_jax.store.trunk import quiet_absl
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from colibri_jax.sizes import parse_size
+from colibri_jax.notation.sizes import parse_size
 
 FILE = Path(__file__).with_name("recipes.toml")
 

@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from colibri_jax.errors import FetchError, StoreError
+from colibri_jax.notation.urls import is_url
 from colibri_jax.store.arrays import BlockArrays
 from colibri_jax.store.blocks import Block
+from colibri_jax.store.disks.mirrors import Mirrors
+from colibri_jax.store.disks.spread import Spread, bytes_by_disk
+from colibri_jax.store.download.fetching import fetch_file
+from colibri_jax.store.download.origin import Origin
 from colibri_jax.store.extents import Extent, lay_out
-from colibri_jax.store.fetching import fetch_file
 from colibri_jax.store.files import checksum, read_file
 from colibri_jax.store.in_place import Original, checksum_in_slot
 from colibri_jax.store.manifest import TOKENIZER, TRUNK, damaged, read_manifest, repair_cure
-from colibri_jax.store.mirrors import Mirrors
-from colibri_jax.store.origin import Origin
-from colibri_jax.store.spread import Spread, bytes_by_disk
 from colibri_jax.store.trunk import Trunk, load_trunk
 from colibri_jax.text.spec import TextSpec
-from colibri_jax.urls import is_url
 
 T = TypeVar("T")
 

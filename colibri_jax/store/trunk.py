@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.sizes import KIB, round_up
+from colibri_jax.notation.sizes import KIB, round_up
 from colibri_jax.store.arrays import as_os_error, zarr_spec
 from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.files import forget_tree, try_space

@@ -68,7 +68,7 @@ class DevicePool:
     def keep_only(self, hot: Sequence[int]) -> None:
         """Start again with all the hot blocks or with none, trusting nothing else that was noted."""
         placement = self.placement
-        counts = {(size, False): ring + placement.seats[size] for size, ring in placement.ring.items()}
+        counts = {(size, False): ring + placement.cache_slots[size] for size, ring in placement.ring.items()}
         counts |= {} if hot else Counter((self._sizes[block], True) for block in self.hot)
         for key, count in counts.items():
             if key not in self._slabs or self._slabs[key].array.is_deleted():
@@ -80,7 +80,7 @@ class DevicePool:
         self.seated[:] = self.present
         self._pins = Counter(hot)
         self._passing: dict[int, set[int]] = {size: set() for size in placement.ring}
-        self._free_seats = dict(placement.seats)
+        self._free_seats = dict(placement.cache_slots)
 
     def slab(self, block: int) -> DeviceSlab:
         return self._slabs[self._sizes[block], block in self.hot]
@@ -154,7 +154,7 @@ class DevicePool:
         self._slabs = {}
 
     def _coldest_seated(self, size: int) -> int | None:
-        if not self.placement.seats.get(size):
+        if not self.placement.cache_slots.get(size):
             return None
         rivals = self.seated & (self._size_array == size) & ~self._is_hot
         return int(np.where(rivals, self.heat.worth, np.inf).argmin())

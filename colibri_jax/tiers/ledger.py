@@ -3,7 +3,7 @@
 from collections import Counter
 
 from colibri_jax.errors import BudgetError
-from colibri_jax.sizes import format_size
+from colibri_jax.notation.sizes import format_size
 
 
 class Ledger:

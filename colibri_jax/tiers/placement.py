@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class DevicePlacement:
     hot: tuple[int, ...]  # Blocks that never leave the device.
     ring: Mapping[int, int]  # For each size of the other blocks: slots that they pass through,
-    seats: Mapping[int, int]  # and slots for the hottest of them.
+    cache_slots: Mapping[int, int]  # and slots for the hottest of them.
     upload_bytes: int  # The most that may be on its way to these slots, which takes memory of its own.
 
 

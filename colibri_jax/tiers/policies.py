@@ -7,12 +7,10 @@ and time is counted in passes: 7.5 is halfway through the eighth.
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from colibri_jax import plugins
 from colibri_jax.errors import SettingsError
-
-Vector = NDArray[np.float64]
+from colibri_jax.settings import plugins
+from colibri_jax.tiers.heat import Vector, update_heat
 
 
 class Policy:
@@ -51,10 +49,9 @@ class Frequency(Policy):
         self._visits = np.zeros((2, blocks))
 
     def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
-        kept = 0.5 ** (tokens / self.HALF_LIVES)
         uses, visits = self._uses[:, stage], self._visits[:, stage]
-        uses += (1 - kept) * (shares - uses)
-        visits += (1 - kept) * (1 - visits)
+        update_heat(uses, shares, tokens, self.HALF_LIVES)
+        update_heat(visits, 1.0, tokens, self.HALF_LIVES)
         self.worth[stage] = -(now + 1 / (self.BLEND @ (uses / visits) + 1e-3))
 
     def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
@@ -70,7 +67,7 @@ class Heat(Policy):
         self.worth = np.zeros(blocks)
 
     def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
-        self.worth[stage] += (1 - 0.5 ** (tokens / self.HALF_LIFE_TOKENS)) * (shares - self.worth[stage])
+        update_heat(self.worth[stage], shares, tokens, self.HALF_LIFE_TOKENS)
 
     def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
         self.record(stage, shares, tokens, 0.0)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from colibri_jax.errors import MachineError
 from colibri_jax.machine.cgroup import memory_limits
 from colibri_jax.machine.memory import Available, anonymous_rss_bytes, headroom, swapped_bytes
-from colibri_jax.sizes import GIB, MIB, format_size
+from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.tiers.residence import Residence
 
 log = logging.getLogger(__name__)

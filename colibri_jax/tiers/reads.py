@@ -9,8 +9,8 @@ from enum import IntEnum
 
 from colibri_jax.errors import StoreError
 from colibri_jax.store.extents import Bytes
-from colibri_jax.store.failover import fall_over
-from colibri_jax.store.readers import Piece, Reader
+from colibri_jax.store.readers.failover import fall_over
+from colibri_jax.store.readers.registry import Piece, Reader
 from colibri_jax.store.store import Store
 
 log = logging.getLogger(__name__)

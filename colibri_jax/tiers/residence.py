@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 
 from colibri_jax.machine.locking import lock_memory
-from colibri_jax.sizes import format_size
+from colibri_jax.notation.sizes import format_size
 from colibri_jax.store.progress import Progress
 from colibri_jax.tiers.lease import Traffic
 from colibri_jax.tiers.placement import Placement
@@ -93,8 +93,8 @@ class Residence:
                 slab.unlock()
             for block in (staying := [block for block in placement.host_hot if block in tiers.host.slots]):
                 tiers.host.pin(block)
-            if tiers.apart and placement.device:
-                tiers.apart.adopt(placement.device)
+            if tiers.device_pool and placement.device:
+                tiers.device_pool.adopt(placement.device)
             self._unpin(old.host_hot * was_loaded)
             self.placement, self.allowed_bytes = placement, placement.host_limit_bytes
             tiers.ledger.set_limit(budget_bytes)

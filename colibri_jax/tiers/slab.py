@@ -12,7 +12,7 @@ import numpy as np
 
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.locking import unlock_memory
-from colibri_jax.sizes import round_up
+from colibri_jax.notation.sizes import round_up
 
 # Python names this flag only from 3.13 on. Without it, Linux refuses a mapping larger than its memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)

@@ -53,9 +53,9 @@ class Tiers:
         self.cpu = device if device.platform == "cpu" else jax.local_devices(backend="cpu")[0]
         new_slab, limit = partial(Slab, cpu=self.cpu, pinner=pinner), placement.host_limit_bytes
         self.host = Pool(new_slab, sizes, ledger, limit, self._worth_on_host, self._evicted)
-        self.apart = DevicePool(device, sizes, placement.device, self._demote) if placement.device else None
-        self._uploads = Uploads(self.host, self.apart, sizes, self._promoted) if self.apart else None
-        self.device = self.apart or self.host
+        self.device_pool = DevicePool(device, sizes, placement.device, self._demote) if placement.device else None
+        self._uploads = Uploads(self.host, self.device_pool, sizes, self._promoted) if self.device_pool else None
+        self.device = self.device_pool or self.host
         self.resident: frozenset[int] = frozenset()  # Hot where compute reads them: these need no lease.
         self.reads = reads
         self._ahead: dict[int, Read] = {}  # Started before they were asked for. Each holds a pin.
@@ -95,8 +95,8 @@ class Tiers:
         self._policy.record(slice(stage.start, stage.stop), shares, tokens, self._now)
         with self.lock:
             self.host.rerank()
-        if self.apart:
-            self.apart.heat.record(slice(stage.start, stage.stop), shares, tokens, self._now)
+        if self.device_pool:
+            self.device_pool.heat.record(slice(stage.start, stage.stop), shares, tokens, self._now)
 
     def fold(
         self,
@@ -209,9 +209,9 @@ class Tiers:
         with self.lock:
             self.reads.drain()
             self._ahead, self._unwanted = {}, {}
-            if self.apart and self._uploads:
+            if self.device_pool and self._uploads:
                 self._uploads.forget()
-                self.apart.keep_only(device_hot)
+                self.device_pool.keep_only(device_hot)
             self.host.keep_only(host_hot)
 
     def close(self) -> None:
@@ -261,8 +261,8 @@ class Tiers:
             if self.tracer:
                 self.tracer.missed(read)
             (lease.ready if self.host is self.device else lease.staged).append(read.block)
-        while lease.staged and self.apart and self._uploads:
-            if lease.may_stay and not self.apart.deserves_seat(lease.staged[0]):
+        while lease.staged and self.device_pool and self._uploads:
+            if lease.may_stay and not self.device_pool.deserves_seat(lease.staged[0]):
                 lease.staying.append(lease.staged.popleft())
             elif self._uploads.start(lease.staged[0]):
                 self.host.unpin(lease.staged[0])
@@ -288,11 +288,11 @@ class Tiers:
         with self.lock:
             while lease.ready:
                 self.device.unpin(block := lease.ready.pop())
-                if self.apart:
-                    self.apart.used(block)
+                if self.device_pool:
+                    self.device_pool.used(block)
             while lease.staying:
                 self.host.unpin(lease.staying.pop())
-            if self.apart:
+            if self.device_pool:
                 self.host.rerank()
 
     def _end(self, lease: Lease) -> None:
@@ -330,10 +330,12 @@ class Tiers:
 
     def _upload_ahead(self, blocks: Sequence[int], may_stay: bool) -> None:
         """Those that the host has whole, as far as the ring has room."""
-        if self.apart and self._uploads:
+        if self.device_pool and self._uploads:
             for block in blocks:
                 is_whole = block in self.host.slots and block not in self._ahead and block not in self._unwanted
-                is_wanted = block not in self.apart.slots and (not may_stay or self.apart.deserves_seat(block))
+                is_wanted = block not in self.device_pool.slots and (
+                    not may_stay or self.device_pool.deserves_seat(block)
+                )
                 if is_whole and is_wanted and not self._uploads.start(block):
                     return
 
@@ -393,4 +395,6 @@ class Tiers:
 
     def _worth_on_host(self) -> Vector:
         """A second copy of what the device keeps is worth nothing."""
-        return np.where(self.apart.seated, -np.inf, self._policy.worth) if self.apart else self._policy.worth
+        return (
+            np.where(self.device_pool.seated, -np.inf, self._policy.worth) if self.device_pool else self._policy.worth
+        )

@@ -14,7 +14,7 @@ from typing import Any
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.machine.disk import drop_cached, own_read_bytes
-from colibri_jax.sizes import KIB, MIB
+from colibri_jax.notation.sizes import KIB, MIB
 from colibri_jax.tiers.reads import Read
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import colibri_jax
-from colibri_jax.engine.compiling import Fixed
+from colibri_jax.engine.jit.compiling import Fixed
 from colibri_jax.store.locate import locate
 
 

@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 
 import colibri_jax
-from colibri_jax.engine import compiling, loading
+from colibri_jax.api import loading
+from colibri_jax.engine.jit import compiling
 from colibri_jax.errors import BudgetError, MachineError, SettingsError
 from colibri_jax.formats.packing import Packing
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Rows
 from colibri_jax.kernels.reference import JaxOps
 from colibri_jax.machine import cuda
+from colibri_jax.notation.sizes import GIB, KIB, MIB
 from colibri_jax.plan import devices, make_plan, survey
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import GIB, KIB, MIB
+from colibri_jax.settings.schema import Settings
 from colibri_jax.tiers import device_pool
 from tests import tiny
 

@@ -15,10 +15,10 @@ import pytest
 import colibri_jax
 from colibri_jax.machine import locking
 from colibri_jax.machine.memory import Available, proc_bytes
+from colibri_jax.notation.sizes import GIB, MIB
 from colibri_jax.plan import make_plan
-from colibri_jax.sizes import GIB, MIB
 from colibri_jax.store.locate import locate
-from colibri_jax.store.routing import routing_path
+from colibri_jax.store.records.routing import routing_path
 from colibri_jax.tiers import pressure
 
 PROMPT = list(range(10, 60))

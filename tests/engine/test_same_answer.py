@@ -8,9 +8,9 @@ import pytest
 import colibri_jax
 from colibri_jax.engine.feeds import Feed
 from colibri_jax.plan.split import Splitter
-from colibri_jax.settings import Settings
+from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import locate
-from colibri_jax.store.readers import READERS
+from colibri_jax.store.readers.registry import READERS
 from colibri_jax.tiers.policies import POLICIES
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 90).tolist()

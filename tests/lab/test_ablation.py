@@ -9,16 +9,16 @@ import pytest
 
 import colibri_jax
 from colibri_jax import RecordError, SettingsError
-from colibri_jax.lab import ablation
-from colibri_jax.lab.launch import cgroup_fault, launch
+from colibri_jax.lab.ablations import ablation
+from colibri_jax.lab.ablations.launch import cgroup_fault, launch
+from colibri_jax.lab.ablations.run_folder import Row, read_rows, read_run
+from colibri_jax.lab.ablations.spec import Conditions
+from colibri_jax.lab.ablations.trial import Job
 from colibri_jax.lab.prose import prose_tokens
-from colibri_jax.lab.run_folder import Row, read_rows, read_run
-from colibri_jax.lab.spec import Conditions
-from colibri_jax.lab.trial import Job
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.sizes import MIB
+from colibri_jax.notation.sizes import MIB
 from colibri_jax.store.locate import locate
-from colibri_jax.store.routing import routing_path
+from colibri_jax.store.records.routing import routing_path
 from tests.cli.test_commands import colibri
 
 POLICY = """

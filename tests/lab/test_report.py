@@ -6,10 +6,10 @@ import html.parser
 import pytest
 
 from colibri_jax import RecordError, read_report
-from colibri_jax.lab import run_folder
-from colibri_jax.lab.run_folder import Row, Run
-from colibri_jax.lab.spec import read_spec
-from colibri_jax.lab.variants import variants_of
+from colibri_jax.lab.ablations import run_folder
+from colibri_jax.lab.ablations.run_folder import Row, Run
+from colibri_jax.lab.ablations.spec import read_spec
+from colibri_jax.lab.ablations.variants import variants_of
 from tests.cli.test_commands import colibri
 from tests.store.probes import ROOT
 

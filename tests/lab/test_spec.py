@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax import SettingsError
-from colibri_jax.lab.spec import read_spec
-from colibri_jax.lab.variants import answer_key, variants_of
+from colibri_jax.lab.ablations.spec import read_spec
+from colibri_jax.lab.ablations.variants import answer_key, variants_of
 from tests.store.probes import ROOT
 
 SPEC = "model: a/b\nbase: {ctx_len: 99, memory: 1.5g}\nvary:\n  hot_layers: [0, '1,3', all]\n  prefetch: [on, off]\n"

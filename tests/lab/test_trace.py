@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import colibri_jax
 from colibri_jax import RecordError, SettingsError, read_trace
-from colibri_jax.lab.replay import Belady, Recording, Visit, hit_rates
+from colibri_jax.lab.traces.replay import Belady, Recording, Visit, hit_rates
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.tiers.policies import Lru
 from tests.cli.test_commands import colibri

@@ -6,7 +6,7 @@ import pytest
 
 from colibri_jax.errors import MachineError
 from colibri_jax.machine.disk import describe_disk, drop_cached, user_cache_dir
-from colibri_jax.sizes import GIB, MIB
+from colibri_jax.notation.sizes import GIB, MIB
 
 
 def test_a_path_yet_to_be_made_is_on_its_parents_disk(tmp_path):

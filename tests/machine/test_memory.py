@@ -9,7 +9,7 @@ import pytest
 
 from colibri_jax.errors import MachineError
 from colibri_jax.machine.memory import Available, available_memory, rss_bytes, swapped_bytes
-from colibri_jax.sizes import GIB, MIB
+from colibri_jax.notation.sizes import GIB, MIB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -12,7 +12,7 @@ import pytest
 
 from colibri_jax.machine.cgroup import cpu_quota
 from colibri_jax.machine.memory import available_memory
-from colibri_jax.sizes import MIB
+from colibri_jax.notation.sizes import MIB
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -14,13 +14,13 @@ import pytest
 
 from colibri_jax.models import pure
 from colibri_jax.models.registry import FAMILIES
+from colibri_jax.notation.sizes import GIB
 from colibri_jax.plan.planner import plan_for
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import GIB
-from colibri_jax.store.conversion import plan_conversion
-from colibri_jax.store.from_safetensors import CONFIG, encoding_of, join_quantized, read_config
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.locate import locate
-from colibri_jax.store.source import Source, Tensor
+from colibri_jax.store.sources.from_safetensors import CONFIG, encoding_of, join_quantized, read_config
+from colibri_jax.store.sources.source import Source, Tensor
 from tests.models.published import MODELS, dtype_of
 from tests.plan.outlines import MACHINE
 

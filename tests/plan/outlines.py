@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from colibri_jax.models.config import Config
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.models.rope import Rope
+from colibri_jax.notation.sizes import GIB, MIB
 from colibri_jax.plan.machine import Machine
-from colibri_jax.sizes import GIB, MIB
 from colibri_jax.store.blocks import cut_blocks
 from colibri_jax.store.outline import Outline
 

@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 
 import colibri_jax
 from colibri_jax.machine.disk import Disk
-from colibri_jax.plan import make_plan, probes
+from colibri_jax.notation.sizes import GIB, MIB
+from colibri_jax.plan import make_plan
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.devices import Gpu
 from colibri_jax.plan.machine import Link, Rates
+from colibri_jax.plan.measure import probes
 from colibri_jax.plan.speed import PYTHON_STEPS_S
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import GIB, MIB
-from colibri_jax.store.routing import RoutingRecord
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.records.routing import RoutingRecord
 from tests.plan.outlines import DENSE, MACHINE, MOE, outline_of, outlines
 
 RATES = Rates(2e9, defaultdict(lambda: 40e9, q8_0=40e9), defaultdict(lambda: 200e9), PYTHON_STEPS_S)

@@ -2,8 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from colibri_jax.plan import disk_probes, make_plan
-from colibri_jax.plan.rates import RateBook
+from colibri_jax.plan import make_plan
+from colibri_jax.plan.measure import disk_probes
+from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.store.locate import locate
 
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.notation.sizes import GIB, KIB, MIB
 from colibri_jax.plan.devices import Gpu
 from colibri_jax.plan.machine import probe_machine
 from colibri_jax.plan.planner import plan_for
-from colibri_jax.settings import Settings
-from colibri_jax.sizes import GIB, KIB, MIB
+from colibri_jax.settings.schema import Settings
 from tests.plan.outlines import DENSE, MACHINE, MOE, outlines
 
 any_settings = st.builds(

@@ -4,7 +4,7 @@ import anthropic
 import jsonschema
 import pytest
 
-from colibri_jax.serve.anthropic_responses import MessageWriter
+from colibri_jax.serve.anthropic.responses import MessageWriter
 from colibri_jax.serve.orders import Order
 from colibri_jax.serve.wire import Delta
 from colibri_jax.text.parsing import Part

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from colibri_jax.serve.bodies import parse_json
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.guards import Guards
-from colibri_jax.settings import Serving
+from colibri_jax.settings.schema import Serving
 from tests.cli.test_commands import colibri
 from tests.serve.running import Server, user
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.store.extents import aligned_zeros
-from colibri_jax.store.readers import open_reader
+from colibri_jax.store.readers.registry import open_reader
 
 ROOT = Path(__file__).parents[2]
 

@@ -48,7 +48,7 @@ def test_foreign_files_and_folders_are_told_what_to_pass(models, tmp_path, refus
 
 @pytest.mark.parametrize("typed", ["models/moee", "./models/moee", "models/moe.ggu"])
 def test_a_mistyped_path_gets_a_suggestion_and_not_the_hub(models, refused, monkeypatch, typed):
-    monkeypatch.setattr("colibri_jax.store.hub.find", lambda *_: pytest.fail("asked the Hub"))
+    monkeypatch.setattr("colibri_jax.store.download.hub.find", lambda *_: pytest.fail("asked the Hub"))
     monkeypatch.chdir(models.parent)
     refused(typed, "There is no file or folder .* Did you mean .*models/moe")
 

@@ -13,15 +13,17 @@ import pytest
 import colibri_jax
 from colibri_jax.cli import process
 from colibri_jax.cli.main import main
-from colibri_jax.configuration import configure, write_config
 from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.plan import make_plan, rates
-from colibri_jax.sizes import GIB
-from colibri_jax.store import disk_rates, spread, staging
+from colibri_jax.notation.sizes import GIB
+from colibri_jax.plan import make_plan
+from colibri_jax.plan.measure import rates
+from colibri_jax.settings.configuration import configure, write_config
+from colibri_jax.store.disks import disk_rates, spread
 from colibri_jax.store.handles import Handles
+from colibri_jax.store.importing import staging
 from colibri_jax.store.locate import locate
-from colibri_jax.store.readers import READERS
+from colibri_jax.store.readers.registry import READERS
 from colibri_jax.store.store import Store
 from tests.store.probes import ROOT, cached_bytes, flip, stored_weights
 from tests.store.test_format import TINY_V1, rewrite_manifest

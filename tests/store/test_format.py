@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from colibri_jax.errors import StoreError
 from colibri_jax.store.locate import locate
 from colibri_jax.store.manifest import read_manifest, write_manifest
-from colibri_jax.store.readers import READERS
+from colibri_jax.store.readers.registry import READERS
 from colibri_jax.store.store import Store
 from tests.store.probes import ROOT, flip, stored_weights
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from colibri_jax.errors import ModelError
-from colibri_jax.store.from_safetensors import read_safetensors
-from colibri_jax.store.gguf_header import read_gguf
 from colibri_jax.store.locate import locate
-from colibri_jax.store.source import read_floats
+from colibri_jax.store.sources.from_safetensors import read_safetensors
+from colibri_jax.store.sources.gguf_header import read_gguf
+from colibri_jax.store.sources.source import read_floats
 from tests import tiny
 
 

@@ -17,13 +17,14 @@ from huggingface_hub import constants
 import colibri_jax.plan
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.store import hub as hub_module
-from colibri_jax.store import hub_files, shards
 from colibri_jax.store.catalog import list_stores
+from colibri_jax.store.download import hub as hub_module
+from colibri_jax.store.download import hub_files
+from colibri_jax.store.importing import shards
+from colibri_jax.store.importing.repair import find_damage, repair
 from colibri_jax.store.locate import locate
 from colibri_jax.store.progress import silent
 from colibri_jax.store.recipes import recipes
-from colibri_jax.store.repair import find_damage, repair
 from tests import tiny
 from tests.store.probes import flip, python
 

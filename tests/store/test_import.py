@@ -8,7 +8,8 @@ import pytest
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.formats.registry import ENCODINGS
-from colibri_jax.store import blocks, conversion
+from colibri_jax.store import blocks
+from colibri_jax.store.importing import conversion
 from colibri_jax.store.locate import locate
 from tests import tiny
 from tests.store.probes import contents, stored_weights

@@ -13,13 +13,13 @@ from colibri_jax.cli import process
 from colibri_jax.cli.main import main
 from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.store import blocks
-from colibri_jax.store.direct_reader import PIECE_BYTES
-from colibri_jax.store.disk_rates import Probe
+from colibri_jax.store.disks.disk_rates import Probe
 from colibri_jax.store.extents import Extent
 from colibri_jax.store.locate import locate
-from colibri_jax.store.matching import Found
 from colibri_jax.store.parameters import dequantize_block
-from colibri_jax.store.readers import READERS
+from colibri_jax.store.readers.direct_reader import PIECE_BYTES
+from colibri_jax.store.readers.registry import READERS
+from colibri_jax.store.sources.matching import Found
 from colibri_jax.store.store import Store
 from tests import tiny
 from tests.store.probes import ROOT, contents, flip

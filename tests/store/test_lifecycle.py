@@ -14,9 +14,9 @@ import pytest
 
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.store import building, staging
+from colibri_jax.store.importing import building, staging
 from colibri_jax.store.locate import locate
-from colibri_jax.store.readers import open_reader
+from colibri_jax.store.readers.registry import open_reader
 from tests import tiny
 from tests.store.probes import contents, edit_json, flip, python, read_block, stored_weights
 
@@ -44,7 +44,7 @@ def filled(monkeypatch):
 
 def test_a_warm_store_opens_without_heavy_imports(originals, original_store):
     code = """
-from colibri_jax.store.readers import open_reader
+from colibri_jax.store.readers.registry import open_reader
 located = locate(args[0], Path(args[1]), None)
 store = located.open()
 store.read_trunk(), store.text(), open_reader("direct", store)

@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 
 import colibri_jax
 from colibri_jax.errors import ModelError, SettingsError
-from colibri_jax.mixes import parse_mix
-from colibri_jax.settings import Settings
+from colibri_jax.settings.mixes import parse_mix
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.importing.precision import with_mix
+from colibri_jax.store.importing.repair import find_damage, repair
 from colibri_jax.store.locate import locate
-from colibri_jax.store.precision import with_mix
-from colibri_jax.store.repair import find_damage, repair
 from tests import tiny
 from tests.store.probes import edit_json, flip, python, stored_weights
 

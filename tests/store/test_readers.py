@@ -9,15 +9,15 @@ import pytest
 
 from colibri_jax.errors import StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.store import direct_reader
-from colibri_jax.store.block_writer import BlockWriter
-from colibri_jax.store.direct_reader import DirectReader
 from colibri_jax.store.extents import Extent, aligned_zeros, lay_out
 from colibri_jax.store.files import forget_tree
+from colibri_jax.store.importing.block_writer import BlockWriter
 from colibri_jax.store.locate import locate
 from colibri_jax.store.manifest import write_manifest
 from colibri_jax.store.progress import silent
-from colibri_jax.store.readers import READERS, open_reader
+from colibri_jax.store.readers import direct_reader
+from colibri_jax.store.readers.direct_reader import DirectReader
+from colibri_jax.store.readers.registry import READERS, open_reader
 from colibri_jax.store.store import Store
 from tests.store.probes import cached_bytes, flip, read_block
 

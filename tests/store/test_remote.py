@@ -14,10 +14,11 @@ import colibri_jax
 from colibri_jax.cli import process
 from colibri_jax.cli.main import main
 from colibri_jax.errors import FetchError, ModelError, StoreError
-from colibri_jax.plan import disk_probes, make_plan
-from colibri_jax.store import origin, remote
+from colibri_jax.plan import make_plan
+from colibri_jax.plan.measure import disk_probes
+from colibri_jax.store.download import origin, remote
 from colibri_jax.store.locate import locate
-from colibri_jax.store.readers import READERS
+from colibri_jax.store.readers.registry import READERS
 from tests import tiny
 from tests.store.probes import ROOT, cached_bytes, flip, stored_weights
 from tests.store.test_disks import STREAMED, answer, chunks

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 import colibri_jax
 from colibri_jax.errors import ModelError
 from colibri_jax.models.header import Fields
-from colibri_jax.store.from_safetensors import config_source, folder_source, join_quantized, read_safetensors
 from colibri_jax.store.locate import locate
-from colibri_jax.store.schemes.modules import Modules
-from colibri_jax.store.source import by_name, read_floats, read_rows
+from colibri_jax.store.sources.from_safetensors import config_source, folder_source, join_quantized, read_safetensors
+from colibri_jax.store.sources.schemes.modules import Modules
+from colibri_jax.store.sources.source import by_name, read_floats, read_rows
 from tests import tiny
 from tests.store.probes import edit_json
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 
-from colibri_jax.text.from_gguf import text_from_gguf
+from colibri_jax.text.sources.from_gguf import text_from_gguf
 from colibri_jax.text.tokenizer import Tokenizer
 
 CORPUS = ["Why is the sky blue? The sky is blue, it's said.", "def f(x):\n    return x  +   12345", "天空是蓝色的"]

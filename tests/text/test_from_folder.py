@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from colibri_jax.errors import ModelError
-from colibri_jax.text.from_folder import text_from_folder
+from colibri_jax.text.sources.from_folder import text_from_folder
 from colibri_jax.text.tokenizer import Tokenizer
 
 CONFIG = "tokenizer_config.json"

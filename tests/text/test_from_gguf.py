@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import ModelError
-from colibri_jax.text.from_gguf import text_from_gguf
+from colibri_jax.text.sources.from_gguf import text_from_gguf
 from colibri_jax.text.tokenizer import Tokenizer
 
 WORDS = ["the", " sky", "  ", "\n", "12345", "'s", "天空", "🦙", "<|im_end|>", "<pensée>"]

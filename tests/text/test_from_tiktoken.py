@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import ModelError
-from colibri_jax.text.from_folder import text_from_folder
+from colibri_jax.text.sources.from_folder import text_from_folder
 from colibri_jax.text.tokenizer import Tokenizer
 
 TOKENS = [bytes([byte]) for byte in range(256)] + [b"bc", b"ab", b"aa", b"abc", b"aab", b"cccc", b"\xc3\xa9", b"caa"]

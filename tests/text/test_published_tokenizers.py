@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 import transformers
 
-from colibri_jax.text.from_folder import text_from_folder
-from colibri_jax.text.from_gguf import text_from_gguf
+from colibri_jax.text.sources.from_folder import text_from_folder
+from colibri_jax.text.sources.from_gguf import text_from_gguf
 from colibri_jax.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.real_model

@@ -2,7 +2,7 @@ import pytest
 
 from colibri_jax.text import harmony
 from colibri_jax.text.dialects import DIALECTS, dialect_of
-from colibri_jax.text.from_gguf import text_from_gguf
+from colibri_jax.text.sources.from_gguf import text_from_gguf
 from colibri_jax.text.stream import TextStream
 from colibri_jax.text.tokenizer import Tokenizer
 from colibri_jax.text.tools import with_tools

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from colibri_jax.errors import BudgetError, StoreError
 from colibri_jax.store.locate import locate
 from colibri_jax.store.progress import silent
-from colibri_jax.store.readers import open_reader
+from colibri_jax.store.readers.registry import open_reader
 from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import DevicePlacement, Placement
@@ -37,7 +37,15 @@ def store(moe):
 
 @contextlib.contextmanager
 def open_tiers(
-    store, slots, device_slots=0, hot=(), before_read=lambda block: None, policy=Lru, threads=3, seats=1, pinner=None
+    store,
+    slots,
+    device_slots=0,
+    hot=(),
+    before_read=lambda block: None,
+    policy=Lru,
+    threads=3,
+    cache_slots=1,
+    pinner=None,
 ):
     """Room for `slots` of the largest block beside the hot ones. A read spoils its slot first, as a slow disk may."""
     direct, sizes = open_reader("direct", store), [block.nbytes for block in store.outline.blocks]
@@ -52,7 +60,7 @@ def open_tiers(
         return [SimpleNamespace(nbytes=sizes[block], read=read)]
 
     host, ring = slots * max(sizes) + sum(sizes[block] for block in hot), dict.fromkeys(sizes, device_slots)
-    device = DevicePlacement((), ring, dict.fromkeys(sizes, seats), 2 * max(sizes)) if device_slots else None
+    device = DevicePlacement((), ring, dict.fromkeys(sizes, cache_slots), 2 * max(sizes)) if device_slots else None
     placement = Placement(tuple(hot), host, device)
     tiers = Tiers(
         sizes,

@@ -1,0 +1,59 @@
+"""Where a running model's blocks are, and what has moved."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from colibri_jax.engine.engine import Engine
+from colibri_jax.errors import ColibriError
+from colibri_jax.notation.tables import Table
+
+
+def placement_map(engine: Engine) -> Table:
+    tiers, placement = engine.tiers, engine.plan._placement
+    with tiers.lock:
+        cold = set(tiers.missing(range(len(tiers.sizes))))
+        computed_from = set(tiers.device.slots)
+        hot = {*placement.host_hot, *placement.device_hot} if engine.is_loaded else set()
+    records = [
+        {
+            "block": block.index,
+            "role": block.role,
+            "layer": block.layer,
+            "expert": block.expert,
+            "bytes": block.nbytes,
+            "tier": "disk" if block.index in cold else tiers.compute_tier if block.index in computed_from else "host",
+            "hot": block.index in hot,
+        }
+        for block in engine.store.outline.blocks
+        if tiers.sizes[block.index]
+    ]
+    return Table(f"The blocks of {engine.plan.model}", records)
+
+
+def counters(engine: Engine) -> dict[str, Any]:
+    tiers = engine.tiers
+    return {
+        **dataclasses.asdict(tiers.traffic),
+        "read_bytes": tiers.read_bytes,
+        "reads": tiers.reads.read_count,
+        "weights_bytes": engine.plan.trunk_bytes + sum(pool.committed_bytes for pool in {tiers.host, tiers.device}),
+        "kv_bytes": engine.kv_bytes,
+    }
+
+
+def resident_copy(engine: Engine, index: int) -> jax.Array:
+    """A slot may be filled again at any time, so no user gets the slab itself."""
+    tiers = engine.tiers
+    with tiers.lock:
+        tiers.rest()
+        if not tiers.sizes[index] or tiers.missing([index]):
+            raise ColibriError(
+                f"{engine.store.outline.blocks[index].label} is not in memory here. `dequantize` reads any block."
+            )
+        pool = tiers.device if index in tiers.device.slots else tiers.host
+        kind = "device" if pool is tiers.device else "pinned_host"
+        sharding = jax.sharding.SingleDeviceSharding(engine.device, memory_kind=kind)
+        return jax.device_put(np.array(pool.memory(index)), sharding)

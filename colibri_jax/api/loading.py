@@ -1,0 +1,237 @@
+"""From a model's name to a model that is ready."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from colibri_jax.api.model import Model
+from colibri_jax.api.start_log import log_engine, log_plan
+from colibri_jax.engine.distributed.peers import OtherDevice
+from colibri_jax.engine.engine import Engine
+from colibri_jax.errors import BudgetError, SettingsError
+from colibri_jax.generation.drafters import DraftModel
+from colibri_jax.generation.prompts import Prompts
+from colibri_jax.generation.scheduler import Scheduler
+from colibri_jax.generation.sequences import Sequences, open_prefix_cache
+from colibri_jax.generation.speculation import Speculator
+from colibri_jax.kernels.registry import choose_ops
+from colibri_jax.machine.disk import describe_disk
+from colibri_jax.machine.locking import require_lock_limit
+from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, trim_heap
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.plan import Plan
+from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
+from colibri_jax.plan.footprint import SMALL_CHUNK, server_bytes
+from colibri_jax.plan.machine import Machine, probe_machine
+from colibri_jax.plan.measure.rates import RateBook
+from colibri_jax.plan.planner import affordable_batch, plan_for, require_host_index
+from colibri_jax.plan.survey import first_use_bytes, locate_draft
+from colibri_jax.settings.configuration import Configuration, ModelName, configure
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.locate import locate_with
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.progress import Progress, silent
+from colibri_jax.store.records.routing import RoutingRecord, heat_path, read_routing
+from colibri_jax.store.store import Store
+from colibri_jax.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from colibri_jax.engine.distributed.hosts import Hosts
+
+log = logging.getLogger(__name__)
+
+SAMPLE_TEXT = "A hummingbird's wings beat quickly: def rate(hertz): return hertz"
+
+
+def load(model: ModelName | None = None, *, progress: Progress | None = None, **settings: Any) -> Model:
+    """Load a Hugging Face name, a folder of safetensors, a GGUF file or a store, importing it on first use.
+
+    Every setting is a keyword, and `config` names a file of them. `memory` bounds what this model adds to the
+    process. `progress` is called with `(stage, done, total)` during a download, an import, the load and each prefill.
+    """
+    return open_model(configure({"model": model, **settings}, "the keywords"), progress or silent, whole_process=False)
+
+
+class _Prepared(NamedTuple):
+    store: Store
+    draft: Store | None
+    machine: Machine
+    settings: Settings
+    planner: Callable[[Settings], Plan]
+    plan: Plan
+
+
+def open_model(configuration: Configuration, progress: Progress, whole_process: bool, serves: bool = False) -> Model:
+    started = time.perf_counter()
+    if configuration.settings.host_index:
+        raise SettingsError("Only host 0 answers. Start every other host with `colibri run` or `colibri serve`.")
+    with _joined(configuration.settings) as hosts, contextlib.ExitStack() as closing:
+        prepared = _prepare(configuration, progress, hosts, whole_process, serves)
+        store, draft, _, settings, planner, plan = prepared
+        # The tokenizer comes first: building it takes more memory than keeping it.
+        tokenizer, config = _tokenizer(store), store.outline.config
+        if draft:
+            _require_same_tokenizer(draft, tokenizer)
+        trim_heap()
+        if drafter := DraftModel(_draft(draft, plan, settings), config.vocabulary) if draft else None:
+            closing.callback(drafter.engine.close)
+        if prefix_cache := open_prefix_cache(store, plan, settings, spills=serves):
+            closing.callback(prefix_cache.close)
+        closing.callback((engine := _engine(prepared, progress, heat=serves)).close)
+        if hosts:
+            from colibri_jax.engine.distributed.exchange import OtherHosts
+
+            chunk_tokens = min(hosts.gather("chunk", engine.plan.chunk_tokens))
+            engine.add_peer(OtherHosts(hosts, config), chunk_tokens)
+        closing.pop_all()
+    speculator = Speculator(_token_cost(engine), drafter) if settings.speculation and engine.can_resume else None
+    load_s = time.perf_counter() - started
+    log.info("ready in %.2f s", load_s)
+    prompts = Prompts(tokenizer, config.vocabulary, plan.context, slides=settings.overflow == "window")
+    return Model(Scheduler(engine, Sequences(engine, prefix_cache), speculator, progress), prompts, planner, load_s)
+
+
+def follow_lead(configuration: Configuration, progress: Progress) -> None:
+    """As any host but the first: compute a share of the experts until that one stops."""
+    from colibri_jax.engine.distributed.exchange import follow
+
+    with _joined(configuration.settings) as hosts:
+        if not hosts:
+            raise SettingsError("host_index needs num_hosts and a coordinator, as host 0 has them.")
+        engine = _engine(_prepare(configuration, progress, hosts, whole_process=True, serves=False), progress)
+        hosts.gather("chunk", engine.plan.chunk_tokens)
+        log.info("ready, as host %d of %d", hosts.index, hosts.count)
+        follow(hosts, engine.outline.config, engine.work)
+    hosts.close()
+    engine.close()
+    log.info("Host 0 has stopped. Peak memory was %s.", format_size(peak_rss_bytes()))
+
+
+@contextlib.contextmanager
+def _joined(settings: Settings) -> Iterator["Hosts | None"]:
+    if settings.num_hosts == 1:
+        yield None
+        return
+    from colibri_jax.engine.distributed.hosts import Hosts  # One host alone must not depend on private parts of JAX.
+
+    require_host_index(settings)
+    with (hosts := Hosts(settings)).telling():
+        hosts.require_alike(settings)
+        yield hosts
+
+
+def _prepare(
+    configuration: Configuration, progress: Progress, hosts: "Hosts | None", whole_process: bool, serves: bool
+) -> _Prepared:
+    """All up to a plan that runs. What can be refused is, before a long import."""
+    outside_bytes, settings = rss_bytes(), configuration.settings
+    gpu = find_gpu(settings, whole_process)
+    settings = for_gpu(settings, gpu)
+    choose_ops(settings.kernels, 1)
+    machine = probe_machine(whole_process)
+    compute_devices(gpu, settings.devices)
+    located = locate_with(configuration.model, settings)
+    draft = None if settings.host_index else locate_draft(settings, located.outline)
+    extra_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
+    extra_bytes += located.fetch_bytes
+
+    def with_extras(probed: Machine) -> Machine:
+        process_bytes = probed.process_bytes + extra_bytes
+        return replace(probed, gpu=gpu, draft=draft.outline if draft else None, process_bytes=process_bytes)
+
+    machine = with_extras(machine)
+    if imports := [each for each in (located, draft) if each and each.import_bytes]:
+        plan = plan_for(located.outline, machine, settings)
+        needed_bytes = max(first_use_bytes(plan, machine, each) for each in imports)
+        require_budget(plan, needed_bytes, "import and run", machine.rounding_bytes)
+    store, draft_store = located.open(progress), draft.open(progress) if draft else None
+    if imports:
+        del located, imports  # They hold a record of every matrix.
+        trim_heap()
+        machine = with_extras(probe_machine(whole_process, outside_bytes))
+    if hosts:
+        hosts.require_same_store(store)
+    disk, outline = describe_disk(store.weights_path), store.outline
+    rates = RateBook().known(store.spread, outline.encodings, machine, settings)
+    machine = replace(machine, disk=disk, rates=rates)
+    routing = read_routing(heat_path(store.path, settings), outline) if machine.rates else None
+    if serves and "batch_size" not in configuration.named:
+        settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
+    planner = partial(_runnable_plan, outline, machine, routing)
+    return _Prepared(store, draft_store, machine, settings, planner, planner(settings))
+
+
+def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engine:
+    """That of this host's first device. Those of the others are its peers, each on a thread of its own."""
+    store, _, machine, settings, _, plan = prepared
+    first, *rest = compute_devices(machine.gpu, settings.devices)
+    pinner = machine.gpu.pinner() if machine.gpu else None
+    with contextlib.ExitStack() as closing:
+        closing.callback((engine := Engine(store, plan, settings, progress, first, pinner, heat=heat)).close)
+        for own_plan, device in zip(plan._others, rest, strict=True):
+            other = Engine(store, own_plan, settings, progress, device, pinner)
+            engine.add_peer(OtherDevice(other.work, other.close), other.plan.chunk_tokens)
+        closing.pop_all()
+    log_engine(engine, machine)
+    return engine
+
+
+def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings) -> Plan:
+    plan = plan_for(outline, machine, settings, routing)
+    require_budget(plan, plan.least_budget_bytes, "run")
+    log_plan(plan)
+    if settings.pin:
+        require_lock_limit(plan.hot_bytes)
+    return plan
+
+
+def _tokenizer(store: Store) -> Tokenizer | None:
+    return Tokenizer(text) if (text := store.text()) else None
+
+
+def _require_same_tokenizer(draft: Store, tokenizer: Tokenizer | None) -> None:
+    if tokenizer and (own := _tokenizer(draft)) and own.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
+        raise SettingsError(
+            f"The draft {draft.outline.name} has another tokenizer than the model, so its guesses would all be wrong. "
+            "Choose the smallest model of the same family."
+        )
+
+
+def _draft(store: Store, plan: Plan, settings: Settings) -> Engine:
+    """Whole in memory, which the model's plan has set aside."""
+    shared = {name: getattr(settings, name) for name in ("kernels", "kv_dtype", "pin", "compile_cache")}
+    context = min(plan.context, store.outline.config.max_context)
+    own = Settings(tiering=False, context=context, chunk_tokens=SMALL_CHUNK, **shared)
+    log.info("draft %s, in %s", store.outline.name, format_size(plan.draft_bytes))
+    own_plan = plan_for(store.outline, Machine(1 << 60, "", 0, plan.threads), own)
+    return Engine(store, own_plan, own, silent, *compute_devices(None, 1), watch=False)
+
+
+def _token_cost(engine: Engine) -> float:
+    """What a second token is first taken to add to a pass. It brings experts of its own, and shares all else."""
+    return 0.4 if engine.store.outline.config.experts else 0.03 if engine.plan.cold_bytes else 0.12
+
+
+def require_budget(plan: Plan, needed_bytes: int, purpose: str, rounding_bytes: int = 0) -> None:
+    if plan.gpu_bytes > plan.gpu_budget_bytes:
+        raise BudgetError(
+            f"The GPU has {format_size(plan.gpu_budget_bytes)} for {plan.model}, and {plan.reason}. Its KV cache takes "
+            f"{format_size(plan.kv_bytes)}. Lower --context, --chunk-tokens or --gpu-layers, or pass --device cpu.",
+            plan.gpu_bytes,
+        )
+    if plan.budget_bytes >= needed_bytes - rounding_bytes:
+        return
+    message = (
+        f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}); to {purpose} "
+        f"{plan.model} with these settings, the smallest that works is {plan._flag_for(needed_bytes)}."
+    )
+    if "run" in purpose:
+        message += f" The KV cache for {plan.context} tokens takes {format_size(plan.kv_bytes)}, which --context sets."
+        if plan.hot_layers or plan.cache_bytes > plan.ring_bytes:
+            asked = format_size(plan.hot_bytes + plan.cache_bytes)
+            message += f" hot_layers, cache_size or turning tiering off keep {asked} of weights in memory."
+    raise BudgetError(message, needed_bytes + plan._stated_reserve_bytes)

@@ -1,0 +1,308 @@
+"""A loaded model, as its users see it."""
+
+import itertools
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from colibri_jax.api import census
+from colibri_jax.api.selections import expert_masks, indices, is_batch, rows_of
+from colibri_jax.api.stream import Stream
+from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.observers.taps import AfterLayer
+from colibri_jax.errors import BudgetError, ColibriError, ModelError, PromptError, SettingsError
+from colibri_jax.generation.answer import Answer, Completion
+from colibri_jax.generation.decision import Decision, Weighing, tokenize_choices
+from colibri_jax.generation.jobs import Job
+from colibri_jax.generation.prompts import Prompt, Prompts
+from colibri_jax.generation.sampling import Sampling
+from colibri_jax.generation.scheduler import Scheduler
+from colibri_jax.generation.scoring import Scorer
+from colibri_jax.kernels.operands import Routing
+from colibri_jax.machine.memory import available_memory, trim_heap
+from colibri_jax.models.pure import Params
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.notation.tables import Table
+from colibri_jax.plan import Plan
+from colibri_jax.settings.fields import expand, folder
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store import parameters
+from colibri_jax.store.handles import Handles
+
+log = logging.getLogger(__name__)
+
+REPLANNED = ("memory", "reserve", "tiering", "hot_layers", "hot_layer_limit", "cache_size", "placement")
+
+
+class Model:
+    """Made by `colibri_jax.load`. It takes one call at a time.
+
+    Each array that it gives is the caller's own, and outside the budget.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, prompts: Prompts, planner: Callable[[Settings], Plan], load_s: float
+    ) -> None:
+        self.plan: Plan = scheduler.engine.plan
+        self.store = Handles(scheduler.engine.store)
+        self._scheduler: Scheduler | None = scheduler
+        self._open_prompts: Prompts | None = prompts
+        self._planner, self._load_s = planner, load_s
+        self._config = scheduler.engine.store.outline.config
+        self._lock = threading.RLock()
+        self._requests = 0
+        self._finalizer = weakref.finalize(self, scheduler.close)
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Completion:
+        """Answer a text, a list of chat messages or a list of token ids. `raw` skips the chat template.
+
+        The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
+        `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop` and `ignore_eos`.
+        """
+        return self.generate_many([prompt], raw=raw, **options)[0]
+
+    def generate_many(self, prompts: Iterable[Prompt], *, raw: bool = False, **options: Any) -> list[Completion]:
+        """What `generate` would give for each. As many as `batch_size` share each pass over the weights."""
+        if isinstance(prompts, str):
+            raise PromptError("prompts must be a list. Put a single one in brackets.")
+        sampling = Sampling.parse(options)
+        self._finish(answers := [self._answer(prompt, raw, sampling) for prompt in prompts])
+        return [answer.completion(self._engine, self._load_s) for answer in answers]
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Stream:
+        """As `generate`, but giving the text as it comes. Starting another request ends this one."""
+        answer = self._answer(prompt, raw, Sampling.parse(options))
+        return Stream(self._follow(answer), answer.cancel)
+
+    def decide(self, prompt: Prompt, choices: Sequence[str], *, raw: bool = False) -> Decision:
+        """The probability of each of these answers, given that it is one of them. The prompt is computed once."""
+        ids = tokenize_choices(self._prompts, choices)
+        tokens, _ = self._prompts.for_answer(prompt, raw, max(map(len, ids.values())))
+        self._finish([weighing := Weighing(self._prompts, tokens, ids)])
+        return weighing.decision()
+
+    def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+        """The token ids that `generate` would give the model for this prompt."""
+        return self._prompts.tokenize(prompt, raw)
+
+    def logits(self, token_ids: Any, positions: Iterable[int] | None = None) -> jax.Array:
+        """The logits after each token, or after those at `positions`: `[positions, vocabulary]`.
+
+        A list of sequences gives `[sequences, positions, vocabulary]`. A negative position counts from each one's end.
+        """
+        are_several = is_batch(token_ids)
+        batch = [self._ids(each) for each in (token_ids if are_several else [token_ids])]
+        rows = rows_of(positions, list(map(len, batch)))
+        with self._scoring() as scorer:
+            logits = scorer.logits(batch, rows)
+        return jax.device_put(logits if are_several else logits[0], may_alias=True)
+
+    def logprobs(self, prompt: Prompt, continuations: Iterable[Any], *, raw: bool = False) -> list[jax.Array]:
+        """The log-probability of each token of each continuation, a text or ids. The prompt is computed once."""
+        if isinstance(continuations, str):
+            raise PromptError("continuations must be a list. Put a single one in brackets.")
+        tokens, ends = self.tokenize(prompt, raw=raw), list(map(self._prompts.continuation, continuations))
+        self._prompts.fitting(tokens, room=max(map(len, ends), default=1) - 1)
+        with self._scoring() as scorer:
+            found = [scorer.logprobs(tokens, end, is_known=bool(index)) for index, end in enumerate(ends)]
+        return [jax.device_put(each.astype(np.float32)) for each in found]
+
+    def perplexity(self, text: str | Sequence[int]) -> float:
+        """Of all tokens but the first. A text that is longer than the context is taken in windows of that length."""
+        if len(tokens := self._prompts.document(text)) < 2:
+            raise PromptError("A perplexity needs two tokens or more.")
+        with self._scoring() as scorer:
+            return scorer.perplexity(tokens)
+
+    def hidden_states(
+        self, token_ids: Sequence[int], layers: Iterable[int] | None = None, *, before_experts: bool = False
+    ) -> jax.Array:
+        """What each of these layers passes on, or has before its experts: `[layers, tokens, width]`."""
+        if before_experts:
+            self._require_experts()
+        tokens, chosen = self._ids(token_ids), indices(layers, self._config.layers, "layer")
+        with self._scoring() as scorer:
+            return scorer.hidden_states(tokens, chosen, before_experts)
+
+    def routing(self, token_ids: Sequence[int]) -> Routing:
+        """Each token's `experts`, best first, and their `weights`. Both are `[layers, tokens, top_k]`."""
+        self._require_experts()
+        tokens = self._ids(token_ids)
+        with self._scoring() as scorer:
+            return scorer.routing(tokens)
+
+    @contextmanager
+    def intervene(
+        self, *, after_layer: AfterLayer | None = None, masked_experts: Mapping[int, Iterable[int]] | None = None
+    ) -> Iterator[None]:
+        """CHANGES THE OUTPUT within a `with` block, where each `Completion` says `altered`.
+
+        `after_layer(layer, hidden, positions)` replaces what a layer passes on, `[tokens, width]`. No router picks
+        the `masked_experts` of its layer, and the next best take their place.
+        """
+        masks = expert_masks(masked_experts or {}, self._config)
+        if self._engine.is_altered:
+            raise ColibriError("This model is within an intervention already. Put both changes into one.")
+        log.warning("An intervention is in force: until it ends, the output is not that of %s.", self.plan.model)
+        try:
+            self._alter(after_layer, masks)
+            yield
+        finally:
+            if self._scheduler:
+                self._alter(None, {})
+
+    def replan(self, **settings: Any) -> Plan:
+        """Change the budget or the placement without loading again. None takes a setting back to its default."""
+        if other := [name for name in settings if name not in REPLANNED]:
+            raise SettingsError(f"replan cannot change {other[0]}, only {', '.join(REPLANNED)}. Load the model again.")
+        if self.plan.shares > 1:
+            raise SettingsError("replan cannot change a model that several hosts or devices share. Load it again.")
+        parsed = Settings.parse(settings)
+        with self._lock:
+            changed = replace(self._engine.settings, **{name: getattr(parsed, name) for name in settings})
+            self.plan = self._planner(changed)
+            self._engine.replan(self.plan, changed)
+        return self.plan
+
+    def blocks(self) -> Table:
+        """Where each block is now."""
+        return census.placement_map(self._engine)
+
+    def counters(self) -> dict[str, Any]:
+        """What has been used, read and moved since loading, and what is held now."""
+        return census.counters(self._engine)
+
+    def resident(self, block: int) -> jax.Array:
+        """A copy of the packed bytes of a block that is in memory, with the sharding and memory kind of its tier."""
+        with self._lock:
+            return census.resident_copy(self._engine, self._block(block))
+
+    def dequantize(self, block: int) -> dict[str, jax.Array]:
+        """The rows that any block holds of each matrix, in float32."""
+        return parameters.dequantize_block(self._engine.store, self._block(block))
+
+    def params(self, dtype: DTypeLike = np.float32) -> Params:
+        """All weights, dequantized, for `forward`, `route` and `expert`."""
+        store = self._engine.store
+        tree = parameters.weight_tree(store, dtype)
+        if (needed := parameters.tree_bytes(tree)) > (free := available_memory().nbytes):
+            raise BudgetError(
+                f"The parameters take {format_size(needed)} as {np.dtype(dtype).name}, and {format_size(free)} is "
+                "free. Take single blocks with `dequantize`, or write them all to disk with `export`.",
+                needed,
+            )
+        weights = jax.tree.map(lambda leaf: jax.device_put(leaf.make(), may_alias=True), tree)
+        return Params(weights, store.outline.family.model_type, self._config)
+
+    def export(self, path: str | os.PathLike[str], dtype: DTypeLike = np.float32) -> None:
+        """Write `params(dtype).weights` to a new folder as an Orbax checkpoint. They need not fit in memory."""
+        parameters.export(self._engine.store, expand(folder(path)).absolute(), dtype)
+
+    def close(self) -> None:
+        """Stop the reading threads and give the memory back."""
+        with self._lock:
+            self._finalizer()
+            self._scheduler = self._open_prompts = None
+        trim_heap()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _answer(self, prompt: Prompt, raw: bool, sampling: Sampling) -> Answer:
+        tokens, dropped = self._prompts.for_answer(prompt, raw, sampling.max_tokens)
+        answer = Answer(self._prompts, tokens, sampling)
+        answer.dropped_messages = dropped
+        return answer
+
+    def _begin(self, jobs: Sequence[Job]) -> int:
+        """End whatever an earlier request has left. Gives the new one's number."""
+        with self._lock:
+            self._requests += 1
+            self._open().clear()
+            for job in jobs:
+                job.asked_at = time.perf_counter()
+            self._open().submit(jobs)
+            return self._requests
+
+    def _finish(self, jobs: Sequence[Job]) -> None:
+        with self._lock:
+            self._begin(jobs)
+            for job in jobs:
+                while not job.has_ended:
+                    self._open().step()
+                if job.error:
+                    raise job.error
+
+    def _follow(self, answer: Answer) -> Generator[str, None, Completion]:
+        """Yields the text that each token makes certain, which may be none."""
+        own = self._begin([answer])
+        for given in itertools.count():
+            with self._lock:
+                scheduler = self._open()
+                if self._requests != own:
+                    raise ColibriError("This stream was ended by a later request to the same model.")
+                while given == len(answer.picked) and not answer.has_ended:
+                    scheduler.step()
+            if given == len(answer.picked):
+                break
+            yield answer.picked[given].text
+        if answer.error:
+            raise answer.error
+        yield answer.rest
+        return answer.completion(scheduler.engine, self._load_s)
+
+    def _open(self) -> Scheduler:
+        if self._scheduler is None:
+            raise ColibriError("This model has been closed. Load it again.")
+        return self._scheduler
+
+    @property
+    def _engine(self) -> Engine:
+        return self._open().engine
+
+    @property
+    def _prompts(self) -> Prompts:
+        self._open()
+        assert self._open_prompts
+        return self._open_prompts
+
+    def _require_experts(self) -> None:
+        if not self._config.experts:
+            raise ModelError(f"{self.plan.model} is dense: it has no router and no experts.")
+
+    def _ids(self, values: Any) -> list[int]:
+        return self._prompts.fitting(self._prompts.token_ids(values))
+
+    def _block(self, index: int) -> int:
+        return indices([index], len(self._engine.store.outline.blocks), "block")[0]
+
+    @contextmanager
+    def _scoring(self) -> Iterator[Scorer]:
+        with self._lock:
+            self._begin([])
+            scheduler, tracer = self._open(), self._engine.tiers.tracer
+            if tracer:
+                tracer.begin_request()
+            yield Scorer(scheduler.engine, scheduler.sequences.all, scheduler.progress)
+            scheduler.engine.rest()
+            if tracer:
+                tracer.end_requests()
+
+    def _alter(self, after_layer: AfterLayer | None, masks: Mapping[int, Any]) -> None:
+        with self._lock:
+            self._begin([])
+            self._open().sequences.forget()
+            self._engine.alter(after_layer, masks)

@@ -1,0 +1,35 @@
+"""What a load tells of its plan and its engine."""
+
+import logging
+
+from colibri_jax.engine.engine import Engine
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.plan import Plan
+from colibri_jax.plan.display import describe_layers
+from colibri_jax.plan.machine import Machine
+
+log = logging.getLogger(__name__)
+
+
+def log_plan(plan: Plan) -> None:
+    log.info(
+        "budget %s, from %s (%s available, %s reserved)",
+        format_size(plan.budget_bytes),
+        plan.budget_origin,
+        format_size(plan.mem_available_bytes),
+        format_size(plan.reserve_bytes),
+    )
+    tiers = plan.weights_bytes, plan.device_bytes, plan.host_bytes, plan.cache_bytes, plan.cold_bytes
+    log.info("weights %s: device %s, host %s (cache %s), disk %s", *map(format_size, tiers))
+    log.info("%s", describe_layers(plan))
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+
+
+def log_engine(engine: Engine, machine: Machine) -> None:
+    path, reader = engine.store.weights_path, f"{engine.reader.description}, queue depth {engine.queue_depth}"
+    if disk := machine.disk:
+        log.info("reading %s on %s (%s) with reader %s", path, disk.device, disk.filesystem, reader)
+    log.info("back end %s, %d threads, context %d", engine.backend, engine.plan.threads, engine.plan.context)
+    if machine.gpu:
+        log.info("computing on the %s, in plain JAX, without prefix reuse or speculation", machine.gpu.name)

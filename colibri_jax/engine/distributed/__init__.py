@@ -1,0 +1,1 @@
+"""Experts that other devices or other hosts compute."""

@@ -1,0 +1,1 @@
+"""The jitted functions of a model, and their executables on disk."""

@@ -1,0 +1,31 @@
+"""Tell a trace what the model's blocks are called."""
+
+from typing import Any
+
+from colibri_jax.plan import Plan
+from colibri_jax.settings.fields import expand
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.store import Store
+from colibri_jax.tiers.trace import Tracer
+
+
+def open_tracer(store: Store, plan: Plan, settings: Settings) -> Tracer | None:
+    if settings.trace is None:
+        return None
+    outline, config = store.outline, store.outline.config
+
+    def describe(index: int) -> dict[str, Any]:
+        block = outline.blocks[index]
+        layer = {"embedding": -1, "output": config.layers}.get(block.role, block.layer)
+        return {"layer": layer, "expert": block.expert, "role": block.role, "block": index, "bytes": block.nbytes}
+
+    header = {
+        "model": outline.name,
+        "store": store.manifest.digest,
+        "layers": config.layers,
+        "experts": config.experts,
+        "reader": settings.reader,
+        "budget_bytes": plan.budget_bytes,
+        "hot_layers": plan.hot_layers,
+    }
+    return Tracer(expand(settings.trace), header, describe)

@@ -1,0 +1,1 @@
+"""What to compute next: jobs, their scheduler, sampling, speculation and prefix reuse."""

@@ -1,0 +1,1 @@
+"""Hold an answer to a schema, or to calls of tools."""

@@ -1,0 +1,1 @@
+"""Vary settings in fresh processes, and report what changed."""

@@ -1,0 +1,94 @@
+"""From a spec to the variants that are run."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+from colibri_jax.lab.ablations.run_folder import Variant
+from colibri_jax.lab.ablations.spec import Conditions, Spec, split
+from colibri_jax.notation.sizes import exact_size
+from colibri_jax.settings.schema import Settings
+
+# These have no effect once everything is loaded.
+_TIERING = ("hot_layers", "hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy")
+_ROOM = ("memory", "reserve", "memory_limit", "device_memory", "gpu_memory", "gpu_layers", "reader", "pin")
+# A variant is compared with a baseline that has the same of these.
+_WORKLOAD = ("cache", "prompt_tokens", "max_tokens", "rounds", "concurrency", "raw", "temperature", "seed")
+_DEFAULTS = {field.name: field.default for schema in (Settings, Conditions) for field in dataclasses.fields(schema)}
+_DEFAULTS |= {"speculation": False, "prefix_reuse": False}
+
+
+def variants_of(spec: Spec) -> list[Variant]:
+    """The baselines come first. A variant that is the same as its baseline serves as it."""
+    wanted = [(changes, _complete(spec, spec.base | changes)) for changes in _changes(spec)]
+    baselines: list[Variant] = []
+    variants: list[Variant] = []
+    for changes, values in wanted:
+        name = None
+        if spec.baseline is not None:
+            workload = {key: value for key, value in changes.items() if key in _WORKLOAD}
+            plain = _baseline(spec, workload)
+            name = next((_name(own) for own, other in wanted if _essence(other) == _essence(plain)), None)
+            if name is None:
+                name = ", ".join(filter(None, ["baseline" if spec.baseline else "untiered", _name(workload)]))
+                if name not in (each.name for each in baselines):
+                    baselines.append(_variant(name, {}, plain, name))
+        variants.append(_variant(_name(changes), changes, values, name))
+    return baselines + variants
+
+
+def answer_key(variant: Variant) -> str:
+    """Variants that agree in this must agree in their output."""
+    settings, conditions = variant.settings, variant.conditions
+    keys = ["device", "host_compute", "kernels", "kv_dtype", "quantize", "context"]
+    keys += ["chunk_tokens"] * (settings.get("kernels") == "jax" or settings.get("device") == "gpu")
+    asked = [conditions.get(key, _DEFAULTS[key]) for key in ("model", *_WORKLOAD) if key != "cache"]
+    return repr(([settings.get(key) for key in keys], asked))
+
+
+def _changes(spec: Spec) -> Iterator[dict[str, Any]]:
+    if spec.method.grid:
+        return (dict(zip(spec.vary, values, strict=True)) for values in product(*spec.vary.values()))
+    return ({name: value} for name, values in spec.vary.items() for value in values)
+
+
+def _baseline(spec: Spec, workload: Mapping[str, Any]) -> dict[str, Any]:
+    changes = spec.baseline or {"tiering": False, **dict.fromkeys(_TIERING + _ROOM)}
+    return _complete(spec, {**spec.base, **changes, **workload})
+
+
+def _complete(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Speculation and prefix reuse would blur any other effect, so they are off unless the spec asks for them."""
+    values = {name: value for name, value in given.items() if value is not None}
+    values.setdefault("model", spec.base["model"])
+    values.setdefault("speculation", "draft" in given or "speculation" in given)
+    values.setdefault("prefix_reuse", "prefix_reuse" in given)
+    # A GPU rounds differently, so no variant may come to one, or leave one, by a side effect of another setting.
+    for_gpu = {"gpu_memory", "gpu_layers"} & {*spec.vary, *filter(spec.base.get, spec.base)}
+    values.setdefault("device", "gpu" if for_gpu and values.get("gpu_layers") != 0 else "cpu")
+    if values.get("concurrency", 1) > 1:
+        values.setdefault("batch_size", values["concurrency"])
+    if "prompt_tokens" in values:
+        values.setdefault("context", values["prompt_tokens"] + values.get("max_tokens", Conditions.max_tokens))
+    return values
+
+
+def _essence(values: Mapping[str, Any]) -> dict[str, Any]:
+    if values.get("hot_layers") == "all" or values.get("tiering") is False:
+        values = {name: value for name, value in values.items() if name not in _TIERING} | {"tiering": False}
+    return {name: value for name, value in values.items() if value != _DEFAULTS[name]}
+
+
+def _variant(name: str, changes: dict[str, Any], values: Mapping[str, Any], baseline: str | None) -> Variant:
+    settings, conditions = split(values)
+    return Variant(name, changes, settings, vars(conditions), baseline)
+
+
+def _name(changes: Mapping[str, Any]) -> str:
+    def spell(key: str, value: Any) -> str:
+        if value is None or isinstance(value, bool):
+            return "default" if value is None else "on" if value else "off"
+        return exact_size(value) if key == "memory_limit" else str(value)
+
+    return ", ".join(f"{key}={spell(key, value)}" for key, value in changes.items())

@@ -1,0 +1,1 @@
+"""Read a trace, judge it, and replay it through other caches."""

@@ -1,0 +1,1 @@
+"""One file for each family: its config, its weights and its layer."""

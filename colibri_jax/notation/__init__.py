@@ -1,0 +1,1 @@
+"""Sizes, tables and URLs as people write and read them."""

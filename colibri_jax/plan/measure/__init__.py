@@ -1,0 +1,1 @@
+"""Probes of this machine's rates, and the book that keeps them."""

@@ -1,0 +1,121 @@
+"""This machine's rates: each is measured once, and kept in the user's cache folder."""
+
+import platform
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+
+from colibri_jax._version import VERSION
+from colibri_jax.kernels.registry import choose_ops, describe_ops
+from colibri_jax.machine.cpu import cpu_name
+from colibri_jax.machine.disk import nearest_folder
+from colibri_jax.machine.rate_file import disk_name, read_rates, write_rates
+from colibri_jax.plan.machine import Machine, Rates
+from colibri_jax.plan.measure import disk_probes, probes
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.disks import disk_rates
+from colibri_jax.store.disks.spread import Spread
+from colibri_jax.store.store import Store
+
+ROUNDS = 3
+ALWAYS = ("q8_0", "f16")  # The first shows the memory's rate, and the second stands for attention.
+
+
+class RateBook:
+    def __init__(self, remeasure: bool = False) -> None:
+        self._known, self._remeasure = read_rates(), remeasure
+
+    def known(self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings) -> Rates | None:
+        """Without measuring anything."""
+        try:
+            return _Probes(store, encodings, machine, settings).rates(self._known)
+        except KeyError:
+            return None
+
+    def measured(
+        self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings, disk_bytes_s: float | None
+    ) -> Rates:
+        """A stated disk rate is neither measured nor kept."""
+        before = dict(self._known)
+        if self._remeasure:  # The next load finds the queue depth again.
+            self._known = {key: rate for key, rate in before.items() if not key.startswith(_depth_name(store))}
+        wanted = _Probes(store, encodings, machine, settings)
+        self._known |= wanted.measure(() if self._remeasure else self._known, with_disk=not disk_bytes_s)
+        if self._known != before:
+            self._save()
+        return wanted.rates(self._known, disk_bytes_s)
+
+    def disk_bytes_s(self, store: Path) -> float:
+        if (key := disk_name(store)) not in self._known or self._remeasure:
+            self._known[key] = _disk_rate(store)
+            self._save()
+        return self._known[key]
+
+    def queue_depth(self, store: Store) -> int:
+        """How many reads the store's disk likes in flight. A small store could not tell."""
+        if store.origin:  # Its blocks may not be here, and a probe fetches none.
+            return disk_probes.USUAL_DEPTH
+        name = f"{_depth_name(store.spread)} below 2^{disk_probes.usual_piece_bytes(store).bit_length()} bytes"
+        keys = {depth: f"{name}, depth {depth}" for depth in disk_probes.useful_depths(store, len(store.spread.disks))}
+        if not self._known.keys() >= set(keys.values()):
+            if store.outline.block_bytes < disk_probes.FILE_BYTES:
+                return disk_probes.USUAL_DEPTH
+            try:
+                rates = disk_probes.rates_by_depth(store, list(keys))
+            except OSError:  # A damaged block is reported, by name, when it is needed.
+                return disk_probes.USUAL_DEPTH
+            self._known |= {keys[depth]: rate for depth, rate in rates.items()}
+            self._save()
+        return disk_probes.best_depth({depth: self._known[key] for depth, key in keys.items()})
+
+    def _save(self) -> None:
+        write_rates(self._known)
+
+
+class _Probes:
+    """Those that a model's plan needs, by the keys under which their rates are kept."""
+
+    def __init__(self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings) -> None:
+        threads = settings.threads or machine.threads
+        ops, wanted = choose_ops(settings.kernels, threads), sorted({*encodings, *ALWAYS})
+        gpu = machine.gpu if machine.gpu and machine.gpu.devices else None
+        most_bytes = (machine.available_bytes - machine.process_bytes) // 2
+        kernels = probes.KernelProbe(ops, most_bytes, gpu.devices[0] if gpu else None)
+        owner = f"{gpu.name}, {VERSION}" if gpu else f"{cpu_name()}, {VERSION}, {describe_ops(ops)} x {threads}"
+        self._decode, self._prompt = (
+            {name: f"{owner}, {kind} {name}" for name in wanted} for kind in ("decode", "prompt")
+        )
+        self._python, self._store = f"{cpu_name()}, Python {platform.python_version()}", store
+        self._kernels = {key: partial(kernels.decode_bytes_s, name) for name, key in self._decode.items()}
+        self._kernels |= {key: partial(kernels.prompt_products_s, name) for name, key in self._prompt.items()}
+        self._upload = f"{platform.node()}, {owner}, upload" if gpu else None
+        if gpu and self._upload:
+            self._kernels[self._upload] = partial(kernels.upload_bytes_s, gpu.pinner())
+
+    def rates(self, known: Mapping[str, float], disk_bytes_s: float | None = None) -> Rates:
+        decode, prompt = ({name: known[key] for name, key in keys.items()} for keys in (self._decode, self._prompt))
+        upload = known[self._upload] if self._upload else None
+        return Rates(disk_bytes_s or self._store.bytes_s(known), decode, prompt, known[self._python], upload)
+
+    def measure(self, known: Container[str], with_disk: bool) -> dict[str, float]:
+        """A shared processor's pace can halve from one moment to the next, so the best of several moments counts."""
+        kernels = [(key, probe) for key, probe in self._kernels.items() if key not in known]
+        disks = self._store.disks.items() if with_disk else ()
+        disk = [(name, partial(_disk_rate, path)) for name, path in disks if name not in known]
+        python = [(self._python, probes.python_steps_s)] * (self._python not in known)
+        one_round = [each for pair in kernels for each in (pair, *python)] or python * ROUNDS
+        samples = defaultdict(list)
+        for key, probe in (*disk, *one_round * ROUNDS):
+            samples[key].append(probe())
+        return {key: max(values) for key, values in samples.items()}
+
+
+def _disk_rate(store: Path) -> float:
+    if store.is_file() and store.stat().st_size >= disk_rates.FILE_BYTES:  # A GGUF, whose folder may be read-only.
+        return disk_rates.file_rate(store)
+    return disk_rates.disk_rate(nearest_folder(store.parent))
+
+
+def _depth_name(store: Spread) -> str:
+    return f"{' + '.join(sorted(store.disks))}, reads"

@@ -1,0 +1,1 @@
+"""Every setting, how it is parsed, and where its value comes from."""

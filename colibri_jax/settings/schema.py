@@ -1,0 +1,129 @@
+"""Every setting, once. Each is a keyword of `load`, a flag, an environment variable and a key of a config file."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+from colibri_jax.notation.sizes import GIB, MIB
+from colibri_jax.settings.fields import (
+    ColdDir,
+    address,
+    choice,
+    folder,
+    folders,
+    heat_file,
+    layers,
+    model_name,
+    number,
+    parse_fields,
+    placer,
+    plugin,
+    setting,
+    size,
+    size_or_share,
+    switch,
+    whole,
+    word,
+    words,
+)
+from colibri_jax.settings.mixes import canonical_mix
+
+Plugin = str | Callable[..., Any]
+
+KEPT_DOWNLOAD_BYTES = 8 * GIB
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Where a default is None, the planner decides."""
+
+    memory: int | None = setting(None, size, "The budget, such as 1.5G. Default: what is free, less the reserve.")
+    reserve: int | None = setting(None, size, "Free memory to leave to others. Default: 5% of it, from 64M to 2G.")
+    context: int | None = setting(None, whole(1, 1 << 26), "The most tokens in prompt and answer. Default: 4096.")
+    batch_size: int = setting(1, whole(1, 1024), "The most requests in one pass. Default: 1; up to 4 for serve.")
+    tiering: bool = setting(True, switch, "Leave weights on disk when they do not fit.")
+    hot_layers: int | tuple[int, ...] | None = setting(
+        None, layers, "The layers to keep in memory: a count, all, or indices such as 0,4,8-11. The rest stream."
+    )
+    hot_layer_limit: int | Fraction | None = setting(
+        None, size_or_share, "A ceiling on hot plus cached weights, such as 8G or 50%."
+    )
+    cache_size: int | None = setting(None, size, "Memory for caching cold blocks, beyond the read ring.")
+    pin: bool = setting(False, switch, "Lock the hot weights in RAM.")
+    preload: bool = setting(False, switch, "Fill the cache before the first request.")
+    device: str = setting("auto", choice("auto", "cpu", "gpu"), "auto, cpu or gpu. Default: a GPU if JAX has one.")
+    gpu_memory: int | None = setting(None, size, "The most memory to take on each GPU. Default: what is free there.")
+    gpu_layers: int | None = setting(
+        None, whole(0, 1 << 20), "Keep so many whole layers on the GPU, and no other experts. 0 computes on the CPU."
+    )
+    host_compute: bool = setting(
+        False, switch, "Compute experts that the GPU lacks on the CPU. This trades bit-identical answers for speed."
+    )
+    device_memory: int | None = setting(None, size, "On a CPU, keep a device tier of this size apart from the host's.")
+    devices: int = setting(1, whole(1, 64), "Spread the experts over so many of this host's GPUs.")
+    coordinator: str | None = setting(None, address, "With several hosts: HOST:PORT of the first, on a trusted link.")
+    num_hosts: int = setting(1, whole(1, 256), "Spread the experts over so many hosts.")
+    host_index: int = setting(0, whole(0, 255), "Which of them this is. Host 0 answers; the others compute experts.")
+    in_place: bool = setting(False, switch, "Run a local GGUF where it lies, without a second copy.")
+    keep_download: int = setting(
+        KEPT_DOWNLOAD_BYTES, size, "Import a larger download shard by shard, and keep none of it. Default: 8G."
+    )
+    cold_dir: ColdDir | None = setting(
+        None, folders, "Where stores are kept; repeat it for several disks. Default: ~/.cache/colibri_jax."
+    )
+    mirror: bool = setting(False, switch, "Keep a whole copy in each cold folder, and not a stripe.")
+    quantize: str | None = setting(
+        None, canonical_mix, "Import floats as q8_0, q6_k, q5_k, q4_k or q4_0, or by part: experts=q4_k,dense=q8_0."
+    )
+    kv_dtype: str | None = setting(
+        None, choice("q8", "f16", "f32"), "q8, f16 or f32. Default: f16; f32 for f32 weights."
+    )
+    reader: str = setting("direct", choice("direct", "tensorstore", "mmap"), "direct, tensorstore or mmap.")
+    policy: Plugin = setting(
+        "frequency", plugin("frequency", "lru"), "Which cached block goes first: frequency, lru, or module:Class."
+    )
+    prefetch: bool = setting(True, switch, "Read blocks ahead of their use.")
+    prefetcher: Plugin = setting("lookahead", plugin("lookahead"), "What guesses experts: lookahead, or module:Class.")
+    prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with earlier ones.")
+    sessions: Path | None = setting(None, folder, "Keep conversations' KV cache in this folder, across restarts.")
+    sessions_size: int = setting(4 * GIB, size, "The most KV cache to keep on disk. Default: 4G; 0 for none.")
+    overflow: str | None = setting(
+        None, choice("error", "window"), "When a conversation outgrows the context: error, or window to drop old turns."
+    )
+    speculation: bool = setting(True, switch, "Guess tokens and check several in one pass, while that gains.")
+    draft: str | None = setting(None, model_name, "A small model with the same tokenizer, to guess tokens.")
+    heat_profile: bool = setting(True, switch, "Remember which experts are used most, and start with those.")
+    heat_file: Path | None = setting(None, heat_file, "Keep that in this .routing file, and not beside the store.")
+    compile_cache: bool = setting(True, switch, "Keep compiled functions in the user's cache folder.")
+    kernels: str | None = setting(
+        None,
+        choice("avx512", "avx512bw", "avx2", "neon", "portable", "jax"),
+        "avx512, avx512bw, avx2, neon, portable or jax. Default: the fastest.",
+    )
+    threads: int | None = setting(None, whole(1, 1024), "Compute threads. Default: the cores this process may use.")
+    chunk_tokens: int | None = setting(None, whole(1, 4096), "The most prompt tokens in one pass over the weights.")
+    trace: Path | None = setting(None, folder, "Add a line of JSON to this file for each use of a block.")
+    placement: Any = setting(None, placer, "")  # With nothing to say about it, it gets no flag.
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """From values as people write them. None stands for the default."""
+        return cls(**parse_fields(cls, values))
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The settings that only `serve` has a use for."""
+
+    host: str = setting("127.0.0.1", word, "The address to listen on. Default: 127.0.0.1.")
+    port: int = setting(8000, whole(0, 65535), "Default: 8000; 0 takes a free one.")
+    api_key: str | None = setting(None, word, "The key that clients must send. Safer as COLIBRI_API_KEY.")
+    allow_no_key: bool = setting(False, switch, "Listen beyond loopback without a key.")
+    allow_hosts: tuple[str, ...] = setting((), words, "Further names that clients may reach the server by.")
+    allow_origins: tuple[str, ...] = setting((), words, "Web pages that may call it, such as http://localhost:3000.")
+    max_body: int = setting(4 * MIB, size, "The largest request. Default: 4M.")
+    max_queue: int = setting(64, whole(0, 1 << 16), "The most answers that may wait for their turn. Default: 64.")
+    keep_alive_s: float = setting(15.0, number(0, 3600), "A silent stream gets a comment this often. 0: never.")
+    drain_s: float = setting(600.0, number(0, 1e6), "How long SIGTERM lets requests finish. Default: 600.")

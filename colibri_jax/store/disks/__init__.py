@@ -1,0 +1,1 @@
+"""A store on several disks, in stripes or mirrors."""

@@ -1,0 +1,1 @@
+"""Models from the Hugging Face Hub, and stores from a URL."""

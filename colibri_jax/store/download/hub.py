@@ -1,0 +1,217 @@
+"""A model on the Hugging Face Hub: its headers now, its weights on request."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub as hf
+from huggingface_hub import constants
+
+from colibri_jax.errors import ModelError, StoreError
+from colibri_jax.machine.disk import describe_disk
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.store.download.gguf_tags import pick_gguf
+from colibri_jax.store.download.hub_files import (
+    HubFile,
+    as_shard,
+    brief,
+    explained,
+    lacking,
+    list_files,
+    snapshots,
+    to_cache,
+)
+from colibri_jax.store.files import forget
+from colibri_jax.store.importing.shards import Shard
+from colibri_jax.store.importing.staging import require_space
+from colibri_jax.store.progress import Progress
+from colibri_jax.store.sources import from_safetensors as folders
+from colibri_jax.store.sources.from_gguf import gguf_source
+from colibri_jax.store.sources.from_safetensors import CONFIG, INDEX, SINGLE, SMALL_FILES, TOKENIZER
+from colibri_jax.store.sources.gguf_header import GgufFile, parse_gguf, read_gguf
+from colibri_jax.store.sources.source import Source, Tensor, by_name, stamp
+
+log = logging.getLogger(__name__)
+
+HEADER_THREADS = 4  # A large model has hundreds of shards.
+
+
+@dataclass(frozen=True)
+class Remote:
+    source: Source  # Its tensors can be read only while their `shards` are fetched.
+    snapshot: Path  # The folder in the Hub's cache, named after the revision.
+    weights: Sequence[HubFile]
+    shards: Sequence[Shard] = ()  # None if the cache has them all, or if their headers cannot be read from afar.
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(file.nbytes for file in self.weights if not file.cached.is_file())
+
+    @property
+    def stamps(self) -> dict[str, str]:
+        """What stands for the files when they are not kept."""
+        return {file.path: f"{file.nbytes} {file.revision}" for file in self.weights}
+
+
+def find(name: str, folder: Path) -> Remote:
+    """`owner/repo` for safetensors, or `owner/repo:TAG` for a GGUF. Shards would pass through `folder`."""
+    repo, _, tag = name.partition(":")
+    return _find_gguf(repo, tag, folder) if tag else _find_safetensors(repo, folder)
+
+
+def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progress) -> tuple[Source, dict[str, str]]:
+    """Complete the snapshot, if there is room for it and for the store that it becomes. Gives its files' stamps too."""
+    name, snapshot = remote.source.name, remote.snapshot
+    if total := remote.download_bytes:
+        _require_space(snapshot, total, cold_dir, store_bytes)
+        log.info("Downloading %s of %s into %s.", format_size(total), name, snapshot)
+    download_text(remote)
+    if total:
+        remote.source.read_text()  # A tokenizer that is refused should cost no download of weights.
+
+    def report(before: int, count: int) -> None:
+        progress("download", min(before + count, total), total)
+
+    done = 0
+    for file in (file for file in remote.weights if not file.cached.is_file()):
+        forget(to_cache(file.repo, file.path, file.revision, partial(report, done)), sync=True)
+        progress("download", done := done + file.nbytes, total)
+    if remote.source.kind == "gguf":
+        parts = [file.cached for file in remote.weights]
+        return replace(gguf_source(parts), name=name), stamp(parts)
+    return folders.folder_source(snapshot, name), stamp(folders.folder_files(snapshot))
+
+
+def download_text(remote: Remote) -> None:
+    """The small files beside safetensors. They always go to the cache."""
+    name, snapshot = remote.source.name, remote.snapshot
+    if remote.source.kind == "gguf":
+        return
+    try:
+        listed = list_files(name, snapshot.name)
+    except ModelError as error:
+        if not (_has_weights(snapshot) and (snapshot / TOKENIZER).is_file()):
+            raise
+        reason = brief(error.__cause__ or error)
+        log.warning("Cannot ask Hugging Face about %s (%s); importing the files in %s.", name, reason, snapshot)
+        return
+    for file in SMALL_FILES:
+        if file in listed and not (snapshot / file).is_file():
+            forget(to_cache(name, file, snapshot.name), sync=True)
+
+
+def _find_safetensors(name: str, folder: Path) -> Remote:
+    """The revision in the local cache if its weights are all there, else the newest one."""
+    cached = hf.try_to_load_from_cache(name, CONFIG)
+    if isinstance(cached, str) and _has_weights(snapshot := Path(cached).parent):
+        return Remote(folders.folder_source(snapshot, name), snapshot, ())
+    snapshot = to_cache(name, CONFIG, None).parent
+    family, config = folders.read_config(snapshot / CONFIG)
+    listed = list_files(name, snapshot.name)
+    weights, shards = _safetensors_files(name, snapshot, listed), []
+    paths = [folder / snapshot.name / file.name for file in weights]
+    try:
+        with ThreadPoolExecutor(HEADER_THREADS) as pool:
+            headers = list(pool.map(_header, weights, paths))
+        tensors = by_name(tensor for header in headers for tensor in header)
+        shards = [as_shard(*each, folders.read_safetensors) for each in zip(weights, paths, headers, strict=True)]
+    except Exception as error:  # Not every mirror serves ranges, and the client's errors share no base.
+        encoding = folders.declared_encoding(snapshot / CONFIG)
+        log.warning("Cannot read the headers of %s (%s); planning with its config's %s.", name, brief(error), encoding)
+        tensors = folders.assumed_tensors(family, config, encoding, snapshot)
+    else:
+        tensors = folders.join_quantized(tensors, snapshot / CONFIG)
+    tokenizer_bytes = listed[TOKENIZER].nbytes if TOKENIZER in listed else 0
+    source = Source(name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: folders.read_text(snapshot))
+    return Remote(source, snapshot, weights, shards)
+
+
+def _has_weights(snapshot: Path) -> bool:
+    if (snapshot / SINGLE).is_file():
+        return True
+    index = snapshot / INDEX
+    return index.is_file() and all((snapshot / shard).is_file() for shard in folders.shard_names(index))
+
+
+def _safetensors_files(name: str, snapshot: Path, listed: Mapping[str, HubFile]) -> list[HubFile]:
+    """Repositories often hold the weights in other forms as well."""
+    is_sharded = INDEX in listed and SINGLE not in listed
+    shards = folders.shard_names(to_cache(name, INDEX, snapshot.name)) if is_sharded else [SINGLE]
+    if missing := [shard for shard in shards if shard not in listed]:
+        raise lacking(name, missing[0])
+    return [listed[shard] for shard in shards]
+
+
+def _header(file: HubFile, path: Path) -> list[Tensor]:
+    entries = hf.HfApi().parse_safetensors_file_metadata(file.repo, file.path, revision=file.revision).tensors
+    # The format has the last tensor end with the file.
+    start = file.nbytes - max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    return [
+        Tensor(tensor, folders.encoding_of(entry.dtype), tuple(entry.shape), path, start + entry.data_offsets[0])
+        for tensor, entry in entries.items()
+    ]
+
+
+def _find_gguf(repo: str, tag: str, folder: Path) -> Remote:
+    """The newest revision, or without the Hub, one that the local cache has whole."""
+    try:
+        listed = list_files(repo, constants.DEFAULT_REVISION, recursive=True)
+    except ModelError as error:
+        if not (cached := _cached_gguf(repo, tag)):
+            raise
+        reason = brief(error.__cause__ or error)
+        log.warning("Cannot ask Hugging Face about %s (%s); using %s.", repo, reason, cached[0].cached)
+        return _gguf_remote(f"{repo}:{tag}", cached, folder)
+    parts = pick_gguf(repo, tag, listed)
+    with explained(repo):
+        revision = hf.get_hf_file_metadata(hf.hf_hub_url(repo, parts[0])).commit_hash or ""
+    if not revision.isalnum():
+        raise ModelError(f"Hugging Face named no revision of {repo}. Check HF_ENDPOINT, or pass a local path.")
+    return _gguf_remote(f"{repo}:{tag}", [replace(listed[part], revision=revision) for part in parts], folder)
+
+
+def _cached_gguf(repo: str, tag: str) -> list[HubFile] | None:
+    for snapshot in sorted(snapshots(repo).glob("*"), key=lambda path: -path.stat().st_mtime):
+        with suppress(ModelError):
+            files = (str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf") if path.is_file())
+            parts = pick_gguf(repo, tag, files)
+            return [HubFile(repo, snapshot.name, part, (snapshot / part).stat().st_size, None) for part in parts]
+    return None
+
+
+def _gguf_remote(name: str, parts: Sequence[HubFile], folder: Path) -> Remote:
+    snapshot = snapshots(parts[0].repo) / parts[0].revision
+    if all(part.cached.is_file() for part in parts):
+        return Remote(replace(gguf_source([part.cached for part in parts]), name=name), snapshot, parts)
+    files = {folder / snapshot.name / part.name: part for part in parts}
+
+    def read_header(path: Path) -> GgufFile:
+        with files[path].open() as stream:
+            return parse_gguf(stream, path, files[path].nbytes, f"{files[path].path} of {files[path].repo}")
+
+    def read_tensor(tensor: Tensor) -> bytes:
+        return files[tensor.path].read(tensor.offset, tensor.rows * tensor.row_bytes)
+
+    source = replace(gguf_source(list(files), read_header, read_tensor, name), name=name)
+    shards = [
+        as_shard(part, path, (t for t in source.tensors.values() if t.path == path), lambda at: read_gguf(at).tensors)
+        for path, part in files.items()
+    ]
+    return Remote(source, snapshot, parts, shards)
+
+
+def _require_space(snapshot: Path, download_bytes: int, cold_dir: Path, store_bytes: int) -> None:
+    disk = describe_disk(snapshot)
+    shared_bytes = store_bytes if describe_disk(cold_dir).mount_point == disk.mount_point else 0
+    if disk.free_bytes < download_bytes + shared_bytes:
+        store = f" and the store, on the same disk, {format_size(shared_bytes)}" if shared_bytes else ""
+        raise StoreError(
+            f"The Hugging Face cache {constants.HF_HUB_CACHE} has {format_size(disk.free_bytes)} free; the download "
+            f"needs {format_size(download_bytes)}{store}. Free space, set HF_HOME to a folder on another disk, or "
+            "pass --keep-download 0 to import shard by shard."
+        )
+    require_space(cold_dir, store_bytes)

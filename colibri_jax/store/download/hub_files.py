@@ -1,0 +1,234 @@
+"""One file on the Hugging Face Hub: a range of it, or all of it, with the client's errors explained."""
+
+import hashlib
+import io
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub as hf
+from huggingface_hub import constants, utils
+from huggingface_hub import errors as hf_errors
+
+from colibri_jax.errors import ColibriError, ModelError, StoreError
+from colibri_jax.machine.disk import drop_cached
+from colibri_jax.notation.sizes import KIB, MIB, format_size
+from colibri_jax.store.files import forget, no_read_ahead
+from colibri_jax.store.importing.shards import Shard
+from colibri_jax.store.sources.source import Tensor
+
+log = logging.getLogger(__name__)
+
+FIRST_RANGE_BYTES, LARGEST_RANGE_BYTES = 64 * KIB, 4 * MIB  # Of a header, whose length is not known beforehand.
+DIRTY_BYTES = 16 * MIB  # Of a download, before they are sent on their way out of the page cache.
+ATTEMPTS = 4  # In a row that bring nothing.
+RETRY_PAUSE_S = 1.0
+
+Report = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    revision: str
+    path: str  # Within the repository.
+    nbytes: int
+    sha256: str | None
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.path).name
+
+    @property
+    def cached(self) -> Path:
+        """Where the Hub's cache has it, or would."""
+        return snapshots(self.repo) / self.revision / self.path
+
+    def chunks(self, start: int, end: int) -> Iterator[bytes]:
+        headers = utils.build_hf_headers() | {"Accept-Encoding": "identity"}
+        if (start, end) != (0, self.nbytes):
+            headers["Range"] = f"bytes={start}-{end - 1}"
+        url, timeout = hf.hf_hub_url(self.repo, self.path, revision=self.revision), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with explained(self.repo), hf.get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+            utils.hf_raise_for_status(response)
+            at = start if response.status_code == 206 else 0  # A mirror may ignore the range.
+            for chunk in response.iter_bytes():
+                yield chunk[max(start - at, 0) : end - at]
+                if (at := at + len(chunk)) > end:
+                    return
+            if at < end:
+                raise ConnectionError(f"{self.path} ended at byte {at} of {self.nbytes}")
+
+    def read(self, start: int, nbytes: int) -> bytes:
+        return b"".join(self.chunks(start, end)) if (end := min(start + nbytes, self.nbytes)) > start else b""
+
+    def open(self) -> io.BufferedReader:
+        """To read from the start. Little more is fetched than is read."""
+        return io.BufferedReader(_Ranges(self))
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, file: HubFile) -> None:
+        self._file, self._at, self._rest = file, 0, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest:
+            nbytes = min(max(self._at, FIRST_RANGE_BYTES), LARGEST_RANGE_BYTES)
+            self._rest = memoryview(self._file.read(self._at, nbytes))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        self._at += count
+        return count
+
+
+def snapshots(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+
+
+def list_files(repo: str, revision: str, *, recursive: bool = False) -> dict[str, HubFile]:
+    with explained(repo):
+        entries = list(hf.HfApi().list_repo_tree(repo, revision=revision, recursive=recursive))
+    return {
+        entry.path: HubFile(repo, revision, entry.path, entry.size, entry.lfs.sha256 if entry.lfs else None)
+        for entry in entries
+        if isinstance(entry, hf.RepoFile) and not entry.path.startswith("/") and ".." not in entry.path.split("/")
+    }
+
+
+def to_cache(repo: str, file: str, revision: str | None, report: Report = lambda count: None) -> Path:
+    class Bar(utils.tqdm):
+        """Reports instead of drawing."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "disable": True})
+            self.done_bytes = kwargs.get("initial", 0)
+
+        def update(self, n: float | None = 1) -> None:
+            self.done_bytes += int(n or 0)
+            report(self.done_bytes)
+
+    # The client's other transport, Xet, sizes its buffers by itself, so no budget could allow for them.
+    was_disabled, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
+    try:
+        with explained(repo):
+            return Path(hf.hf_hub_download(repo, file, revision=revision, tqdm_class=Bar))
+    finally:
+        constants.HF_HUB_DISABLE_XET = was_disabled
+
+
+def as_shard(file: HubFile, path: Path, tensors: Iterable[Tensor], read: Callable[[Path], Iterable[Tensor]]) -> Shard:
+    """`tensors` are those that its header had from afar, and `read` must find them again once it is here."""
+    offsets = {tensor.name: tensor.offset for tensor in tensors}
+
+    def fetch(report: Report) -> None:
+        if not path.is_file():
+            path.unlink(missing_ok=True)
+            if file.cached.is_file():
+                path.symlink_to(file.cached.resolve())
+            else:
+                _download(file, path, report)
+        try:
+            if {tensor.name: tensor.offset for tensor in read(path)} != offsets:
+                raise ModelError(f"{file.path} of {file.repo} does not match the header that was read. Run again.")
+        except ModelError:
+            path.unlink()
+            raise
+
+    return Shard(path, file.nbytes, file.cached.is_file(), fetch)
+
+
+def _download(file: HubFile, path: Path, report: Report) -> None:
+    """The client's own download starts anew after a kill, and refuses a file of more than 50 GB."""
+    draft, failures = path.with_name(f"{path.name}.part"), 0
+    draft.touch()
+    while (before := draft.stat().st_size) < file.nbytes:
+        try:
+            _append(file, draft, before, report)
+        except ModelError as error:
+            failures = 1 if draft.stat().st_size > before else failures + 1
+            if isinstance(error.__cause__, hf_errors.RepositoryNotFoundError):  # Gated, too.
+                raise
+            stopped = f"{file.path} of {file.repo} stopped at {format_size(draft.stat().st_size)}"
+            reason = brief(error.__cause__ or error)
+            if failures == ATTEMPTS:
+                raise ModelError(
+                    f"The download of {stopped} ({reason}). Check the connection and run again, which resumes."
+                ) from error
+            log.warning("The download of %s (%s); going on from there.", stopped, reason)
+            time.sleep(RETRY_PAUSE_S * failures)
+    forget(draft, sync=True)
+    if draft.stat().st_size != file.nbytes or (file.sha256 and _sha256(draft) != file.sha256):
+        draft.unlink()
+        raise ModelError(f"{file.path} of {file.repo} arrived damaged, and was deleted. Run again, which resumes.")
+    draft.replace(path)
+
+
+def _append(file: HubFile, draft: Path, start: int, report: Report) -> None:
+    synced = start
+    with draft.open("ab") as output:
+        for chunk in file.chunks(start, file.nbytes):
+            output.write(chunk)
+            if (done := output.tell()) - synced >= DIRTY_BYTES:
+                output.flush()
+                forget(draft, sync=True)
+                synced = done
+            report(done)
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        no_read_ahead(file.fileno())
+        while data := os.read(file.fileno(), LARGEST_RANGE_BYTES):
+            digest.update(data)
+            drop_cached(file.fileno())
+    return digest.hexdigest()
+
+
+@contextmanager
+def explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except ColibriError:
+        raise
+    except hf_errors.GatedRepoError as error:
+        raise ModelError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN or run "
+            "`hf auth login`."
+        ) from error
+    except (hf_errors.RepositoryNotFoundError, hf_errors.HFValidationError) as error:
+        raise ModelError(
+            f"{repo} is neither a file or folder here nor a model on Hugging Face. Check the spelling; for a private "
+            "model, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # Which HTTP library's errors these are depends on the client's release.
+        if isinstance(error, hf_errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            raise lacking(repo, "config.json or a shard") from error
+        if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError | TimeoutError):
+            raise StoreError(
+                f"Cannot write to the Hugging Face cache {constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Free space, or set HF_HOME to a folder that you can write to."
+            ) from error
+        raise ModelError(
+            f"{repo} is not on this machine, and Hugging Face did not supply it ({brief(error.__cause__ or error)}). "
+            "Check the name, the connection and that HF_HUB_OFFLINE is not set, or pass a local path."
+        ) from error
+
+
+def lacking(repo: str, what: str) -> ModelError:
+    return ModelError(f"{repo} on Hugging Face lacks {what}. If it holds GGUF files, name one, as in {repo}:Q4_K_M.")
+
+
+def brief(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:160]

@@ -1,0 +1,89 @@
+"""Turn a source's tensors into blocks and trunk arrays."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.errors import ModelError, SettingsError
+from colibri_jax.formats.packing import PANEL_ROWS, to_panels
+from colibri_jax.formats.quantize import quantize
+from colibri_jax.formats.registry import ENCODINGS
+from colibri_jax.notation.sizes import MIB
+from colibri_jax.settings.mixes import Mix, parse_mix
+from colibri_jax.store.blocks import Block, cut_blocks
+from colibri_jax.store.extents import Bytes
+from colibri_jax.store.importing.precision import stored_encoding, wanted_encoding
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.sources.matching import Found, find, refuse_unused
+from colibri_jax.store.sources.source import Source
+
+SLICE_BYTES = 1 * MIB  # How much of a tensor is read and rearranged at a time.
+
+
+@dataclass(frozen=True)
+class Conversion:
+    outline: Outline
+    matrices: Mapping[tuple[int | None, int | None, str], Found]  # By layer, expert and name.
+    trunk: Mapping[str, Found]  # By `Weight.path`.
+    notices: tuple[str, ...]  # Where the store differs from what was asked for.
+
+
+def plan_conversion(source: Source, target: str | None) -> Conversion:
+    """Check the source against its family, from headers alone. `target` is the `quantize` setting."""
+    mix = parse_mix(target) if target else Mix(None, {})
+    matrices, trunk, shapes, encoded = {}, {}, {}, []
+    misfits: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)  # Tensors, by wanted and stored encoding.
+    is_applied = False
+    for weight in source.family.weights(source.config):
+        found = find(weight, source)
+        if weight.role == "trunk":
+            trunk[weight.path], shapes[weight.path] = found, weight.shape
+            continue
+        matrices[weight.layer, weight.expert, weight.name] = found
+        wanted = wanted_encoding(mix, weight, source.config.layers)
+        encoding = stored_encoding(weight, found.tensor, wanted)
+        encoded.append((weight, encoding))
+        is_applied |= wanted is not None
+        if wanted and encoding != wanted:
+            misfits[wanted, encoding][found.tensor.name] = None
+    if target and not is_applied:
+        raise SettingsError(f"{source.name} has no part that --quantize {target} names. Name another, such as dense.")
+    refuse_unused(source, {found.tensor.name for found in (*matrices.values(), *trunk.values())})
+    outline = Outline(source.name, source.family, source.config, cut_blocks(encoded), shapes, source.tokenizer_bytes)
+    notices = tuple(
+        f"{len(names)} tensors, {next(iter(names))} among them, are stored as {encoding}: {wanted} needs rows that are "
+        f"a multiple of {ENCODINGS[wanted].group_weights} long."
+        for (wanted, encoding), names in misfits.items()
+    )
+    return Conversion(outline, matrices, trunk, notices)
+
+
+def fill_block(conversion: Conversion, block: Block, buffer: Bytes) -> None:
+    """Write a block's parts into a buffer of zeros."""
+    for part in block.parts:
+        tensor = (found := conversion.matrices[block.layer, block.expert, part.name]).tensor
+        encoding = ENCODINGS[part.packing.encoding]
+        step = max(SLICE_BYTES // (tensor.row_bytes * PANEL_ROWS), 1) * PANEL_ROWS
+        offset = part.offset
+        for done in range(0, part.packing.rows, step):
+            rows = part.first_row + done, min(step, part.packing.rows - done)
+            data = found.rows(*rows) if encoding.name == tensor.encoding else _quantized(found, *rows, encoding.name)
+            panels = to_panels(data, encoding)
+            buffer[offset : offset + len(panels)] = panels
+            offset += len(panels)
+
+
+def _quantized(found: Found, first: int, count: int, encoding: str) -> Bytes:
+    if not np.isfinite(floats := found.floats(first, count)).all():
+        raise ModelError(
+            f"The tensor {found.tensor.name} in {found.tensor.path} has weights that are not finite numbers, so it "
+            "cannot be quantized. Download it again."
+        )
+    return quantize(floats, encoding)
+
+
+def trunk_arrays(conversion: Conversion) -> dict[str, NDArray[np.float32]]:
+    return {path: conversion.trunk[path].array(shape) for path, shape in conversion.outline.trunk.items()}

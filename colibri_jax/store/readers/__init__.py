@@ -1,0 +1,1 @@
+"""From a block on disk to a slot in memory."""

@@ -1,0 +1,114 @@
+"""Read extents straight into a slot, past the page cache."""
+
+import errno
+import fcntl
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from colibri_jax.machine.disk import drop_cached
+from colibri_jax.notation.sizes import MIB, round_up
+from colibri_jax.store.blocks import ALIGNMENT
+from colibri_jax.store.extents import Bytes, Extent, aligned_zeros, lay_out
+from colibri_jax.store.files import no_read_ahead
+
+log = logging.getLogger(__name__)
+
+PIECE_BYTES = 8 * MIB  # Each one costs a thread switch and the GIL, and cannot be cancelled once it has started.
+
+_O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+_F_NOCACHE: int | None = getattr(fcntl, "F_NOCACHE", None)
+
+
+@dataclass(frozen=True, slots=True)
+class DirectPiece:
+    reader: "DirectReader"
+    extent: Extent
+    offset: int
+    target: memoryview
+    needed_bytes: int  # Less than `nbytes` where rounding outward may reach past the end of the file.
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.target)
+
+    def read(self) -> None:
+        direct = self.reader.direct
+        try:
+            self._read(direct)
+        except OSError as error:
+            if not direct or error.errno != errno.EINVAL:
+                raise
+            self.reader.fall_back(self.extent.path)
+            self._read(direct=False)
+
+    def _read(self, direct: bool) -> None:
+        # Opening costs microseconds, and a model has more files than a process may hold open.
+        fd = os.open(self.extent.path, os.O_RDONLY | (_O_DIRECT if direct else 0))
+        try:
+            if not direct:
+                _avoid_cache(fd)
+            done = 0
+            while done < self.needed_bytes:
+                count = os.preadv(fd, [self.target[done:]], self.offset + done)
+                done += count
+                if done < self.needed_bytes and (count == 0 or count % ALIGNMENT):
+                    raise OSError(errno.EIO, f"The file ends before byte {self.offset + self.needed_bytes}")
+            self.extent.require_unchanged(fd)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.extent.path)) from None
+        finally:
+            if not direct:
+                drop_cached(fd, self.offset, self.nbytes)
+            os.close(fd)
+
+
+class DirectReader:
+    """`extents` gives the extents of the block with a given index."""
+
+    def __init__(self, extents: Callable[[int], Sequence[Extent]]) -> None:
+        self._extents = extents
+        self.direct = bool(_O_DIRECT)
+        # Try one page now, so that the description is true. A damaged file is reported when its block is read.
+        with suppress(OSError):
+            DirectPiece(self, extents(0)[0], 0, aligned_zeros(ALIGNMENT).data, 1).read()
+
+    @property
+    def description(self) -> str:
+        return f"direct ({'O_DIRECT' if self.direct else 'F_NOCACHE' if _F_NOCACHE else 'buffered'})"
+
+    def fall_back(self, path: Path) -> None:
+        was_direct, self.direct = self.direct, False
+        if was_direct:
+            log.warning(
+                "The file system under %s refuses O_DIRECT, so reads go through the page cache and cost more CPU "
+                "time. A --cold-dir, or a GGUF in place, on ext4 or XFS avoids that.",
+                path.parent,
+            )
+
+    def pieces(self, index: int, slot: Bytes) -> list[DirectPiece]:
+        extents = self._extents(index)
+        layout, memory = lay_out(extents), slot.data
+        # The kernel would answer a misaligned slot with EINVAL, which reads as the file system's refusal.
+        if len(memory) < layout.nbytes or slot.ctypes.data % ALIGNMENT:
+            raise ValueError(f"Block {index} needs a slot of {layout.nbytes} bytes, aligned to {ALIGNMENT}.")
+        pieces = []
+        for extent, data_offset in zip(extents, layout.data_offsets, strict=True):
+            lead = extent.offset % ALIGNMENT
+            needed = lead + extent.length
+            span = memory[data_offset - lead : round_up(data_offset + extent.length, ALIGNMENT)]
+            count = -(-needed // PIECE_BYTES)
+            step = round_up(-(-needed // count), ALIGNMENT)
+            for start in range(0, needed, step):
+                offset, target = extent.offset - lead + start, span[start : start + step]
+                pieces.append(DirectPiece(self, extent, offset, target, min(step, needed - start)))
+        return pieces
+
+
+def _avoid_cache(fd: int) -> None:
+    if _F_NOCACHE:
+        fcntl.fcntl(fd, _F_NOCACHE, 1)
+    no_read_ahead(fd)

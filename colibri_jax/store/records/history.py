@@ -1,0 +1,82 @@
+"""The messages of a named chat. docs/conversations.md has the format."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, TypedDict
+
+import msgspec
+
+from colibri_jax.errors import RecordError, SettingsError
+from colibri_jax.machine.disk import user_state_dir
+from colibri_jax.settings.fields import expand
+from colibri_jax.store.files import forget, open_private
+from colibri_jax.store.records.prefix_cache import claim
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+FILE = "chat.json"
+
+
+class Message(TypedDict):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _History(_Versioned):
+    messages: list[Message]
+
+
+def session_folder(sessions: Path | None, name: str) -> Path:
+    if not re.fullmatch(r"\w[\w .-]{0,59}", name):
+        raise SettingsError(
+            f"{name!r:.80} cannot name a session. Use up to 60 letters, digits, spaces, dots and dashes."
+        )
+    return (expand(sessions).absolute() if sessions else user_state_dir() / "sessions") / name
+
+
+@contextmanager
+def claim_session(folder: Path) -> Iterator[None]:
+    """So that two chats do not write over each other."""
+    lock = claim(folder, ".chat.lock")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_history(folder: Path) -> list[Message]:
+    """One that is damaged is set aside."""
+    path = folder / FILE
+    try:
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            if (version := msgspec.json.decode(text, type=_Versioned).version) > VERSION:
+                raise RecordError(f"{path} is a session of version {version}. Upgrade colibri_jax to resume it.")
+            return msgspec.json.decode(text, type=_History).messages
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            aside = path.replace(folder / f"{FILE}.damaged-{time.time_ns()}")
+            log.warning("%s is damaged (%s). The chat starts anew, and that file is now %s.", path, error, aside.name)
+            return []
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise RecordError(f"Cannot read the session {path}: {error.strerror}.") from error
+
+
+def write_history(folder: Path, messages: list[Message]) -> None:
+    try:
+        with open_private(draft := folder / f"{FILE}.part") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(_History(VERSION, messages))) + b"\n")
+        forget(draft, sync=True)
+        draft.replace(folder / FILE)
+    except OSError as error:
+        raise RecordError(f"Cannot save the session in {folder}: {error.strerror}. What it had is kept.") from error

@@ -1,0 +1,1 @@
+"""Models as they come: GGUF files and folders of safetensors."""

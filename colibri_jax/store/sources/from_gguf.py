@@ -1,0 +1,81 @@
+"""A GGUF file, or the parts of a split one, as a source."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from colibri_jax.errors import ModelError
+from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.registry import find_family
+from colibri_jax.store.sources.gguf_header import GgufFile, read_gguf
+from colibri_jax.store.sources.source import FLOATS, Source, Tensor, by_name, read_rows
+from colibri_jax.text.spec import TextSpec
+
+MAX_VECTOR = 1 << 16
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+
+def gguf_files(path: Path) -> list[Path]:
+    """Every part of the model that `path` belongs to, in order."""
+    parts = list(map(path.with_name, part_names(path.name)))
+    for part in parts if parts != [path] else ():
+        if not part.is_file():
+            raise ModelError(f"{part} is missing; the model has {len(parts)} parts. Download it into the same folder.")
+    return parts
+
+
+def part_names(name: str) -> list[str]:
+    if not (match := _PART.fullmatch(name)):
+        return [name]
+    stem, _, total = match.groups()
+    return [f"{stem}-{number:05}-of-{total}.gguf" for number in range(1, int(total) + 1)] or [name]
+
+
+def gguf_source(
+    paths: Sequence[Path],
+    read_header: Callable[[Path], GgufFile] = read_gguf,
+    read_tensor: Callable[[Tensor], bytes] = lambda tensor: read_rows(tensor, 0, tensor.rows).tobytes(),
+    label: str = "",
+) -> Source:
+    """The other arguments are for files that are not here yet."""
+    files, where = [read_header(path) for path in paths], label or str(paths[0])
+    metadata = files[0].metadata
+    if (parts := metadata.get("split.count") or 1) != len(paths):
+        raise ModelError(
+            f"{where} belongs to a model of {parts!r:.20} parts, but its name says {len(paths)}. "
+            "Keep the parts in one folder, named like model-00001-of-00003.gguf."
+        )
+    family = find_family(metadata.get("general.architecture"), "gguf", where)
+    tensors = by_name(tensor for file in files for tensor in file.tensors)
+
+    def read_vector(name: str) -> list[float]:
+        tensor = tensors.get(name)
+        if not tensor or tensor.encoding not in FLOATS or len(tensor.shape) != 1 or tensor.shape[0] > MAX_VECTOR:
+            raise ModelError(f"{where}: the tensor {name} is missing or is not a short vector. Download it again.")
+        return np.frombuffer(read_tensor(tensor), FLOATS[tensor.encoding]).astype(np.float32).tolist()
+
+    def read_text() -> TextSpec | None:
+        from colibri_jax.text.sources.from_gguf import text_from_gguf
+
+        return text_from_gguf(read_header(paths[0]).metadata)  # Parsed again, so that no source holds a vocabulary.
+
+    prefix = f"{family.gguf_architecture}."
+    fields = Fields({key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}, where)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    config = family.config_from_gguf(GgufHeader(fields, shapes, read_vector))
+    return Source(gguf_name(paths[0]), "gguf", family, config, tensors, _tokenizer_bytes(metadata), read_text)
+
+
+def gguf_name(path: PurePath) -> str:
+    return f"{match[1]}.gguf" if (match := _PART.fullmatch(path.name)) else path.name
+
+
+def _tokenizer_bytes(metadata: Mapping[str, Any]) -> int:
+    """As JSON, each token and each merge gains some ten bytes of quotes, commas and digits."""
+    lists = (metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "merges"))
+    tokens, merges = (sum(len(str(item).encode()) + 10 for item in v) if isinstance(v, list) else 0 for v in lists)
+    return tokens + (merges or 2 * tokens)  # SentencePiece lists no merges; about two are derived for each token.

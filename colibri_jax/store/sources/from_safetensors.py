@@ -1,0 +1,177 @@
+"""A folder as transformers saves it, as a source."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from colibri_jax.errors import ModelError
+from colibri_jax.machine.disk import drop_cached
+from colibri_jax.models.config import Config
+from colibri_jax.models.family import Family
+from colibri_jax.models.header import Fields
+from colibri_jax.models.registry import find_family
+from colibri_jax.notation.sizes import MIB, format_size
+from colibri_jax.store.sources.schemes.registry import find_scheme
+from colibri_jax.store.sources.source import CONTAINERS, FLOATS, Source, Tensor, by_name, open_source
+from colibri_jax.text.spec import TextSpec
+
+MAX_JSON_BYTES = 100 * MIB  # The format's own limit on a header, applied to config and index as well.
+TOKENIZER_BYTES_PER_TOKEN = 70  # Of tokenizer.json, about.
+_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+CONFIG, SINGLE, INDEX, TOKENIZER = "config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"
+# All that is ever read from a folder, apart from the weights.
+SMALL_FILES = (
+    CONFIG,
+    INDEX,
+    TOKENIZER,
+    "tiktoken.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def folder_files(folder: Path) -> list[Path]:
+    """Every file whose change would change the store."""
+    return [folder / name for name in SMALL_FILES if (folder / name).is_file()] + sorted(folder.glob("*.safetensors"))
+
+
+def folder_source(folder: Path, name: str) -> Source:
+    family, config = read_config(folder / CONFIG)
+    tensors = by_name(tensor for shard in find_shards(folder) for tensor in read_safetensors(shard))
+    tensors = join_quantized(tensors, folder / CONFIG)
+    tokenizer_bytes = (folder / TOKENIZER).stat().st_size if (folder / TOKENIZER).is_file() else 0
+    return Source(name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: read_text(folder))
+
+
+def config_source(folder: Path) -> Source:
+    """What a config.json alone tells. Good for planning only."""
+    family, config = read_config(folder / CONFIG)
+    tensors = assumed_tensors(family, config, declared_encoding(folder / CONFIG), folder)
+    tokenizer_bytes = TOKENIZER_BYTES_PER_TOKEN * config.vocabulary
+    return Source(folder.name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: None)
+
+
+def declared_encoding(config: Path) -> str:
+    """What a quantized model leaves as floats is bfloat16, though gpt-oss's config does not say so."""
+    fields = _fields(config)
+    named = (each.get(key) for each in (fields, fields.section("text_config")) for key in ("dtype", "torch_dtype"))
+    return _DTYPES.get(str(next(filter(None, named), None)), "bf16" if fields.get("quantization_config") else "f32")
+
+
+def assumed_tensors(family: Family, config: Config, encoding: str, folder: Path) -> dict[str, Tensor]:
+    """What the folder's config leads one to expect. `encoding` is for the tensors that it does not call quantized."""
+    scheme, tensors = find_scheme(_fields(folder / CONFIG)), {}
+    for weight in family.weights(config):
+        origins = weight.origins["safetensors"]
+        if (name := origins[0].tensor) not in tensors:
+            own = scheme.assume(weight, name.removesuffix(".weight")) if scheme and weight.role != "trunk" else None
+            origin = next((each for each in origins if own and each.encoding == own), origins[0])
+            tensors[name] = Tensor(name, own or encoding, origin.shape, folder, 0)
+    return tensors
+
+
+def join_quantized(tensors: Mapping[str, Tensor], config: Path) -> dict[str, Tensor]:
+    """The tensors of all shards, with the pieces of each quantized matrix joined into one. No weight is read."""
+    scheme = find_scheme(_fields(config))
+    joined = list(scheme.join(tensors)) if scheme else []
+    replaced = {name for _, names in joined for name in names}
+    return by_name([*(t for name, t in tensors.items() if name not in replaced), *(tensor for tensor, _ in joined)])
+
+
+def read_text(folder: Path) -> TextSpec | None:
+    from colibri_jax.text.sources.from_folder import text_from_folder
+
+    return text_from_folder(folder)
+
+
+def read_config(path: Path) -> tuple[Family, Config]:
+    fields = _fields(path)
+    family = find_family(fields.get("model_type"), "safetensors", fields.where)
+    find_scheme(fields)  # A method that cannot be read is refused before any download.
+    return family, family.config_from_hf(fields)
+
+
+def find_shards(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        if shards := sorted(folder.glob("*.safetensors")):
+            return shards
+        raise ModelError(f"{folder} has no .safetensors files. Download them; other weight files are not read.")
+    shards = [folder / name for name in shard_names(folder / INDEX)]
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise ModelError(
+            f"{folder} lacks {len(missing)} of its {len(shards)} shards, first {missing[0]}. Finish the download."
+        )
+    return shards
+
+
+def shard_names(index: Path) -> list[str]:
+    names = Fields(read_json(index), str(index)).section("weight_map").values.values()
+    for name in names:
+        if not isinstance(name, str) or not name.endswith(".safetensors") or "/" in name or not name.isprintable():
+            raise ModelError(f"{index} names the shard {name!r:.80}; a shard must be a .safetensors file beside it.")
+    return sorted(set(names))
+
+
+def read_safetensors(path: Path) -> list[Tensor]:
+    """The tensors that a file's header lists. The `safetensors` package maps the file and tells no offsets."""
+    with open_source(path) as file:
+        file_bytes = os.fstat(file.fileno()).st_size
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > min(MAX_JSON_BYTES, file_bytes - 8):
+            raise _damaged(path, "it does not start with a whole safetensors header")
+        header = _parse_json(file.read(header_bytes), path)
+        drop_cached(file.fileno(), 0, MAX_JSON_BYTES)
+    header.pop("__metadata__", None)
+    return [_tensor(name, entry, path, 8 + header_bytes, file_bytes) for name, entry in header.items()]
+
+
+def encoding_of(dtype: str) -> str:
+    return dtype.lower() if dtype.lower() in FLOATS else dtype.upper()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with open_source(path) as file:
+        if os.fstat(file.fileno()).st_size > MAX_JSON_BYTES:
+            raise _damaged(path, f"it is larger than {format_size(MAX_JSON_BYTES)}")
+        return _parse_json(file.read(), path)
+
+
+def _fields(path: Path) -> Fields:
+    return Fields(read_json(path), str(path))
+
+
+def _tensor(name: str, entry: Mapping[str, Any], path: Path, start: int, file_bytes: int) -> Tensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
+            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
+        ):
+            tensor = Tensor(name, encoding_of(dtype), tuple(shape), path, start + begin)
+        case _:
+            raise _damaged(path, f"the entry of the tensor {name!r:.80} is malformed")
+    if start + end > file_bytes:
+        raise _damaged(path, f"it has {file_bytes:,} bytes and the tensor {name!r:.80} ends at {start + end:,}")
+    if tensor.encoding in (*FLOATS, *CONTAINERS) and tensor.rows * tensor.row_bytes != end - begin:
+        raise _damaged(path, f"the tensor {name!r:.80} has {end - begin} bytes, which does not fit its shape")
+    return tensor
+
+
+def _parse_json(data: bytes, path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"its JSON does not parse ({error})") from error
+    if not isinstance(values, dict):
+        raise _damaged(path, "its JSON is not an object")
+    return values
+
+
+def _damaged(path: Path, reason: str) -> ModelError:
+    return ModelError(f"{path} is truncated or damaged: {reason}. Download it again.")

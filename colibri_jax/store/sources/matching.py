@@ -1,0 +1,133 @@
+"""Find a family's weights among a source's tensors, and read them."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.errors import ModelError
+from colibri_jax.formats.registry import ENCODINGS
+from colibri_jax.models.layers import DERIVED_TENSORS
+from colibri_jax.models.weights import Origin, Weight
+from colibri_jax.store.extents import Bytes
+from colibri_jax.store.sources.source import FLOATS, Source, Tensor, read_floats, read_rows
+
+SLICE_VALUES = 1 << 20
+
+# Beside a text model: towers for images and sound, and heads that predict further tokens.
+_OTHER_MODELS = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|mm_projector|mtp)\.")
+_LAYER = re.compile(r"(?:layers|blk)\.(\d{1,6})\.")
+_CHANGES: dict[str | None, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
+    None: lambda values: values,
+    "plus_one": lambda values: values + 1,
+    "minus_exp": lambda values: -np.exp(values),
+    "even": lambda values: values[:, ::2],
+    "odd": lambda values: values[:, 1::2],
+}
+
+
+class Found(NamedTuple):
+    """`tensor` has the width and the encoding of the rows that this gives, and `stored` is what the source has."""
+
+    tensor: Tensor
+    stored: Tensor
+    origin: Origin
+
+    @property
+    def first_row(self) -> int:
+        return self.origin.first_row
+
+    @property
+    def is_in_one_piece(self) -> bool:
+        """Whether the weight's rows lie in the tensor as they are, one after another from `first_row`."""
+        return not (self.origin.runs or self.origin.transposed)
+
+    def rows(self, first: int, count: int) -> Bytes:
+        """Some of the weight's rows, in the tensor's encoding."""
+        if self.origin.transposed:
+            return self.floats(first, count).astype(FLOATS[self.tensor.encoding]).view(np.uint8)
+        return self._gather(partial(read_rows, self.stored), first, count)
+
+    def floats(self, first: int, count: int) -> NDArray[np.float32]:
+        return self._gather(
+            self._transposed if self.origin.transposed else partial(read_floats, self.stored), first, count
+        )
+
+    def array(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """All of a trunk weight. A vector is all of its tensor."""
+        values = self.floats(0, shape[0] if len(shape) > 1 else self.stored.rows)
+        return np.ascontiguousarray(_CHANGES[self.origin.change](values)).reshape(shape)
+
+    def _gather(self, read: Callable[[int, int], NDArray[Any]], first: int, count: int) -> NDArray[Any]:
+        if not self.origin.runs:
+            return read(self.first_row + first, count)
+        runs, within = np.divmod(np.arange(first, first + count), self.origin.runs[0])
+        places = self.first_row + runs * self.origin.runs[1] + within
+        return read(int(places[0]), int(places[-1] - places[0]) + 1)[places - places[0]]
+
+    def _transposed(self, first: int, count: int) -> NDArray[np.float32]:
+        """Columns of the stored tensor. Each call reads the rows that they cross, a slice at a time."""
+        assert self.origin.transposed
+        (height, period), columns = self.origin.transposed, self.stored.shape[-1]
+        rows, step = np.empty((count, height), np.float32), max(SLICE_VALUES // columns, 1)
+        for block in range(first // columns, -(-(first + count) // columns)):
+            start, stop = max(first - block * columns, 0), min(first + count - block * columns, columns)
+            for row in range(0, height, step):
+                values = read_floats(self.stored, block * period + row, min(step, height - row))[:, start:stop]
+                rows[block * columns + start - first :][: stop - start, row : row + step] = values.T
+        return rows
+
+
+def find(weight: Weight, source: Source) -> Found:
+    origins = weight.origins[source.kind]
+    present = [
+        (each, own)
+        for each in origins
+        if (own := _look_up(each.tensor, source)) and each.encoding in (None, own.encoding)
+    ]
+    if not present:
+        raise ModelError(
+            f"{source.name} lacks the tensor {origins[0].tensor}, which a {source.family.model_type} model of its "
+            "config needs. Check that the download is complete."
+        )
+    origin, tensor = max(present, key=lambda pair: (bool(pair[0].encoding), pair[0].shape == pair[1].shape))
+    if tensor.shape != origin.shape:
+        raise ModelError(
+            f"The tensor {tensor.name} in {tensor.path} has the shape {tensor.shape}; the model's config calls for "
+            f"{origin.shape}. Check that config and weights belong together."
+        )
+    if tensor.encoding not in ENCODINGS:
+        raise ModelError(
+            f"The tensor {tensor.name} in {tensor.path} is {tensor.encoding:.60}, which is not supported. "
+            f"Use a file of this model made of these: {', '.join(ENCODINGS)}."
+        )
+    if not origin.transposed:
+        return Found(tensor, tensor, origin)
+    # A quantized tensor's groups lie along its rows, so its columns can only be had as floats.
+    encoding = tensor.encoding if tensor.encoding in FLOATS else "bf16"
+    return Found(Tensor(tensor.name, encoding, weight.shape, tensor.path, tensor.offset), tensor, origin)
+
+
+def _look_up(name: str, source: Source) -> Tensor | None:
+    """A multimodal checkpoint has its text model one level down, inside `model` or around it."""
+    get = source.tensors.get
+    return get(name) or get(name.replace("model.", "model.language_model.", 1)) or get(f"language_model.{name}")
+
+
+def refuse_unused(source: Source, used: set[str]) -> None:
+    """A tensor that no layer reads belongs to a variant of the family, which would give wrong text without it."""
+    spare = (*DERIVED_TENSORS, "lm_head.weight") if source.config.tied_embedding else DERIVED_TENSORS
+
+    def is_spare(name: str) -> bool:
+        beyond = int(layer[1]) - source.config.layers if (layer := _LAYER.search(name)) else -1
+        return name.endswith(spare) or bool(_OTHER_MODELS.match(name)) or 0 <= beyond < source.config.spare_layers
+
+    if unused := [name for name in source.tensors if name not in used and not is_spare(name)]:
+        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        raise ModelError(
+            f"{source.name} has the tensor {unused[0]:.120}{more}, which a {source.family.model_type} model of its "
+            "config does not use. This variant of the architecture is not supported."
+        )

@@ -1,0 +1,133 @@
+"""A model as it came: tensors in files, whatever the kind of file."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+import jax
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from colibri_jax.errors import ModelError
+from colibri_jax.formats.registry import ENCODINGS
+from colibri_jax.machine.disk import drop_cached
+from colibri_jax.models.config import Config
+from colibri_jax.models.family import Family
+from colibri_jax.models.weights import SourceKind
+from colibri_jax.notation.sizes import KIB
+from colibri_jax.store.blocks import ALIGNMENT
+from colibri_jax.store.extents import Bytes
+from colibri_jax.store.files import checksum, no_read_ahead
+from colibri_jax.text.spec import TextSpec
+
+FLOATS: dict[str, DTypeLike] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+# The types in which quantized safetensors keep their values, and the bytes of each.
+CONTAINERS = {"F8_E4M3": 1, "U8": 1, "I32": 4}
+STAMP_SAMPLES = 4
+
+
+class Assembly(Protocol):
+    """Makes the rows of a tensor that a source keeps in pieces, such as values and scales."""
+
+    @property
+    def pieces(self) -> tuple["Tensor", ...]:
+        """They may lie in different files."""
+
+    def rows(self, first: int, count: int) -> Bytes: ...
+
+    def floats(self, first: int, count: int) -> NDArray[np.float32]: ...
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    encoding: str  # A key of ENCODINGS, or the source's own name for a type that is not supported.
+    shape: tuple[int, ...]  # Outermost axis first.
+    path: Path
+    offset: int
+    assembly: Assembly | None = None  # With one, `path` is that of the first piece and `offset` means nothing.
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        columns = self.shape[-1] if self.shape else 1
+        if self.encoding in CONTAINERS:
+            return columns * CONTAINERS[self.encoding]
+        return ENCODINGS[self.encoding].row_bytes(columns)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    kind: SourceKind
+    family: Family
+    config: Config
+    tensors: Mapping[str, Tensor]
+    tokenizer_bytes: int  # An estimate: the tokenizer is built only at import.
+    read_text: Callable[[], TextSpec | None]
+
+
+@contextmanager
+def open_source(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb", buffering=64 * KIB) as file:
+            no_read_ahead(file.fileno())
+            yield file
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the file, or download it again.") from error
+
+
+def by_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    for tensor in tensors:
+        if (first := named.setdefault(tensor.name, tensor)) is not tensor:
+            raise ModelError(
+                f"The tensor {tensor.name} is in {first.path} and again in {tensor.path}. Keep the files of one model."
+            )
+    return named
+
+
+def read_rows(tensor: Tensor, first_row: int, rows: int) -> Bytes:
+    """Encoded rows, as `[rows, row bytes]`."""
+    if tensor.assembly:
+        return tensor.assembly.rows(first_row, rows)
+    offset, nbytes = tensor.offset + first_row * tensor.row_bytes, rows * tensor.row_bytes
+    with open_source(tensor.path) as file:
+        data = os.pread(file.fileno(), nbytes, offset)
+        drop_cached(file.fileno(), offset - offset % ALIGNMENT, nbytes + 2 * ALIGNMENT)
+    if len(data) < nbytes:
+        raise ModelError(f"{tensor.path} ends inside the tensor {tensor.name}. Download it again.")
+    return np.frombuffer(data, np.uint8).reshape(rows, tensor.row_bytes)
+
+
+def read_floats(tensor: Tensor, first_row: int, rows: int) -> NDArray[np.float32]:
+    if tensor.assembly:
+        return tensor.assembly.floats(first_row, rows)
+    data = read_rows(tensor, first_row, rows)
+    if tensor.encoding in FLOATS:
+        return data.view(FLOATS[tensor.encoding]).astype(np.float32)
+    encoding = ENCODINGS[tensor.encoding]
+    return np.array(jax.jit(encoding.dequantize)(data.reshape(rows, -1, encoding.group_bytes))).reshape(rows, -1)
+
+
+def stamp(paths: Iterable[Path]) -> dict[str, str]:
+    """What tells that these files changed without reading them whole.
+
+    The samples catch a replacement that keeps size and time, as in container images whose times are all zero.
+    """
+    stamps = {}
+    for path in paths:
+        with open_source(path) as file:
+            status = os.fstat(file.fileno())
+            offsets = [status.st_size * sample // STAMP_SAMPLES for sample in range(STAMP_SAMPLES)]
+            samples = b"".join(os.pread(file.fileno(), ALIGNMENT, offset) for offset in offsets)
+        stamps[path.name] = f"{status.st_size} {status.st_mtime_ns} {checksum(samples)}"
+    return stamps

@@ -1,0 +1,1 @@
+"""A tokenizer and its chat template, from each kind of file that holds one."""

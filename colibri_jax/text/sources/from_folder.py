@@ -1,0 +1,117 @@
+"""The tokenizer, chat template and stop ids of a Hugging Face folder."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from colibri_jax.errors import ModelError
+from colibri_jax.text.backend import Json, bos_processor, leading_ids, load_backend
+from colibri_jax.text.marks import ends_of_turn, is_frame
+from colibri_jax.text.sources.from_tiktoken import tokenizer_from_tiktoken
+from colibri_jax.text.spec import TextSpec
+
+log = logging.getLogger(__name__)
+
+_OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tekken.json", "tokenizer_config.json")
+
+
+def text_from_folder(folder: Path) -> TextSpec | None:
+    """None if the folder has no tokenizer at all."""
+    path = next(filter(_is_listed, (folder / "tokenizer.json", folder / "tiktoken.model")), None)
+    if path is None:
+        if other := next((name for name in _OTHER_TOKENIZER_FILES if _is_listed(folder / name)), None):
+            raise ModelError(
+                f"{folder} has {other} but no tokenizer.json. Download that file, or write it with transformers: "
+                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+            )
+        return None
+
+    config = _read_json(folder / "tokenizer_config.json")
+    tokenizer = _read_json(path) if path.suffix == ".json" else tokenizer_from_tiktoken(path, _read_text(path), config)
+    tokenizer.update(truncation=None, padding=None)  # either would change a prompt in silence
+    backend = load_backend(json.dumps(tokenizer), str(path))
+    special_tokens = _named_tokens(_read_json(folder / "special_tokens_map.json")) | _named_tokens(config)
+    ids = {name: backend.token_to_id(token) for name, token in special_tokens.items()}
+    bos_id, eos_id = ids.get("bos_token"), ids.get("eos_token")
+
+    if config.get("add_bos_token") and bos_id is not None and not leading_ids(backend):
+        tokenizer["post_processor"] = bos_processor(special_tokens["bos_token"], bos_id)
+    for token in tokenizer.get("added_tokens", ()):
+        if token["special"] or token["content"] in special_tokens.values() or is_frame(token["content"]):
+            token.update(special=True, normalized=False)  # see TextSpec
+
+    stop_ids = {*_configured_stop_ids(folder), *([] if eos_id is None else [eos_id])}
+    added = {token.content: token_id for token_id, token in backend.get_added_tokens_decoder().items()}
+    ends = ends_of_turn([token for token in added if added[token] in stop_ids], added, guesses=False)
+    stop_ids = (stop_ids - set(added.values())) | {added[token] for token in ends}
+    if not stop_ids:
+        log.warning("%s names no end-of-sequence token, so answers end only at max_tokens or a stop string.", folder)
+    tokenizer_json = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
+    return TextSpec(tokenizer_json, _chat_template(folder, config), special_tokens, tuple(sorted(stop_ids)))
+
+
+def _named_tokens(config: Json) -> dict[str, str]:
+    """bos_token, eos_token and their like. Each is written as a string or as an object with its `content`."""
+    tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
+    return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+
+
+def _configured_stop_ids(folder: Path) -> Iterator[int]:
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        config = _read_json(path)
+        for section in (config, config.get("text_config")):
+            named = section.get("eos_token_id") if isinstance(section, dict) else None
+            ids: list[Any] = [] if named is None else named if isinstance(named, list) else [named]
+            if not all(type(token_id) is int for token_id in ids):
+                raise _damaged(path, f"eos_token_id is {named!r}, not a number or a list of numbers")
+            yield from (token_id for token_id in ids if token_id >= 0)
+
+
+def _chat_template(folder: Path, config: Json) -> str | None:
+    if _is_listed(path := folder / "chat_template.jinja"):
+        return _read_text(path)
+    template = _read_json(path := folder / "chat_template.json").get("chat_template")
+    if template is None:
+        path, template = folder / "tokenizer_config.json", config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+    if isinstance(template, dict):
+        if "default" not in template:
+            log.warning("None of the chat templates in %s is named 'default', so only raw prompts will work.", path)
+        template = template.get("default")
+    if not isinstance(template, str | None):
+        raise _damaged(path, "chat_template is not text")
+    return template
+
+
+def _read_json(path: Path) -> Json:
+    """Empty if there is no such file."""
+    if not _is_listed(path):
+        return {}
+    try:
+        content = json.loads(_read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from error
+    if not isinstance(content, dict):
+        raise _damaged(path, "it does not hold a JSON object")
+    return content
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise _damaged(path, error) from error
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the file, or download it again.") from error
+
+
+def _is_listed(path: Path) -> bool:
+    """A dangling link, as a pruned download cache leaves, is a damaged file and not an absent one."""
+    return path.is_symlink() or path.exists()
+
+
+def _damaged(path: Path, reason: object) -> ModelError:
+    return ModelError(f"{path} is damaged: {reason}. Get a fresh copy of the model.")

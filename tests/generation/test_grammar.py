@@ -1,0 +1,161 @@
+"""Each dialect's grammar, walked at random, gives what its parser reads."""
+
+import json
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+import tokenizers
+
+from colibri_jax.generation.grammars.grammar import Grammars
+from colibri_jax.generation.grammars.lark import Form
+from colibri_jax.text import harmony
+from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES
+from colibri_jax.text.parsing import joined
+from colibri_jax.text.reply import ReplyParser
+from colibri_jax.text.spec import TextSpec
+from colibri_jax.text.stream import TextStream
+from colibri_jax.text.tokenizer import Tokenizer
+
+SCHEMA = {"type": "object", "properties": {"a": {"enum": ["é b", 2]}}, "required": ["a"], "additionalProperties": False}
+SPECIAL = ["</s>", "[TOOL_CALLS]", "<|tool_call|>", *harmony.MARKS]
+MORE_SPECIAL = [
+    "[ARGS]",
+    "｜DSML｜",
+    "<｜tool▁sep｜>",
+    "<|tool_call_end|>",
+    "<arg_value>",
+    "</arg_value>",
+    "<tool_call>",
+]
+RICH = {
+    "type": "object",
+    "properties": {
+        "a": {"type": "string", "minLength": 1, "maxLength": 3},
+        "ab": {"type": "integer", "minimum": 1, "maximum": 20},
+        "c": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+        "d": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
+    },
+    "$defs": {"unit": {"type": "string", "enum": ["1", "12"]}},
+    "required": ["a", "c"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module", params=[SPECIAL, SPECIAL + MORE_SPECIAL], ids=["plain", "special"])
+def tokenizer(request):
+    """Of SentencePiece's kind, which puts a space before each text."""
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *'▁{"a', "▁{"]
+    model = tokenizers.models.BPE(
+        {piece: index for index, piece in enumerate(pieces)}, [("▁", "{")], byte_fallback=True
+    )
+    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend.normalizer = tokenizers.normalizers.Sequence(
+        [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    backend.add_special_tokens(request.param)
+    return Tokenizer(TextSpec(backend.to_str(), None, {}, (len(pieces),)))
+
+
+def matcher(tokenizer, schema=None, tools=None, strict=(), dialect=HERMES, may_talk=False):
+    return Grammars(tokenizer, 288).matcher(Form(schema, tools or {}, strict, dialect, may_talk, True, False, False))
+
+
+def walk(tokenizer, matcher, opening=(), seed=0):
+    random, pieces = np.random.default_rng(seed), []
+    stream = TextStream(tokenizer, spelled=[token for token in range(288) if tokenizer.special_spelling(token)])
+    for forced in [*opening, *[None] * 2000]:
+        token = random.choice(np.flatnonzero(matcher.allowed())) if forced is None else forced
+        if token in tokenizer.stop_ids:
+            return "".join(pieces)
+        matcher.accept(int(token))
+        pieces.append(stream.push(int(token)))
+    raise AssertionError("It never ended.")
+
+
+def test_a_schema_holds_with_a_sentencepiece_vocabulary(tokenizer):
+    jsonschema.validate(json.loads(walk(tokenizer, matcher(tokenizer, SCHEMA))), SCHEMA)
+
+
+def spelled(tokenizer, text):
+    """Byte by byte, but for the special tokens."""
+    special = tokenizer.specials_in(text)
+    pieces = re.split(f"({'|'.join(map(re.escape, special)) or '(?!)'})", text)
+    return [token for piece in pieces for token in ([special[piece]] if piece in special else piece.encode())]
+
+
+def parse(dialect, tools, text):
+    return joined((harmony.ChannelParser() if dialect == HARMONY else ReplyParser(dialect, tools)).push(text, True))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+@pytest.mark.parametrize("may_talk", [False, True])
+def test_each_dialects_calls_are_of_the_schema(tokenizer, dialect, may_talk):
+    tools, opening = {"f": SCHEMA, "f_2": RICH}, ""
+    if dialect == HARMONY:
+        opening = f"{harmony.ANALYSIS}So<|end|>{harmony.ANSWER}<|channel|>c"
+    elif may_talk:  # Some words, and then the last of its marks. Without one, a call must come first.
+        opening = "So " + dialect.marks[-1] if dialect.mark else "{"
+    own = matcher(tokenizer, None, tools, list(tools), dialect, may_talk)
+    for seed in range(6):
+        text = walk(tokenizer, own.copy(), spelled(tokenizer, opening), seed)
+        parts = [part for part in parse(dialect, tools, text) if part.text != "So"]
+        assert parts and {kind for kind, _ in parts[::2]} == {"call"}, text
+        for (_, name), (_, arguments) in zip(parts[::2], parts[1::2], strict=True):
+            jsonschema.validate(json.loads(arguments), tools[name])
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+@pytest.mark.parametrize("properties", [{}, {"a": {"type": "string"}, "b": {}, "c": {"type": "object"}}])
+def test_each_dialects_own_spelling_is_allowed_to_its_end(tokenizer, dialect, properties):
+    calls = [("f", {"a": "<b>\n</x>\n<", "b": 5, "c": {"d": [1]}}), ("f", {"a": ""}), ("f", {})]
+    own = matcher(tokenizer, None, {"f": {"type": "object", "properties": properties}}, ["f"], dialect)
+    for token in spelled(tokenizer, dialect.spell(calls if dialect.separator else calls[:1])):
+        own.accept(token)
+    assert own.allowed()[min(tokenizer.stop_ids)]
+
+
+def test_harmony_gives_a_schemas_json_on_its_final_channel(tokenizer):
+    opening = spelled(tokenizer, f"{harmony.ANALYSIS}So<|end|>")
+    text = walk(tokenizer, matcher(tokenizer, SCHEMA, dialect=HARMONY), opening)
+    thought, (kind, answer) = parse(HARMONY, {}, text)
+    assert (thought, kind) == (("reasoning", "So"), "text")
+    jsonschema.validate(json.loads(answer), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"a": {"type": "string", "pattern": "x"}}}, "pattern"),
+        ({"properties": {"a": {"type": "string", "maxLength": "x"}}}, "maxLength"),
+        ({"anyOf": [SCHEMA]}, "anyOf"),
+        ({"properties": []}, "properties"),
+    ],
+)
+def test_what_tags_cannot_be_held_to_is_refused_by_name(tokenizer, schema, cause):
+    with pytest.raises(ValueError, match=cause):
+        matcher(tokenizer, None, {"f": schema}, ["f"], DIALECTS["qwen"])
+
+
+def test_a_keyword_that_cannot_be_enforced_is_passed_over_for_a_tool_that_is_not_strict(tokenizer):
+    tools = {"f": SCHEMA | {"propertyNames": {"minLength": 1}}}
+    assert '"a": ' in walk(tokenizer, matcher(tokenizer, None, tools))
+    with pytest.raises(ValueError, match="propertyNames"):
+        matcher(tokenizer, None, tools, ["f"])
+
+
+def test_a_long_bounded_string_can_be_written_to_its_end(tokenizer):
+    opening = [ord('"'), *[ord("x")] * 5000]
+    own = matcher(tokenizer, {"type": "string", "maxLength": 5000})
+    for token in opening:
+        own.allowed()
+        own.accept(token)
+    assert walk(tokenizer, own) == '"'
+
+
+def test_an_echo_is_the_prompt_as_it_was_sent(tokenizer):
+    assert b"".join(tokenizer.pieces(tokenizer.encode("a {a"), shows_bos=False)) == b"a {a"
