@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import colibri_jax
+from colibri_jax.api.model import runtime_of
 from colibri_jax.cli.process import prepare_process
 from colibri_jax.notation.sizes import MIB
 from experiments import harness
@@ -26,7 +27,7 @@ LINES = 1_000_000
 def cost(model: Path, trace: Path, tokens: int, **settings: object) -> tuple[float, float]:
     """The median time of a token, and what tracing adds to it as a share."""
     with colibri_jax.load(model, trace=trace, context=tokens + 64, speculation=False, **settings) as loaded:
-        tiers, times = loaded._engine.tiers, []
+        tiers, times = runtime_of(loaded).scheduler.engine.tiers, []
         tracer, pieces = tiers.tracer, loaded.stream(PROSE, raw=True, max_tokens=tokens, ignore_eos=True)._pieces
         for token in range(tokens):
             tiers.tracer, started = (tracer, None)[token % 2], time.perf_counter()

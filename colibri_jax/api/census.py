@@ -9,14 +9,15 @@ import numpy as np
 from colibri_jax.engine.engine import Engine
 from colibri_jax.errors import ColibriError
 from colibri_jax.notation.tables import Table
+from colibri_jax.plan.figures import layout_of
 
 
 def placement_map(engine: Engine) -> Table:
-    tiers, placement = engine.tiers, engine.plan._placement
+    tiers, placement = engine.tiers, layout_of(engine.plan).placement
     with tiers.lock:
         cold = set(tiers.missing(range(len(tiers.sizes))))
         computed_from = set(tiers.device.slots)
-        hot = {*placement.host_hot, *placement.device_hot} if engine.is_loaded else set()
+        hot = {*placement.host_hot, *placement.device_hot} if engine.tiering.residence.is_loaded else set()
     records = [
         {
             "block": block.index,
@@ -40,7 +41,7 @@ def counters(engine: Engine) -> dict[str, Any]:
         "read_bytes": tiers.read_bytes,
         "reads": tiers.reads.read_count,
         "weights_bytes": engine.plan.trunk_bytes + sum(pool.committed_bytes for pool in {tiers.host, tiers.device}),
-        "kv_bytes": engine.kv_bytes,
+        "kv_bytes": engine.cache.committed_bytes,
     }
 
 

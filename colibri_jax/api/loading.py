@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from colibri_jax.api.model import Model
+from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.start_log import log_engine, log_plan
 from colibri_jax.engine.distributed.peers import OtherDevice
 from colibri_jax.engine.engine import Engine
@@ -18,16 +19,18 @@ from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.sequences import Sequences, open_prefix_cache
 from colibri_jax.generation.speculation import Speculator
-from colibri_jax.kernels.registry import choose_ops
+from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, trim_heap
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
+from colibri_jax.plan.figures import layout_of, memory_flag
 from colibri_jax.plan.footprint import SMALL_CHUNK, server_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.measure.rates import RateBook
+from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import affordable_batch, plan_for, require_host_index
 from colibri_jax.plan.survey import first_use_bytes, locate_draft
 from colibri_jax.settings.configuration import Configuration, ModelName, configure
@@ -77,26 +80,30 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
         if draft:
             _require_same_tokenizer(draft, tokenizer)
         trim_heap()
-        if drafter := DraftModel(_draft(draft, plan, settings), config.vocabulary) if draft else None:
+        drafter = DraftModel(_draft(draft, plan, settings), config.vocabulary) if draft else None
+        if drafter:
             closing.callback(drafter.engine.close)
         if prefix_cache := open_prefix_cache(store, plan, settings, spills=serves):
             closing.callback(prefix_cache.close)
-        closing.callback((engine := _engine(prepared, progress, heat=serves)).close)
+        engine = _engine(prepared, progress, heat=serves)
+        closing.callback(engine.close)
         if hosts:
             from colibri_jax.engine.distributed.exchange import OtherHosts
 
             chunk_tokens = min(hosts.gather("chunk", engine.plan.chunk_tokens))
             engine.add_peer(OtherHosts(hosts, config), chunk_tokens)
         closing.pop_all()
-    speculator = Speculator(_token_cost(engine), drafter) if settings.speculation and engine.can_resume else None
+    speculates = settings.speculation and engine.backend.is_batch_invariant
+    speculator = Speculator(_token_cost(engine), drafter) if speculates else None
     load_s = time.perf_counter() - started
     log.info("ready in %.2f s", load_s)
     prompts = Prompts(tokenizer, config.vocabulary, plan.context, slides=settings.overflow == "window")
-    return Model(Scheduler(engine, Sequences(engine, prefix_cache), speculator, progress), prompts, planner, load_s)
+    scheduler = Scheduler(engine, Sequences(engine, prefix_cache), speculator, progress)
+    return Model(Runtime(scheduler, prompts, planner, load_s))
 
 
 def follow_lead(configuration: Configuration, progress: Progress) -> None:
-    """As any host but the first: compute a share of the experts until that one stops."""
+    """As any host but the first: compute a shard of the experts until that one stops."""
     from colibri_jax.engine.distributed.exchange import follow
 
     with _joined(configuration.settings) as hosts:
@@ -119,7 +126,7 @@ def _joined(settings: Settings) -> Iterator["Hosts | None"]:
     from colibri_jax.engine.distributed.hosts import Hosts  # One host alone must not depend on private parts of JAX.
 
     require_host_index(settings)
-    with (hosts := Hosts(settings)).telling():
+    with (hosts := Hosts(settings)).reporting_failure():
         hosts.require_alike(settings)
         yield hosts
 
@@ -127,11 +134,11 @@ def _joined(settings: Settings) -> Iterator["Hosts | None"]:
 def _prepare(
     configuration: Configuration, progress: Progress, hosts: "Hosts | None", whole_process: bool, serves: bool
 ) -> _Prepared:
-    """All up to a plan that runs. What can be refused is, before a long import."""
+    """Everything up to a plan that runs. Whatever is to be refused is refused before a long import."""
     outside_bytes, settings = rss_bytes(), configuration.settings
     gpu = find_gpu(settings, whole_process)
     settings = for_gpu(settings, gpu)
-    choose_ops(settings.kernels, 1)
+    choose_backend(settings.kernels).describe()  # Refuses kernels that this machine cannot run.
     machine = probe_machine(whole_process)
     compute_devices(gpu, settings.devices)
     located = locate_with(configuration.model, settings)
@@ -171,8 +178,9 @@ def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engi
     first, *rest = compute_devices(machine.gpu, settings.devices)
     pinner = machine.gpu.pinner() if machine.gpu else None
     with contextlib.ExitStack() as closing:
-        closing.callback((engine := Engine(store, plan, settings, progress, first, pinner, heat=heat)).close)
-        for own_plan, device in zip(plan._others, rest, strict=True):
+        engine = Engine(store, plan, settings, progress, first, pinner, heat=heat)
+        closing.callback(engine.close)
+        for own_plan, device in zip(plans_of_other_devices(plan), rest, strict=True):
             other = Engine(store, own_plan, settings, progress, device, pinner)
             engine.add_peer(OtherDevice(other.work, other.close), other.plan.chunk_tokens)
         closing.pop_all()
@@ -213,7 +221,9 @@ def _draft(store: Store, plan: Plan, settings: Settings) -> Engine:
 
 def _token_cost(engine: Engine) -> float:
     """What a second token is first taken to add to a pass. It brings experts of its own, and shares all else."""
-    return 0.4 if engine.store.outline.config.experts else 0.03 if engine.plan.cold_bytes else 0.12
+    if engine.outline.config.experts:
+        return 0.4
+    return 0.03 if engine.plan.cold_bytes else 0.12
 
 
 def require_budget(plan: Plan, needed_bytes: int, purpose: str, rounding_bytes: int = 0) -> None:
@@ -227,11 +237,11 @@ def require_budget(plan: Plan, needed_bytes: int, purpose: str, rounding_bytes: 
         return
     message = (
         f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}); to {purpose} "
-        f"{plan.model} with these settings, the smallest that works is {plan._flag_for(needed_bytes)}."
+        f"{plan.model} with these settings, the smallest that works is {memory_flag(plan, needed_bytes)}."
     )
     if "run" in purpose:
         message += f" The KV cache for {plan.context} tokens takes {format_size(plan.kv_bytes)}, which --context sets."
         if plan.hot_layers or plan.cache_bytes > plan.ring_bytes:
             asked = format_size(plan.hot_bytes + plan.cache_bytes)
             message += f" hot_layers, cache_size or turning tiering off keep {asked} of weights in memory."
-    raise BudgetError(message, needed_bytes + plan._stated_reserve_bytes)
+    raise BudgetError(message, needed_bytes + layout_of(plan).stated_reserve_bytes)

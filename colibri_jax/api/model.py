@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -16,6 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from colibri_jax.api import census
+from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.selections import expert_masks, indices, is_batch, rows_of
 from colibri_jax.api.stream import Stream
 from colibri_jax.engine.engine import Engine
@@ -30,6 +31,7 @@ from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.scoring import Scorer
 from colibri_jax.kernels.operands import Routing
 from colibri_jax.machine.memory import available_memory, trim_heap
+from colibri_jax.models.config import stored_config
 from colibri_jax.models.pure import Params
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.tables import Table
@@ -50,18 +52,14 @@ class Model:
     Each array that it gives is the caller's own, and outside the budget.
     """
 
-    def __init__(
-        self, scheduler: Scheduler, prompts: Prompts, planner: Callable[[Settings], Plan], load_s: float
-    ) -> None:
-        self.plan: Plan = scheduler.engine.plan
-        self.store = Handles(scheduler.engine.store)
-        self._scheduler: Scheduler | None = scheduler
-        self._open_prompts: Prompts | None = prompts
-        self._planner, self._load_s = planner, load_s
-        self._config = scheduler.engine.store.outline.config
+    def __init__(self, runtime: Runtime) -> None:
+        self.plan: Plan = runtime.plan
+        self.store = Handles(runtime.store)
+        self._runtime: Runtime | None = runtime  # None once it is closed.
+        self._config = runtime.store.outline.config
         self._lock = threading.RLock()
         self._requests = 0
-        self._finalizer = weakref.finalize(self, scheduler.close)
+        self._finalizer = weakref.finalize(self, runtime.scheduler.close)
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Completion:
         """Answer a text, a list of chat messages or a list of token ids. `raw` skips the chat template.
@@ -76,8 +74,9 @@ class Model:
         if isinstance(prompts, str):
             raise PromptError("prompts must be a list. Put a single one in brackets.")
         sampling = Sampling.parse(options)
-        self._finish(answers := [self._answer(prompt, raw, sampling) for prompt in prompts])
-        return [answer.completion(self._engine, self._load_s) for answer in answers]
+        answers = [self._answer(prompt, raw, sampling) for prompt in prompts]
+        self._finish(answers)
+        return [runtime_of(self).completion(answer) for answer in answers]
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Stream:
         """As `generate`, but giving the text as it comes. Starting another request ends this one."""
@@ -88,7 +87,8 @@ class Model:
         """The probability of each of these answers, given that it is one of them. The prompt is computed once."""
         ids = tokenize_choices(self._prompts, choices)
         tokens, _ = self._prompts.for_answer(prompt, raw, max(map(len, ids.values())))
-        self._finish([weighing := Weighing(self._prompts, tokens, ids)])
+        weighing = Weighing(self._prompts, tokens, ids)
+        self._finish([weighing])
         return weighing.decision()
 
     def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
@@ -150,7 +150,7 @@ class Model:
         `after_layer(layer, hidden, positions)` replaces what a layer passes on, `[tokens, width]`. No router picks
         the `masked_experts` of its layer, and the next best take their place.
         """
-        masks = expert_masks(masked_experts or {}, self._config)
+        masks = expert_masks(masked_experts or {}, self._engine.outline)
         if self._engine.is_altered:
             raise ColibriError("This model is within an intervention already. Put both changes into one.")
         log.warning("An intervention is in force: until it ends, the output is not that of %s.", self.plan.model)
@@ -158,7 +158,7 @@ class Model:
             self._alter(after_layer, masks)
             yield
         finally:
-            if self._scheduler:
+            if self._runtime:
                 self._alter(None, {})
 
     def replan(self, **settings: Any) -> Plan:
@@ -170,7 +170,7 @@ class Model:
         parsed = Settings.parse(settings)
         with self._lock:
             changed = replace(self._engine.settings, **{name: getattr(parsed, name) for name in settings})
-            self.plan = self._planner(changed)
+            self.plan = runtime_of(self).planner(changed)
             self._engine.replan(self.plan, changed)
         return self.plan
 
@@ -202,7 +202,7 @@ class Model:
                 needed,
             )
         weights = jax.tree.map(lambda leaf: jax.device_put(leaf.make(), may_alias=True), tree)
-        return Params(weights, store.outline.family.model_type, self._config)
+        return Params(weights, store.outline.family.model_type, stored_config(self._config))
 
     def export(self, path: str | os.PathLike[str], dtype: DTypeLike = np.float32) -> None:
         """Write `params(dtype).weights` to a new folder as an Orbax checkpoint. They need not fit in memory."""
@@ -212,7 +212,7 @@ class Model:
         """Stop the reading threads and give the memory back."""
         with self._lock:
             self._finalizer()
-            self._scheduler = self._open_prompts = None
+            self._runtime = None
         trim_heap()
 
     def __enter__(self) -> Self:
@@ -231,10 +231,10 @@ class Model:
         """End whatever an earlier request has left. Gives the new one's number."""
         with self._lock:
             self._requests += 1
-            self._open().clear()
+            self._scheduler.clear()
             for job in jobs:
                 job.asked_at = time.perf_counter()
-            self._open().submit(jobs)
+            self._scheduler.submit(jobs)
             return self._requests
 
     def _finish(self, jobs: Sequence[Job]) -> None:
@@ -242,42 +242,39 @@ class Model:
             self._begin(jobs)
             for job in jobs:
                 while not job.has_ended:
-                    self._open().step()
+                    self._scheduler.step()
                 if job.error:
                     raise job.error
 
     def _follow(self, answer: Answer) -> Generator[str, None, Completion]:
         """Yields the text that each token makes certain, which may be none."""
-        own = self._begin([answer])
+        request = self._begin([answer])
         for given in itertools.count():
             with self._lock:
-                scheduler = self._open()
-                if self._requests != own:
+                runtime = runtime_of(self)
+                if self._requests != request:
                     raise ColibriError("This stream was ended by a later request to the same model.")
                 while given == len(answer.picked) and not answer.has_ended:
-                    scheduler.step()
+                    runtime.scheduler.step()
             if given == len(answer.picked):
                 break
             yield answer.picked[given].text
         if answer.error:
             raise answer.error
         yield answer.rest
-        return answer.completion(scheduler.engine, self._load_s)
+        return runtime.completion(answer)
 
-    def _open(self) -> Scheduler:
-        if self._scheduler is None:
-            raise ColibriError("This model has been closed. Load it again.")
-        return self._scheduler
+    @property
+    def _scheduler(self) -> Scheduler:
+        return runtime_of(self).scheduler
 
     @property
     def _engine(self) -> Engine:
-        return self._open().engine
+        return self._scheduler.engine
 
     @property
     def _prompts(self) -> Prompts:
-        self._open()
-        assert self._open_prompts
-        return self._open_prompts
+        return runtime_of(self).prompts
 
     def _require_experts(self) -> None:
         if not self._config.experts:
@@ -293,7 +290,7 @@ class Model:
     def _scoring(self) -> Iterator[Scorer]:
         with self._lock:
             self._begin([])
-            scheduler, tracer = self._open(), self._engine.tiers.tracer
+            scheduler, tracer = self._scheduler, self._engine.tiers.tracer
             if tracer:
                 tracer.begin_request()
             yield Scorer(scheduler.engine, scheduler.sequences.all, scheduler.progress)
@@ -304,5 +301,12 @@ class Model:
     def _alter(self, after_layer: AfterLayer | None, masks: Mapping[int, Any]) -> None:
         with self._lock:
             self._begin([])
-            self._open().sequences.forget()
+            self._scheduler.sequences.forget()
             self._engine.alter(after_layer, masks)
+
+
+def runtime_of(model: Model) -> Runtime:
+    """The front ends' door. It is no method, so that it stays out of the public surface."""
+    if model._runtime is None:
+        raise ColibriError("This model has been closed. Load it again.")
+    return model._runtime

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.errors import PromptError, SettingsError
-from colibri_jax.models.config import Config
+from colibri_jax.store.outline import Outline
 
 
 def indices(chosen: Iterable[Any] | None, count: int, what: str) -> list[int]:
@@ -16,7 +16,8 @@ def indices(chosen: Iterable[Any] | None, count: int, what: str) -> list[int]:
     if chosen is None:
         return list(range(count))
     values: Any = chosen.tolist() if hasattr(chosen, "tolist") else chosen
-    if not isinstance(values, Iterable) or not (values := list(values)):
+    values = list(values) if isinstance(values, Iterable) else []
+    if not values:
         raise SettingsError(f"Give a list with at least one {what}, not {chosen!r:.80}.")
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     for value in values:
@@ -41,15 +42,20 @@ def rows_of(chosen: Iterable[int] | None, lengths: Sequence[int]) -> list[list[i
     return [indices(chosen, length, "position") for length in lengths]
 
 
-def expert_masks(masked: Mapping[int, Iterable[int]], config: Config) -> dict[int, NDArray[np.bool_]]:
+def expert_masks(masked: Mapping[int, Iterable[int]], outline: Outline) -> dict[int, NDArray[np.bool_]]:
+    config = outline.config
     if not isinstance(masked, Mapping) or (masked and not config.experts):
         raise SettingsError("masked_experts maps each layer to a list of its experts, in a model that has experts.")
     masks: dict[int, NDArray[np.bool_]] = {}
     for key, experts in masked.items():
         (layer,) = indices([key], config.layers, "layer")
         mask = masks.setdefault(layer, np.zeros(config.experts, bool))
-        if not (isinstance(experts, Iterable) and not (experts := list(experts))):
-            mask[indices(experts, config.experts, "expert")] = True
+        listed = list(experts) if isinstance(experts, Iterable) else experts
+        if listed != []:
+            mask[indices(listed, config.experts, "expert")] = True
+        spec = outline.layers[layer].experts
+        if mask.any() and spec and not spec.is_scored:
+            raise SettingsError(f"Layer {layer} does not pick its experts by score, so none can be masked there.")
         if (left := config.experts - mask.sum()) < config.top_k:
             raise SettingsError(f"That leaves layer {layer} with {left} experts, and each token takes {config.top_k}.")
     return masks

@@ -27,9 +27,10 @@ def log_plan(plan: Plan) -> None:
 
 
 def log_engine(engine: Engine, machine: Machine) -> None:
-    path, reader = engine.store.weights_path, f"{engine.reader.description}, queue depth {engine.queue_depth}"
+    path, tiering = engine.store.weights_path, engine.tiering
+    reader = f"{tiering.reader.description}, queue depth {tiering.queue_depth}"
     if disk := machine.disk:
         log.info("reading %s on %s (%s) with reader %s", path, disk.device, disk.filesystem, reader)
-    log.info("back end %s, %d threads, context %d", engine.backend, engine.plan.threads, engine.plan.context)
+    log.info("back end %s, %d threads, context %d", engine.backend_name, engine.plan.threads, engine.plan.context)
     if machine.gpu:
         log.info("computing on the %s, in plain JAX, without prefix reuse or speculation", machine.gpu.name)

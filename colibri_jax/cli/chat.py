@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from colibri_jax.api.loading import open_model
-from colibri_jax.api.model import Model
+from colibri_jax.api.model import Model, runtime_of
 from colibri_jax.api.stream import Stream
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
@@ -21,7 +21,7 @@ from colibri_jax.cli.run import report
 from colibri_jax.errors import PromptError, RecordError, StoreError
 from colibri_jax.generation.answer import Completion
 from colibri_jax.generation.sampling import Sampling
-from colibri_jax.generation.window import SHARE
+from colibri_jax.generation.window import DROP_DIVISOR
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.store.records.history import Message, claim_session, read_history, session_folder, write_history
 
@@ -50,11 +50,10 @@ def main(arguments: argparse.Namespace) -> None:
         ProgressDisplay() as progress,
         open_model(configuration, progress, whole_process=True) as model,
     ):
-        if folder and (
-            prefix_cache := model._open().sequences.prefix_cache
-        ):  # It has one conversation, of one context at most.
-            prefix_cache.limit_pages(-(-model.plan.context // PAGE_TOKENS))
-        model._engine.fill_cache()
+        runtime = runtime_of(model)
+        if folder and runtime.prefix_cache:  # It has one conversation, of one context at most.
+            runtime.prefix_cache.limit_pages(-(-model.plan.context // PAGE_TOKENS))
+        runtime.fill_cache()
         chat = _Chat(model, options, folder, arguments.system)
         print(HELP, file=sys.stderr)
         for line in _lines():
@@ -106,7 +105,7 @@ class _Chat:
         if not old:
             raise PromptError("There are no old turns to sum up yet.")
         question, summary = Message(role="user", content=SUM_UP), list[Message]()
-        most = max(min(SUMMARY_TOKENS, self._model.plan.context // SHARE), 1)
+        most = max(min(SUMMARY_TOKENS, self._model.plan.context // DROP_DIVISOR), 1)
 
         def asking(count: int) -> list[Message]:
             return [*self._opening, *summary, *old[:count], question]

@@ -17,7 +17,7 @@ from colibri_jax.cli.flags import add_model_flags, configuration_of
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.errors import ColibriError
 from colibri_jax.kernels.cpu import library
-from colibri_jax.kernels.registry import choose_ops, describe_ops
+from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk, nearest_folder
 from colibri_jax.machine.gpu import gpu_makers
 from colibri_jax.machine.locking import lock_cure, lock_limit_bytes
@@ -94,7 +94,7 @@ class Doctor:
 
     def install(self) -> Iterator[Finding]:
         yield ok(f"colibri {VERSION}, JAX {jax.__version__}, Python {platform.python_version()}")
-        compiler, using = library.compiler(), describe_ops(choose_ops(self.settings.kernels, 1))
+        compiler, using = library.compiler(), choose_backend(self.settings.kernels).describe()
         yield ok(f"kernels built with {compiler}; this CPU runs {', '.join(library.instruction_sets())}; using {using}")
         if library.instruction_sets() == ("portable",):
             yield warn("This CPU has no AVX2, so the slow portable kernels run. In a VM, pass the host's CPU through.")

@@ -6,6 +6,7 @@ import logging
 import sys
 
 from colibri_jax.api.loading import follow_lead, open_model
+from colibri_jax.api.model import runtime_of
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.errors import PromptError
@@ -47,7 +48,7 @@ def main(arguments: argparse.Namespace) -> None:
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
         stream = model.stream(prompt, raw=arguments.raw, **options)
         for piece in stream:
-            model._engine.fill_cache()  # Not before the prompt, which would evict blocks and then read them again.
+            runtime_of(model).fill_cache()  # Not before the prompt, which would evict blocks and read them again.
             if not arguments.json:
                 print(piece, end="", flush=True)
     assert stream.completion

@@ -1,4 +1,4 @@
-"""One layer's routed experts, wherever they are computed: on the device, on the host, or by other shares."""
+"""One layer's routed experts, wherever they are computed: on the device, on the host, or by other shards."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,55 +9,80 @@ from numpy.typing import NDArray
 
 from colibri_jax.engine.distributed.peers import Peer, Work
 from colibri_jax.engine.jit.functions import Functions
+from colibri_jax.engine.lookahead import Lookahead, Picks
+from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
-from colibri_jax.models.family import Routed
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
 
 HOST_COMPUTE_TOKENS = 16  # For more, an upload costs less than the CPU's products do.
 
 
-@dataclass
+@dataclass(frozen=True)
 class ExpertRunner:
     outline: Outline
     functions: Functions
+    host_functions: Functions | None  # With `host_compute`.
     weights: Weights
     tiers: Tiers
-    on_host: Functions | None  # With `host_compute`.
+    lookahead: Lookahead
+    usage: Usage
     peers: list[Peer] = field(default_factory=list)
 
     def run(
         self,
         layer: int,
         count: int,
-        routed: Routed,
-        guess: Array | NDArray[np.int32] | None,
+        x: Array | NDArray[np.float32],
+        picks: Array | Picks,
+        next_picks: Array | Picks | None,
         outputs: Array,
-        blocks: Sequence[int],
-        ahead: Sequence[int],
     ) -> Array:
-        """Each output is computed in one place and only moved afterwards, so the sum that follows is the same."""
-        host = self.on_host if count <= HOST_COMPUTE_TOKENS else None
+        """`outputs`, with what each picked expert makes of its token.
 
-        def on_device(outputs: Array, blocks: Sequence[int]) -> Array:
-            return self.functions.experts(outputs, routed.x, routed.routing.experts, self.weights.experts(blocks))
+        Each output is computed in one place and only moved afterwards, so their sum is the same wherever that is.
+        """
+        host_picks = np.asarray(picks)  # This waits for the router.
+        host_next_picks = None if next_picks is None else np.asarray(next_picks)
+        blocks = self.usage.experts(layer, host_picks[:count])
+        ahead = self.lookahead.after_routing(
+            layer, host_picks[:count], None if host_next_picks is None else host_next_picks[:count]
+        )
+        spec, host = self.outline.layers[layer].experts, self.host_functions if count <= HOST_COMPUTE_TOKENS else None
+
+        def on_device(outputs: Array, leased: Sequence[int]) -> Array:
+            return self.functions.experts(outputs, spec, x, picks, self.weights.experts(leased))
 
         if not (self.peers or host):
             return self.tiers.fold(blocks, on_device, outputs, ahead=ahead)
-        x, picks = np.asarray(routed.x), np.asarray(routed.routing.experts)
-        work = Work(layer, count, x, picks, None if guess is None else np.asarray(guess))
-        pending = [peer(work) for peer in self.peers]
-        share, first = self.outline.share, self.outline.stages.experts[layer].start
-        is_elsewhere, bits = picks % share.among != share.number, np.zeros(outputs.shape, np.int32)
 
-        def on_host(blocks: Sequence[int]) -> None:
+        work = Work(layer, count, np.asarray(x), host_picks, host_next_picks)
+        pending = [peer(work) for peer in self.peers]
+        shard, first_block = self.outline.shard, self.outline.stages.experts[layer].start
+        is_elsewhere = host_picks % shard.total != shard.number
+        bits_from_elsewhere = np.zeros(outputs.shape, np.int32)
+
+        def on_host(leased: Sequence[int]) -> None:
             assert host
-            own = host.experts(host.zeros(bits.shape, np.float32), x, picks, self.weights.experts(blocks, on_host=True))
-            np.add(bits, np.asarray(own).view(np.int32), out=bits)
-            is_elsewhere[np.isin(picks + first, blocks)] = True
+            zeros, experts = (
+                host.zeros(bits_from_elsewhere.shape, np.float32),
+                self.weights.experts(leased, on_host=True),
+            )
+            bits_from_elsewhere[...] += np.asarray(host.experts(zeros, spec, work.x, host_picks, experts)).view(
+                np.int32
+            )
+            is_elsewhere[np.isin(host_picks + first_block, leased)] = True
 
         outputs = self.tiers.fold(blocks, on_device, outputs, ahead=ahead, on_host=on_host if host else None)
-        for done in (each.result() for each in pending):
-            bits += done.bits
+        for future in pending:
+            done = future.result()
+            bits_from_elsewhere += done.bits
             self.tiers.count_elsewhere(*done.traffic.tolist())
-        return self.functions.merge(outputs, bits.view(np.float32), is_elsewhere) if is_elsewhere.any() else outputs
+        if not is_elsewhere.any():
+            return outputs
+        return self.functions.merge(outputs, bits_from_elsewhere.view(np.float32), is_elsewhere)
+
+    def run_for_lead(self, work: Work) -> Array:
+        """In any other shard: the outputs of its own experts, and zeros for the others."""
+        zeros = self.functions.zeros((*work.picks.shape, self.outline.config.width), np.float32)
+        return self.run(work.layer, work.tokens, work.x, work.picks, work.next_picks, zeros)

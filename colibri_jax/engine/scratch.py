@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from colibri_jax.kernels.backend import Backend
 from colibri_jax.machine.memory import rss_bytes, trim_heap
 from colibri_jax.plan.footprint import BUCKETS, bucket, call_bytes, decoding_scratch_bytes, scratch_bytes
 from colibri_jax.settings.schema import Settings
@@ -11,13 +12,13 @@ from colibri_jax.tiers.tiers import Tiers
 
 
 class Scratch:
-    """A decoding pass's scratch, guesses included, is held for good. A longer step borrows from the cache."""
+    """A decoding pass's scratch, draft tokens included, is held for good. A longer step borrows from the cache."""
 
-    def __init__(self, outline: Outline, settings: Settings, context: int, tiers: Tiers) -> None:
+    def __init__(self, outline: Outline, backend: Backend, settings: Settings, context: int, tiers: Tiers) -> None:
         self._tiers = tiers
-        self._step_bytes = {size: scratch_bytes(outline, settings, context, size) for size in BUCKETS}
+        self._step_bytes = {size: scratch_bytes(outline, backend, settings, context, size) for size in BUCKETS}
         self._call_bytes = {size: call_bytes(outline, size) for size in BUCKETS}
-        self._held_bytes = decoding_scratch_bytes(outline, settings, context)
+        self._held_bytes = decoding_scratch_bytes(outline, backend, settings, context)
         tiers.draw("scratch", self._held_bytes)
 
     def recover(self) -> None:
@@ -34,18 +35,19 @@ class Scratch:
         done only when the next call might not fit.
         """
         size, ledger = bucket(tokens), self._tiers.ledger
-        if (extra := self._step_bytes[size] - self._held_bytes) <= 0:
+        if (borrowed_bytes := self._step_bytes[size] - self._held_bytes) <= 0:
             yield lambda: None
             return
-        self._tiers.draw("scratch", extra)
-        most = rss_bytes() + ledger.free_bytes + extra - self._call_bytes[size]
+        self._tiers.draw("scratch", borrowed_bytes)
+        # The cache may grow meanwhile, so the process's size counts together with what the ledger has left.
+        most_bytes = rss_bytes() + ledger.free_bytes + borrowed_bytes - self._call_bytes[size]
 
-        def tidy() -> None:
-            if rss_bytes() + ledger.free_bytes > most:
+        def tidy_heap() -> None:
+            if rss_bytes() + ledger.free_bytes > most_bytes:
                 trim_heap()
 
         try:
-            yield tidy
+            yield tidy_heap
         finally:
             trim_heap()
-            self._tiers.repay("scratch", extra)
+            self._tiers.repay("scratch", borrowed_bytes)

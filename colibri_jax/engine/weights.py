@@ -14,9 +14,7 @@ from colibri_jax.engine.jit.functions import MASK
 from colibri_jax.formats.packing import Packing, to_panels
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows
-from colibri_jax.models.family import Params
-from colibri_jax.models.feed_forward import EXPERT_BIASES
-from colibri_jax.models.state import State
+from colibri_jax.models.family import EXPERT_BIASES, LayerSpec, Params
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.tiers import Tiers
 
@@ -36,14 +34,19 @@ class Weights:
             self.trunk[int(prefix[1]) if prefix else None][name] = self._operand(arrays.pop(path))
 
     def set_resident(self, resident: frozenset[int]) -> None:
-        """What does not move is put together once."""
-        stages, lasting = self._stages, resident.issuperset
-        layers = range(len(stages.dense))
-        self._lasting_dense = {i: self._put(self._dense(i)) for i in layers if lasting(stages.dense[i])}
-        self._lasting_rows = {b: self._put(self._rows(b)[0]) for b in stages.output if b in resident}
-        self.resident_experts = {
-            i: self._put(self.experts(stages.experts[i])) for i in layers if lasting(stages.layer(i))
-        }
+        """The operands of resident blocks are made once, here, since those blocks do not move."""
+        stages = self._stages
+        self._resident_rows = {block: self._put(self._rows(block)[0]) for block in stages.output if block in resident}
+        self._resident_dense: dict[int, Params] = {}
+        self.resident_experts: dict[int, list[Experts]] = {}  # Has every layer that is resident as a whole.
+        for layer, (dense, experts) in enumerate(zip(stages.dense, stages.experts, strict=True)):
+            if resident.issuperset(dense):
+                self._resident_dense[layer] = self._put(self._dense(layer))
+                if resident.issuperset(experts):
+                    self.resident_experts[layer] = self._put(self.experts(experts))
+
+    def is_resident(self, layer: int) -> bool:
+        return layer in self.resident_experts
 
     def mask(self, masks: Mapping[int, NDArray[np.bool_]]) -> None:
         """Take these experts out of their layers, and put all others back. It holds from the next `set_resident`."""
@@ -54,22 +57,24 @@ class Weights:
 
     def layer(self, index: int) -> Params:
         """A layer's trunk arrays and dense matrices."""
-        return self._lasting_dense.get(index) or self._dense(index)
+        return self._resident_dense.get(index) or self._dense(index)
 
-    def run(self, layers: range, states: Sequence[State]) -> Fixed:
+    def run(self, layers: range, specs: Sequence[LayerSpec]) -> Fixed:
         """Resident layers, as `Functions.resident_run` takes them."""
-        return Fixed([(states[i], self._dense(i), self.experts(self._stages.experts[i])) for i in layers])
+        return Fixed([(specs[i], self._dense(i), self.experts(self._stages.experts[i])) for i in layers])
 
     def rows(self, block: int) -> Rows:
         """A block of the embedding or of the output matrix."""
-        return self._lasting_rows.get(block) or self._rows(block)[0]
+        return self._resident_rows.get(block) or self._rows(block)[0]
 
     def experts(self, blocks: Sequence[int], on_host: bool = False) -> list[Experts]:
         """Some experts of one layer, grouped by their slab and by how they are packed. Usually all are alike."""
-        pool, groups = self._host if on_host else self._pool, dict[tuple[int, int], Experts]()
+        pool = self._host if on_host else self._pool
+        groups: dict[tuple[int, int], Experts] = {}
         for index in blocks:
             block, slab = self._blocks[index], pool.slab(index)
-            if (group := groups.get(key := (id(block.parts), id(slab)))) is None:
+            key = id(block.parts), id(slab)  # Blocks that are packed alike share one tuple of parts.
+            if (group := groups.get(key)) is None:
                 places: Any = np.empty((self._experts, 4), np.int32)
                 places[:] = -1, *(part.offset for part in block.parts)
                 packings = tuple(part.packing for part in block.parts)

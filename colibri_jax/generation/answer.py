@@ -10,7 +10,7 @@ import numpy as np
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Indices, Logits, Readout
 from colibri_jax.errors import SettingsError
-from colibri_jax.generation.jobs import Job, Reading
+from colibri_jax.generation.jobs import Counters, Job
 from colibri_jax.generation.likelihood import Likelihood, Top, likeliest, require_finite
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.sampling import Constraint, Sampler, Sampling
@@ -22,7 +22,7 @@ from colibri_jax.text.stream import TextStream
 class Completion:
     """An answer and what it took. A rate is None when there was nothing to time.
 
-    In a batch, the bytes are those of all its passes, which its mates share.
+    In a batch, the bytes are those of all its passes, which the other answers in it share.
     """
 
     text: str
@@ -38,7 +38,7 @@ class Completion:
     hit_rate: float  # The share of the weight bytes used that were in memory, and not read for that use.
     decode_used_bytes: int  # These two count from the first token on.
     decode_missed_bytes: int
-    guessed_tokens: int  # Those that speculation offered, and those of them that were right.
+    guessed_tokens: int  # The draft tokens that speculation offered, and those of them that were right.
     accepted_tokens: int
     peak_rss_bytes: int
     load_s: float
@@ -82,7 +82,8 @@ class Answer(Job):
         self.picked: list[Token] = []
         self.rest, self.finish_reason, self.dropped_messages = "", "cancelled", 0
         self.prompt_scores = Likelihood(prompt[1:], extras.top) if extras.scores_prompt else None
-        self.reusable *= not extras.scores_prompt
+        if extras.scores_prompt:  # It needs the logits after every token.
+            self.reusable = 0
         # The last token of the answer is never fed back, but it must have a place in the context.
         wanted = prompts.context if options.max_tokens is None else options.max_tokens
         self._end = min(len(prompt) + wanted, prompts.context)
@@ -90,9 +91,9 @@ class Answer(Job):
         self._text = tokenizer and TextStream(tokenizer, options.stop, prompt, extras.spelled)
         self._sampler, self._top = Sampler(options, prompt, extras.constraint), extras.top
         self._logits = np.empty((0, prompts.vocabulary), np.float32)
-        self._guesses: list[int] = []  # The last of `tokens`.
-        self._guessed = self._accepted = 0
-        self._first: Reading | None = None
+        self._drafts: list[int] = []  # They are also at the end of `tokens`.
+        self._drafted = self._accepted = 0
+        self._first: Counters | None = None
 
     @property
     def room(self) -> int:
@@ -106,14 +107,15 @@ class Answer(Job):
     def shorten(self, most_tokens: int) -> None:
         self._end = min(self._end, len(self.prompt) + most_tokens)
 
-    def guess(self, tokens: list[int]) -> None:
-        """Have the next pass check these, in place of any that an abandoned pass was to."""
-        self.tokens[len(self.tokens) - len(self._guesses) :] = self._guesses = tokens
+    def set_drafts(self, tokens: list[int]) -> None:
+        """Have the next pass check these draft tokens, in place of any that an abandoned pass left."""
+        self.tokens[len(self.tokens) - len(self._drafts) :] = tokens
+        self._drafts = tokens
 
     def readout(self, start: int, stop: int) -> Readout:
-        last = len(self.tokens) - len(self._guesses) - 1  # The first whose logits give a new token.
-        if stop > last and len(self._logits) != 1 + len(self._guesses):
-            self._logits = np.empty((1 + len(self._guesses), self._logits.shape[1]), np.float32)
+        last = len(self.tokens) - len(self._drafts) - 1  # The first whose logits give a new token.
+        if stop > last and len(self._logits) != 1 + len(self._drafts):
+            self._logits = np.empty((1 + len(self._drafts), self._logits.shape[1]), np.float32)
         if not self.prompt_scores or self.is_decoding:
             places = np.arange(max(start, last), stop)
             return Readout.into(self._logits, places - start)
@@ -127,20 +129,22 @@ class Answer(Job):
 
         return Readout(places - start, places, take)
 
-    def advance(self, now: Reading) -> int | None:
-        """A pass gives one token, and one more for each right guess that it took along."""
+    def advance(self, now: Counters) -> int | None:
+        """A pass gives one token, and one more for each of its draft tokens that was right."""
         if self.prompt_scores and not self.is_decoding:
             require_finite(self.prompt_scores.logprobs)
-        guesses, self.is_decoding, self._first = self._guesses, True, self._first or now
-        self._guessed += len(guesses)
-        self.guess([])
-        for logits, guess in zip(self._logits[: self.room], [*guesses, None], strict=False):
+        drafts = self._drafts
+        self.is_decoding, self._first = True, self._first or now
+        self._drafted += len(drafts)
+        self.set_drafts([])
+        for logits, draft in zip(self._logits[: self.room], [*drafts, None], strict=False):
             token = self._pick(logits, now.at)
-            self._accepted += token == guess
+            if token == draft:
+                self._accepted += 1
             if token in self._stop_ids or self.stop_string:
                 self.finish_reason = "stop"
                 return None
-            if token != guess:
+            if token != draft:
                 break
         if not self.room:
             self.finish_reason = "length"
@@ -148,8 +152,9 @@ class Answer(Job):
         self.notify()
         return len(self.tokens) - 1
 
-    def end(self, now: Reading) -> None:
-        self.rest, self._logits = self._text.flush() if self._text else "", self._logits[:0].copy()
+    def end(self, now: Counters) -> None:
+        self.rest = self._text.flush() if self._text else ""
+        self._logits = self._logits[:0].copy()  # Frees them, since an answer may be kept for long.
         super().end(now)
 
     def completion(self, engine: Engine, load_s: float) -> Completion:
@@ -170,11 +175,11 @@ class Answer(Job):
             hit_rate=ended.hit_rate_since(began),
             decode_used_bytes=ended.used_bytes - first.used_bytes,
             decode_missed_bytes=ended.missed_bytes - first.missed_bytes,
-            guessed_tokens=self._guessed,
+            guessed_tokens=self._drafted,
             accepted_tokens=self._accepted,
             peak_rss_bytes=peak_rss_bytes(),
             load_s=load_s,
-            backend=engine.backend,
+            backend=engine.backend_name,
             token_times_s=times,
             altered=engine.is_altered,
             dropped_messages=self.dropped_messages,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.engine.feeds import Readout
 from colibri_jax.errors import PromptError
-from colibri_jax.generation.jobs import Job, Reading
+from colibri_jax.generation.jobs import Counters, Job
 from colibri_jax.generation.likelihood import Likelihood, require_finite
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.text.tokens import shared_length
@@ -56,10 +56,13 @@ class Weighing(Job):
     def __init__(self, prompts: Prompts, prompt: Sequence[int], choices: dict[str, list[int]]) -> None:
         prompts.check_length(len(prompt), room=max(map(len, choices.values())))
         super().__init__(prompt)
-        self._choices, self.mark = choices, len(prompt)
+        self._choices, self.snapshot_length = choices, len(prompt)
         stems = sorted({tuple(ids[:-1]) for ids in choices.values()}, reverse=True)
+        # In this order, a stem that begins a longer one comes right after such a one, and needs no pass of its own.
         self._branches = [
-            s for s, after in zip(stems, [None, *stems], strict=False) if not after or after[: len(s)] != s
+            stem
+            for stem, before in zip(stems, [None, *stems], strict=False)
+            if not before or before[: len(stem)] != stem
         ]
         self._logprobs = {choice: np.zeros(len(ids)) for choice, ids in choices.items()}
         self._take_branch(0)
@@ -71,7 +74,7 @@ class Weighing(Job):
         self._scores.reset(places)
         return Readout(rows[places] - start, places, self._scores.take)
 
-    def advance(self, now: Reading) -> int | None:
+    def advance(self, now: Counters) -> int | None:
         require_finite(found := self._scores.logprobs)
         for (depth, _), choices, logprob in zip(self._edges, self._edges.values(), found, strict=True):
             for choice in choices:

@@ -1,28 +1,29 @@
-"""Cheap guesses at the tokens that come next."""
+"""Draft tokens: cheap predictions of the tokens that come next."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from colibri_jax.engine.cache import GUESS
+from colibri_jax.engine.cache import Snapshot
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed
+from colibri_jax.generation.sequences import keep_shared
 
 LONGEST_MATCH = 8
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     level: int  # How sure its drafter is: an index into that drafter's chances.
 
 
-# The chance that a guess of each level is right, until a run shows better.
+# The chance that a draft token of each level is right, until a run shows better.
 LOOKUP_CHANCES = (0.15, 0.3, 0.45, 0.6, 0.7, 0.75, 0.8, 0.9)
 DRAFT_CHANCES = (0.25, 0.45, 0.65, 0.8, 0.95)
 
 
-def look_up(tokens: Sequence[int], count: int) -> list[Guess]:
+def look_up(tokens: Sequence[int], count: int) -> list[DraftToken]:
     """What followed the longest earlier match of the text's end, the latest of several. A longer match is surer."""
     text = np.asarray(tokens)
     ends, length = np.flatnonzero(text[:-1] == text[-1]), 1
@@ -34,36 +35,38 @@ def look_up(tokens: Sequence[int], count: int) -> list[Guess]:
             break
         ends, length = longer, length + 1
     following = np.resize(text[ends[-1] + 1 :], count).tolist()  # A text that runs into its own end repeats itself.
-    return [Guess(token, min(length + index, LONGEST_MATCH) - 1) for index, token in enumerate(following)]
+    return [DraftToken(token, min(length + index, LONGEST_MATCH) - 1) for index, token in enumerate(following)]
 
 
 class DraftModel:
-    """A small model with the same tokenizer, which guesses its own likeliest tokens."""
+    """A small model with the same tokenizer, whose likeliest tokens are the drafts."""
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
-        own = engine.store.outline.config.vocabulary
+        own_vocabulary = engine.store.outline.config.vocabulary
         self.engine, self._sequence = engine, engine.cache.open()
-        self._logits = np.empty((1, own), np.float32)
-        self._shared = min(own, vocabulary)  # One family's models pad their vocabularies differently.
+        self._logits = np.empty((1, own_vocabulary), np.float32)
+        self._shared_vocabulary = min(
+            own_vocabulary, vocabulary
+        )  # One family's models pad their vocabularies differently.
 
     def catch_up(self, tokens: Sequence[int], report: Callable[[float], None]) -> None:
-        """Compute whatever is new in `tokens`, but for the last few, which the first guess takes along."""
-        known = self._own(tokens[:-2])
+        """Compute whatever is new in `tokens`, but for the last few, which go with the first draft's pass."""
+        known = self._within_vocabulary(tokens[:-2])
         if 0 < len(known) < self.engine.plan.context:
-            new = known[self.engine.keep(self._sequence, known) :]
+            new = known[keep_shared(self.engine, self._sequence, known) :]
             self.engine.feed([Feed(self._sequence, new, self._logits[:0])], report)
 
-    def guesses(self, tokens: Sequence[int]) -> Iterator[Guess]:
+    def drafts(self, tokens: Sequence[int]) -> Iterator[DraftToken]:
         """Each takes one pass, when it is asked for."""
-        known = self._own(tokens)
-        new = known[self.engine.keep(self._sequence, known[:-1]) :]
-        self._sequence.marks = {GUESS: len(known)}
+        known = self._within_vocabulary(tokens)
+        new = known[keep_shared(self.engine, self._sequence, known[:-1]) :]
+        self._sequence.snapshots_due = {Snapshot.DRAFT: len(known)}
         while len(self._sequence.tokens) + len(new) <= self.engine.plan.context:
             self.engine.feed([Feed(self._sequence, new, self._logits)], lambda done: None)
-            scores = self._logits[0, : self._shared]
+            scores = self._logits[0, : self._shared_vocabulary]
             new = [int(scores.argmax())]
-            sureness = np.nan_to_num(1 / np.exp(scores - scores[new[0]]).sum())
-            yield Guess(new[0], min(int(sureness * len(DRAFT_CHANCES)), len(DRAFT_CHANCES) - 1))
+            probability = np.nan_to_num(1 / np.exp(scores - scores[new[0]]).sum())
+            yield DraftToken(new[0], min(int(probability * len(DRAFT_CHANCES)), len(DRAFT_CHANCES) - 1))
 
-    def _own(self, tokens: Sequence[int]) -> list[int]:
-        return np.minimum(np.asarray(tokens, np.int64), self._shared - 1).tolist()
+    def _within_vocabulary(self, tokens: Sequence[int]) -> list[int]:
+        return np.minimum(np.asarray(tokens, np.int64), self._shared_vocabulary - 1).tolist()

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Readout
 
-REWRITTEN_TOKENS = 8
+REWRITTEN_TOKENS = 8  # At the end of a prompt: the most that a template changes once the prompt is answered.
 
 
-class Reading(NamedTuple):
-    """The clock and the engine's counters. Between two readings lies the work of a job and of its batch mates."""
+class Counters(NamedTuple):
+    """The clock and the engine's totals. Between two of these lies the work of a job and of the rest of its batch."""
 
     at: float
     read_bytes: int
@@ -21,10 +21,10 @@ class Reading(NamedTuple):
     missed_bytes: int
 
     @classmethod
-    def of(cls, engine: Engine) -> "Reading":
+    def of(cls, engine: Engine) -> "Counters":
         return cls(time.perf_counter(), *engine.tiers.totals)
 
-    def hit_rate_since(self, earlier: "Reading") -> float:
+    def hit_rate_since(self, earlier: "Counters") -> float:
         return 1 - (self.missed_bytes - earlier.missed_bytes) / max(self.used_bytes - earlier.used_bytes, 1)
 
 
@@ -37,14 +37,14 @@ class Job(ABC):
     def __init__(self, prompt: Sequence[int]) -> None:
         self.prompt, self.tokens = prompt, list(prompt)
         self.reusable = len(prompt) - 1  # The tokens that may come from a cache. The last is needed for its logits.
-        # Where recurrent state is worth keeping. A template may rewrite the end of a prompt once it is answered.
-        self.mark = len(prompt) - REWRITTEN_TOKENS
+        # Where recurrent state is worth keeping for the conversation's next turn.
+        self.snapshot_length = len(prompt) - REWRITTEN_TOKENS
         self.name = ""  # In a trace. The jobs of one request share it.
         self.notify: Callable[[], None] = lambda: None  # When there is a new token, and at the end.
         self.cached_tokens = 0
         self.is_decoding = self.has_ended = False
         self.error: Exception | None = None
-        self.began = self.ended = Reading(time.perf_counter(), 0, 0, 0)
+        self.began = self.ended = Counters(time.perf_counter(), 0, 0, 0)
         self.asked_at = self.began.at
         self._cancelled = threading.Event()
 
@@ -60,9 +60,9 @@ class Job(ABC):
         """Where the logits of a pass over `tokens[start:stop]` go. A pass that failed may be asked for again."""
 
     @abstractmethod
-    def advance(self, now: Reading) -> int | None:
+    def advance(self, now: Counters) -> int | None:
         """Change `tokens`, and give how many of the sequence's still hold; or None if the work is done."""
 
-    def end(self, now: Reading) -> None:
+    def end(self, now: Counters) -> None:
         self.ended, self.has_ended = now, True
         self.notify()

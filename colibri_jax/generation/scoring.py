@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.engine.cache import PROMPT, CachedSequence
+from colibri_jax.engine.cache import CachedSequence, Snapshot
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed, Logits, Readout
 from colibri_jax.generation.likelihood import Likelihood
+from colibri_jax.generation.sequences import keep_shared
 from colibri_jax.kernels.operands import Routing
 from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.progress import Progress
@@ -34,17 +35,20 @@ class Scorer:
 
     def logits(self, batch: Sequence[Tokens], rows: Sequence[Sequence[int]]) -> Logits:
         """`[sequences, rows, vocabulary]`. As many as `batch_size` share each pass."""
-        held, shape = self.sequences, (len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary)
+        sequences, shape = self.sequences, (len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary)
         logits = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
         work = list(zip(batch, map(Readout.into, logits, rows), strict=True))
-        for start in range(0, len(work), len(held)):
-            self._anew([Feed(sequence, *each) for sequence, each in zip(held, work[start:], strict=False)])
+        for start in range(0, len(work), len(sequences)):
+            self._feed_from_start(
+                [Feed(sequence, *each) for sequence, each in zip(sequences, work[start:], strict=False)]
+            )
         return logits
 
     def logprobs(self, prompt: Tokens, continuation: Tokens, is_known: bool = False) -> NDArray[np.float64]:
         """With `is_known`, the sequence holds this prompt already."""
-        kept = self.engine.keep(self.sequence, prompt[:-1] if is_known and self.engine.can_resume else [])
-        self.sequence.marks = {PROMPT: len(prompt) - 1}
+        can_reuse = is_known and self.engine.backend.is_batch_invariant
+        kept = keep_shared(self.engine, self.sequence, prompt[:-1] if can_reuse else [])
+        self.sequence.snapshots_due = {Snapshot.PROMPT: len(prompt) - 1}
         likelihood, places = Likelihood(continuation), np.arange(len(continuation))
         readout = Readout(places + len(prompt) - 1 - kept, places, likelihood.take)
         self._feed([Feed(self.sequence, [*prompt[kept:], *continuation[:-1]], readout)])
@@ -66,7 +70,7 @@ class Scorer:
             states[np.equal(layers, layer), end - len(x) : end] = x
 
         with self._tapping("see_attended" if before_experts else "see_hidden", see):
-            self._anew([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
+            self._feed_from_start([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
         return jax.device_put(states, may_alias=True)
 
     def routing(self, tokens: Tokens) -> Routing:
@@ -74,12 +78,12 @@ class Scorer:
         shape = config.layers, len(tokens), config.top_k
         experts, weights = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
 
-        def see(layer: int, chosen: NDArray[np.int32], shares: NDArray[np.float32]) -> None:
-            own = layer, slice(len(self.sequence.tokens) - len(chosen), len(self.sequence.tokens))
-            experts[own], weights[own] = chosen, shares
+        def see(layer: int, chosen: NDArray[np.int32], chosen_weights: NDArray[np.float32]) -> None:
+            span = layer, slice(len(self.sequence.tokens) - len(chosen), len(self.sequence.tokens))
+            experts[span], weights[span] = chosen, chosen_weights
 
         with self._tapping("see_routing", see):
-            self._anew([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
+            self._feed_from_start([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
         return Routing(jax.device_put(experts), jax.device_put(weights))
 
     @contextmanager
@@ -90,7 +94,7 @@ class Scorer:
         finally:
             setattr(self.engine.taps, tap, None)
 
-    def _anew(self, feeds: Sequence[Feed]) -> None:
+    def _feed_from_start(self, feeds: Sequence[Feed]) -> None:
         for feed in feeds:
             self.engine.cache.rollback(feed.sequence, 0)
         self._feed(feeds)

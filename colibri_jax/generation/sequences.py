@@ -7,10 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from colibri_jax.engine.cache import FORK, CachedSequence
+from colibri_jax.engine.cache import CachedSequence, Snapshot
 from colibri_jax.engine.engine import Engine
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.plan import Plan
+from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.footprint import kv_bytes
 from colibri_jax.settings.fields import expand
 from colibri_jax.settings.schema import Settings
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 def open_prefix_cache(store: Store, plan: Plan, settings: Settings, spills: bool) -> PrefixCache | None:
     """In the `sessions` folder, or with `spills` in a temporary one."""
     is_paged = not any(state.recurrent for state in store.outline.states)
-    if not (settings.prefix_reuse and settings.kernels != "jax" and settings.sessions_size and is_paged):
+    can_resume = layout_of(plan).backend.is_batch_invariant
+    if not (settings.prefix_reuse and can_resume and settings.sessions_size and is_paged):
         if settings.sessions:
             log.warning(
                 "No KV cache is kept in %s: that takes prefix_reuse, C++ kernels, room, and no recurrent layers.",
@@ -34,18 +36,24 @@ def open_prefix_cache(store: Store, plan: Plan, settings: Settings, spills: bool
             )
         return None
     manifest, rope = store.manifest, store.outline.config.rope
-    is_long = bool(rope.long_frequencies) and plan.context > rope.short_context
-    subject = checksum(json.dumps([manifest.digest, manifest.block_checksums, plan.kv_dtype, is_long]).encode())
+    has_long_rope = bool(rope.long_frequencies) and plan.context > rope.short_context
+    subject = checksum(json.dumps([manifest.digest, manifest.block_checksums, plan.kv_dtype, has_long_rope]).encode())
     sizes = kv_bytes(store.outline, PAGE_TOKENS, plan.kv_dtype), settings.sessions_size
     if settings.sessions:
         return PrefixCache(expand(settings.sessions).absolute(), subject, *sizes)
     return PrefixCache.temporary(cold_folder(settings.cold_dir), subject, *sizes) if spills else None
 
 
-class Sequences:
-    """An idle sequence keeps its tokens until another job needs it, and they then go to the shelf.
+def keep_shared(engine: Engine, sequence: CachedSequence, tokens: Sequence[int]) -> int:
+    """Roll the sequence back to what it shares with `tokens`, or as near as it can, and give that length."""
+    return engine.cache.rollback(sequence, shared_length(sequence.tokens, tokens))
 
-    A lasting shelf gets each page as soon as it is full, and the last one before the job's end is told.
+
+class Sequences:
+    """An idle sequence keeps its tokens until another job needs it, and they then go to the prefix cache on disk.
+
+    One that outlasts the process gets each page as soon as it is full, and the last before the job's end is told.
+    All of this belongs to the scheduler's thread.
     """
 
     def __init__(self, engine: Engine, prefix_cache: PrefixCache | None) -> None:
@@ -55,7 +63,7 @@ class Sequences:
 
     @property
     def reuses(self) -> bool:
-        return self._engine.settings.prefix_reuse and self._engine.can_resume
+        return self._engine.settings.prefix_reuse and self._engine.backend.is_batch_invariant
 
     @property
     def prefix_cache(self) -> PrefixCache | None:
@@ -63,11 +71,11 @@ class Sequences:
 
     def take(self, tokens: Sequence[int]) -> CachedSequence:
         """An idle one, to `prepare` for these tokens."""
-        self.idle.remove(sequence := self._cheapest(tokens))
+        self.idle.remove(sequence := self._cheapest_to_take(tokens))
         return sequence
 
     def prepare(self, sequence: CachedSequence, tokens: Sequence[int], pause: Callable[[], bool]) -> bool:
-        """Give it as many of `tokens` as any sequence or the shelf has.
+        """Give it as many of `tokens` as any sequence or the prefix cache has.
 
         False if `pause` said so after a page. It is then called again, and goes on from whatever is there by then.
         """
@@ -75,22 +83,20 @@ class Sequences:
         shared = {each: shared_length(each.tokens, tokens) for each in self.all}
         if self._engine.cache.is_recurrent:
             return self._prepare_recurrent(sequence, tokens, shared)
-        if shared[sequence] < len(sequence.tokens) and not self._shelve(sequence, len(sequence.tokens), pause):
+        if shared[sequence] < len(sequence.tokens) and not self._save(sequence, len(sequence.tokens), pause):
             return False
-        self._engine.keep(sequence, tokens)
-        richest, shelved = (
-            max(shared, key=shared.__getitem__),
-            self.prefix_cache.find(tokens) if self.prefix_cache else [],
-        )
+        keep_shared(self._engine, sequence, tokens)
+        source = max(shared, key=shared.__getitem__)
+        stored = self.prefix_cache.find(tokens) if self.prefix_cache else []
         for index in range(len(sequence.tokens) // PAGE_TOKENS, -(-len(tokens) // PAGE_TOKENS)):
             start, end = index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS
-            in_memory = min(shared[richest], len(richest.tokens), end)
-            on_disk = start + shelved[index].shared if index < len(shelved) else 0
+            in_memory = min(shared[source], len(source.tokens), end)
+            on_disk = start + stored[index].shared if index < len(stored) else 0
             is_better = on_disk > max(in_memory, len(sequence.tokens))
-            if is_better and self.prefix_cache and (data := self.prefix_cache.read(shelved[index].key)):
-                self._fill(sequence, tokens[start:on_disk], start, self._engine.cache.parts_of(data))
+            if is_better and self.prefix_cache and (data := self.prefix_cache.read(stored[index].key)):
+                self._fill(sequence, tokens[start:on_disk], start, self._engine.pages.parts_of(data))
             if in_memory > len(sequence.tokens):
-                self._fill(sequence, tokens[start:in_memory], start, self._engine.read_page(richest.pages[index]))
+                self._fill(sequence, tokens[start:in_memory], start, self._engine.pages.read(source.pages[index]))
             if len(sequence.tokens) < end:
                 break
             if pause():
@@ -98,21 +104,18 @@ class Sequences:
         return True
 
     def grew(self, sequence: CachedSequence, before: int) -> None:
-        """After a pass, and the rollback of its wrong guesses."""
-        if (
-            self.prefix_cache
-            and self.prefix_cache.is_lasting
-            and before < (whole := len(sequence.tokens) // PAGE_TOKENS * PAGE_TOKENS)
-        ):
-            self._shelve(sequence, whole)
+        """After a pass, and the rollback of its wrong draft tokens."""
+        in_full_pages = len(sequence.tokens) // PAGE_TOKENS * PAGE_TOKENS
+        if self.prefix_cache and self.prefix_cache.is_lasting and before < in_full_pages:
+            self._save(sequence, in_full_pages)
 
     def give_back(self, sequence: CachedSequence) -> None:
         self.idle.append(sequence)
         if self.prefix_cache and self.prefix_cache.is_lasting:
-            self._shelve(sequence, len(sequence.tokens))
+            self._save(sequence, len(sequence.tokens))
 
     def reclaim(self) -> None:
-        """When no job runs. An interrupt may have left a sequence with none."""
+        """When no job runs. An interrupt may have left a sequence that is neither idle nor a job's."""
         self.idle += [each for each in self.all if each not in self.idle]
 
     def forget(self) -> None:
@@ -128,22 +131,23 @@ class Sequences:
     ) -> bool:
         """It starts from a snapshot. Where more was shared than any snapshot holds, one is taken for the next time."""
         cache = self._engine.cache
-        richest = max([sequence, *shared], key=lambda each: cache.reach(each, shared[each]))
-        length, sequence.marks = cache.reach(richest, shared[richest]), {FORK: max(shared.values())}
-        cache.rollback(sequence, length * (richest is sequence))
-        if richest is not sequence:
+        source = max([sequence, *shared], key=lambda each: cache.resumable_length(each, shared[each]))
+        length = cache.resumable_length(source, shared[source])
+        sequence.snapshots_due = {Snapshot.FORK: max(shared.values())}
+        cache.rollback(sequence, length if source is sequence else 0)
+        if source is not sequence:
             try:
                 for start in range(0, length, PAGE_TOKENS):
-                    parts = self._engine.read_page(richest.pages[start // PAGE_TOKENS])
+                    parts = self._engine.pages.read(source.pages[start // PAGE_TOKENS])
                     self._fill(sequence, tokens[start : min(start + PAGE_TOKENS, length)], start, parts)
             except BaseException:
                 cache.truncate(sequence, 0)
                 raise
-            cache.copy_recurrent(richest, length, sequence)
+            cache.copy_recurrent(source, length, sequence)
         return True
 
-    def _cheapest(self, tokens: Sequence[int]) -> CachedSequence:
-        """One whose conversation this goes on, or else an empty one, or else the longest idle."""
+    def _cheapest_to_take(self, tokens: Sequence[int]) -> CachedSequence:
+        """The one whose conversation these tokens continue, or else an empty one, or else the longest idle."""
         if not self.reuses:  # Its pages are used again, where an empty one would need more.
             return max(self.idle, key=lambda each: len(each.tokens))
         shared = {each: shared_length(each.tokens, tokens) for each in self.idle}
@@ -157,11 +161,11 @@ class Sequences:
         cache = self._engine.cache
         cache.truncate(sequence, start)
         cache.reserve(sequence, start + len(tokens))
-        self._engine.write_page(sequence.pages[-1], parts)
+        self._engine.pages.write(sequence.pages[-1], parts)
         sequence.tokens += tokens
 
-    def _shelve(self, sequence: CachedSequence, length: int, pause: Callable[[], bool] = lambda: False) -> bool:
+    def _save(self, sequence: CachedSequence, length: int, pause: Callable[[], bool] = lambda: False) -> bool:
         def contents(index: int) -> Iterable[memoryview]:
-            return (part.data for part in self._engine.read_page(sequence.pages[index]))
+            return (part.data for part in self._engine.pages.read(sequence.pages[index]))
 
         return not self.prefix_cache or self.prefix_cache.put(sequence.tokens[:length], contents, pause)

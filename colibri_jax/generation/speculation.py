@@ -1,127 +1,145 @@
-"""Decide how many guessed tokens a pass should take along.
+"""Decide how many draft tokens a pass should check.
 
-Every token is still picked from the model's own logits, and a guess counts only if it is the token that was picked.
-So guesses change the time of an answer and nothing else, at any temperature.
+Every token is still picked from the model's own logits, and a draft counts only if it is the token that was picked.
+So drafts change the time of an answer and nothing else, at any temperature.
+
+Costs are counted in plain passes, which are passes without drafts.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from colibri_jax.generation.drafters import DRAFT_CHANCES, LOOKUP_CHANCES, DraftModel, Guess, look_up
+from colibri_jax.generation.drafters import DRAFT_CHANCES, LOOKUP_CHANCES, DraftModel, DraftToken, look_up
 
 LEAST_GAIN = 1.05
-REMEMBERED_GUESSES = 32  # For each level.
-PRIOR_GUESSES = 3  # What a drafter's stated chances weigh.
-PLAIN_EVERY = 24  # Passes. One without guesses is what the others are measured against.
-FIRST_PLAIN = 8  # Passes for which the planner's estimate of a guess's cost is taken on trust.
-DRIFT = 1 / 512  # Towards hope, for each pass without guesses, so that a loss is not believed forever.
+REMEMBERED_DRAFTS = 32  # For each level.
+PRIOR_DRAFTS = 3  # A drafter's stated chances weigh as much as this many checked drafts.
+PLAIN_EVERY = 24  # At least one in this many passes is plain, to measure the others against.
+FIRST_PLAIN = 8  # For this many passes, the first estimate of a draft's cost is taken on trust.
+DRIFT = 1 / 512  # Each plain pass moves the estimates this far towards the first ones, so that drafting is tried again.
 
 
-class Odds:
-    """How often a drafter's guesses of each level have been right."""
+class AcceptanceRates:
+    """How often a drafter's tokens have been right."""
 
     def __init__(self, chances: Sequence[float]) -> None:
-        self.chances = list(chances)
-        self.usual = self.hope = sum(chances) / len(chances)  # Of a guess whose level is not known yet.
-        self._counts = [PRIOR_GUESSES] * len(chances)
+        self.by_level = list(chances)
+        self.prior = sum(chances) / len(chances)
+        self.overall = self.prior  # For a draft whose level is not known yet.
+        self._counts = [PRIOR_DRAFTS] * len(chances)
 
-    def score(self, guess: Guess, is_right: bool) -> None:
-        self._counts[guess.level] = count = min(self._counts[guess.level] + 1, REMEMBERED_GUESSES)
-        self.chances[guess.level] += (is_right - self.chances[guess.level]) / count
-        self.usual += (is_right - self.usual) / REMEMBERED_GUESSES
+    def record(self, draft: DraftToken, is_right: bool) -> None:
+        outcome, level = float(is_right), draft.level
+        self._counts[level] = min(self._counts[level] + 1, REMEMBERED_DRAFTS)
+        self.by_level[level] += (outcome - self.by_level[level]) / self._counts[level]
+        self.overall += (outcome - self.overall) / REMEMBERED_DRAFTS
 
 
 class Timing:
-    """A running mean that passes over its first value, which includes compiling, and distrusts a sudden leap."""
+    """A running mean that passes over its first value, which includes compiling, and damps a sudden leap."""
+
+    REMEMBERED = 6
 
     def __init__(self, value: float = 0.0) -> None:
         self.value, self._count = value, 0
 
     def add(self, value: float) -> None:
         self._count += 1
-        if self._count > 1:
-            value = min(value, 2 * self.value + 0.1 * value) if self.value else value
-            self.value += (value - self.value) / (min(self._count, 6) if self.value else 1)
+        if self._count == 1:
+            return
+        if not self.value:
+            self.value = value
+            return
+        damped = min(value, 2 * self.value + 0.1 * value)
+        self.value += (damped - self.value) / min(self._count, self.REMEMBERED)
 
 
-class Bet(NamedTuple):
-    gain: float  # Expected tokens for each unit of time. A pass without guesses has one for one.
-    guessed: int
+class Choice(NamedTuple):
+    gain: float  # Expected tokens for each unit of time. A plain pass has one for one.
+    draft_count: int
 
 
-def best_bet(chances: Sequence[float], token_cost: float, draft_cost: float = 0.0) -> Bet:
-    """A guess counts only if all before it were right. Taking any costs about one token more than their number."""
-    best, expected, reach = Bet(LEAST_GAIN, 0), 1.0, 1.0
+def best_choice(chances: Sequence[float], token_cost: float, drafting_cost: float = 0.0) -> Choice:
+    """A draft counts only if all before it were right. Checking any costs about one token more than their number."""
+    best, expected_tokens, chance_of_all = Choice(LEAST_GAIN, 0), 1.0, 1.0
     for count, chance in enumerate(chances, 1):
-        reach *= chance
-        expected += reach
-        best = max(best, Bet(expected / (1 + (count + 1) * token_cost + count * draft_cost), count))
+        chance_of_all *= chance
+        expected_tokens += chance_of_all
+        cost = 1 + (count + 1) * token_cost + count * drafting_cost
+        best = max(best, Choice(expected_tokens / cost, count))
     return best
 
 
 class Speculator:
-    """Costs are in passes without guesses. `token_cost` is a first estimate of what each further token adds."""
+    """`token_cost` is a first estimate of what each further token adds to a pass."""
 
-    def __init__(self, token_cost: float, draft: DraftModel | None = None) -> None:
-        self.draft, self._hoped_cost = draft, token_cost
-        self._plain_s, self._draft_s, self._token_cost = Timing(), Timing(), Timing(token_cost)
-        self._doubt = 0.0  # The share of the measured cost's excess over the hoped one that is not believed.
-        self._lookup_odds, self._draft_odds = Odds(LOOKUP_CHANCES), Odds(DRAFT_CHANCES)
-        self._open: list[tuple[Odds, list[Guess]]] = []
-        self._guessed = self._since_plain = 0
+    def __init__(self, token_cost: float, draft_model: DraftModel | None = None) -> None:
+        self.draft_model, self._prior_token_cost = draft_model, token_cost
+        self._plain_s, self._drafting_s, self._measured_token_cost = Timing(), Timing(), Timing(token_cost)
+        self._discount = 0.0  # The share of the measured cost's excess over the first estimate that is not believed.
+        self._lookup_rates, self._model_rates = AcceptanceRates(LOOKUP_CHANCES), AcceptanceRates(DRAFT_CHANCES)
+        self._unchecked: list[tuple[AcceptanceRates, list[DraftToken]]] = []  # Each drafter's latest tokens.
+        self._proposed_count = self._passes_since_plain = 0
 
     def propose(self, tokens: Sequence[int], most: int, report: Callable[[float], None]) -> list[int]:
         """Up to `most` tokens to follow `tokens`. `report` may raise to cancel."""
-        most *= self._since_plain < (PLAIN_EVERY if self._plain_s.value else FIRST_PLAIN)
-        guesses = look_up(tokens, most + 1)  # Those that stay behind are scored all the same, which costs nothing.
-        self._open = [(self._lookup_odds, guesses)]
-        bet = self._bet(self._lookup_odds, guesses[:most])
-        draft_cost = self._draft_s.value / self._plain_s.value if self._plain_s.value else 0
-        hoped = best_bet([self._draft_odds.usual] * most, self._cost, draft_cost)
-        if most and self.draft and self._plain_s.value and hoped.gain > bet.gain:
-            self.draft.catch_up(tokens, report)
-            drafted = self._ask(self.draft, tokens, most, hoped.gain * (self._cost + draft_cost))
-            self._open.append((self._draft_odds, drafted))
-            if (other := self._bet(self._draft_odds, drafted)).gain > bet.gain:
-                guesses, bet = drafted, other
-        self._guessed = bet.guessed
-        return [guess.token for guess in guesses[: bet.guessed]]
+        plain_s = self._plain_s.value
+        if self._passes_since_plain >= (PLAIN_EVERY if plain_s else FIRST_PLAIN):
+            most = 0
+        drafts = look_up(tokens, most + 1)  # Those that are not proposed still teach the rates, at no cost.
+        self._unchecked = [(self._lookup_rates, drafts)]
+        choice = self._choose(self._lookup_rates, drafts[:most])
+        if most and self.draft_model and plain_s:
+            drafting_cost = self._drafting_s.value / plain_s
+            expected = best_choice([self._model_rates.overall] * most, self._token_cost, drafting_cost)
+            if expected.gain > choice.gain:
+                self.draft_model.catch_up(tokens, report)
+                least_worth = expected.gain * (self._token_cost + drafting_cost)
+                model_drafts = self._ask(self.draft_model, tokens, most, least_worth)
+                self._unchecked.append((self._model_rates, model_drafts))
+                model_choice = self._choose(self._model_rates, model_drafts)
+                if model_choice.gain > choice.gain:
+                    drafts, choice = model_drafts, model_choice
+        self._proposed_count = choice.draft_count
+        return [draft.token for draft in drafts[: choice.draft_count]]
 
     def learn(self, picked: Sequence[int], pass_s: float) -> None:
-        """From the pass that took the last proposal."""
-        for odds, guesses in self._open:
-            for guess, token in zip(guesses, picked, strict=False):
-                odds.score(guess, guess.token == token)
-                if guess.token != token:
+        """From the pass that checked the last proposal."""
+        for rates, drafts in self._unchecked:
+            for draft, token in zip(drafts, picked, strict=False):
+                rates.record(draft, draft.token == token)
+                if draft.token != token:
                     break
-        self._since_plain += 1
-        if not self._guessed:
+        self._passes_since_plain += 1
+        if not self._proposed_count:
             self._plain_s.add(pass_s)
             if self._plain_s.value:
-                self._since_plain = 0
-            self._doubt += DRIFT * (1 - self._doubt)
-            self._draft_odds.usual += DRIFT * max(self._draft_odds.hope - self._draft_odds.usual, 0)
+                self._passes_since_plain = 0
+            self._discount += DRIFT * (1 - self._discount)
+            self._model_rates.overall += DRIFT * max(self._model_rates.prior - self._model_rates.overall, 0)
         elif self._plain_s.value:
-            cost = max(pass_s / self._plain_s.value - 1, 0.01) / (self._guessed + 1)
-            self._doubt *= cost <= self._cost
-            self._token_cost.add(cost)
+            cost = max(pass_s / self._plain_s.value - 1, 0.01) / (self._proposed_count + 1)
+            if cost > self._token_cost:
+                self._discount = 0.0
+            self._measured_token_cost.add(cost)
 
     @property
-    def _cost(self) -> float:
-        return self._token_cost.value - self._doubt * max(self._token_cost.value - self._hoped_cost, 0)
+    def _token_cost(self) -> float:
+        measured = self._measured_token_cost.value
+        return measured - self._discount * max(measured - self._prior_token_cost, 0)
 
-    def _bet(self, odds: Odds, guesses: Sequence[Guess]) -> Bet:
-        return best_bet([odds.chances[guess.level] for guess in guesses], self._cost)
+    def _choose(self, rates: AcceptanceRates, drafts: Sequence[DraftToken]) -> Choice:
+        return best_choice([rates.by_level[draft.level] for draft in drafts], self._token_cost)
 
-    def _ask(self, draft: DraftModel, tokens: Sequence[int], most: int, price: float) -> list[Guess]:
-        """Guesses for as long as the next one is expected to add more tokens than `price`."""
-        guesses, reach, started = [], 1.0, time.perf_counter()
-        for guess in draft.guesses(tokens):
-            guesses.append(guess)
-            reach *= self._draft_odds.chances[guess.level]
-            if len(guesses) == most or reach * self._draft_odds.usual < price:
+    def _ask(self, model: DraftModel, tokens: Sequence[int], most: int, least_worth: float) -> list[DraftToken]:
+        """Draft for as long as the next token is expected to add more than `least_worth` tokens to the answer."""
+        drafts, chance_of_all, started = [], 1.0, time.perf_counter()
+        for draft in model.drafts(tokens):
+            drafts.append(draft)
+            chance_of_all *= self._model_rates.by_level[draft.level]
+            if len(drafts) == most or chance_of_all * self._model_rates.overall < least_worth:
                 break
-        if guesses:
-            self._draft_s.add((time.perf_counter() - started) / len(guesses))
-        return guesses
+        if drafts:
+            self._drafting_s.add((time.perf_counter() - started) / len(drafts))
+        return drafts

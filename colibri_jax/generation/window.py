@@ -8,8 +8,8 @@ from colibri_jax.errors import PromptError
 
 Messages = Sequence[Mapping[str, Any]]
 
-SHARE = 4  # Turns go a quarter of the context at a time.
-ANSWER_SHARE = 8  # They go to give an answer room, up to an eighth of it.
+DROP_DIVISOR = 4  # Turns go a quarter of the context at a time.
+ANSWER_DIVISOR = 8  # They go to give an answer room, up to an eighth of it.
 MESSAGE_TOKENS = 4  # About what a template adds to each.
 
 
@@ -26,13 +26,13 @@ def slide(
     context has passed. Those depend on nothing that comes later, so a client that sends its whole history each time
     gets the same window until that is full.
     """
-    most = context - max(min(room, context // ANSWER_SHARE), 1)
+    most = context - max(min(room, context // ANSWER_DIVISOR), 1)
 
     roles = [message["role"] for message in messages]
-    asked = max((index for index, role in enumerate(roles) if role == "user"), default=0)
+    last_question = max((index for index, role in enumerate(roles) if role == "user"), default=0)
 
     def kept(start: int) -> Messages:
-        return [each for at, each in enumerate(messages) if at >= start or at == asked or roles[at] == "system"]
+        return [each for at, each in enumerate(messages) if at >= start or at == last_question or roles[at] == "system"]
 
     def fitting(start: int) -> list[int] | None:
         try:
@@ -44,9 +44,11 @@ def slide(
         return tokens, 0
     turns, starts, passed = [0], [], 0
     for index, message in enumerate(messages):
-        if roles[index] == "user" or (index > asked and roles[index] == "assistant"):  # Or a round of tools after it.
+        if roles[index] == "user" or (
+            index > last_question and roles[index] == "assistant"
+        ):  # Or a round of tools after it.
             turns.append(index)
-            if passed >= context // SHARE:
+            if passed >= context // DROP_DIVISOR:
                 starts.append(index)
                 passed = 0
         if message["role"] != "system":

@@ -1,1 +1,1 @@
-"""Each operation as plain JAX (`reference`) and as its fast twin in C++ (`cpu`)."""
+"""The arithmetic, behind one seam: a `Backend`. Each operation is plain JAX in `reference`, and C++ in `cpu`."""

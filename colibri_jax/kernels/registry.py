@@ -1,15 +1,12 @@
-"""Every set of kernels, by name."""
+"""Every back end, by the value of the `kernels` setting that asks for it."""
 
-from colibri_jax.kernels.cpu.library import instruction_sets
-from colibri_jax.kernels.cpu.ops import CpuOps
-from colibri_jax.kernels.ops import Ops
-from colibri_jax.kernels.reference import JaxOps
+from colibri_jax.kernels.backend import Backend
+from colibri_jax.kernels.cpu.backend import CpuBackend
+from colibri_jax.kernels.reference_backend import JaxBackend
+
+GPU_KERNELS = "jax"  # Those that a GPU runs.
 
 
-def choose_ops(name: str | None, threads: int) -> Ops:
+def choose_backend(kernels: str | None, threads: int = 1) -> Backend:
     """Without a name, the fastest that this CPU runs."""
-    return JaxOps() if name == "jax" else CpuOps(name or instruction_sets()[-1], threads)
-
-
-def describe_ops(ops: Ops, platform: str = "cpu") -> str:
-    return f"{platform}-{ops.instruction_set if isinstance(ops, CpuOps) else 'jax'}"
+    return JaxBackend() if kernels == "jax" else CpuBackend(kernels, threads)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from colibri_jax.api.loading import open_model
+from colibri_jax.api.model import runtime_of
 from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.generation.answer import Completion
-from colibri_jax.kernels.registry import choose_ops
+from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.lab.prose import prose_tokens
 from colibri_jax.machine.memory import rss_bytes
 from colibri_jax.plan.measure import disk_probes, probes
@@ -64,7 +65,7 @@ def bench(configuration: Configuration, workload: Workload, progress: Progress) 
     """Two requests with different prompts. The second reuses no prefix."""
     settings = replace(configuration.settings, prefix_reuse=False)
     with open_model(replace(configuration, settings=settings), progress, whole_process=True) as model:
-        plan, store = model.plan, model._engine.store
+        plan, store = model.plan, runtime_of(model).store
         length = workload.prompt_tokens or max(min(USUAL_PROMPT_TOKENS, plan.context - workload.max_tokens), 1)
         if length + workload.max_tokens > plan.context:
             raise SettingsError(
@@ -104,7 +105,7 @@ def measure_bound(completion: Completion, store: Store, threads: int, most_bytes
     """From the bytes that decoding used and missed, and from rates measured now, in at most `most_bytes`."""
     tokens = len(completion.token_ids) - 1
     disk = _disk_bytes_s(store, most_bytes) if completion.decode_missed_bytes else None
-    memory = probes.KernelProbe(choose_ops(None, threads), most_bytes).memory_bytes_s(threads)
+    memory = probes.KernelProbe(choose_backend(None, threads), most_bytes).memory_bytes_s(threads)
     seconds, bound = max(
         (completion.decode_missed_bytes / disk if disk else 0, "disk"),
         (completion.decode_used_bytes / memory, "memory bandwidth"),

@@ -3,7 +3,7 @@
 from itertools import cycle, islice
 from pydoc_data.topics import topics
 
-from colibri_jax.api.model import Model
+from colibri_jax.api.model import Model, runtime_of
 
 CHAPTERS = "execmodel", "objects", "types", "compound", "specialnames"
 SLICE_WORDS = 256
@@ -17,8 +17,8 @@ def prose(words: int, skip: int = 0) -> str:
 
 def prose_tokens(model: Model, count: int, skip: int = 0) -> list[int]:
     """From word `skip` on. A model without a tokenizer gets made-up ids."""
-    if (tokenizer := model._prompts.tokenizer) is None:
-        return [index * index % model._prompts.vocabulary for index in range(skip, skip + count)]
+    if (tokenizer := runtime_of(model).prompts.tokenizer) is None:
+        return [index * index % runtime_of(model).prompts.vocabulary for index in range(skip, skip + count)]
     tokens: list[int] = []
     words = min(SLICE_WORDS, model.plan.context)
     while len(tokens) < count:  # In slices: tokenizing takes hundreds of bytes for each token.

@@ -1,54 +1,103 @@
-"""The decoder that all families are: in each layer a mixer of tokens, then a feed-forward part.
+"""The decoder that a flat `Config` describes, whichever of its fields are set.
 
-A layer tells what it is by the weights that it has, so layers that are alike share one compiled function.
+Two released things need it: `forward` over `Params` whose config a user has changed, and families made with `family`.
+No family in `families/` uses it.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from colibri_jax.kernels.operands import Activations, Batch
-from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import delta, feed_forward, latent, layers
-from colibri_jax.models.config import Config
-from colibri_jax.models.family import Family, LayerOutput, Params, StateArrays
-from colibri_jax.models.feed_forward import Names
+from colibri_jax.kernels.backend import Workload
+from colibri_jax.kernels.operands import Activations, Batch, Clamp
+from colibri_jax.kernels.ops import ExpertOutputs, Ops
+from colibri_jax.models import attention, delta, feed_forward, latent, mixture, transformer
+from colibri_jax.models.config import Config, config_from_gguf, config_from_hf
+from colibri_jax.models.delta import Delta
+from colibri_jax.models.families.qwen3_next import with_one_added
+from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, Routed, StateArrays
+from colibri_jax.models.feed_forward import USUAL_NAMES, Names
 from colibri_jax.models.header import Fields, GgufHeader
-from colibri_jax.models.state import State
+from colibri_jax.models.latent import Indexer, Latent
+from colibri_jax.models.mixture import MixtureConfig
 from colibri_jax.models.weights import Weight
 
-LayerWeights = Callable[[Config, int], Iterator[Weight]]
+# The functions here take a `DecoderConfig`, which passes for a `LatentConfig` or a `DeltaConfig` when it has that part.
+AnyParts = Any
+LayerWeights = Callable[[AnyParts, int], Iterator[Weight]]
 
 
-def mixer_weights(config: Config, index: int) -> Iterator[Weight]:
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig(MixtureConfig):
+    """The fields of `Config`, in the form that the shared parts take."""
+
+    residual_scale: float = 1.0
+    has_attention_gate: bool = False
+    norms_add_one: bool = False
+    windows: tuple[int, ...] = ()
+    clamp: Clamp | None = None
+    latent: Latent | None = None
+    indexer: Indexer | None = None
+    delta: Delta | None = None
+
+    @classmethod
+    def of(cls, config: Config) -> "DecoderConfig":
+        return cls(**vars(config))
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.delta is not None and layer in self.delta.layers
+
+
+def before_experts(
+    ops: Ops, config: AnyParts, spec: LayerSpec, params: Params, x: Activations, state: StateArrays, batch: Batch
+) -> LayerOutput:
+    normed = ops.rms_norm(x, params["attn_norm"], config.norm_epsilon)
+    if spec.state.recurrent:
+        mixed, state = delta.mix(ops, config, params, normed, state, batch)
+    elif config.latent:
+        mixed, state = latent.attend(ops, config, params, normed, state, batch)
+    else:
+        window, sinks, gated = spec.state.window, params.get("sinks"), config.has_attention_gate
+        mixed, state = attention.attend(
+            ops, config, params, normed, state, batch, window=window, sinks=sinks, gated=gated
+        )
+    x = ops.add_scaled(x, mixed, config.residual_scale)
+    x, routed = mixture.dense_or_routed(ops, config, spec, params, x, batch, config.residual_scale)
+    return LayerOutput(x, state, routed)
+
+
+def after_experts(ops: Ops, config: AnyParts, x: Activations, routed: Routed, outputs: ExpertOutputs) -> Activations:
+    return ops.combine(x, outputs, routed.routing.weights, config.residual_scale)
+
+
+def layers(config: AnyParts) -> list[LayerSpec]:
+    attending = [latent.state(config)] * config.layers if config.latent else attention.states(config, config.windows)
+    states = [delta.state(config) if config.is_recurrent(layer) else state for layer, state in enumerate(attending)]
+    return feed_forward.layer_specs(config, states, config.clamp)
+
+
+def workload(config: AnyParts) -> Workload:
+    mixers = [latent.workload(config) if config.latent else attention.workload(config, config.has_attention_gate)]
+    if config.delta:
+        mixers.append(delta.workload(config))
+    return transformer.workload(config, *mixers)
+
+
+def mixer_weights(config: AnyParts, index: int) -> Iterator[Weight]:
     if config.is_recurrent(index):
         return delta.weights(config, index)
-    return latent.weights(config, index) if config.latent else layers.attention_weights(config, index)
+    if config.latent:
+        return latent.weights(config, index)
+    return attention.weights(config, index, config.has_attention_gate)
 
 
-def weights(mixer: LayerWeights, names: Names, config: Config) -> Iterator[Weight]:
-    yield from layers.outer_weights(config)
-    for index in range(config.layers):
-        yield layers.norm_weight(config, "attn_norm", config.width, "input_layernorm", index)
-        yield from mixer(config, index)
-        yield from feed_forward.weights(config, index, names)
-
-
-def state(config: Config, index: int) -> State:
-    if config.is_recurrent(index):
-        return delta.state(config)
-    return latent.state(config) if config.latent else layers.attention_state(config, index)
-
-
-def layer(
-    ops: Ops, config: Config, state: State, params: Params, x: Activations, arrays: StateArrays, batch: Batch
-) -> LayerOutput:
-    mix = delta.mix if state.recurrent else latent.attention if config.latent else layers.attention
-    mixed, arrays = mix(
-        ops, config, state, params, ops.rms_norm(x, params["attn_norm"], config.norm_epsilon), arrays, batch
-    )
-    x, routed = feed_forward.feed_forward(ops, config, params, ops.add_scaled(x, mixed, config.residual_scale), batch)
-    return LayerOutput(x, arrays, routed)
+def weights(mixer: LayerWeights, names: Names, config: DecoderConfig) -> Iterator[Weight]:
+    found = list(transformer.outer_weights(config))
+    for layer in range(config.layers):
+        found += [attention.input_norm_weight(config, layer), *mixer(config, layer)]
+        found += mixture.weights(config, layer, names)
+    return map(with_one_added, found) if config.norms_add_one else iter(found)
 
 
 def family(
@@ -58,15 +107,22 @@ def family(
     from_gguf: Callable[[GgufHeader], Config],
     names: Names | None = None,
     mixer: LayerWeights = mixer_weights,
-) -> Family:
+) -> Family[DecoderConfig]:
     """`mixer` gives a layer's weights, but for those of its first norm and its feed-forward part."""
+    return Family(
+        model_type=model_type,
+        gguf_architecture=gguf_architecture,
+        config_class=DecoderConfig,
+        config_from_hf=transformer.text_model(lambda fields: DecoderConfig.of(from_hf(fields))),
+        config_from_gguf=lambda header: DecoderConfig.of(from_gguf(header)),
+        weights=partial(weights, mixer, names or USUAL_NAMES),
+        layers=layers,
+        workload=workload,
+        before_experts=before_experts,
+        after_experts=after_experts,
+        head=transformer.head,
+        route=feed_forward.route,
+    )
 
-    def text_config(fields: Fields) -> Config:
-        if fields.get("text_config") is None:
-            return from_hf(fields)
-        text = fields.section("text_config")
-        tied = {"tie_word_embeddings": fields.get("tie_word_embeddings") or text.get("tie_word_embeddings")}
-        return replace(from_hf(Fields({**text.values, **tied}, text.where)), is_multimodal=True)
 
-    all_weights = partial(weights, mixer, names or Names())
-    return Family(model_type, gguf_architecture, text_config, from_gguf, all_weights, state, layer, feed_forward.route)
+DECODER = family("decoder", "decoder", config_from_hf, config_from_gguf)

@@ -1,21 +1,49 @@
 """Gated DeltaNet, which mixes tokens through a state of a fixed size in place of a KV cache."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 
+from colibri_jax.errors import ModelError
+from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models.config import Config
 from colibri_jax.models.family import Params, StateArrays
-from colibri_jax.models.layers import project, projection_weights
+from colibri_jax.models.projections import project, projection_weights
 from colibri_jax.models.state import State
+from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Role, Weight, whole
 
 
-def weights(config: Config, layer: int) -> Iterator[Weight]:
+@dataclass(frozen=True)
+class Delta:
+    layers: tuple[int, ...]
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    taps: int
+    is_tiled: bool = False  # The order of the heads: see `Ops.delta`.
+    is_fused: bool = False  # Whether safetensors has its inputs' matrices in two tensors, key head by key head.
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_width + self.heads * self.value_width
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaConfig(TransformerConfig):
+    delta: Delta
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.delta.heads % self.delta.key_heads or self.delta.taps < 2:
+            raise ModelError("The model's DeltaNet needs heads that share their keys evenly, and two taps or more.")
+
+
+def weights(config: DeltaConfig, layer: int) -> Iterator[Weight]:
     delta, width, hf, gguf = config.delta, config.width, f"model.layers.{layer}.linear_attn", f"blk.{layer}"
-    assert delta
     keys, values, heads = delta.key_heads * delta.key_width, delta.heads * delta.value_width, delta.heads
 
     def parts(fused: str, sizes: dict[str, int], groups: int = 1) -> dict[str, Origin]:
@@ -28,7 +56,7 @@ def weights(config: Config, layer: int) -> Iterator[Weight]:
 
     qkv, z = {"delta_q": keys, "delta_k": keys, "delta_v": values}, {"delta_gate": values}
     b, a = {"delta_strength": heads}, {"delta_step": heads}
-    apart = (
+    separate = (
         parts(f"{hf}.in_proj_qkv", qkv)
         | parts(f"{hf}.in_proj_z", z)
         | parts(f"{hf}.in_proj_b", b)
@@ -45,9 +73,9 @@ def weights(config: Config, layer: int) -> Iterator[Weight]:
     )
     for name, rows in (qkv | z | b | a).items():
         role: Role = "trunk" if name in b | a else "dense"
-        own = (grouped if delta.is_fused else apart)[name]
+        from_hf = (grouped if delta.is_fused else separate)[name]
         yield Weight(
-            name, (rows, width), role, {"safetensors": (own,), "gguf": tuple(each[name] for each in in_gguf)}, layer
+            name, (rows, width), role, {"safetensors": (from_hf,), "gguf": tuple(each[name] for each in in_gguf)}, layer
         )
 
     taps = (delta.channels, delta.taps)
@@ -66,16 +94,18 @@ def weights(config: Config, layer: int) -> Iterator[Weight]:
     yield from projection_weights("ssm_out", (width, values), "linear_attn.out_proj", layer)
 
 
-def state(config: Config) -> State:
+def state(config: DeltaConfig) -> State:
     delta = config.delta
-    assert delta
     return State(recurrent=((delta.channels, delta.taps - 1), (delta.heads, delta.key_width, delta.value_width)))
 
 
+def workload(config: DeltaConfig) -> Workload:
+    return Workload(width=config.width, layer_floats=5 * config.delta.channels, widest_input=config.delta.channels)
+
+
 def mix(
-    ops: Ops, config: Config, state: State, params: Params, x: Activations, arrays: StateArrays, batch: Batch
+    ops: Ops, config: DeltaConfig, params: Params, x: Activations, arrays: StateArrays, batch: Batch
 ) -> tuple[Activations, StateArrays]:
-    assert config.delta
     names = "delta_q", "delta_k", "delta_v", "delta_gate", "delta_strength", "delta_step"
     *inputs, gates, strengths, steps = project(ops, params, x, batch, *names)
     mixed, past = ops.convolve(jnp.concatenate(inputs, axis=1), params["delta_taps"], arrays[0], batch)

@@ -1,21 +1,79 @@
-"""What a model family provides."""
+"""What a model family gives the engine. Import, planning, tiering and batching need nothing else."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from jaxtyping import Array
+import jax
+from jaxtyping import Array, Float, Int
 
-from colibri_jax.kernels.operands import Activations, Batch, Routing
-from colibri_jax.kernels.ops import Ops
-from colibri_jax.models.config import Config
+from colibri_jax.errors import ModelError
+from colibri_jax.kernels.backend import Workload
+from colibri_jax.kernels.operands import Activations, Batch, Clamp, Count, Matrix, Routing
+from colibri_jax.kernels.ops import ExpertOutputs, Ops
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.rope import Rope
 from colibri_jax.models.state import State
 from colibri_jax.models.weights import Weight
+
+MAX_LAYERS = 1024
+MAX_EXPERTS = 4096
+
+EXPERT_PARTS = ("gate", "up", "down")  # The names of an expert's matrices.
+EXPERT_BIASES = tuple(f"expert_{part}_bias" for part in EXPERT_PARTS)  # Trunk arrays of a layer, if they have biases.
 
 # A layer's weights by name: an array for a vector, a `Matrix` for a matrix.
 Params = Mapping[str, Any]
 StateArrays = tuple[Array, ...]
+# What passes from layer to layer: any pytree whose arrays have the step's tokens as their first axis.
+Carry = Any
+TokenIds = Int[Array, " tokens"]  # Padding is -1.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The part of a config that the engine reads. Each family adds its own fields in a subclass.
+
+    A store keeps a config as JSON, so a field that is added later needs a default.
+    """
+
+    vocabulary: int
+    width: int  # Of a row of the embedding, and of what an expert takes and gives.
+    layers: int
+    max_context: int
+    experts: int = 0  # In each layer that has any.
+    top_k: int = 0
+    rope: Rope = Rope(())  # The engine turns each token's position into `Batch.rotation` with it.
+    tied_embedding: bool = False
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    spare_layers: int = 0  # After the last, which a source has to predict further tokens.
+    is_multimodal: bool = False
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.experts:
+            raise ModelError(f"The model picks {self.top_k} experts for each token but has only {self.experts}.")
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class ExpertSpec:
+    """How a layer's routed experts are picked and computed."""
+
+    clamp: Clamp | None = None
+    is_scored: bool = True  # Whether `Ops.route` picks them. Only then can a user mask one out.
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class LayerSpec:
+    """What kind of layer this is. Those with equal specs and weights of equal shapes share a compiled function."""
+
+    state: State
+    experts: ExpertSpec | None = None
 
 
 class Routed(NamedTuple):
@@ -26,21 +84,62 @@ class Routed(NamedTuple):
 
 
 class LayerOutput(NamedTuple):
-    """A dense layer is complete in `x`. A routed one has added all but its routed experts, shared ones included."""
+    """Without `routed`, the layer is complete."""
 
-    x: Activations
+    carry: Carry
     state: StateArrays
     routed: Routed | None = None
 
 
-@dataclass(frozen=True)
-class Family:
+def _whole_carry(carry: Carry) -> Activations:
+    return carry
+
+
+def _hidden_as_carry(carry: Carry, hidden: Activations) -> Carry:
+    return hidden
+
+
+C = TypeVar("C", bound=ModelConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family(Generic[C]):
+    """A pass is `embed`; for each layer `before_experts`, the experts and `after_experts`; and then `head`.
+
+    Those are traced by JAX. Between `Ops`, they may only move values, since XLA rounds its own arithmetic differently
+    from one shape to the next.
+    """
+
     model_type: str  # As in config.json.
     gguf_architecture: str
-    config_from_hf: Callable[[Fields], Config]
-    config_from_gguf: Callable[[GgufHeader], Config]
-    weights: Callable[[Config], Iterator[Weight]]
-    state: Callable[[Config, int], State]
-    layer: Callable[[Ops, Config, State, Params, Activations, StateArrays, Batch], LayerOutput]
-    # Uses trunk weights only, so that the engine can apply it one layer early to guess what to read.
-    route: Callable[[Ops, Config, Params, Activations, Batch], Routed] | None = None
+    config_class: type[C]
+    config_from_hf: Callable[[Fields], C]
+    config_from_gguf: Callable[[GgufHeader], C]
+
+    weights: Callable[[C], Iterator[Weight]]
+    layers: Callable[[C], Sequence[LayerSpec]]
+    workload: Callable[[C], Workload]
+
+    # From the tokens' rows of the embedding to the first carry. None if the rows are the carry, which saves a call.
+    embed: Callable[[Ops, C, Params, Activations, TokenIds], Carry] | None = None
+    before_experts: Callable[[Ops, C, LayerSpec, Params, Carry, StateArrays, Batch], LayerOutput]
+    after_experts: Callable[[Ops, C, Carry, Routed, ExpertOutputs], Carry]
+    # The logits for some rows of the output matrix. This and `embed` get the trunk arrays that belong to no layer.
+    head: Callable[[Ops, C, Params, Carry, Matrix, Count], Float[Array, "tokens rows"]]
+    # A layer's router alone, from trunk arrays only. The engine applies it one layer early, to know what to prefetch.
+    route: Callable[[Ops, C, Params, Carry, Batch], Routed] | None = None
+
+    # The `[tokens, width]` hidden states that users' taps see in a carry, and the carry with others in their place.
+    hidden: Callable[[Carry], Activations] = _whole_carry
+    with_hidden: Callable[[Carry, Activations], Carry] = _hidden_as_carry
+
+    def source_files(self) -> list[Path]:
+        """The files whose change makes its compiled functions stale: the shared parts, and those that define it."""
+        files = set(Path(__file__).parent.rglob("*.py"))
+        for field in fields(self):
+            function = getattr(self, field.name)
+            while isinstance(function, partial):
+                function = function.func
+            if inspect.isfunction(function):
+                files.add(Path(function.__code__.co_filename))
+        return sorted(files)

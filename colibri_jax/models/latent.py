@@ -4,47 +4,77 @@ Keys and values are never expanded. Each head's query is taken into the compress
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from colibri_jax.errors import ModelError
+from colibri_jax.formats.packing import PANEL_ROWS
+from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch, Heads
 from colibri_jax.kernels.ops import Chosen, Ops
-from colibri_jax.models.config import Config
+from colibri_jax.models import attention
 from colibri_jax.models.family import Params, StateArrays
-from colibri_jax.models.layers import norm_weight, project, projection_weights
+from colibri_jax.models.projections import norm_weight, project, projection_weights
 from colibri_jax.models.state import State, latent_state
+from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight, whole
 
 EPSILON = 1e-6  # Of the norms in here, whatever the model's others have.
 
 
-def weights(config: Config, layer: int) -> Iterator[Weight]:
-    assert config.latent
+@dataclass(frozen=True)
+class Latent:
+    query_rank: int  # 0 if queries are not compressed.
+    rank: int
+    value_width: int
+
+
+@dataclass(frozen=True)
+class Indexer:
+    heads: int
+    width: int
+    top_k: int  # How many tokens each one attends to.
+    interleaved: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentConfig(TransformerConfig):
+    latent: Latent
+    indexer: Indexer | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.latent.rank % PANEL_ROWS or self.latent.value_width % PANEL_ROWS:
+            raise ModelError(f"The model's latent rank and value width must be multiples of {PANEL_ROWS}.")
+        if self.indexer and not (self.latent.query_rank and self.indexer.width >= self.rope.width):
+            raise ModelError("The model's indexer needs compressed queries, and heads as wide as the part that turns.")
+
+
+def weights(config: LatentConfig, layer: int) -> Iterator[Weight]:
     heads, width, bias = config.heads, config.width, config.attention_bias
     query_rank, rank, value_width = config.latent.query_rank, config.latent.rank, config.latent.value_width
     queries, plain = heads * config.head_width, config.head_width - config.rope.width
     if query_rank:
         yield from projection_weights("attn_q_a", (query_rank, width), "self_attn.q_a_proj", layer, bias)
-        yield norm_weight(config, "attn_q_a_norm", query_rank, "self_attn.q_a_layernorm", layer)
+        yield norm_weight("attn_q_a_norm", query_rank, "self_attn.q_a_layernorm", layer)
         yield from projection_weights("attn_q_b", (queries, query_rank), "self_attn.q_b_proj", layer)
     else:
         yield from projection_weights("attn_q", (queries, width), "self_attn.q_proj", layer)
     yield from projection_weights(
         "attn_kv_a_mqa", (rank + config.rope.width, width), "self_attn.kv_a_proj_with_mqa", layer, bias
     )
-    yield norm_weight(config, "attn_kv_a_norm", rank, "self_attn.kv_a_layernorm", layer)
+    yield norm_weight("attn_kv_a_norm", rank, "self_attn.kv_a_layernorm", layer)
 
     # Safetensors and older GGUFs have one matrix, with each head's keys above its values.
-    period, both = (
-        plain + value_width,
-        (f"model.layers.{layer}.self_attn.kv_b_proj.weight", f"blk.{layer}.attn_kv_b.weight"),
-    )
+    period = plain + value_width
+    fused_tensors = f"model.layers.{layer}.self_attn.kv_b_proj.weight", f"blk.{layer}.attn_kv_b.weight"
     keys = Origin("", (heads * period, rank), transposed=(plain, period))
     values = Origin("", (heads * period, rank), plain, runs=(value_width, period))
     for name, shape, origin in ("attn_k_b", (rank, plain), keys), ("attn_v_b", (value_width, rank), values):
-        hf, old = (origin._replace(tensor=tensor) for tensor in both)
-        gguf = Origin(f"blk.{layer}.{name}.weight", (heads, *shape)), old
+        hf, older_gguf = (origin._replace(tensor=tensor) for tensor in fused_tensors)
+        gguf = Origin(f"blk.{layer}.{name}.weight", (heads, *shape)), older_gguf
         yield Weight(name, (heads * shape[0], shape[1]), "dense", {"safetensors": (hf,), "gguf": gguf}, layer)
     yield from projection_weights("attn_output", (width, heads * value_width), "self_attn.o_proj", layer, bias)
 
@@ -60,20 +90,33 @@ def weights(config: Config, layer: int) -> Iterator[Weight]:
             yield whole(name, sizes, "dense" if len(sizes) > 1 else "trunk", *names, layer)
 
 
-def state(config: Config) -> State:
-    assert config.latent
-    return latent_state(config.latent.rank + config.rope.width, *([config.indexer.width] if config.indexer else []))
+def state(config: LatentConfig) -> State:
+    latent_width = config.latent.rank + config.rope.width
+    return latent_state(latent_width, config.indexer.width) if config.indexer else latent_state(latent_width)
 
 
-def attention(
-    ops: Ops, config: Config, state: State, params: Params, x: Activations, caches: StateArrays, batch: Batch
+def workload(config: LatentConfig) -> Workload:
+    plain, heads, rank = attention.workload(config), config.heads, config.latent.rank
+    floats = plain.layer_floats + 3 * heads * (rank + config.rope.width)
+    if indexer := config.indexer:
+        floats += 2 * indexer.heads * indexer.width + indexer.top_k
+    return replace(
+        plain,
+        layer_floats=floats,
+        widest_input=heads * config.latent.value_width,
+        by_head_input=heads * rank,
+        attention_products=heads * (2 * rank + config.rope.width),
+    )
+
+
+def attend(
+    ops: Ops, config: LatentConfig, params: Params, x: Activations, caches: StateArrays, batch: Batch
 ) -> tuple[Activations, StateArrays]:
-    assert config.latent
     heads, rank, rope, tokens = config.heads, config.latent.rank, config.rope, len(x)
     if config.latent.query_rank:
-        narrow, latents = project(ops, params, x, batch, "attn_q_a", "attn_kv_a_mqa")
-        narrow = ops.rms_norm(narrow, params["attn_q_a_norm"], EPSILON)
-        (queries,) = project(ops, params, narrow, batch, "attn_q_b")
+        compressed_queries, latents = project(ops, params, x, batch, "attn_q_a", "attn_kv_a_mqa")
+        compressed_queries = ops.rms_norm(compressed_queries, params["attn_q_a_norm"], EPSILON)
+        (queries,) = project(ops, params, compressed_queries, batch, "attn_q_b")
     else:
         queries, latents = project(ops, params, x, batch, "attn_q", "attn_kv_a_mqa")
     ends = Heads(config.head_width, rank + rope.width, at_end=True)
@@ -88,7 +131,7 @@ def attention(
 
     chosen, others = None, caches[1:]
     if config.indexer:
-        chosen, index_cache = _select(ops, config, params, x, narrow, caches[1], batch)
+        chosen, index_cache = _select(ops, config, params, x, compressed_queries, caches[1], batch)
         others = (index_cache,)
     mixed, cache = ops.attend_latent(queries, latents, caches[0], batch, config.attention_scale, rank, chosen)
     (values,) = ops.linear(mixed, [params["attn_v_b"]], batch.real_tokens, heads)
@@ -96,12 +139,18 @@ def attention(
 
 
 def _select(
-    ops: Ops, config: Config, params: Params, x: Activations, narrow: Activations, cache: Array, batch: Batch
+    ops: Ops,
+    config: LatentConfig,
+    params: Params,
+    x: Activations,
+    compressed_queries: Activations,
+    cache: Array,
+    batch: Batch,
 ) -> tuple[Chosen, Array]:
     """Only the order of the indexer's scores matters, so its two constant factors are left out."""
     indexer = config.indexer
     assert indexer
-    (queries,) = project(ops, params, narrow, batch, "index_q")
+    (queries,) = project(ops, params, compressed_queries, batch, "index_q")
     keys, head_weights = project(ops, params, x, batch, "index_k", "index_weights")
     keys = ops.add_bias(ops.rms_norm(ops.centre(keys), params["index_norm"], EPSILON), params["index_norm_bias"])
     queries, keys = ops.rotate(queries, keys, batch.rotation, indexer.interleaved, Heads(indexer.width, indexer.width))

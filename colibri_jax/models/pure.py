@@ -1,6 +1,6 @@
 """A model as pure functions of its parameters, for a user's own `jit`, `vmap` and `grad`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ from colibri_jax.kernels.floats import FloatOps
 from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Routing
 from colibri_jax.kernels.reference import one_expert
 from colibri_jax.models.config import Config
-from colibri_jax.models.family import Routed
-from colibri_jax.models.feed_forward import EXPERT_BIASES, PARTS
+from colibri_jax.models.decoder import DECODER, DecoderConfig
+from colibri_jax.models.family import EXPERT_BIASES, EXPERT_PARTS, ExpertSpec, Family, ModelConfig, Routed
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.models.rope import rotation
 
@@ -31,7 +31,7 @@ class Params:
 
     weights: dict[str, Any]
     model_type: str = field(metadata={"static": True})
-    config: Config = field(metadata={"static": True})
+    config: Config | ModelConfig = field(metadata={"static": True})
 
     def __repr__(self) -> str:
         count = sum(np.size(leaf) for leaf in jax.tree.leaves(self.weights))
@@ -45,59 +45,84 @@ def route(params: Params, layer: int, x: Activations) -> Routing:
 
 def expert(params: Params, layer: int, index: Int[ArrayLike, ""], x: Float[Array, "*tokens width"]) -> Array:
     """What one expert makes of the same states. `index` may be traced, and then gives NaN if there is no such one."""
-    normed, count = _routed(params, layer, x.reshape(-1, x.shape[-1])).x, params.config.experts
-    if not isinstance(index, jax.core.Tracer) and not 0 <= int(jnp.asarray(index)) < count:
-        raise SettingsError(f"There is no expert {index}: the experts are 0 to {count - 1}.")
-    own = [_pick(stack, index) for stack in _stacks(params.config, params.weights["layers"][layer])]
-    return one_expert(normed, own[:3], own[3:], params.config.clamp).reshape(x.shape)
+    family, config = _model(params)
+    normed = _routed(params, layer, x.reshape(-1, x.shape[-1])).x
+    if not isinstance(index, jax.core.Tracer) and not 0 <= int(jnp.asarray(index)) < config.experts:
+        raise SettingsError(f"There is no expert {index}: the experts are 0 to {config.experts - 1}.")
+    matrices, biases = jax.tree.map(lambda stack: _pick(stack, index), _stacks(config, params.weights["layers"][layer]))
+    spec = family.layers(config)[layer].experts
+    assert spec
+    return one_expert(normed, matrices, biases, spec.clamp).reshape(x.shape)
 
 
 def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "tokens vocabulary"]:
     """The logits after each token of one sequence. An id outside the vocabulary gives NaN."""
-    config, weights, family, ids = params.config, params.weights, FAMILIES[params.model_type], jnp.asarray(tokens)
+    family, config = _model(params)
+    weights, ids = params.weights, jnp.asarray(tokens)
     if ids.ndim != 1 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise PromptError(f"forward takes one sequence of token ids, not {ids.dtype}{ids.shape}. vmap it over several.")
     batch, table = _batch(config, len(ids)), weights.get("embedding", weights["output"])
-    x = _pick(table, ids).astype(jnp.float32) * config.embedding_scale
-    for index, layer in enumerate(weights["layers"]):
-        state = family.state(config, index)
-        shapes = [(batch.pages.size, *paged.shape) for paged in state.paged] + [(1, *s) for s in state.recurrent]
-        blank = tuple(jnp.zeros(shape, jnp.float32) for shape in shapes)
-        x, _, routed = family.layer(_OPS, config, state, layer, x, blank, batch)
-        if routed:
-            x += config.residual_scale * _mixture(config, layer, routed)
-    (logits,) = _OPS.linear(_OPS.rms_norm(x, weights["output_norm"], config.norm_epsilon), [weights["output"]])
-    return logits * config.logit_scale
+    carry = _pick(table, ids).astype(jnp.float32) * config.embedding_scale
+    if family.embed:
+        carry = family.embed(_OPS, config, weights, carry, ids)
+    for spec, layer in zip(family.layers(config), weights["layers"], strict=True):
+        shapes = [(batch.pages.size, *paged.shape) for paged in spec.state.paged]
+        shapes += [(1, *shape) for shape in spec.state.recurrent]
+        empty_state = tuple(jnp.zeros(shape, jnp.float32) for shape in shapes)
+        carry, _, routed = family.before_experts(_OPS, config, spec, layer, carry, empty_state, batch)
+        if routed and spec.experts:
+            carry = family.after_experts(
+                _OPS, config, carry, routed, _expert_outputs(config, spec.experts, layer, routed)
+            )
+    return family.head(_OPS, config, weights, carry, weights["output"], batch.real_tokens) * config.logit_scale
 
 
-def _stacks(config: Config, layer: dict[str, Any]) -> list[Array]:
-    """Each with a row for every expert: their three matrices, and their biases if they have any."""
-    biases = [layer[name].reshape(config.experts, -1) for name in EXPERT_BIASES if name in layer]
-    return [*(layer["experts"][part] for part in PARTS), *biases]
+def _model(params: Params) -> tuple[Family[Any], ModelConfig]:
+    if not isinstance(params.config, Config):
+        return FAMILIES[params.model_type], params.config
+    layers = params.weights["layers"]  # A user may have dropped or repeated some.
+    return DECODER, replace(
+        DecoderConfig.of(params.config),
+        layers=len(layers),
+        dense_layers=tuple(index for index, layer in enumerate(layers) if "router" not in layer),
+        windows=params.config.windows[: len(layers)],
+    )
 
 
-def _mixture(config: Config, layer: dict[str, Any], routed: Routed) -> Array:
+def _stacks(config: ModelConfig, layer: dict[str, Any]) -> tuple[list[Array], list[Array]]:
+    """The experts' three matrices, and their biases if they have any. Each has a row for every expert."""
+    matrices = [layer["experts"][part] for part in EXPERT_PARTS]
+    return matrices, [layer[name].reshape(config.experts, -1) for name in EXPERT_BIASES if name in layer]
+
+
+def _expert_outputs(config: ModelConfig, spec: ExpertSpec, layer: dict[str, Any], routed: Routed) -> Array:
     """Shapes cannot depend on the routing, so every expert takes every token."""
+    picks = routed.routing.experts
 
-    def add(total: Array, one: tuple[Array, list[Array]]) -> tuple[Array, None]:
-        share = jnp.where(routed.routing.experts == one[0], routed.routing.weights, 0).sum(-1, keepdims=True)
-        return total + share * one_expert(routed.x, one[1][:3], one[1][3:], config.clamp), None
+    def add(outputs: Array, expert: tuple[Array, Any]) -> tuple[Array, None]:
+        index, (matrices, biases) = expert
+        output = one_expert(routed.x, matrices, biases, spec.clamp)
+        return jnp.where((picks == index)[..., None], output[:, None], outputs), None
 
-    return jax.lax.scan(add, jnp.zeros_like(routed.x), (jnp.arange(config.experts), _stacks(config, layer)))[0]
+    zeros = jnp.zeros((*picks.shape, config.width), routed.x.dtype)
+    return jax.lax.scan(add, zeros, (jnp.arange(config.experts), _stacks(config, layer)))[0]
 
 
 def _routed(params: Params, layer: int, x: Activations) -> Routed:
-    router, weights = FAMILIES[params.model_type].route, params.weights["layers"][layer]
-    if router is None or "experts" not in weights:
+    family, config = _model(params)
+    weights = params.weights["layers"][layer]
+    if "experts" not in weights:
         raise ModelError(f"Layer {layer} of this {params.model_type} model is dense: it has no router and no experts.")
-    return router(_OPS, params.config, weights, x, _batch(params.config, len(x)))
+    if family.route is None or family.embed:
+        raise ModelError(f"A {params.model_type} model's router needs more than a layer's hidden states.")
+    return family.route(_OPS, config, weights, x, _batch(config, len(x)))
 
 
 def _pick(rows: ArrayLike, indices: ArrayLike) -> Array:
     return jnp.asarray(rows).at[indices].get(mode="fill", wrap_negative_indices=False)
 
 
-def _batch(config: Config, tokens: int) -> Batch:
+def _batch(config: ModelConfig, tokens: int) -> Batch:
     positions, pages = np.arange(tokens, dtype=np.int32), np.arange(-(-tokens // PAGE_TOKENS), dtype=np.int32)
     arrays = (
         np.int32(tokens),

@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 Role = Literal["trunk", "dense", "expert", "embedding", "output"]
 SourceKind = Literal["safetensors", "gguf"]
 
+# Tensors that sources carry and no layer reads: the config holds what they say.
+DERIVED_TENSORS = ("rotary_emb.inv_freq", "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+
 
 class Origin(NamedTuple):
     """Where a source keeps a weight: from `first_row` on in `tensor`, seen as `[all leading axes, last axis]`."""

@@ -1,4 +1,4 @@
-"""Divide a device's memory into hot blocks, a ring that the others pass through, and seats for the hottest of those."""
+"""Divide a device's memory into hot blocks, a ring that the others pass through, and a cache of the hottest."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.kernels.backend import Backend
 from colibri_jax.notation.sizes import format_size, whole_mib
 from colibri_jax.plan import footprint
 from colibri_jax.plan.devices import Gpu, for_gpu
@@ -34,7 +35,13 @@ class DeviceSplit:
 
 
 def plan_device(
-    outline: Outline, gpu: Gpu | None, settings: Settings, context: int, kv_bytes: int, host_room_bytes: int
+    outline: Outline,
+    backend: Backend,
+    gpu: Gpu | None,
+    settings: Settings,
+    context: int,
+    kv_bytes: int,
+    host_room_bytes: int,
 ) -> DeviceSplit:
     if not (gpu or settings.device_memory):
         return DeviceSplit()
@@ -47,8 +54,8 @@ def plan_device(
                 f"{format_size(least)}. Raise it to {whole_mib(least)}."
             )
         return replace(split := splitter.split(room), charge_bytes=split.slab_bytes)
-    there = for_gpu(settings, gpu)
-    scratch = footprint.scratch_bytes(outline, there, context, there.chunk_tokens or 1)
+    gpu_settings = for_gpu(settings, gpu)
+    scratch = footprint.scratch_bytes(outline, backend, gpu_settings, context, gpu_settings.chunk_tokens or 1)
     working = outline.trunk_bytes + scratch + splitter.upload_bytes
     if gpu.is_unified:  # The host keeps a ring to read into, and the rest is the device's.
         room = host_room_bytes - Splitter(outline, Settings()).full_ring(())
@@ -79,7 +86,7 @@ class _DeviceSplitter:
         if self._with_least_ring(hot) > room_bytes:
             hot = splitter.requested()
         left = room_bytes - splitter.size(hot)
-        # Room to upload the next lease during this one, if that leaves as much again for seats.
+        # Room to upload the next lease during this one, if that leaves as much again for the cache.
         ring = self._ring(hot, 2)
         if _bytes(ring) * (1 if splitter.is_capped else 2) > left:
             ring = self._ring(hot, 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import jax
 
 from colibri_jax.errors import MachineError, SettingsError
+from colibri_jax.kernels.registry import GPU_KERNELS
 from colibri_jax.machine.cuda import Cuda, Pinner
 from colibri_jax.machine.gpu import gpu_makers
 from colibri_jax.notation.sizes import GIB, MIB, format_size
@@ -37,12 +38,13 @@ def wants_gpu(settings: Settings) -> bool | None:
     for_cpu = {
         "device = cpu": settings.device == "cpu",
         "gpu_layers = 0": settings.gpu_layers == 0,
-        f"kernels = {settings.kernels}": settings.kernels not in (None, "jax"),
+        f"kernels = {settings.kernels}": settings.kernels not in (None, GPU_KERNELS),
         "draft": settings.draft and settings.speculation,
         "device_memory": settings.device_memory,
     }
     gpu, cpu = ([name for name, on in each.items() if on] for each in (for_gpu, for_cpu))
-    gpu += ["gpu_memory"] * (bool(settings.gpu_memory) and not cpu)
+    if settings.gpu_memory and not cpu:
+        gpu.append("gpu_memory")
     if gpu and cpu:
         raise SettingsError(f"{gpu[0]} asks for a GPU, and {cpu[0]} for the CPU. Keep one of them.")
     return bool(gpu) if gpu or cpu else None
@@ -79,12 +81,7 @@ def gpu_cure() -> str:
 
 
 def for_gpu(settings: Settings, gpu: Gpu | None) -> Settings:
-    return replace(settings, kernels="jax", chunk_tokens=settings.chunk_tokens or GPU_CHUNK) if gpu else settings
-
-
-def on_host(settings: Settings, is_on_gpu: bool) -> Settings:
-    """For the host's scratch. Beside a GPU, it needs no more than the C++ kernels would."""
-    return replace(settings, kernels=None) if is_on_gpu else settings
+    return replace(settings, kernels=GPU_KERNELS, chunk_tokens=settings.chunk_tokens or GPU_CHUNK) if gpu else settings
 
 
 def compute_devices(gpu: Gpu | None, count: int) -> tuple[jax.Device, ...]:

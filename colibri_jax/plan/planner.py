@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.kernels.backend import Backend
+from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.notation.sizes import GIB, MIB
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions
 from colibri_jax.plan.device_split import DeviceSplit, plan_device
-from colibri_jax.plan.devices import for_gpu, on_host
+from colibri_jax.plan.devices import for_gpu
+from colibri_jax.plan.figures import Layout
 from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.speed import Splits, predict_speed
@@ -25,33 +28,34 @@ SERVED_BATCH = 4
 LEAST_RESERVE_BYTES = 64 * MIB
 
 _TIERING_KEYS = ("hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy", "placement")
+_NOTHING_TO_PRELOAD = "preload has only the read ring to fill, because these settings leave no cache. Set cache_size."
 TIERS = ("device", "host", "disk")
 
 
 def plan_for(outline: Outline, machine: Machine, settings: Settings, routing: RoutingRecord | None = None) -> Plan:
     """A budget that is too small gives a plan for the smallest that works, with the verdict `too-small`."""
-    notices = tuple(_leftovers(outline, machine, settings))
+    notices = tuple(_notices(outline, machine, settings))
     settings = _effective(outline, settings)
-    first, *rest = (outline.shared(share) for share in shares_of(outline, settings))
+    first, *rest = (outline.for_shard(shard) for shard in shards_of(outline, settings))
     others = _other_devices(first, rest, machine, settings) if rest else ()
-    plan, splits = _plan_share(first, machine, settings, others)
+    plan, splits = _plan_shard(first, machine, settings, others)
     if 0 < (lacking := plan.least_budget_bytes - plan.budget_bytes) <= machine.rounding_bytes:
         tighter = replace(machine, process_bytes=machine.process_bytes - lacking)
-        plan, splits = _plan_share(first, tighter, settings, others)
-    if machine.rates and plan.verdict != "too-small" and not first.share.number:
+        plan, splits = _plan_shard(first, tighter, settings, others)
+    if machine.rates and plan.verdict != "too-small" and first.shard.is_lead:
         plan = replace(plan, speed=predict_speed(first, plan, splits, settings, machine, routing))
     return replace(plan, warnings=(*notices, *plan.warnings, *cautions(plan, machine, settings)))
 
 
-def shares_of(outline: Outline, settings: Settings) -> list[ExpertShard]:
+def shards_of(outline: Outline, settings: Settings) -> list[ExpertShard]:
     """This host's, one for each device."""
-    if (among := settings.num_hosts * settings.devices) > max(outline.config.experts, 1):
+    if (total := settings.num_hosts * settings.devices) > max(outline.config.experts, 1):
         raise SettingsError(
-            f"{among} hosts or devices are to share the experts of {outline.name}, which has "
+            f"{total} hosts or devices are to share the experts of {outline.name}, which has "
             f"{outline.config.experts or 'none'} in a layer. Use fewer."
         )
     require_host_index(settings)
-    return [ExpertShard(settings.host_index * settings.devices + device, among) for device in range(settings.devices)]
+    return [ExpertShard(settings.host_index * settings.devices + device, total) for device in range(settings.devices)]
 
 
 def require_host_index(settings: Settings) -> None:
@@ -64,32 +68,36 @@ def _other_devices(first: Outline, rest: list[Outline], machine: Machine, settin
     bare = replace(machine, process_bytes=0, draft=None)
 
     def planned(outline: Outline, nbytes: int) -> Plan:
-        return _plan_share(outline, bare, replace(settings, memory=nbytes, reserve=None), ())[0]
+        return _plan_shard(outline, bare, replace(settings, memory=nbytes, reserve=None), ())[0]
 
-    least, own = [planned(each, 0).least_budget_bytes for each in rest], _plan_share(first, machine, settings, ())[0]
+    least, own = [planned(each, 0).least_budget_bytes for each in rest], _plan_shard(first, machine, settings, ())[0]
     spare = max(own.budget_bytes - own.least_budget_bytes - sum(least), 0) // settings.devices
     return tuple(planned(outline, nbytes + spare) for outline, nbytes in zip(rest, least, strict=True))
 
 
-def _plan_share(
+def _plan_shard(
     outline: Outline, machine: Machine, settings: Settings, others: tuple[Plan, ...]
 ) -> tuple[Plan, Splits]:
     context, threads = _context(outline, settings), settings.threads or machine.threads
     reserve, budget = _budget(machine, settings)
     kv_dtype = footprint.kv_dtype(outline, settings)
     kv = settings.batch_size * footprint.kv_bytes(outline, context, kv_dtype)
-    runtime = machine.process_bytes + footprint.runtime_bytes(outline, settings, context, threads)
-    runtime += footprint.GPU_RUNTIME_BYTES * bool(machine.gpu)
-    draft = footprint.draft_bytes(machine.draft, settings, context) if machine.draft else 0
+    computing = for_gpu(settings, machine.gpu)
+    backend = choose_backend(computing.kernels, threads)
+    host_backend = choose_backend(None, threads) if machine.gpu else backend
+    runtime = machine.process_bytes + footprint.runtime_bytes(outline, backend, settings, context)
+    if machine.gpu:
+        runtime += footprint.GPU_RUNTIME_BYTES
+    draft = footprint.draft_bytes(machine.draft, backend, settings, context) if machine.draft else 0
     elsewhere = sum(other.predicted_peak_bytes for other in others)
-    chunks = _chunk_sizes(for_gpu(settings, machine.gpu), context)
+    chunks = _chunk_sizes(backend, computing, context)
 
     def scratch(tokens: int) -> int:
-        return footprint.scratch_bytes(outline, on_host(settings, bool(machine.gpu)), context, tokens)
+        return footprint.scratch_bytes(outline, host_backend, settings, context, tokens)
 
     fixed = runtime + draft + outline.trunk_bytes + elsewhere
-    device = plan_device(outline, machine.gpu, settings, context, kv, budget - fixed - scratch(chunks[0]))
-    fixed += device.charge_bytes + kv * (not device.gpu_bytes)
+    device = plan_device(outline, backend, machine.gpu, settings, context, kv, budget - fixed - scratch(chunks[0]))
+    fixed += device.charge_bytes + (0 if device.gpu_bytes else kv)
     splitter = Splitter(outline, settings, device.hot)
     least = fixed + scratch(chunks[0]) + max(splitter.least_bytes(), device.passing_bytes)
     room = max(budget, least) - fixed
@@ -104,7 +112,7 @@ def _plan_share(
     split = splitter.split(room - scratch(chunk))
     lacking = device.passing_bytes - splitter.size(split.hot) - split.ring_bytes - split.cache_bytes
     split = replace(split, ring_bytes=split.ring_bytes + max(lacking, 0))
-    is_idle = settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes
+    preloads_nothing = settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes
     hot, layers, stages = {*split.hot, *device.hot, range(0)}, range(outline.config.layers), outline.stages
     plan = Plan(
         model=outline.name,
@@ -131,18 +139,20 @@ def _plan_share(
         chunk_tokens=chunk,
         kv_dtype=kv_dtype,
         threads=threads,
-        warnings=("preload has only the read ring to fill, because these settings leave no cache. Set cache_size.",)
-        * bool(is_idle),
+        warnings=(_NOTHING_TO_PRELOAD,) if preloads_nothing else (),
         gpu_bytes=device.gpu_bytes,
         gpu_budget_bytes=device.gpu_budget_bytes,
         other_devices_bytes=elsewhere,
-        _placement=_place(splitter, split, settings, device),
-        _share=outline.share,
-        _others=others,
-        _is_on_gpu=bool(machine.gpu),
-        _device_kept_bytes=device.hot_bytes + device.cache_slot_bytes,
-        _device_charge_bytes=device.charge_bytes,
-        _stated_reserve_bytes=settings.reserve or 0,
+        _layout=Layout(
+            backend=backend,
+            host_backend=host_backend,
+            placement=_place(splitter, split, settings, device),
+            shard=outline.shard,
+            device_kept_bytes=device.hot_bytes + device.cache_slot_bytes,
+            device_charge_bytes=device.charge_bytes,
+            stated_reserve_bytes=settings.reserve or 0,
+        ),
+        _other_devices=others,
     )
     return plan, Splits(splitter, split, device)
 
@@ -189,7 +199,7 @@ def _tiers(outline: Outline, settings: Settings) -> tuple[str, ...]:
     return tiers
 
 
-def _leftovers(outline: Outline, machine: Machine, settings: Settings) -> Iterator[str]:
+def _notices(outline: Outline, machine: Machine, settings: Settings) -> Iterator[str]:
     if settings.host_compute and (machine.gpu or settings.device_memory):
         yield "With host_compute, an answer's last bits depend on where its experts happened to be."
     elif settings.host_compute:
@@ -203,7 +213,9 @@ def _leftovers(outline: Outline, machine: Machine, settings: Settings) -> Iterat
     if _loads_everything(outline, settings):
         keys = _TIERING_KEYS if settings.tiering else ("hot_layers", *_TIERING_KEYS)
         idle = [key for key in keys if getattr(settings, key) != getattr(Settings, key)]
-        if idle := idle + ["reader = mmap"] * (settings.reader == "mmap"):
+        if settings.reader == "mmap":
+            idle.append("reader = mmap")
+        if idle:
             cause = "Every layer is hot" if settings.tiering else "Tiering is off"
             yield f"{cause}, so all weights are loaded and these have no effect: {', '.join(idle)}."
 
@@ -227,9 +239,9 @@ def _budget(machine: Machine, settings: Settings) -> tuple[int, int]:
     return reserve, machine.available_bytes - reserve
 
 
-def _chunk_sizes(settings: Settings, context: int) -> list[int]:
-    """The sizes to choose from, ascending. Plain JAX rounds differently at each, so its size ignores the budget."""
-    if settings.chunk_tokens or settings.kernels == "jax":
+def _chunk_sizes(backend: Backend, settings: Settings, context: int) -> list[int]:
+    """The sizes to choose from, ascending. There is one if the size changes the bits, since the budget must not."""
+    if settings.chunk_tokens or not backend.is_batch_invariant:
         return [settings.chunk_tokens or footprint.SMALL_CHUNK]
     longest = max(footprint.bucket(min(context * settings.batch_size, footprint.BUCKETS[-1])), footprint.SMALL_CHUNK)
     return [size for size in footprint.BUCKETS if footprint.SMALL_CHUNK <= size <= longest]

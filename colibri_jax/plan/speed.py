@@ -9,6 +9,7 @@ import numpy as np
 
 from colibri_jax.plan import footprint
 from colibri_jax.plan.device_split import DeviceSplit
+from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.machine import Link, Machine, Rates
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.results import Speed
@@ -113,13 +114,13 @@ class _Model:
 
     def __post_init__(self) -> None:
         config, stages, rates = self.outline.config, self.outline.stages, self.rates
-        # A layer waits for the share that most of the token's experts fall to.
-        shares = self.plan.shares
-        busiest = config.top_k / shares + math.sqrt(config.top_k / shares * (1 - 1 / shares) * math.log(shares))
-        self.chosen = min(min(busiest, config.top_k) * shares / max(config.experts, 1), 1)
+        # A layer waits for the shard that most of the token's experts fall to.
+        shards = self.plan.shares
+        busiest = config.top_k / shards + math.sqrt(config.top_k / shards * (1 - 1 / shards) * math.log(shards))
+        self.chosen = min(min(busiest, config.top_k) * shards / max(config.experts, 1), 1)
         self.used_bytes = self.decode_s = self.prompt_s = 0.0
         for block, count in (kind for kind in self.outline.kinds if kind[0].role != "embedding"):
-            uses = count * (self.chosen / shares if block.role == "expert" else 1)
+            uses = count * (self.chosen / shards if block.role == "expert" else 1)
             for packing in (part.packing for part in block.parts):
                 self.used_bytes += uses * packing.nbytes
                 self.decode_s += uses * packing.nbytes / rates.decode_bytes_s[packing.encoding]
@@ -128,12 +129,11 @@ class _Model:
         self.cold_dense_bytes, self.cold_expert_bytes = self._dense_and_experts(self.split.hot)
         self.hosted_dense_bytes, self.hosted_expert_bytes = self._dense_and_experts(())
         self.cold_block_bytes = float(self.outline.sizes[(stages.experts[-1] or stages.dense[-1])[0]])
-        resident = self.plan.hot_layers * (shares == 1)
+        resident = self.plan.hot_layers if shards == 1 else 0
         self.slowness = PYTHON_STEPS_S / rates.python_steps_s
         self.overhead_s = self.slowness * (resident * RESIDENT_LAYER_S + (config.layers - resident) * STREAMED_LAYER_S)
-        pair = 2 * config.latent.rank + config.rope.width if config.latent else 2 * config.head_width
         attending = sum(bool(state.paged) for state in self.outline.states)
-        self.pair_s = attending * config.heads * pair / rates.prompt_products_s["f16"]
+        self.pair_s = attending * self.outline.workload.attention_products / rates.prompt_products_s["f16"]
 
     def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
         kv_bytes = footprint.kv_bytes(self.outline, depth, self.plan.kv_dtype)
@@ -150,8 +150,8 @@ class _Model:
         memory_s = (self.used_bytes + kv_bytes) / self.rates.memory_bytes_s
         compute_s = self.decode_s + kv_bytes / self.rates.memory_bytes_s + depth * self.pair_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
-        cache_slots = max(self.device.cache_slot_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
-        upload_s = self._upload_s((1 - hit_curve(min(cache_slots, 1))) * self.chosen)
+        cached_share = max(self.device.cache_slot_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
+        upload_s = self._upload_s((1 - hit_curve(min(cached_share, 1))) * self.chosen)
         seconds, bound = self._overlap(compute_s + upload_s, "uploads" if upload_s > compute_s else inner, disk_bytes)
         network_s = self._network_s(1)
         seconds, bound = seconds + network_s, "the network" if network_s > seconds else bound
@@ -159,19 +159,21 @@ class _Model:
         is_short = cache + self.plan.ring_bytes < self.splitter.full_ring(self.split.hot)
         is_cramped = self.cold_dense_bytes and (self.cold_expert_bytes or is_short)
         fixed_s = reads * CRAMPED_READ_S + disk_bytes / FAULT_BYTES_S if is_cramped else reads * READ_S
-        fixed_s += COMPILE_S / EARLY_TOKENS * (is_first and self.plan.cold_bytes > 0)
+        if is_first and self.plan.cold_bytes:
+            fixed_s += COMPILE_S / EARLY_TOKENS
         return Step(seconds + self.slowness * fixed_s, bound, disk_bytes, hits)
 
     def prefill(self, tokens: int) -> Step:
         """From an empty cache."""
         chunk = min(self.plan.chunk_tokens, tokens)
+        passes = math.ceil(tokens / chunk)
         touched = self.cold_dense_bytes + (1 - (1 - self.chosen) ** chunk) * self.cold_expert_bytes
-        disk_bytes = touched + (-(-tokens // chunk) - 1) * max(touched - self.plan.cache_bytes, 0)
+        disk_bytes = touched + (passes - 1) * max(touched - self.plan.cache_bytes, 0)
         products_s = (tokens * self.prompt_s + tokens**2 / 2 * self.pair_s) / PROMPT_EFFICIENCY
-        compute_s = products_s + -(-tokens // chunk) * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
-        compute_s += -(-tokens // chunk) * self._upload_s(1 - (1 - self.chosen) ** chunk)
+        compute_s = products_s + passes * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
+        compute_s += passes * self._upload_s(1 - (1 - self.chosen) ** chunk)
         seconds, bound = self._overlap(compute_s, "compute", disk_bytes)
-        network_s = -(-tokens // chunk) * self._network_s(chunk)
+        network_s = passes * self._network_s(chunk)
         return Step(seconds + network_s, "the network" if network_s > seconds else bound, disk_bytes, 0)
 
     def _dense_and_experts(self, without: Stages) -> tuple[int, int]:
@@ -192,17 +194,18 @@ class _Model:
         config, hosts = self.outline.config, self.settings.num_hosts
         nbytes, hops = 4 * tokens * config.width * (1 + config.top_k), 2 * (hosts - 1)
         each_s = hops * (2 * self.link.latency_s + nbytes / hosts / self.link.bytes_s)
-        return sum(map(bool, self.outline.stages.experts)) * (each_s + EXCHANGE_S * (hosts > 1))
+        return sum(map(bool, self.outline.stages.experts)) * (each_s + (EXCHANGE_S if hosts > 1 else 0))
 
     def _cache_bytes(self, kv_bytes: int) -> float:
         """While decoding, the cache has the KV pages and the scratch that are not in use."""
         plan, splitter = self.plan, self.splitter
         cache = plan.cache_bytes
         if not splitter.is_capped or READERS[self.settings.reader].kernel_caches:
-            scratch = footprint.decoding_scratch_bytes(self.outline, self.settings, plan.context)
-            room = plan.hot_limit_bytes + (plan.kv_bytes - kv_bytes + plan.scratch_bytes - scratch) * (
-                not plan.gpu_bytes
+            scratch = footprint.decoding_scratch_bytes(
+                self.outline, layout_of(plan).backend, self.settings, plan.context
             )
+            unused_bytes = 0 if plan.gpu_bytes else plan.kv_bytes - kv_bytes + plan.scratch_bytes - scratch
+            room = plan.hot_limit_bytes + unused_bytes
             cache = min(room, splitter.limit_bytes or room) - plan.hot_bytes - plan.ring_bytes
         cold = self.cold_dense_bytes + self.cold_expert_bytes
         if cache + plan.ring_bytes >= cold:

@@ -54,12 +54,13 @@ class Splitter:
     def least_ring(self, hot: Stages) -> int:
         """The largest single lease: all of one layer's dense blocks, or any one block."""
         kept = set(hot)
-        return max(int(self.cold_sizes(hot).max()), *(size * (s not in kept) for s, size in self._dense_bytes.items()))
+        cold_dense = [nbytes for stage, nbytes in self._dense_bytes.items() if stage not in kept]
+        return max([int(self.cold_sizes(hot).max()), *cold_dense])
 
     def full_ring(self, hot: Stages) -> int:
         """Room to read the next layer's blocks while this one's are in use."""
-        sizes, own = self.cold_sizes(hot), self._outline.share.number
-        expert = int(max((sizes[stage[own]] for stage in self._stages.experts if stage), default=0))
+        sizes, first_expert = self.cold_sizes(hot), self._outline.shard.number
+        expert = int(max((sizes[stage[first_expert]] for stage in self._stages.experts if stage), default=0))
         return min(2 * (self.least_ring(hot) + expert * self._outline.config.top_k), int(sizes.sum()))
 
     def least_bytes(self) -> int:

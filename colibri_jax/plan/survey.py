@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.devices import find_gpu, for_gpu
+from colibri_jax.plan.figures import memory_flag
 from colibri_jax.plan.machine import Link, Machine, probe_machine
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.plan import Plan
@@ -91,8 +93,8 @@ def locate_draft(settings: Settings, model: Outline, to_plan: bool = False) -> L
     """A draft's precision never reaches the answer, so float weights are imported as q8_0, which is twice as fast."""
     if settings.draft is None or not settings.speculation:
         return None
-    if settings.kernels == "jax":
-        raise SettingsError("A draft model needs the C++ kernels: plain JAX rounds a pass with guesses differently.")
+    if not choose_backend(settings.kernels).is_batch_invariant:
+        raise SettingsError("A draft model needs the C++ kernels: plain JAX rounds a pass with drafts differently.")
     draft = locate(settings.draft, settings.cold_dir, to_plan=to_plan, mirror=settings.mirror)
     theirs, ours = draft.outline.config.vocabulary, model.config.vocabulary
     if abs(theirs - ours) > VOCABULARY_PADDING:
@@ -115,4 +117,4 @@ def _import_cautions(plan: Plan, machine: Machine, located: Located) -> Iterator
         return
     yield from shortages(located.needed_bytes())
     if plan.budget_bytes < (needed := first_use_bytes(plan, machine, located)):
-        yield f"The first run also imports the model, and needs {plan._flag_for(needed)}."
+        yield f"The first run also imports the model, and needs {memory_flag(plan, needed)}."

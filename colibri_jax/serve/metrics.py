@@ -63,24 +63,16 @@ class Metrics:
 
     def figures(self) -> dict[str, Any]:
         """Totals since the start, and what is held now."""
-        scheduler, jobs = self._service.scheduler, self._service.jobs
-        tiers, plan, prefix_cache = scheduler.engine.tiers, scheduler.engine.plan, scheduler.sequences.prefix_cache
-        running, apart = len(scheduler.running), tiers.device is not tiers.host
+        runtime, jobs = self._service.runtime, self._service.jobs
+        running = len(runtime.scheduler.running)
         return {
             "running": running,
             "waiting": max(sum(not job.has_ended for job in jobs) - running, 0),
             "generated_tokens": self._tokens["generated"] + sum(len(j.picked) for j in jobs if isinstance(j, Answer)),
-            "used_bytes": tiers.traffic.used_bytes,
-            "missed_bytes": tiers.traffic.missed_bytes,
-            "read_bytes": tiers.read_bytes,
-            "device_bytes": tiers.device.committed_bytes * apart,
-            "host_bytes": tiers.host.committed_bytes + plan.trunk_bytes,
-            "disk_bytes": int(scheduler.engine.outline.sizes[~(tiers.host.present | tiers.device.present)].sum()),
-            "kv_bytes": scheduler.engine.kv_bytes,
-            "sessions_bytes": prefix_cache.nbytes if prefix_cache else 0,
+            **runtime.figures(),
             "rss_bytes": rss_bytes(),
             "peak_rss_bytes": peak_rss_bytes(),
-            "budget_bytes": plan.budget_bytes,
+            "budget_bytes": runtime.plan.budget_bytes,
         }
 
     def layer_map(self) -> dict[str, Any]:
@@ -88,16 +80,14 @@ class Metrics:
 
         `heat` is the percentage of recent tokens that chose each expert.
         """
-        engine = self._service.scheduler.engine
-        tiers, stages = engine.tiers, engine.store.outline.stages
-        ranks = np.maximum(tiers.host.present, tiers.device.present * (1 + (tiers.device is not tiers.host)))
-        letters = np.frombuffer(b"-hd", np.uint8)[ranks.astype(np.intp)]
-        rows = [
-            chr(letters[dense.start + ranks[dense.start : dense.stop].argmin()])
-            + letters[own.start : own.stop].tobytes().decode()
-            for dense, own in zip(stages.dense, stages.experts, strict=True)
-        ]
-        return {"tiers": rows, "heat": np.rint(100 * engine.routing.heat).astype(int).tolist()}
+        runtime = self._service.runtime
+        stages, nearest = runtime.store.outline.stages, runtime.nearest_tiers()
+        letters = np.frombuffer(b"-hd", np.uint8)
+        rows = []
+        for dense, experts in zip(stages.dense, stages.experts, strict=True):
+            dense_letter = chr(letters[nearest[dense.start : dense.stop].min()])  # That of its farthest block.
+            rows.append(dense_letter + letters[nearest[experts.start : experts.stop]].tobytes().decode())
+        return {"tiers": rows, "heat": np.rint(100 * runtime.expert_heat).astype(int).tolist()}
 
     def collect(self) -> Iterator[Metric]:
         def family(kind: Any, name: str, about: str, label: str, values: dict[str, float]) -> Metric:

@@ -13,6 +13,7 @@ from typing import Any
 import uvicorn
 
 from colibri_jax.api.loading import open_model
+from colibri_jax.api.model import runtime_of
 from colibri_jax.errors import MachineError, SettingsError
 from colibri_jax.notation.urls import public_name
 from colibri_jax.serve.app import App
@@ -70,7 +71,7 @@ def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: P
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, drain)
         service.scheduler.must_stop = lambda: time.monotonic() >= deadline
-        model._engine.fill_cache()
+        runtime_of(model).fill_cache()
         log.info("serving %s at %s, up to %d at once", model.plan.model, url, model.plan.batch_size)
         while thread.is_alive() and not service.scheduler.must_stop():
             service.work(wait_s=0.1)

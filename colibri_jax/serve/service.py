@@ -6,7 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from colibri_jax.api.model import Model
+from colibri_jax.api.model import Model, runtime_of
+from colibri_jax.api.runtime import Runtime
 from colibri_jax.generation.answer import Answer, Completion
 from colibri_jax.generation.jobs import Job
 from colibri_jax.generation.scheduler import Scheduler
@@ -16,9 +17,14 @@ from colibri_jax.settings.schema import Serving
 
 
 class Service:
-    """`status` goes from loading to ready to draining."""
+    """`status` goes from loading to ready to draining.
+
+    The engine's thread calls `open` and `work`, and sets `status` and `progress`. The event loop's calls the rest, and
+    owns `jobs`.
+    """
 
     desk: Desk
+    runtime: Runtime
     scheduler: Scheduler
 
     def __init__(self, serving: Serving) -> None:
@@ -26,11 +32,11 @@ class Service:
         self.progress: dict[str, Any] = {}
         self.jobs: set[Job] = set()  # Of the requests that are being answered.
         self._is_wanted = threading.Event()
-        self._load_s = 0.0
 
     def open(self, model: Model, typed_name: str, defaults: Mapping[str, Any]) -> None:
-        self.scheduler, self._load_s = model._open(), model._load_s
-        self.desk = Desk(model.plan.model, [typed_name], model._prompts, defaults)
+        self.runtime = runtime_of(model)
+        self.scheduler = self.runtime.scheduler
+        self.desk = Desk(model.plan.model, [typed_name], self.runtime.prompts, defaults)
         self.status = "ready"
 
     @property
@@ -45,7 +51,7 @@ class Service:
     def require_room(self, count: int = 1) -> None:
         """A request for more answers than the queue holds is taken when it is alone."""
         serving, held = self.serving, sum(not job.has_ended for job in self.jobs)
-        if held and held + count > self.scheduler.engine.plan.batch_size + serving.max_queue:
+        if held and held + count > self.runtime.plan.batch_size + serving.max_queue:
             message = f"The queue is full: max_queue is {serving.max_queue}. Try again when an answer has ended."
             raise ApiError(message, status=429, code="queue_full")
 
@@ -71,7 +77,7 @@ class Service:
         self.jobs.difference_update(jobs)
 
     def completion(self, answer: Answer) -> Completion:
-        return answer.completion(self.scheduler.engine, self._load_s)
+        return self.runtime.completion(answer)
 
     def work(self, wait_s: float) -> None:
         """On the engine's thread: one pass, or a wait for something to do."""

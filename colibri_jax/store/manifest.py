@@ -10,7 +10,7 @@ from typing import Any
 
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.formats.packing import Packing
-from colibri_jax.models.config import Config
+from colibri_jax.models.config import config_json, read_config
 from colibri_jax.models.registry import find_family
 from colibri_jax.store.blocks import ALIGNMENT, Block, Part
 from colibri_jax.store.disks.spread import Stripes
@@ -86,7 +86,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "source": asdict(manifest.source),
         "digest": manifest.digest,
         "family": outline.family.model_type,
-        "config": outline.config.to_json(),
+        "config": config_json(outline.config),
         **_block_tables(outline),
         "block_checksums": manifest.block_checksums,
         "trunk": outline.trunk,
@@ -154,7 +154,8 @@ def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
             raise ValueError(f"{name:.80} is not a plain name")
     if len(values["block_checksums"]) != len(blocks) or values["trunk_checksums"].keys() != trunk.keys():
         raise ValueError("checksums are missing")
-    family, config = find_family(values["family"], "safetensors", where), Config.from_json(values["config"])
+    family = find_family(values["family"], "safetensors", where)
+    config = read_config(family.config_class, values["config"])
     return Manifest(
         source=Identity(**values["source"]),
         digest=values["digest"],

@@ -5,57 +5,76 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.models.config import Config
-from colibri_jax.models.family import Family
+from colibri_jax.kernels.backend import Workload
+from colibri_jax.models.family import Family, LayerSpec, ModelConfig
 from colibri_jax.models.state import State
 from colibri_jax.store.blocks import Block
 from colibri_jax.store.stages import Stages, find_stages
 
 
 class ExpertShard(NamedTuple):
-    """One of several parts of a model that hosts or devices compute. The first, the lead, has all but the experts."""
+    """The experts that one host or device computes. The first shard, the lead, also has all that is no expert."""
 
     number: int = 0
-    among: int = 1
+    total: int = 1
+
+    @property
+    def is_lead(self) -> bool:
+        return self.number == 0
 
     def owns(self, expert: int | None) -> bool:
-        return (expert or 0) % self.among == self.number
+        return (expert or 0) % self.total == self.number
 
 
 @dataclass(frozen=True)
 class Outline:
     name: str  # For people: a Hugging Face name, or a file's or folder's.
-    family: Family
-    config: Config
+    family: Family[Any]
+    config: ModelConfig
     blocks: tuple[Block, ...]
     trunk: Mapping[str, tuple[int, ...]]  # The shape of each float32 trunk array, by `Weight.path`.
     tokenizer_bytes: int  # The length of the tokenizer's JSON, from which its memory is estimated.
-    share: ExpertShard = ExpertShard()
+    shard: ExpertShard = ExpertShard()
 
-    def shared(self, share: ExpertShard) -> "Outline":
-        """The model as one share sees it. The blocks of other shares keep their indices, and have no size."""
-        if share == self.share:
+    def for_shard(self, shard: ExpertShard) -> "Outline":
+        """The model as one shard sees it. The blocks of other shards keep their indices, and have no size."""
+        if shard == self.shard:
             return self
-        return replace(self, share=share, tokenizer_bytes=0 if share.number else self.tokenizer_bytes)
+        return replace(self, shard=shard, tokenizer_bytes=self.tokenizer_bytes if shard.is_lead else 0)
 
     @cached_property
     def stages(self) -> Stages:
         return find_stages(self.blocks, self.config.layers)
 
     @cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return tuple(self.family.layers(self.config))
+
+    @cached_property
     def states(self) -> list[State]:
-        layers = range(self.config.layers)
-        return [State() if self.share.number else self.family.state(self.config, layer) for layer in layers]
+        """What each layer keeps here. Only the lead keeps anything."""
+        return [layer.state if self.shard.is_lead else State() for layer in self.layers]
+
+    @cached_property
+    def workload(self) -> Workload:
+        return self.family.workload(self.config)
+
+    @cached_property
+    def call_weights(self) -> int:
+        """The most weights that one call reads: a layer's dense part, one token's experts, or any single block."""
+        dense = (sum(self.blocks[index].weights for index in stage) for stage in self.stages.dense)
+        others = (block.weights * (self.config.top_k if block.role == "expert" else 1) for block, _ in self.kinds)
+        return max(*dense, *others)
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
         """The bytes of each block."""
-        return np.array([block.nbytes * self.share.owns(block.expert) for block in self.blocks], np.int64)
+        return np.array([block.nbytes if self.shard.owns(block.expert) else 0 for block in self.blocks], np.int64)
 
     @cached_property
     def kinds(self) -> list[tuple[Block, int]]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.formats import packing
-from colibri_jax.models.config import Config
+from colibri_jax.models.config import config_json, read_config, stored_config
 from colibri_jax.models.pure import Params
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.notation.sizes import format_size
@@ -91,7 +91,9 @@ def export(store: Store, path: Path, dtype: DTypeLike) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try_space(path.parent, tree_bytes(tree))
         with quiet_absl(), as_os_error(path):
-            _save(tree, path, {"model_type": store.outline.family.model_type, "config": store.outline.config.to_json()})
+            _save(
+                tree, path, {"model_type": store.outline.family.model_type, "config": config_json(store.outline.config)}
+            )
     except OSError as error:
         raise StoreError(f"Cannot write {format_size(tree_bytes(tree))} to {path}: {error.strerror}.") from error
 
@@ -104,7 +106,8 @@ def read_params(path: str | os.PathLike[str]) -> Params:
     try:
         with quiet_absl(), ocp.PyTreeCheckpointer() as checkpointer:
             about = checkpointer.metadata(place).custom_metadata
-            family, config = FAMILIES[about["model_type"]], Config.from_json(about["config"])
+            family = FAMILIES[about["model_type"]]
+            config = stored_config(read_config(family.config_class, about["config"]))
             return Params(jax.device_put(checkpointer.restore(place)), family.model_type, config)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StoreError(f"{place} is not a whole checkpoint from Model.export ({error!r:.200}).") from error

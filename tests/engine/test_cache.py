@@ -1,10 +1,12 @@
+import threading
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_jax.engine.cache import PROMPT, StateCache
+from colibri_jax.engine.cache import Snapshot, StateCache
 from colibri_jax.errors import PromptError
 from colibri_jax.models.state import State, kv_state, latent_state
 
@@ -17,7 +19,15 @@ def copy_row(arrays, source, target):
 
 def make_cache(*states, drawn=None):
     return StateCache(
-        states, 3, 200, np.float32, jnp.zeros, copy_row, ([] if drawn is None else drawn).append, lazy=True
+        states,
+        3,
+        200,
+        np.float32,
+        jnp.zeros,
+        copy_row,
+        ([] if drawn is None else drawn).append,
+        lazy=True,
+        lock=threading.RLock(),
     )
 
 
@@ -49,10 +59,10 @@ def test_recurrent_state_is_rolled_back_for_one_sequence_alone():
             cache.arrays[1] = copy_row(cache.arrays[1], held.row, save)
         cache.commit({held: before})
 
-    first.marks[PROMPT] = 1
+    first.snapshots_due[Snapshot.PROMPT] = 1
     for held, token in (first, 1), (first, 2), (first, 3), (second, 5), (second, 6):
         feed(held, token)
-    assert (cache.rollback(first, 2), cache.reach(second, 1), cache.reach(second, 2)) == (1, 0, 2)
+    assert (cache.rollback(first, 2), cache.resumable_length(second, 1), cache.resumable_length(second, 2)) == (1, 0, 2)
     assert (first.tokens, cache.arrays[1][0][:3, 0].tolist()) == ([1], [1, 11, 0])
 
 

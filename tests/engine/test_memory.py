@@ -17,6 +17,7 @@ from colibri_jax.machine import locking
 from colibri_jax.machine.memory import Available, proc_bytes
 from colibri_jax.notation.sizes import GIB, MIB
 from colibri_jax.plan import make_plan
+from colibri_jax.plan.figures import layout_of
 from colibri_jax.store.locate import locate
 from colibri_jax.store.records.routing import routing_path
 from colibri_jax.tiers import pressure
@@ -58,7 +59,7 @@ def test_an_idle_model_gives_memory_back_answers_the_same_and_grows_again(moe, m
     caplog.set_level("INFO")
     with colibri_jax.load(moe, **settings) as model:
         pool, before = model._engine.tiers.host, ask(model)
-        full, least = pool.committed_bytes, model.plan._placement.least_bytes
+        full, least = pool.committed_bytes, layout_of(model.plan).placement.least_bytes
         machine["free"] = MIB
         wait_for(lambda: pool.committed_bytes <= least < full / 2)
         short = ask(model)
@@ -69,7 +70,7 @@ def test_an_idle_model_gives_memory_back_answers_the_same_and_grows_again(moe, m
         wait_for(lambda: "Memory is free again" in caplog.text)
         assert ask(model).logprobs == before.logprobs
         assert pool.committed_bytes > 0.9 * full
-        assert model._engine.tiers.resident == set(model.plan._placement.host_hot)
+        assert model._engine.tiers.resident == set(layout_of(model.plan).placement.host_hot)
 
 
 def test_pressure_that_comes_and_goes_during_an_answer_changes_no_bit(source, machine):
@@ -96,7 +97,7 @@ def test_layers_that_the_user_made_hot_are_never_given_back(moe, machine, caplog
     with colibri_jax.load(moe, hot_layers=2, cache_size="100K") as model:
         wait_for(lambda: "nothing more to give back" in caplog.text)
         ask(model)
-        assert model._engine.tiers.resident == set(model.plan._placement.host_hot)
+        assert model._engine.tiers.resident == set(layout_of(model.plan).placement.host_hot)
 
 
 def test_being_swapped_is_said_once(moe, machine, caplog):
@@ -159,7 +160,7 @@ def test_recorded_routing_predicts_the_hit_rate_and_guides_preload(store):
     with colibri_jax.load(store, preload=True, **settings) as model:
         pool, blocks = model._engine.tiers.host, model._engine.store.outline.blocks
         assert pool.committed_bytes > 0.7 * model.plan.weights_bytes
-        uses = model._engine._stepper.routing.earlier.uses
+        uses = model._engine.routing.earlier.uses
         kept, left = (
             [uses[b.layer, b.expert] for b in blocks if b.role == "expert" and (b.index in pool.slots) == side]
             for side in (True, False)
@@ -172,7 +173,7 @@ def test_the_heat_profile_ranks_experts_from_the_start_unless_it_is_off(store):
     def run(**settings):
         with colibri_jax.load(store, hot_layer_limit="60%", speculation=False, **settings) as model:
             stage = model._engine.store.outline.stages.experts[0]
-            return model._engine.tiers._policy.worth[stage].copy(), ask(model).logprobs
+            return model._engine.tiering.policy.worth[stage].copy(), ask(model).logprobs
 
     _, answer = run(heat_profile=False)
     assert not routing_path(store).exists()

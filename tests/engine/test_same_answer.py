@@ -82,7 +82,7 @@ def test_batch_mates_change_no_bit(source, hot_layers):
     with colibri_jax.load(source, batch_size=4, hot_layers=hot_layers) as model:
         alone = [np.asarray(model.logits(prompt)) for prompt in prompts]
         engine = model._engine
-        sequences, together = model._open().sequences.all[1:], [np.empty_like(each) for each in alone]
+        sequences, together = model._scheduler.sequences.all[1:], [np.empty_like(each) for each in alone]
         for part in (slice(0, -1), slice(-1, None)):
             feeds = zip(sequences, prompts, together, strict=True)
             engine.step([Feed(sequence, prompt[part], logits[part]) for sequence, prompt, logits in feeds])

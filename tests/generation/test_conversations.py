@@ -3,11 +3,11 @@
 import shutil
 
 import pytest
-from tests.generation.test_scheduler import OPTIONS, ids
 
 import colibri_jax
 from colibri_jax import PromptError, RecordError
 from colibri_jax.store.records.history import read_history
+from tests.generation.test_scheduler import OPTIONS, ids
 from tests.store.probes import ROOT
 
 

@@ -36,13 +36,13 @@ def batched(moe):
 
 def start(model, prompt, extras=None, **options):
     answer = Answer(model._prompts, prompt, Sampling.parse(OPTIONS | options), extras)
-    model._open().submit([answer])
+    model._scheduler.submit([answer])
     return answer
 
 
 def finish(model):
-    while model._open().has_work:
-        model._open().step()
+    while model._scheduler.has_work:
+        model._scheduler.step()
 
 
 def picked(answer):
@@ -55,7 +55,7 @@ def test_an_answer_is_the_same_whatever_runs_beside_it_or_ran_before(alone, batc
     for stem, shared, own, delay in requests:
         answers.append(start(batched, ids(stem, 150)[:shared] + ids(own, own), max_tokens=5))
         for _ in range(delay):
-            batched._open().step()
+            batched._scheduler.step()
     finish(batched)
     for answer in answers:
         assert picked(answer) == alone.generate(answer.prompt, **OPTIONS | {"max_tokens": 5}).logprobs
@@ -70,14 +70,14 @@ def test_a_batch_reads_each_block_once_for_all(dense):
 
 def test_answers_go_on_while_a_long_prompt_is_computed(batched):
     running = start(batched, ids(20, 3), max_tokens=200)
-    batched._open().step()
+    batched._scheduler.step()
     long = start(batched, ids(21, 240))
     while not long.picked:
         before = len(running.picked)
-        batched._open().step()
+        batched._scheduler.step()
         assert len(running.picked) == before + 1
     assert len(running.picked) > 4
-    batched._open().clear()
+    batched._scheduler.clear()
 
 
 def test_a_prefix_is_computed_once_for_clients_that_come_together(batched):
@@ -100,11 +100,11 @@ def test_answers_go_on_while_conversations_move_to_and_from_disk(moe, alone, tmp
         for seed in 1, 2, 3:
             model.generate(ids(seed, 200), max_tokens=1)
         running = start(model, [9], max_tokens=99)
-        model._open().step()
+        model._scheduler.step()
         resumed = start(model, ids(1, 200))
         while not resumed.picked:
-            model._open()._decode_s = 0
-            model._open().step()
+            model._scheduler._pacer.decode_s = 0
+            model._scheduler.step()
         assert (resumed.cached_tokens, len(running.picked)) == (199, 1 + 4)
         finish(model)
     assert picked(resumed) == alone.generate(resumed.prompt, **OPTIONS).logprobs
@@ -116,9 +116,9 @@ def test_without_prefix_reuse_nothing_is_reused(alone):
 
 def test_a_cancelled_prompt_ends_its_pass_within_a_layer_and_its_mate_goes_on(alone, batched, monkeypatch):
     mate = start(batched, ids(50, 3))
-    batched._open().step()
+    batched._scheduler.step()
     leaver, layers = start(batched, ids(51, 200)), []
-    monkeypatch.setattr(batched._open(), "progress", lambda *_: (layers.append(1), leaver.cancel()))
+    monkeypatch.setattr(batched._scheduler, "progress", lambda *_: (layers.append(1), leaver.cancel()))
     finish(batched)
     assert (len(layers), leaver.finish_reason, leaver.picked) == (1, "cancelled", [])
     assert picked(mate) == alone.generate(mate.prompt, **OPTIONS).logprobs

@@ -20,7 +20,9 @@ PROMPT = np.random.default_rng(2).integers(0, 300, 50).tolist()
 @pytest.fixture
 def eager(monkeypatch):
     """Guess whatever it costs: a tiny model's times are noise."""
-    monkeypatch.setattr(speculation, "best_bet", lambda chances, *costs: speculation.Bet(next(gains), len(chances)))
+    monkeypatch.setattr(
+        speculation, "best_choice", lambda chances, *costs: speculation.Choice(next(gains), len(chances))
+    )
     gains = itertools.count(2)  # Whichever drafter is asked last wins.
 
 

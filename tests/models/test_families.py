@@ -58,7 +58,7 @@ def saved(tmp_path_factory):
 
 def decoded(model):
     """After a prompt, token by token."""
-    engine, (sequence, *_) = model._engine, model._open().sequences.all
+    engine, (sequence, *_) = model._engine, model._scheduler.sequences.all
     found = np.empty((len(TOKENS), 300), np.float32)
     engine.cache.rollback(sequence, 0)
     for start, stop in itertools.pairwise([0, *range(60, len(TOKENS) + 1)]):
@@ -106,7 +106,7 @@ def test_batching_prefix_reuse_and_speculation_change_no_bit(saved, model_type, 
         def two_right_and_one_wrong(tokens, most, report):
             return [*truth[len(tokens) :][:2], 299][:most]
 
-        monkeypatch.setattr(model._open().speculator, "propose", two_right_and_one_wrong)
+        monkeypatch.setattr(model._scheduler.speculator, "propose", two_right_and_one_wrong)
         guessed = model.generate(prompts[0], **options)
         assert (guessed.logprobs, guessed.accepted_tokens > 5) == (alone[0].logprobs, True)
         again = model.generate(follow_up, **options)

@@ -16,6 +16,7 @@ from colibri_jax.notation.sizes import GIB, MIB
 from colibri_jax.plan import make_plan
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.devices import Gpu
+from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.machine import Link, Rates
 from colibri_jax.plan.measure import probes
 from colibri_jax.plan.speed import PYTHON_STEPS_S
@@ -160,4 +161,4 @@ def test_the_engine_runs_the_plan_that_was_printed_and_rates_are_measured_once(m
     assert make_plan(moe, **settings).speed == planned.speed
     with colibri_jax.load(moe, **settings) as model:
         assert replace(planned, advice=None, mem_available_bytes=model.plan.mem_available_bytes) == model.plan
-        assert model._engine.tiers.resident == set(planned._placement.host_hot)
+        assert model._engine.tiers.resident == set(layout_of(planned).placement.host_hot)

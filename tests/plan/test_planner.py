@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from colibri_jax.errors import SettingsError
 from colibri_jax.notation.sizes import GIB, KIB, MIB
 from colibri_jax.plan.devices import Gpu
+from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.machine import probe_machine
+from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings.schema import Settings
 from tests.plan.outlines import DENSE, MACHINE, MOE, outlines
@@ -52,7 +54,7 @@ def test_the_least_budget_of_one_process_does_for_a_slightly_larger_one(monkeypa
 @given(outlines, any_settings)
 def test_the_ring_holds_the_largest_lease(outline, settings):
     plan = plan_for(outline, MACHINE, settings)
-    cold = [block for block in outline.blocks if block.index not in set(plan._placement.host_hot)]
+    cold = [block for block in outline.blocks if block.index not in set(layout_of(plan).placement.host_hot)]
     assert plan.hot_bytes == outline.block_bytes - sum(block.nbytes for block in cold)
     for block in cold:
         mates = [other for other in cold if (other.role, other.layer) == ("dense", block.layer)]
@@ -69,9 +71,9 @@ def test_a_gpu_is_held_to_its_memory_and_can_take_any_lease(outline, settings, f
     assert plan.verdict == "too-small" or (plan.gpu_bytes <= free and plan.predicted_peak_bytes <= settings.memory)
     enough = replace(settings, memory=plan.least_budget_bytes, gpu_memory=plan.gpu_bytes or None)
     assert plan_for(outline, machine, enough).verdict != "too-small"
-    for share in (plan, *plan._others):
-        device, sizes = share._placement.device, outline.shared(share._share).sizes.copy()
-        assert share._placement.host_limit_bytes >= sizes.max() <= device.upload_bytes
+    for share in (plan, *plans_of_other_devices(plan)):
+        device, sizes = layout_of(share).placement.device, outline.for_shard(layout_of(share).shard).sizes.copy()
+        assert layout_of(share).placement.host_limit_bytes >= sizes.max() <= device.upload_bytes
         sizes[list(device.hot)] = 0
         for lease in (*outline.stages.dense, *([block] for block in range(len(sizes)))):
             assert all(device.ring[size] >= count for size, count in Counter(sizes[list(lease)]).items() if size)

@@ -91,7 +91,7 @@ def test_only_blocks_that_are_used_are_fetched(server, cold, monkeypatch):
     with colibri_jax.load(server.url, cold_dir=cold, cache_size="200K", **STREAMED) as model:
         blocks = model._engine.store.outline.blocks
         model._engine.fill_cache()
-        model._engine._filler.thread.join()
+        model._engine.tiering._filler.thread.join()
         assert len(chunks(cold)) <= 1
         model.logits([5])
     assert len(chunks(cold)) == sum(block.role != "expert" for block in blocks) + 4 * 3

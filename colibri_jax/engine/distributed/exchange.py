@@ -1,4 +1,4 @@
-"""Work and its results between hosts. Every message is a sum over all of them, to which the silent ones add zeros."""
+"""Work and its results between hosts. Every message is a sum over all hosts, where all but the sender add zeros."""
 
 import os
 import queue
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.engine.distributed.hosts import SILENCE_S, Hosts
 from colibri_jax.engine.distributed.peers import Done, Work
-from colibri_jax.models.config import Config
+from colibri_jax.models.family import ModelConfig
 from colibri_jax.notation.sizes import KIB
 from colibri_jax.plan.footprint import bucket
 
@@ -35,7 +35,7 @@ class Order(IntEnum):
 class Exchange:
     """The first message of a layer has a header and one token. A longer step's tokens follow in a second."""
 
-    def __init__(self, hosts: Hosts, config: Config) -> None:
+    def __init__(self, hosts: Hosts, config: ModelConfig) -> None:
         self._hosts, self._config = hosts, config
         self._token_words = config.width + 2 * config.top_k
         firsts = {device.process_index: device for device in reversed(jax.devices("cpu"))}
@@ -43,19 +43,19 @@ class Exchange:
         self._device, self._sharding = firsts[hosts.index], NamedSharding(mesh, by_host)
         total = jax.shard_map(lambda own: jax.lax.psum(own, "hosts"), mesh=mesh, in_specs=by_host, out_specs=by_host)
         self._total = jax.jit(total)
-        impatience = threading.Timer(SILENCE_S, hosts.lose, ["the first collective did not end; check the firewall"])
-        impatience.start()
+        timeout = threading.Timer(SILENCE_S, hosts.lose, ["the first collective did not end; check the firewall"])
+        timeout.start()
         with _without_standard_output():  # The hosts connect in their first collective, and Gloo says so there.
             self._sum(self._blank())
-        impatience.cancel()
+        timeout.cancel()
 
     def order(self, order: Order, work: Work | None = None) -> None:
         first = self._blank()
         first[0] = order
         if work:
-            guess = work.picks if work.guess is None else work.guess
-            tokens = np.concatenate([work.x.view(np.int32), work.picks, guess], axis=1)
-            first[1:] = np.concatenate([[work.layer, work.tokens, work.guess is not None], tokens[0]])
+            next_picks = work.picks if work.next_picks is None else work.next_picks
+            tokens = np.concatenate([work.x.view(np.int32), work.picks, next_picks], axis=1)
+            first[1:] = np.concatenate([[work.layer, work.tokens, work.next_picks is not None], tokens[0]])
         self._sum(first)
         if work and work.tokens > 1:
             self._sum(tokens.ravel())
@@ -67,10 +67,10 @@ class Exchange:
             pass
         if first[0] == Order.STOP:
             return None
-        _, layer, count, has_guess = first[:HEADER_WORDS].tolist()
+        _, layer, count, has_next_picks = first[:HEADER_WORDS].tolist()
         words = first[HEADER_WORDS:] if count == 1 else self._sum(np.zeros(bucket(count) * self._token_words, np.int32))
-        x, picks, guess = map(np.array, np.split(words.reshape(bucket(count), -1), [width, width + top_k], axis=1))
-        return Work(layer, count, x.view(np.float32), picks, guess if has_guess else None)
+        x, picks, next_picks = map(np.array, np.split(words.reshape(bucket(count), -1), [width, width + top_k], axis=1))
+        return Work(layer, count, x.view(np.float32), picks, next_picks if has_next_picks else None)
 
     def results(self, work: Work, own: Done | None) -> Done:
         width, top_k = self._shape
@@ -99,7 +99,7 @@ class Exchange:
 class OtherHosts:
     """A `Peer` for host 0. One thread does all the talking, so an interrupt never leaves an exchange half done."""
 
-    def __init__(self, hosts: Hosts, config: Config) -> None:
+    def __init__(self, hosts: Hosts, config: ModelConfig) -> None:
         self._hosts, self._exchange = hosts, Exchange(hosts, config)
         self._orders: queue.SimpleQueue[tuple[Work, Future[Done]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._talk, name="colibri-hosts", daemon=True)
@@ -127,7 +127,7 @@ class OtherHosts:
             asked[1].set_result(self._exchange.results(asked[0], None))
 
 
-def follow(hosts: Hosts, config: Config, compute: Callable[[Work], Done]) -> None:
+def follow(hosts: Hosts, config: ModelConfig, compute: Callable[[Work], Done]) -> None:
     """For any other host: do as host 0 says until it stops."""
     exchange = Exchange(hosts, config)
     while work := exchange.next_work():

@@ -17,12 +17,12 @@ from functools import partial
 from typing import Any, NoReturn
 
 import jax
-from jax._src import distributed, xla_bridge
-from jax.extend.backend import register_backend_factory
-from jaxlib import _jax
 
 from colibri_jax._version import VERSION
+from colibri_jax.engine.distributed import jax_internals
 from colibri_jax.errors import ColibriError, MachineError, SettingsError, StoreError
+from colibri_jax.kernels.registry import choose_backend
+from colibri_jax.models.config import config_json
 from colibri_jax.plan.devices import may_use_gpu
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.files import checksum
@@ -38,15 +38,17 @@ _ABORTED = "JAX has ended this host, as it does when host 0 is lost. See that on
 
 
 class Hosts:
-    """Each host keeps a note of its state with the coordinator, renews it all the time, and reads the others'.
+    """Each host keeps a note of its state with the coordinator. Its heartbeat renews that, and reads the others'.
 
     JAX cannot go on without one of its processes, so a host that is lost ends every other process.
+
+    The loading thread replaces `_note` whole. The heartbeat's thread alone writes `_notes` and `_heard_at`.
     """
 
     def __init__(self, settings: Settings) -> None:
         if not settings.coordinator:
             raise SettingsError("num_hosts needs a coordinator: the address of host 0 and a port, like 10.0.0.1:7001.")
-        if xla_bridge.backends_are_initialized():
+        if jax_internals.has_started():
             raise MachineError("Hosts must join before JAX starts. Load the model first, in a new process.")
         self.index, self.count = settings.host_index, settings.num_hosts
         self._note: dict[str, Any] = {"beat": 0}
@@ -57,18 +59,18 @@ class Hosts:
         self._heard_at = dict.fromkeys(set(range(self.count)) - {self.index}, time.monotonic())
         self._beating = threading.Thread(target=self._beat, name="colibri-beat", daemon=True)
         self._beating.start()
-        threading.Thread(target=self._listen, name="colibri-listen", daemon=True).start()
+        threading.Thread(target=self._watch_for_silence, name="colibri-listen", daemon=True).start()
 
     def require_alike(self, settings: Settings) -> None:
         self._require_same("the same releases of colibri_jax and JAX", [VERSION, jax.__version__])
         self._require_same("the same num_hosts and devices", [self.count, settings.devices])
         self._require_same("the same device, which --device sets", "gpu" if may_use_gpu(settings) else "cpu")
-        self._require_same("plain JAX's kernels on all or none", "jax" if settings.kernels == "jax" else "others")
+        self._require_same("kernels that round alike", choose_backend(settings.kernels).arithmetic)
 
     def require_same_store(self, store: Store) -> None:
         """By what it holds, wherever and whenever it was imported."""
         manifest = store.manifest
-        contents = [store.outline.config.to_json(), manifest.block_checksums, manifest.trunk_checksums]
+        contents = [config_json(store.outline.config), manifest.block_checksums, manifest.trunk_checksums]
         found = self.gather("store", [checksum(json.dumps(contents, sort_keys=True).encode()), store.outline.name])
         if others := [(host, name) for host, (digest, name) in enumerate(found) if digest != found[0][0]]:
             raise StoreError(
@@ -84,7 +86,7 @@ class Hosts:
         return [self._notes[host][key] for host in range(self.count)]
 
     @contextmanager
-    def telling(self) -> Iterator[None]:
+    def reporting_failure(self) -> Iterator[None]:
         """The other hosts learn of an error in here, and end with it."""
         try:
             yield
@@ -130,7 +132,8 @@ class Hosts:
             shutdown_timeout_seconds=int(SILENCE_S),
         )
         atexit.register(_exit)  # Until they have joined. JAX's own handler would wait for them.
-        (joining := threading.Thread(target=initialize, name="colibri-join", daemon=True)).start()
+        joining = threading.Thread(target=initialize, name="colibri-join", daemon=True)
+        joining.start()
         joining.join(JOIN_S)
         if joining.is_alive():
             raise MachineError(
@@ -141,17 +144,16 @@ class Hosts:
         # JAX aborts the moment that the coordinator's port closes, in a thread where Python's handlers never run.
         self._on_abort = ctypes.CFUNCTYPE(None, ctypes.c_int)(lambda _: self._end(_ABORTED))
         ctypes.CDLL(None).signal(signal.SIGABRT, self._on_abort)
-        self._client: Any = distributed.global_state.client
-        # JAX's own collectives would listen on whatever the host's name resolves to.
-        collectives = _jax.make_gloo_tcp_collectives(self._client, hostname=own_address)
-        register_backend_factory("cpu", partial(xla_bridge.make_cpu_client, collectives), fail_quietly=False)
+        self._client = jax_internals.key_value_store()
+        jax_internals.listen_for_collectives_at(own_address)
 
     def _beat(self) -> None:
         beat = 0
         while not self._is_closing or "failure" in self._note:
             try:
-                own = json.dumps(self._note | {"beat": (beat := beat + 1)})
-                self._client.key_value_set(f"{_FOLDER}{self.index}", own, allow_overwrite=True)
+                beat += 1
+                text = json.dumps(self._note | {"beat": beat})
+                self._client.key_value_set(f"{_FOLDER}{self.index}", text, allow_overwrite=True)
                 found = self._client.key_value_dir_get(_FOLDER)
             except jax.errors.JaxRuntimeError:
                 self._end("Lost contact with host 0. See its log, and start all hosts again.")
@@ -163,8 +165,8 @@ class Hosts:
                     self._end(f"Host {host} failed: {note['failure']:.1000}")
             time.sleep(BEAT_S)
 
-    def _listen(self) -> None:
-        """Apart from `_beat`, which waits for a coordinator that has frozen."""
+    def _watch_for_silence(self) -> None:
+        """On a thread of its own, because a coordinator that has frozen holds the heartbeat's up."""
         while not self._is_closing:
             host = min(self._heard_at, key=self._heard_at.__getitem__)
             if time.monotonic() - self._heard_at[host] > SILENCE_S:
@@ -172,7 +174,7 @@ class Hosts:
             time.sleep(BEAT_S)
 
     def _end(self, message: str) -> NoReturn:
-        self._ending.acquire()  # The first thread to know has the word.
+        self._ending.acquire()  # Never released, so that only the first thread to get here reports.
         log.error("%s", self._note.get("failure", message))  # Its own failure is the cause of what followed.
         _exit()
 

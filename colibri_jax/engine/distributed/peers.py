@@ -1,4 +1,4 @@
-"""What passes between the shares of a model: a layer's tokens one way, and their experts' outputs the other."""
+"""What passes between the shards of a model: a layer's tokens one way, and their experts' outputs the other."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,14 +15,14 @@ class Work(NamedTuple):
     tokens: int
     x: NDArray[np.float32]
     picks: NDArray[np.int32]
-    guess: NDArray[np.int32] | None  # At the next layer's picks.
+    next_picks: NDArray[np.int32] | None  # What the next layer's router picks one layer early, for prefetching.
 
 
 class Done(NamedTuple):
-    """Those of several shares add up, and the sum is exact: each output is one share's, and zero for the others."""
+    """The results of several shards add up exactly: each output is one shard's, and zero in the others."""
 
     bits: NDArray[np.int32]  # Of the outputs, `[tokens, top_k, width]`. As floats, a sum would lose the sign of a zero.
-    traffic: NDArray[np.int64]  # The bytes read, used and missed since the last.
+    traffic: NDArray[np.int64]  # The bytes read, used and missed since the last result.
 
 
 class Peer(Protocol):
@@ -32,10 +32,10 @@ class Peer(Protocol):
 
 
 class OtherDevice:
-    """A share in this process, which works on a thread of its own."""
+    """A shard in this process, which works on a thread of its own."""
 
     def __init__(self, compute: Callable[[Work], Done], close: Callable[[], None]) -> None:
-        self._compute, self._close, self._thread = compute, close, ThreadPoolExecutor(1, "colibri-share")
+        self._compute, self._close, self._thread = compute, close, ThreadPoolExecutor(1, "colibri-shard")
 
     def __call__(self, work: Work) -> Future[Done]:
         return self._thread.submit(self._compute, work)

@@ -18,8 +18,8 @@ class Jitted:
     `repr` must tell them apart.
     """
 
-    def __init__(self, function: Callable[..., Any], kept: Executables | None, **options: Any) -> None:
-        self._function, self._kept, self._options = function, kept, options
+    def __init__(self, function: Callable[..., Any], on_disk: Executables | None, **options: Any) -> None:
+        self._function, self._on_disk, self._options = function, on_disk, options
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -33,11 +33,11 @@ class Jitted:
         self._executables.clear()
 
     def _obtain(self, call: str, args: tuple[Any, ...]) -> jax.stages.Compiled:
-        if self._kept and (executable := self._kept.load(call, args)):
+        if self._on_disk and (executable := self._on_disk.load(call, args)):
             return executable
         executable = jax.jit(lambda *args: self._function(*args), **self._options).lower(*args).compile()
-        if self._kept:
-            self._kept.save(call, executable)
+        if self._on_disk:
+            self._on_disk.save(call, executable)
         return executable
 
 

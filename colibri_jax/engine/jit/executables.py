@@ -1,13 +1,15 @@
 """Compiled functions, kept between processes.
 
 JAX's own cache is keyed by the lowered program, so even a hit pays for tracing and lowering, which is most of the
-time here. These are keyed by what a trace could depend on: this package's code, the model, the kernels and the shapes.
+time here. These are keyed by what a trace could depend on: the source files that the back end and the
+family name, the model's config, and the shapes.
 """
 
 import functools
 import logging
 import os
 import pickle
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,6 @@ from colibri_jax.machine.disk import user_cache_dir
 log = logging.getLogger(__name__)
 
 MOST_FILES = 2000
-TRACED_CODE = ("engine/jit/*.py", "models/**/*.py", "kernels/**/*.py", "formats/*.py")
 _JAX_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_disable_most_optimizations")
 
 
@@ -65,13 +66,13 @@ class Executables:
         if not (path := self._path(call)):
             return
         serialized, _, results = serialize_executable.serialize(executable)
-        payload, draft = pickle.dumps((serialized, results)), path.with_suffix(f".{os.getpid()}")
+        payload, unfinished = pickle.dumps((serialized, results)), path.with_suffix(f".{os.getpid()}")
         try:
-            draft.write_bytes(xxhash.xxh3_128_digest(path.name.encode() + payload) + payload)
-            draft.replace(path)
+            unfinished.write_bytes(xxhash.xxh3_128_digest(path.name.encode() + payload) + payload)
+            unfinished.replace(path)
         except OSError as error:
             with suppress(OSError):
-                draft.unlink()
+                unfinished.unlink()
             self._give_up(error.strerror)
         with suppress(OSError):  # Another process may be doing the same.
             if len(files := list(path.parent.iterdir())) > MOST_FILES:
@@ -90,9 +91,22 @@ class Executables:
         self._folder = None
 
 
+def open_executables(model: str, source_files: Iterable[Path], device: jax.Device) -> Executables | None:
+    """None if some of the code is in no file, as in a notebook: nothing could then tell that it has changed."""
+    try:
+        code = sorted(map(_digest, source_files))
+    except OSError as error:
+        log.info("Compiled functions are not kept, since their source %s cannot be read.", error.filename)
+        return None
+    return Executables(repr((model, code)), device)
+
+
+@functools.cache
+def _digest(source_file: Path) -> str:
+    """Read once, since this process goes on running the code that it imported."""
+    return xxhash.xxh3_128_hexdigest(source_file.read_bytes())
+
+
 @functools.cache
 def _surroundings() -> tuple[str, ...]:
-    package, code = Path(__file__).parents[2], xxhash.xxh3_128()
-    for path in sorted(path for pattern in TRACED_CODE for path in package.glob(pattern)):
-        code.update(path.read_bytes())
-    return VERSION, code.hexdigest(), jax.__version__, jaxlib.__version__, cpu_name(), cpu_features()
+    return VERSION, jax.__version__, jaxlib.__version__, cpu_name(), cpu_features()

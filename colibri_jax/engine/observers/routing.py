@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.store.records.routing import RoutingRecord, read_routing, write_routing
 from colibri_jax.store.store import Store
+from colibri_jax.tiers.heat import update_heat
 from colibri_jax.tiers.policies import Policy
 
 HALF_LIFE_TOKENS = 16  # Of an expert's heat. Ranking by it is close to what the default policy keeps.
@@ -15,7 +16,7 @@ REMEMBERED_TOKENS = 4096  # Older records weigh at most this much against a new 
 
 
 class RoutingRecorder:
-    """`heat` is the share of recent tokens that chose each expert. That of resident layers takes `sees_all`."""
+    """`heat` is the share of recent tokens that chose each expert. Resident layers have it only with `sees_all`."""
 
     def __init__(self, store: Store, path: Path | None, sees_all: bool) -> None:
         config = store.outline.config
@@ -25,6 +26,7 @@ class RoutingRecorder:
         self.earlier = read_routing(path, store.outline)
 
     def prime(self, policy: Policy) -> None:
+        """Tell a policy what earlier processes saw."""
         outline = self._store.outline
         for stage, uses in zip(outline.stages.experts, self.earlier.uses if self.earlier else (), strict=False):
             if stage and (tokens := uses.sum() / outline.config.top_k):
@@ -35,15 +37,18 @@ class RoutingRecorder:
         heat = self.heat[layer]
         if tokens == 1:
             self._seen.uses[layer] += uses
-            np.add.at(self._seen.ranks, (heat >= heat[uses > 0, None]).sum(axis=1) - 1, 1)
-        _warm(heat, uses, tokens)
+            ranks = (heat >= heat[uses > 0, None]).sum(axis=1) - 1  # Of the picked experts; 0 for the hottest.
+            np.add.at(self._seen.ranks, ranks, 1)
+        update_heat(heat, uses / tokens, tokens, HALF_LIFE_TOKENS)
 
     def observe_resident(self, picks: Mapping[int, NDArray[np.int32]]) -> None:
         """Each layer's are `[tokens, top_k]`."""
         if picks:
             heat, stacked = self.heat[list(picks)], np.array(list(picks.values()))
-            cells = stacked + heat.shape[1] * np.arange(len(picks))[:, None, None]
-            _warm(heat, np.bincount(cells.ravel(), minlength=heat.size).reshape(heat.shape), stacked.shape[1])
+            tokens, experts = stacked.shape[1], heat.shape[1]
+            cells = stacked + experts * np.arange(len(picks))[:, None, None]  # Indices into the flat `heat`.
+            uses = np.bincount(cells.ravel(), minlength=heat.size).reshape(heat.shape)
+            update_heat(heat, uses / tokens, tokens, HALF_LIFE_TOKENS)
             self.heat[list(picks)] = heat
 
     def save(self) -> None:
@@ -54,7 +59,3 @@ class RoutingRecorder:
             kept = min(1, REMEMBERED_TOKENS * config.layers * config.top_k / max(earlier.ranks.sum(), 1))
             seen = RoutingRecord(seen.uses + kept * earlier.uses, seen.ranks + kept * earlier.ranks)
         write_routing(self._path, seen)
-
-
-def _warm(heat: NDArray[np.float64], uses: NDArray[np.intp], tokens: int) -> None:
-    heat += (1 - 0.5 ** (tokens / HALF_LIFE_TOKENS)) * (uses / tokens - heat)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.operands import Routing
+from colibri_jax.models.family import Carry, Family
 
 AfterLayer = Callable[[int, Array, Array], Array]
 
@@ -31,11 +33,16 @@ class Taps:
         if self.see_routing:
             self.see_routing(layer, np.array(routing.experts)[:count], np.array(routing.weights)[:count])
 
-    def passed(self, layer: int, x: Array, positions: Array, count: int) -> Array:
+    def attended(self, layer: int, family: Family[Any], carry: Carry, count: int) -> None:
+        if self.see_attended:
+            self.see_attended(layer, np.array(family.hidden(carry))[:count])
+
+    def passed(self, layer: int, family: Family[Any], carry: Carry, positions: Array, count: int) -> Carry:
         """What the next layer is to take."""
         if not (self.after_layer or self.see_hidden):
-            return x
-        padded = np.array(x)
+            return carry
+        hidden = family.hidden(carry)
+        padded = np.array(hidden)
         if self.after_layer:
             altered = self.after_layer(layer, *jax.device_put((padded[:count].copy(), np.array(positions)[:count])))
             if (shape := getattr(altered, "shape", None)) != padded[:count].shape:
@@ -44,7 +51,7 @@ class Taps:
                     f"of that shape, not {'one of ' + str(shape) if shape else type(altered).__name__}."
                 )
             padded[:count] = altered
-            x = jax.device_put(padded, x.sharding)
+            carry = family.with_hidden(carry, jax.device_put(padded, hidden.sharding))
         if self.see_hidden:
             self.see_hidden(layer, padded[:count].copy())
-        return x
+        return carry

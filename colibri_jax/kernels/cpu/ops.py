@@ -16,10 +16,6 @@ from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
 from colibri_jax.kernels.cpu.packings import packing_words
 from colibri_jax.kernels.operands import PLAIN_ROUTER, Batch, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
 
-GROUP_TOKENS = 192  # How many tokens' activations a product packs into its scratch at a time.
-HEAD_GROUP_TOKENS = 24  # The same for a product by heads.
-UNPACKED_BYTES = 24  # What each thread holds for each column of the panel that it multiplies.
-
 _NONE: Any = np.empty(0, np.float32)
 
 

@@ -9,9 +9,9 @@ namespace colibri {
 namespace {
 
 // Tokens go through a matrix this many at a time, so that their packed activations stay in cache and scratch
-// stays small. A multiple of every set's tile. As GROUP_TOKENS in ops.py.
+// stays small. A multiple of every set's tile. As GROUP_TOKENS in backend.py.
 constexpr int64_t kGroupTokens = 192;
-constexpr int64_t kHeadGroupTokens = 24;  // The same where each head has activations of its own. As in ops.py.
+constexpr int64_t kHeadGroupTokens = 24;  // The same where each head has activations of its own. As in backend.py.
 
 // A matrix in GGUF's layout is rearranged one panel at a time, so both layouts give the same bits.
 Panel panel_of(const Matrix& matrix, int64_t index) {

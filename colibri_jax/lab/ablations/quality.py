@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.api.model import Model
+from colibri_jax.api.model import Model, runtime_of
 from colibri_jax.errors import PromptError
 from colibri_jax.lab.ablations.run_folder import Figures
 from colibri_jax.lab.prose import prose_tokens
@@ -17,7 +17,7 @@ MOST_TOKENS = 4096  # Their logits are held whole.
 
 def measure_quality(model: Model, text: str, baseline: Path, is_baseline: bool) -> Figures:
     """On as much of `text` as fits, or on prose if it is empty. KL needs a baseline with the same tokens."""
-    tokens = model._prompts.document(text) if text else prose_tokens(model, PROSE_TOKENS)
+    tokens = runtime_of(model).prompts.document(text) if text else prose_tokens(model, PROSE_TOKENS)
     if len(tokens := tokens[: min(MOST_TOKENS, model.plan.context)]) < 2:
         raise PromptError("quality_text needs two tokens or more.")
     logits = np.asarray(model.logits(tokens))

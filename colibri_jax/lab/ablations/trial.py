@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from colibri_jax.api.loading import open_model
-from colibri_jax.api.model import Model
+from colibri_jax.api.model import Model, runtime_of
 from colibri_jax.errors import ColibriError
 from colibri_jax.generation.answer import Completion
 from colibri_jax.lab.ablations.quality import measure_quality
@@ -78,16 +78,16 @@ def _warm_up(model: Model, asked: Conditions) -> None:
 
 def _measure(model: Model, job: Job) -> Row:
     figures: Figures = {"ready_s": time.time() - job.launched_at, "idle_rss_bytes": rss_bytes()}
-    loading_peak, engine = peak_rss_bytes(), model._engine
+    loading_peak, runtime = peak_rss_bytes(), runtime_of(model)
     if job.conditions.cache == "hot":
         _warm_up(model, job.conditions)
-    engine.tiers.reads.latencies_s.clear()
+    runtime.read_latencies_s.clear()
     before, kernel_before, faults_before = model.counters(), own_read_bytes(), _usage().ru_majflt
     waves = list(_waves(model, job))
     answers = [answer for wave in waves for answer in wave]
     after, kernel_after, peak = model.counters(), own_read_bytes(), peak_rss_bytes()
     gaps_ms = 1000 * np.concatenate([np.diff(answer.token_times_s) for answer in answers])
-    reads_ms = 1000 * np.array(engine.tiers.reads.latencies_s)
+    reads_ms = 1000 * np.array(runtime.read_latencies_s)
     used, missed, read, reads = (after[k] - before[k] for k in ("used_bytes", "missed_bytes", "read_bytes", "reads"))
     gpu = [stats["peak_bytes_in_use"] for device in jax.local_devices() if (stats := device.memory_stats())]
     figures |= {
@@ -102,7 +102,7 @@ def _measure(model: Model, job: Job) -> Row:
         "gpu_peak_bytes": sum(gpu) if gpu else None,
         "weights_bytes": after["weights_bytes"],
         "kv_bytes": after["kv_bytes"],
-        "scratch_bytes": engine.tiers.ledger.peaks["scratch"],
+        "scratch_bytes": runtime.scratch_peak_bytes,
         "runtime_bytes": max(rss_bytes() - after["weights_bytes"] - after["kv_bytes"], 0),
         "swap_bytes": swapped_bytes(),
         "major_faults": _usage().ru_majflt - faults_before,
@@ -118,7 +118,7 @@ def _measure(model: Model, job: Job) -> Row:
         requests=[{key: getattr(answer, key) for key in _REQUEST_KEYS} for answer in answers],
         peak_phase="generation" if peak > loading_peak else "loading",
         output_hash=xxhash.xxh3_64_hexdigest(repr([(each.token_ids, each.logprobs) for each in answers]).encode()),
-        reader=engine.reader.description,
+        reader=runtime.reader_description,
         plan=model.plan.to_json(),
     )
 
@@ -128,7 +128,7 @@ def _waves(model: Model, job: Job) -> Iterator[list[Completion]]:
     asked, streams = job.conditions, range(job.conditions.concurrency)
     options: Any = {"max_tokens": asked.max_tokens, "temperature": asked.temperature, "seed": asked.seed}
     if length := asked.prompt_tokens:
-        model._prompts.check_length(length, room=1)
+        runtime_of(model).prompts.check_length(length, room=1)
         tokens = [prose_tokens(model, 2 * length, STREAM_WORDS * stream) for stream in streams]
         for part in slice(length), slice(length, None):
             yield model.generate_many([each[part] for each in tokens], ignore_eos=True, **options)

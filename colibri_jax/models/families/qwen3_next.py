@@ -1,21 +1,84 @@
 """Qwen3-Next, Qwen3.5 and Qwen3.6: mostly gated DeltaNet, now and then gated attention, and a gated shared expert."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
-from colibri_jax.models import decoder
-from colibri_jax.models.config import Config, Delta, config_from_hf, layers_of_kind
+from colibri_jax.kernels.backend import Workload
+from colibri_jax.kernels.operands import Activations, Batch
+from colibri_jax.kernels.ops import Ops
+from colibri_jax.models import attention, delta, feed_forward, mixture, transformer
+from colibri_jax.models.delta import Delta, DeltaConfig
 from colibri_jax.models.families import qwen
+from colibri_jax.models.family import MAX_LAYERS, Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.feed_forward import Names
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.mixture import MixtureConfig
+from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
+from colibri_jax.models.weights import Weight
 
 
-def from_hf(fields: Fields, is_routed: bool, is_fused: bool = False) -> Config:
+@dataclass(frozen=True, kw_only=True)
+class Qwen3NextConfig(DeltaConfig, MixtureConfig):
+    has_attention_gate: bool = True
+    norms_add_one: bool = False  # Whether safetensors holds most norms' weights less one.
+
+
+def before_experts(
+    ops: Ops, config: Qwen3NextConfig, spec: LayerSpec, params: Params, x: Activations, state: StateArrays, batch: Batch
+) -> LayerOutput:
+    normed = ops.rms_norm(x, params["attn_norm"], config.norm_epsilon)
+    if spec.state.recurrent:
+        mixed, state = delta.mix(ops, config, params, normed, state, batch)
+    else:
+        mixed, state = attention.attend(ops, config, params, normed, state, batch, gated=config.has_attention_gate)
+    x = ops.add_scaled(x, mixed, 1.0)
+    x, routed = mixture.dense_or_routed(ops, config, spec, params, x, batch)
+    return LayerOutput(x, state, routed)
+
+
+def layers(config: Qwen3NextConfig) -> list[LayerSpec]:
+    recurrent, paged = delta.state(config), attention.states(config)
+    states = [recurrent if layer in config.delta.layers else state for layer, state in enumerate(paged)]
+    return feed_forward.layer_specs(config, states)
+
+
+def workload(config: Qwen3NextConfig) -> Workload:
+    return transformer.workload(config, attention.workload(config, config.has_attention_gate), delta.workload(config))
+
+
+def weights(config: Qwen3NextConfig) -> Iterator[Weight]:
+    for weight in _weights(config):
+        yield with_one_added(weight) if config.norms_add_one else weight
+
+
+def _weights(config: Qwen3NextConfig) -> Iterator[Weight]:
+    names = Names(shared="mlp.shared_expert", gguf_norm="post_attention_norm")
+    yield from transformer.outer_weights(config)
+    for layer in range(config.layers):
+        yield attention.input_norm_weight(config, layer)
+        if layer in config.delta.layers:
+            yield from delta.weights(config, layer)
+        else:
+            yield from attention.weights(config, layer, config.has_attention_gate)
+        yield from mixture.weights(config, layer, names)
+
+
+def with_one_added(weight: Weight) -> Weight:
+    """If it is a norm's, but for the one inside DeltaNet."""
+    if not weight.name.endswith("_norm") or weight.name == "delta_norm":
+        return weight
+    (origin,) = weight.origins["safetensors"]
+    return weight._replace(origins={**weight.origins, "safetensors": (origin._replace(change="plus_one"),)})
+
+
+def from_hf(fields: Fields, is_routed: bool, is_fused: bool = False) -> Qwen3NextConfig:
     fields = fields.with_defaults(head_dim=256, partial_rotary_factor=0.25, norm_topk_prob=True, intermediate_size=1)
-    config, interval = config_from_hf(fields), fields.count("full_attention_interval", 4)
-    usual = [index for index in range(config.layers) if (index + 1) % interval]
-    delta = Delta(
-        layers=layers_of_kind(fields, "layer_types", "linear_attention", config.layers, usual),
+    layer_count = fields.count("num_hidden_layers", most=MAX_LAYERS)
+    interval = fields.count("full_attention_interval", 4)
+    usual = [layer for layer in range(layer_count) if (layer + 1) % interval]
+    recurrent = Delta(
+        layers=layers_of_kind(fields, "layer_types", "linear_attention", layer_count, usual),
         heads=fields.count("linear_num_value_heads"),
         key_heads=fields.count("linear_num_key_heads"),
         key_width=fields.count("linear_key_head_dim"),
@@ -23,18 +86,18 @@ def from_hf(fields: Fields, is_routed: bool, is_fused: bool = False) -> Config:
         taps=fields.count("linear_conv_kernel_dim"),
         is_fused=is_fused,
     )
-    config = replace(config, delta=delta, qk_norm="head", has_attention_gate=True, norms_add_one=True)
+    config = Qwen3NextConfig.from_hf(fields, delta=recurrent, qk_norm="head", norms_add_one=True)
     if not is_routed:
         return config
-    shared = fields.count("shared_expert_intermediate_size")
-    return replace(qwen.with_experts(config, fields), shared_width=shared, has_shared_gate=True)
+    shared_width = fields.count("shared_expert_intermediate_size")
+    return replace(qwen.with_experts(config, fields), shared_width=shared_width, has_shared_gate=True)
 
 
-def from_gguf(header: GgufHeader, is_tiled: bool) -> Config:
-    config, fields = qwen.from_gguf(header), header.fields
+def from_gguf(header: GgufHeader, is_tiled: bool) -> Qwen3NextConfig:
+    fields, layer_count = header.fields, TransformerConfig.from_gguf(header).layers
     heads = fields.count("ssm.time_step_rank")
-    delta = Delta(
-        layers=tuple(index for index in range(config.layers) if f"blk.{index}.ssm_conv1d.weight" in header.shapes),
+    recurrent = Delta(
+        layers=tuple(layer for layer in range(layer_count) if f"blk.{layer}.ssm_conv1d.weight" in header.shapes),
         heads=heads,
         key_heads=fields.count("ssm.group_count"),
         key_width=fields.count("ssm.state_size"),
@@ -42,24 +105,37 @@ def from_gguf(header: GgufHeader, is_tiled: bool) -> Config:
         taps=fields.count("ssm.conv_kernel"),
         is_tiled=is_tiled,
     )
-    return replace(
-        config, delta=delta, qk_norm="head", has_attention_gate=True, has_shared_gate=bool(config.shared_width)
-    )
+    config = Qwen3NextConfig.from_gguf(header, delta=recurrent)
+    if fields.get("expert_count"):
+        config = mixture.with_gguf_experts(config, header)
+    return replace(config, qk_norm="head", has_shared_gate=bool(config.shared_width))
 
 
-_NAMES = Names(shared="mlp.shared_expert", gguf_norm="post_attention_norm")
-
-FAMILIES = tuple(
-    decoder.family(
-        name,
-        gguf,
-        partial(from_hf, is_routed=is_routed, is_fused=is_next),
-        partial(from_gguf, is_tiled=not is_next),
-        _NAMES,
-    )
-    for name, gguf, is_routed, is_next in (
-        ("qwen3_next", "qwen3next", True, True),
-        ("qwen3_5", "qwen35", False, False),
-        ("qwen3_5_moe", "qwen35moe", True, False),
-    )
+QWEN3_NEXT = Family(
+    model_type="qwen3_next",
+    gguf_architecture="qwen3next",
+    config_class=Qwen3NextConfig,
+    config_from_hf=transformer.text_model(partial(from_hf, is_routed=True, is_fused=True)),
+    config_from_gguf=partial(from_gguf, is_tiled=False),
+    weights=weights,
+    layers=layers,
+    workload=workload,
+    before_experts=before_experts,
+    after_experts=transformer.add_experts,
+    head=transformer.head,
+    route=feed_forward.route,
 )
+QWEN3_5 = replace(
+    QWEN3_NEXT,
+    model_type="qwen3_5",
+    gguf_architecture="qwen35",
+    config_from_hf=transformer.text_model(partial(from_hf, is_routed=False)),
+    config_from_gguf=partial(from_gguf, is_tiled=True),
+)
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    model_type="qwen3_5_moe",
+    gguf_architecture="qwen35moe",
+    config_from_hf=transformer.text_model(partial(from_hf, is_routed=True)),
+)
+FAMILIES = (QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE)

@@ -12,9 +12,8 @@ import jax
 import numpy as np
 
 from colibri_jax.formats.packing import PANEL_ROWS, Packing
-from colibri_jax.kernels.cpu.ops import CpuOps
+from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import Rows
-from colibri_jax.kernels.ops import Ops
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.store.extents import aligned_zeros
@@ -26,12 +25,14 @@ COLUMNS, PROMPT_TOKENS = 2048, 64
 class KernelProbe:
     """Times the engine's own products on made-up weights, taking at most `most_bytes`."""
 
-    def __init__(self, ops: Ops, most_bytes: int, gpu: jax.Device | None = None) -> None:
+    def __init__(self, backend: Backend, most_bytes: int, gpu: jax.Device | None = None) -> None:
         self._device = gpu or jax.local_devices(backend="cpu")[0]
+        ops = backend.ops
         self._linear = jax.jit(lambda x, rows, count: ops.linear(x, [(rows,)], count)[0])
         self._compiled: set[tuple[Packing, int]] = set()
-        # On a CPU, plain JAX widens all the weights first, and is slow wherever they are.
-        self._nbytes = max(min(most_bytes, MEMORY_PROBE_BYTES), MIB) if gpu or isinstance(ops, CpuOps) else MIB
+        # A CPU that widens all the weights first is slow wherever they are, so a small probe tells as much.
+        is_memory_bound = gpu or backend.reads_packed_weights
+        self._nbytes = max(min(most_bytes, MEMORY_PROBE_BYTES), MIB) if is_memory_bound else MIB
 
     def decode_bytes_s(self, encoding: str) -> float:
         packing = self._packing(encoding, self._nbytes)

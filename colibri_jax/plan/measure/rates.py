@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from colibri_jax._version import VERSION
-from colibri_jax.kernels.registry import choose_ops, describe_ops
+from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.cpu import cpu_name
 from colibri_jax.machine.disk import nearest_folder
 from colibri_jax.machine.rate_file import disk_name, read_rates, write_rates
@@ -78,11 +78,11 @@ class _Probes:
 
     def __init__(self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings) -> None:
         threads = settings.threads or machine.threads
-        ops, wanted = choose_ops(settings.kernels, threads), sorted({*encodings, *ALWAYS})
+        backend, wanted = choose_backend(settings.kernels, threads), sorted({*encodings, *ALWAYS})
         gpu = machine.gpu if machine.gpu and machine.gpu.devices else None
         most_bytes = (machine.available_bytes - machine.process_bytes) // 2
-        kernels = probes.KernelProbe(ops, most_bytes, gpu.devices[0] if gpu else None)
-        owner = f"{gpu.name}, {VERSION}" if gpu else f"{cpu_name()}, {VERSION}, {describe_ops(ops)} x {threads}"
+        kernels = probes.KernelProbe(backend, most_bytes, gpu.devices[0] if gpu else None)
+        owner = f"{gpu.name}, {VERSION}" if gpu else f"{cpu_name()}, {VERSION}, {backend.describe()} x {threads}"
         self._decode, self._prompt = (
             {name: f"{owner}, {kind} {name}" for name in wanted} for kind in ("decode", "prompt")
         )
@@ -103,7 +103,7 @@ class _Probes:
         kernels = [(key, probe) for key, probe in self._kernels.items() if key not in known]
         disks = self._store.disks.items() if with_disk else ()
         disk = [(name, partial(_disk_rate, path)) for name, path in disks if name not in known]
-        python = [(self._python, probes.python_steps_s)] * (self._python not in known)
+        python = [] if self._python in known else [(self._python, probes.python_steps_s)]
         one_round = [each for pair in kernels for each in (pair, *python)] or python * ROUNDS
         samples = defaultdict(list)
         for key, probe in (*disk, *one_round * ROUNDS):

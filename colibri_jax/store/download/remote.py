@@ -11,7 +11,7 @@ import numpy as np
 
 from colibri_jax.errors import ColibriError, StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.models.config import MAX_EXPERTS, MAX_LAYERS
+from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS
 from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.settings.mixes import canonical_mix
 from colibri_jax.store.arrays import BlockArrays

@@ -8,8 +8,7 @@ from typing import Any
 
 from colibri_jax.errors import ModelError
 from colibri_jax.machine.disk import drop_cached
-from colibri_jax.models.config import Config
-from colibri_jax.models.family import Family
+from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import find_family
 from colibri_jax.notation.sizes import MIB, format_size
@@ -64,7 +63,7 @@ def declared_encoding(config: Path) -> str:
     return _DTYPES.get(str(next(filter(None, named), None)), "bf16" if fields.get("quantization_config") else "f32")
 
 
-def assumed_tensors(family: Family, config: Config, encoding: str, folder: Path) -> dict[str, Tensor]:
+def assumed_tensors(family: Family[Any], config: ModelConfig, encoding: str, folder: Path) -> dict[str, Tensor]:
     """What the folder's config leads one to expect. `encoding` is for the tensors that it does not call quantized."""
     scheme, tensors = find_scheme(_fields(folder / CONFIG)), {}
     for weight in family.weights(config):
@@ -90,7 +89,7 @@ def read_text(folder: Path) -> TextSpec | None:
     return text_from_folder(folder)
 
 
-def read_config(path: Path) -> tuple[Family, Config]:
+def read_config(path: Path) -> tuple[Family[Any], ModelConfig]:
     fields = _fields(path)
     family = find_family(fields.get("model_type"), "safetensors", fields.where)
     find_scheme(fields)  # A method that cannot be read is refused before any download.

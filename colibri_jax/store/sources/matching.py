@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import ModelError
 from colibri_jax.formats.registry import ENCODINGS
-from colibri_jax.models.layers import DERIVED_TENSORS
-from colibri_jax.models.weights import Origin, Weight
+from colibri_jax.models.weights import DERIVED_TENSORS, Origin, Weight
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.sources.source import FLOATS, Source, Tensor, read_floats, read_rows
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import jax
 import ml_dtypes
@@ -16,8 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from colibri_jax.errors import ModelError
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.machine.disk import drop_cached
-from colibri_jax.models.config import Config
-from colibri_jax.models.family import Family
+from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.weights import SourceKind
 from colibri_jax.notation.sizes import KIB
 from colibri_jax.store.blocks import ALIGNMENT
@@ -68,8 +67,8 @@ class Tensor:
 class Source:
     name: str
     kind: SourceKind
-    family: Family
-    config: Config
+    family: Family[Any]
+    config: ModelConfig
     tensors: Mapping[str, Tensor]
     tokenizer_bytes: int  # An estimate: the tokenizer is built only at import.
     read_text: Callable[[], TextSpec | None]

@@ -1,0 +1,89 @@
+"""What the command line, the server and the lab may use of a loaded model, beyond its public methods."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.generation.answer import Answer, Completion
+from colibri_jax.generation.prompts import Prompts
+from colibri_jax.generation.scheduler import Scheduler
+from colibri_jax.plan import Plan
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.records.prefix_cache import PrefixCache
+from colibri_jax.store.store import Store
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Whoever steps the scheduler must not call the `Model` meanwhile.
+
+    Any thread may read the figures. They take no lock, so while a pass runs they may disagree by a few blocks.
+    """
+
+    scheduler: Scheduler
+    prompts: Prompts
+    planner: Callable[[Settings], Plan]
+    load_s: float
+
+    @property
+    def plan(self) -> Plan:
+        return self.scheduler.engine.plan
+
+    @property
+    def store(self) -> Store:
+        return self.scheduler.engine.store
+
+    @property
+    def prefix_cache(self) -> PrefixCache | None:
+        return self.scheduler.sequences.prefix_cache
+
+    def completion(self, answer: Answer) -> Completion:
+        return answer.completion(self.scheduler.engine, self.load_s)
+
+    def fill_cache(self) -> None:
+        """Start filling what is free of the block cache, behind whatever else runs."""
+        self.scheduler.engine.fill_cache()
+
+    @property
+    def reader_description(self) -> str:
+        return self.scheduler.engine.tiering.reader.description
+
+    @property
+    def read_latencies_s(self) -> deque[float]:
+        """Of the latest reads. Clear it to start a measurement."""
+        return self.scheduler.engine.tiers.reads.latencies_s
+
+    @property
+    def scratch_peak_bytes(self) -> int:
+        return self.scheduler.engine.tiers.ledger.peaks["scratch"]
+
+    @property
+    def expert_heat(self) -> NDArray[np.float64]:
+        """`[layers, experts]`: the share of recent tokens that chose each expert."""
+        return self.scheduler.engine.routing.heat
+
+    def nearest_tiers(self) -> NDArray[np.intp]:
+        """For each block: 0 if it is on disk alone, 1 if the host has it, and 2 if a device has."""
+        tiers = self.scheduler.engine.tiers
+        nearest = tiers.host.present.astype(np.intp)
+        if tiers.device_pool:
+            nearest[tiers.device_pool.present.copy()] = 2
+        return nearest
+
+    def figures(self) -> dict[str, Any]:
+        """The bytes that have moved since loading, and those that are held now."""
+        engine, tiers = self.scheduler.engine, self.scheduler.engine.tiers
+        return {
+            "used_bytes": tiers.traffic.used_bytes,
+            "missed_bytes": tiers.traffic.missed_bytes,
+            "read_bytes": tiers.read_bytes,
+            "device_bytes": tiers.device_pool.committed_bytes if tiers.device_pool else 0,
+            "host_bytes": tiers.host.committed_bytes + engine.plan.trunk_bytes,
+            "disk_bytes": int(engine.outline.sizes[self.nearest_tiers() == 0].sum()),
+            "kv_bytes": engine.cache.committed_bytes,
+            "sessions_bytes": self.prefix_cache.nbytes if self.prefix_cache else 0,
+        }

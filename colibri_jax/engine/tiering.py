@@ -1,0 +1,104 @@
+"""The tiers as a plan lays them out, and the hot blocks as the machine's memory comes and goes."""
+
+from collections.abc import Sequence
+
+import jax
+
+from colibri_jax.machine.cuda import Pinner
+from colibri_jax.plan import Plan
+from colibri_jax.plan.figures import layout_of
+from colibri_jax.plan.footprint import BUFFERED_READS
+from colibri_jax.plan.measure.disk_probes import USUAL_DEPTH
+from colibri_jax.plan.measure.rates import RateBook
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.progress import Progress
+from colibri_jax.store.readers.registry import READERS, open_reader
+from colibri_jax.store.store import Store
+from colibri_jax.tiers.filler import Filler
+from colibri_jax.tiers.ledger import Ledger
+from colibri_jax.tiers.policies import make_policy
+from colibri_jax.tiers.pressure import Pressure
+from colibri_jax.tiers.reads import ReadQueue
+from colibri_jax.tiers.residence import Residence
+from colibri_jax.tiers.tiers import Tiers
+
+
+class Tiering:
+    """For the thread that holds the engine's turn. The memory watcher acts through `pressure` without it."""
+
+    def __init__(
+        self,
+        store: Store,
+        outline: Outline,
+        plan: Plan,
+        settings: Settings,
+        progress: Progress,
+        device: jax.Device,
+        pinner: Pinner | None,
+    ) -> None:
+        layout = layout_of(plan)
+        self.policy = make_policy(settings.policy, len(outline.blocks))
+        self._progress, self._locks_in_ram = progress, settings.pin
+        self._maps_files = READERS[settings.reader].kernel_caches
+        self._hot_blocks = set(layout.placement.host_hot)  # The reader keeps this set, and copies these blocks.
+        self.reader = open_reader(settings.reader, store, self._hot_blocks)
+        self.queue_depth = _queue_depth(store, plan, settings)
+        self._filler: Filler | None = None
+
+        ledger = Ledger(plan.budget_bytes)
+        ledger.draw("runtime", plan.runtime_bytes + plan.draft_bytes)
+        ledger.draw("trunk", plan.trunk_bytes)
+        ledger.draw("devices", layout.device_charge_bytes + plan.other_devices_bytes)
+        reads = ReadQueue(store, self.reader, self.queue_depth)
+        pinner = None if self._maps_files else pinner  # The pages of files cannot be pinned for a GPU.
+        self.tiers = Tiers(outline.sizes.tolist(), reads, layout.placement, self.policy, ledger, device, pinner)
+        self.residence = Residence(self.tiers, layout.placement)
+        self.pressure = Pressure(self.residence, plan.reserve_bytes)
+
+    @property
+    def should_let_go(self) -> bool:
+        """Whether the machine needs the memory of the hot blocks."""
+        return self.residence.is_loaded and not self.residence.has_room
+
+    @property
+    def should_load(self) -> bool:
+        """Whether it has that memory to spare again."""
+        return self.residence.has_room and not self.residence.is_loaded
+
+    def load(self) -> None:
+        self.residence.load(self._progress)
+        if self._locks_in_ram:
+            self.residence.lock_in_ram()
+
+    def load_again(self) -> None:
+        self.residence.load(self._progress)
+
+    def adopt(self, plan: Plan) -> None:
+        """Turn to another plan. Blocks that both keep in memory are not read again."""
+        layout = layout_of(plan)
+        with self.tiers.lock:
+            self.tiers.ledger.settle("devices", layout.device_charge_bytes)
+        self.residence.adopt(layout.placement, plan.budget_bytes)
+        self.pressure.reserve_bytes = plan.reserve_bytes
+        self._hot_blocks.clear()
+        self._hot_blocks.update(layout.placement.host_hot)
+        if self._maps_files:  # The kernel may drop a block that was mapped, so none can serve as a hot one.
+            self.residence.recover()
+        self.load()
+
+    def start_filling(self, blocks: Sequence[int]) -> None:
+        """Only the first call does anything."""
+        if not self._filler:
+            self._filler = Filler(self.tiers, blocks)
+
+    def stop_filling(self) -> None:
+        if self._filler:
+            self._filler.stop()
+
+
+def _queue_depth(store: Store, plan: Plan, settings: Settings) -> int:
+    """Its probe runs before anything is compiled, and so may use the memory that the plan keeps for the compiler."""
+    if READERS[settings.reader].scratch_blocks:
+        return BUFFERED_READS
+    return RateBook().queue_depth(store) if plan.cold_bytes else USUAL_DEPTH

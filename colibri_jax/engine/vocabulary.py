@@ -1,0 +1,100 @@
+"""The two ends of a pass, whose matrices have a row for each token: the embedding, and the output matrix."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from colibri_jax.engine.feeds import Feed, Readout
+from colibri_jax.engine.jit.functions import Functions
+from colibri_jax.engine.lookahead import Lookahead
+from colibri_jax.engine.observers.usage import Usage
+from colibri_jax.engine.weights import Weights
+from colibri_jax.models.family import Carry
+from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
+from colibri_jax.store.outline import Outline
+from colibri_jax.tiers.tiers import Tiers
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    outline: Outline
+    functions: Functions
+    weights: Weights
+    tiers: Tiers
+    lookahead: Lookahead
+    usage: Usage
+
+    def embed(self, vectors: Array, tokens: NDArray[np.int32]) -> Carry:
+        """`vectors` is the buffer for the tokens' rows. Only the blocks that hold those are read."""
+        stage = self.outline.stages.embedding or self.outline.stages.output
+        block_rows = self.outline.blocks[stage.start].parts[0].packing.rows
+        real_tokens = tokens[tokens >= 0]
+        uses = np.bincount(real_tokens // block_rows, minlength=len(stage))
+
+        def look_up(vectors: Array, leased: Sequence[int]) -> Array:
+            for block in leased:
+                first_token = (block - stage.start) * block_rows
+                vectors = self.functions.look_up(vectors, self.weights.rows(block), tokens - first_token)
+            return vectors
+
+        blocks = self.usage.embedding(stage, uses, len(real_tokens))
+        vectors = self.tiers.fold(blocks, look_up, vectors, ahead=self.lookahead.certain_after(-1))
+        self.usage.embedded(stage, len(real_tokens))
+        return self.functions.embed(self.weights.trunk[None], vectors, tokens) if self.functions.embed else vectors
+
+    def project(self, carry: Carry, feeds: Sequence[Feed], tidy_heap: Callable[[], None]) -> None:
+        """Give each feed the logits that it asks for, one block of the output matrix at a time."""
+        carry = jax.tree.map(np.asarray, carry)  # This also waits for the layers.
+        groups = [(_carry_of(readouts, carry), readouts) for readouts in _readout_groups(feeds)]
+        if not groups:
+            return
+        params, config = self.weights.trunk[None], self.outline.config
+
+        def project(_: None, leased: Sequence[int]) -> None:
+            for block in leased:
+                matrix, first_token = (self.weights.rows(block),), self.outline.blocks[block].parts[0].first_row
+                for group_carry, readouts in groups:
+                    count = sum(len(readout.rows) for readout in readouts)
+                    logits = np.asarray(self.functions.head(params, group_carry, matrix, np.int32(count)))
+                    logits = logits[:count] * config.logit_scale
+                    for readout in readouts:
+                        readout.take(readout.places, first_token, logits[: len(readout.rows)])
+                        logits = logits[len(readout.rows) :]
+                    del logits
+                    tidy_heap()
+
+        self.usage.output(len(feeds))
+        self.tiers.fold(self.outline.stages.output, project, None, ahead=self.lookahead.certain_after(config.layers))
+
+
+def _readout_groups(feeds: Sequence[Feed]) -> list[list[Readout]]:
+    """The feeds' readouts, with their rows counted through the whole step, in groups of at most HEAD_TOKENS rows."""
+    groups: list[list[Readout]] = []
+    feed_start = room = 0
+    for feed in feeds:
+        rows, places, take = feed.readout
+        while len(rows):
+            if not room:
+                groups.append([])
+                room = HEAD_TOKENS
+            taken = min(room, len(rows))
+            groups[-1].append(Readout(feed_start + rows[:taken], places[:taken], take))
+            rows, places, room = rows[taken:], places[taken:], room - taken
+        feed_start += len(feed.tokens)
+    return groups
+
+
+def _carry_of(readouts: Sequence[Readout], carry: Carry) -> Carry:
+    """That of their tokens alone, padded to a bucket."""
+    rows = np.concatenate([readout.rows for readout in readouts])
+
+    def select(array: NDArray[np.generic]) -> NDArray[np.generic]:
+        padded = np.zeros((bucket(len(rows)), *array.shape[1:]), array.dtype)
+        padded[: len(rows)] = array[rows]
+        return padded
+
+    return jax.tree.map(select, carry)

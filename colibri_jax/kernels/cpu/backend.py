@@ -1,0 +1,55 @@
+"""The C++ kernels as a back end."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from colibri_jax.kernels.backend import Backend, Workload
+from colibri_jax.kernels.cpu.library import instruction_sets
+from colibri_jax.kernels.cpu.ops import CpuOps
+from colibri_jax.notation.sizes import KIB
+
+# The sizes of the kernels' own buffers, as products.cc and attention.cc allocate them.
+GROUP_TOKENS = 192  # How many tokens' activations a product packs into its scratch at a time.
+HEAD_GROUP_TOKENS = 24  # The same for a product by heads.
+UNPACKED_BYTES = 24  # What each thread holds for each column of the panel that it multiplies,
+SCORE_BYTES = 48  # for each token of the context,
+THREAD_BYTES = 256 * KIB  # and whatever the model.
+FLOAT_ENCODINGS = {"f32", "f16", "bf16", "fp8"}
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend):
+    instruction_set: str | None  # None for the fastest that this CPU runs.
+    threads: int
+
+    arithmetic = "the C++ kernels"
+    is_batch_invariant = True
+    fuses_layers = True
+    commits_lazily = True
+    reads_packed_weights = True
+
+    @property
+    def ops(self) -> CpuOps:
+        return CpuOps(self.name, self.threads)
+
+    @property
+    def name(self) -> str:
+        return self.instruction_set or instruction_sets()[-1]
+
+    def runtime_bytes(self, workload: Workload, encodings: Collection[str], context: int) -> int:
+        # Activations are packed as floats for float weights, and as bytes with their scales for the others.
+        value_bytes = sum({4 if encoding in FLOAT_ENCODINGS else 1.5 for encoding in encodings})
+        values = workload.widest_input + (2 * workload.width if workload.has_experts else 0)
+        packed_bytes = max(
+            int(GROUP_TOKENS * max(value_bytes * values, 4 * workload.width)),
+            4 * HEAD_GROUP_TOKENS * workload.by_head_input,
+        )
+        thread_bytes = THREAD_BYTES + SCORE_BYTES * context + UNPACKED_BYTES * max(values, workload.width)
+        return packed_bytes + self.threads * thread_bytes
+
+    def step_bytes(self, workload: Workload, call_weights: int, tokens: int, context: int, sequences: int) -> int:
+        return 0
+
+    def source_files(self) -> list[Path]:
+        return [*super().source_files(), *Path(__file__).parent.glob("*.py")]

@@ -1,0 +1,84 @@
+"""Grouped-query attention over a paged cache of keys and values."""
+
+from collections.abc import Iterator, Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from colibri_jax.kernels.backend import Workload
+from colibri_jax.kernels.operands import Activations, Batch, Heads
+from colibri_jax.kernels.ops import Ops
+from colibri_jax.models.family import Params, StateArrays
+from colibri_jax.models.projections import norm_weight, project, projection_weights
+from colibri_jax.models.state import State, kv_state
+from colibri_jax.models.transformer import TransformerConfig
+from colibri_jax.models.weights import Weight
+
+
+def input_norm_weight(config: TransformerConfig, layer: int) -> Weight:
+    return norm_weight("attn_norm", config.width, "input_layernorm", layer)
+
+
+def weights(config: TransformerConfig, layer: int, gated: bool = False) -> Iterator[Weight]:
+    """With a gate, each head's query is followed by its gate."""
+    queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
+    has_input_bias = config.attention_bias or config.qkv_bias
+    for name, shape, hf, bias in (
+        ("attn_q", (2 * queries if gated else queries, config.width), "q_proj", has_input_bias),
+        ("attn_k", (keys, config.width), "k_proj", has_input_bias),
+        ("attn_v", (keys, config.width), "v_proj", has_input_bias),
+        ("attn_output", (config.width, queries), "o_proj", config.attention_bias),
+    ):
+        yield from projection_weights(name, shape, f"self_attn.{hf}", layer, bias)
+    if config.qk_norm:
+        for name, width in ("q_norm", queries), ("k_norm", keys):
+            size = config.head_width if config.qk_norm == "head" else width
+            yield norm_weight(f"attn_{name}", size, f"self_attn.{name}", layer)
+
+
+def states(config: TransformerConfig, windows: Sequence[int] = ()) -> list[State]:
+    """One for each layer. `windows` has one for each too, if any has a window."""
+    return [kv_state(config.kv_heads, config.head_width, window) for window in windows or [0] * config.layers]
+
+
+def workload(config: TransformerConfig, gated: bool = False) -> Workload:
+    queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
+    floats = 2 * queries + 3 * keys + 2 * config.head_width
+    if gated or config.qk_norm:
+        floats += 3 * queries
+    return Workload(
+        width=config.width,
+        layer_floats=floats,
+        widest_input=queries,
+        heads=config.heads,
+        attention_products=2 * queries,
+        key_width=keys,
+    )
+
+
+def attend(
+    ops: Ops,
+    config: TransformerConfig,
+    params: Params,
+    x: Activations,
+    kv: StateArrays,
+    batch: Batch,
+    *,
+    window: int = 0,
+    sinks: Array | None = None,
+    gated: bool = False,
+) -> tuple[Activations, StateArrays]:
+    """The attention's output, and the cache with these tokens in it."""
+    queries, keys, values = project(ops, params, x, batch, "attn_q", "attn_k", "attn_v")
+    if gated:
+        halves = jnp.unstack(queries.reshape(len(x), config.heads, 2, -1), axis=2)
+        queries, gates = (half.reshape(len(x), -1) for half in halves)
+    if config.qk_norm:
+        queries = ops.rms_norm(queries, params["attn_q_norm"], config.norm_epsilon)
+        keys = ops.rms_norm(keys, params["attn_k_norm"], config.norm_epsilon)
+    heads = Heads(config.head_width, config.head_width)
+    queries, keys = ops.rotate(queries, keys, batch.rotation, config.rope.interleaved, heads)
+    attended, kv = ops.attend(queries, keys, values, kv, batch, config.attention_scale, window, sinks)
+    if gated:
+        attended = ops.gate(attended, gates)
+    return project(ops, params, attended, batch, "attn_output")[0], kv

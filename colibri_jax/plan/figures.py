@@ -1,0 +1,134 @@
+"""What the planner decided: figures for people, and a layout for the engine."""
+
+from dataclasses import dataclass
+
+from colibri_jax.kernels.backend import Backend
+from colibri_jax.notation.sizes import format_size, whole_mib
+from colibri_jax.plan.results import Advice, Speed
+from colibri_jax.store.outline import ExpertShard
+from colibri_jax.tiers.placement import Placement
+
+SLOW_TOK_S = 1.0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The part of a plan that is no part of the public surface. Other packages get it from `layout_of`."""
+
+    backend: Backend
+    host_backend: Backend  # The one by which the host's scratch is sized. Beside a GPU it is the CPU's.
+    placement: Placement
+    shard: ExpertShard
+    device_kept_bytes: int  # `device_bytes` less its ring.
+    device_charge_bytes: int  # What the device tier takes of the budget.
+    stated_reserve_bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Figures:
+    """A `Plan`, but for its ways to show itself."""
+
+    model: str
+    mem_available_bytes: int
+    reserve_bytes: int
+    budget_bytes: int
+    budget_origin: str
+    least_budget_bytes: int
+    runtime_bytes: int
+    draft_bytes: int
+    trunk_bytes: int
+    kv_bytes: int
+    scratch_bytes: int
+    weights_bytes: int
+    hot_bytes: int
+    ring_bytes: int
+    cache_bytes: int
+    device_bytes: int  # Zero when device and host are one pool, which counts as the host.
+    layer_bytes: tuple[int, ...]
+    hot_layer_indices: tuple[int, ...]
+    hot_dense_indices: tuple[int, ...]  # The layers that are hot but for their routed experts, if any.
+    context: int
+    batch_size: int
+    chunk_tokens: int
+    kv_dtype: str
+    threads: int
+    warnings: tuple[str, ...]
+    _layout: Layout
+    gpu_bytes: int = 0  # All that it takes of a GPU's own memory, which is outside the budget.
+    gpu_budget_bytes: int = 0
+    other_devices_bytes: int = 0  # The part of the budget that their shards take.
+    speed: Speed | None = None  # Absent if the machine's rates are not known, or the budget is too small.
+    advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
+
+    @property
+    def gap_bytes(self) -> int:
+        return self.weights_bytes - self.budget_bytes
+
+    @property
+    def hot_limit_bytes(self) -> int:
+        """What the budget leaves for blocks."""
+        return self.budget_bytes - self._working_bytes - self.trunk_bytes
+
+    @property
+    def shares(self) -> int:
+        """How many hosts and devices divide the experts. The weights in this plan are those of one."""
+        return self._layout.shard.total
+
+    @property
+    def host_bytes(self) -> int:
+        return self.trunk_bytes + self.hot_bytes + self.cache_bytes
+
+    @property
+    def cold_bytes(self) -> int:
+        """The weights that are on disk alone once the cache and the context are full."""
+        return max(self.weights_bytes - self.host_bytes - self._layout.device_kept_bytes, 0)
+
+    @property
+    def _working_bytes(self) -> int:
+        host_kv_bytes = 0 if self.gpu_bytes else self.kv_bytes
+        devices_bytes = self._layout.device_charge_bytes + self.other_devices_bytes
+        return self.runtime_bytes + self.draft_bytes + self.scratch_bytes + host_kv_bytes + devices_bytes
+
+    @property
+    def hot_layers(self) -> int:
+        return len(self.hot_layer_indices)
+
+    @property
+    def predicted_peak_bytes(self) -> int:
+        return self._working_bytes + self.ring_bytes + self.host_bytes
+
+    @property
+    def predicted_decode_tok_s(self) -> float | None:
+        return self.speed.decode_tok_s if self.speed else None
+
+    @property
+    def verdict(self) -> str:
+        if self.budget_bytes < self.least_budget_bytes or self.gpu_bytes > self.gpu_budget_bytes:
+            return "too-small"
+        if self.speed and self.speed.decode_tok_s < SLOW_TOK_S:
+            return "slow"
+        return "tiered" if self.cold_bytes else "fits"
+
+    @property
+    def reason(self) -> str:
+        if self.gpu_bytes > self.gpu_budget_bytes:
+            return f"the least GPU memory that works is {whole_mib(self.gpu_bytes)}"
+        if self.verdict == "too-small":
+            return f"the least memory that works is {memory_flag(self, self.least_budget_bytes)}"
+        if self.speed and self.verdict == "slow":
+            reason = f"under {SLOW_TOK_S:g} tok/s, bound by {self.speed.bound}"
+            if self.speed.bound == "disk":
+                reason += f", from which each token reads {format_size(self.speed.disk_bytes_per_token)}"
+            return reason
+        if self.cold_bytes:
+            return f"{format_size(self.cold_bytes)} of {format_size(self.weights_bytes)} stream from disk"
+        return "all weights stay in memory, so tiering is not needed"
+
+
+def layout_of(plan: Figures) -> Layout:
+    return plan._layout
+
+
+def memory_flag(plan: Figures, budget_bytes: int) -> str:
+    """The flag that gives this budget. A stated memory keeps only a stated reserve."""
+    return f"--memory {whole_mib(budget_bytes + plan._layout.stated_reserve_bytes)}"
