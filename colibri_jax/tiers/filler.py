@@ -1,4 +1,4 @@
-"""Fill the cache behind a request's back."""
+"""Fill the cache in the background."""
 
 import threading
 from collections.abc import Iterable
@@ -7,7 +7,10 @@ from colibri_jax.tiers.tiers import Tiers
 
 
 class Filler:
-    """A thread that reads these blocks one by one, while the disk has nothing else to do, until the cache is full."""
+    """A thread that reads these blocks one by one, while the disk has nothing else to do, until the cache is full.
+
+    It reaches the tiers through `Tiers.offer` alone. Whoever calls `stop` must not hold `Tiers.lock`.
+    """
 
     def __init__(self, tiers: Tiers, blocks: Iterable[int]) -> None:
         self._is_stopped = False

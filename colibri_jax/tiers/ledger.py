@@ -7,7 +7,10 @@ from colibri_jax.notation.sizes import format_size
 
 
 class Ledger:
-    """Memory is entered here before it is touched, so the total cannot pass the limit."""
+    """Memory is entered here before it is touched, so the total cannot pass the limit.
+
+    Once the tiers have it, a thread changes it only with `Tiers.lock` held. Any thread may read a figure.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
@@ -30,7 +33,7 @@ class Ledger:
         self.free_bytes += nbytes
 
     def set_limit(self, nbytes: int) -> None:
-        """`free_bytes` is below zero until enough has been repaid."""
+        """If the accounts hold more than the new limit, `free_bytes` is below zero until enough has been repaid."""
         self.limit_bytes, self.free_bytes = nbytes, nbytes - self.accounts.total()
 
     def settle(self, account: str, nbytes: int) -> None:

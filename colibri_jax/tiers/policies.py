@@ -14,7 +14,11 @@ from colibri_jax.tiers.heat import Vector, update_heat
 
 
 class Policy:
-    """Subclass it, and have `record` keep `worth` up to date. The block of the lowest worth is evicted first."""
+    """Subclass it, and have `record` keep `worth` up to date. The block of the lowest worth is evicted first.
+
+    Its methods are called by one thread at a time, the one that runs the model. Another thread may read `worth` at
+    any moment, to pick a victim when memory is short. A half-updated `worth` can only make that a poorer pick.
+    """
 
     def __init__(self, blocks: int) -> None:
         self.worth: Vector = np.full(blocks, -1.0)
@@ -23,18 +27,18 @@ class Policy:
         """A stage was visited by `tokens` tokens, of which `shares` used each of its blocks."""
 
     def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
-        """The same, of earlier processes. It comes before any visit."""
+        """Like `record`, for the visits that earlier processes saw. It is called before any `record`."""
 
 
 class Lru(Policy):
-    """The block that was used longest ago."""
+    """Evicts the block that was used longest ago."""
 
     def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
         self.worth[stage][shares > 0] = now
 
 
 class Frequency(Policy):
-    """The block whose next use is expected last.
+    """Evicts the block whose next use is expected last.
 
     Its chance of use on a visit is a blend of its recent and its lasting frequency, and it cannot be used before
     its stage comes round again. So a dense model, where every chance is one, gives up the layer it has just run.

@@ -10,13 +10,20 @@ from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import Vector
 from colibri_jax.tiers.slab import Slab
 
-NEARLY_AS_LITTLE = 8  # The least worthy one in this many.
+# Reusing a slot is cheaper than freeing one and faulting another in. So a victim of the wanted size is preferred if
+# it is among the unpinned blocks of least worth: the first 1 / SAME_SIZE_VICTIM_DIVISOR of them.
+SAME_SIZE_VICTIM_DIVISOR = 8
 _ACCOUNT = "a block"
 _MOST_WORTH = np.finfo(np.float64).max
 
 
 class Pool:
-    """A slab for each block size, under one limit. A pinned block keeps its slot; any other may be evicted."""
+    """A slab for each block size, under one limit. A pinned block keeps its slot; any other may be evicted.
+
+    Whichever thread holds `Tiers.lock` may change it, and `worth` and `on_evict` are called on that thread. Without
+    the lock, the driving thread may look up a block that is pinned, and any thread may read `present` and
+    `committed_bytes`.
+    """
 
     def __init__(
         self,
@@ -34,12 +41,12 @@ class Pool:
         self._block_bytes = block_bytes
         self._pins = [0] * len(block_bytes)
         self._of_size = {size: np.flatnonzero(np.asarray(block_bytes) == size) for size in self.slabs}
-        # Infinite for a block that may not be evicted, and minus that for the others.
+        # A block's floor is +inf if it is pinned or absent, and -inf if it may be evicted.
         self._floors = np.full(len(block_bytes), np.inf)
-        # The higher of floor and worth. Finding the least is one pass of vector instructions, where sorting is not.
+        # Its rank is the higher of its floor and its worth, so one `argmin` finds the victim, with no sorting.
         self._ranks, self._is_ranked = self._floors.copy(), False
         self._pinned_count = 0
-        # Slots that hold no block and are still committed: reusing one saves faulting its pages in again.
+        # These slots hold no block and are still committed. Reusing one saves faulting its pages in again.
         self._spare: dict[int, list[int]] = {size: [] for size in self.slabs}
         self._pinned_bytes = 0
         self._ledger, self._limit_bytes, self._worth, self._on_evict = ledger, limit_bytes, worth, on_evict
@@ -66,7 +73,7 @@ class Pool:
             self._pinned_bytes -= self._block_bytes[block]
 
     def rerank(self) -> None:
-        """The blocks' worth has changed."""
+        """Note that the blocks' worth has changed. The next eviction ranks them again."""
         self._is_ranked = False
 
     def claim(self, block: int, below: float = np.inf) -> bool:
@@ -102,7 +109,7 @@ class Pool:
         return True
 
     def set_limit(self, nbytes: int) -> None:
-        """Release what is over it and not pinned."""
+        """Set the limit, and release what is over it and not pinned."""
         self._limit_bytes = nbytes
         while self.committed_bytes > nbytes and (self._release_spare() or self._evict(0, np.inf)):
             pass
@@ -136,19 +143,21 @@ class Pool:
         return False
 
     def _evict(self, size: int, below: float) -> bool:
-        """Evict the least worthy block, or one of nearly as little worth whose slot has the wanted size."""
+        """Evict the block of least worth, or one close to it in rank that has the wanted size. Zero wants no size."""
         ranks = self._ranks
         if not self._is_ranked:
             np.maximum(np.fmin(self._worth(), _MOST_WORTH, out=ranks), self._floors, out=ranks)
             self._is_ranked = True
-        block = int(ranks.argmin())
-        if size and self._block_bytes[block] != size:
-            own = int(self._of_size[size][ranks.take(self._of_size[size]).argmin()])
-            lesser = np.count_nonzero(ranks[:own] <= ranks[own]) + np.count_nonzero(ranks[own:] < ranks[own])
-            if ranks[own] < np.inf and lesser <= (len(self.slots) - self._pinned_count) // NEARLY_AS_LITTLE:
-                block = own
-        if ranks[block] > min(below, _MOST_WORTH):
+        victim = int(ranks.argmin())
+        if size and self._block_bytes[victim] != size:
+            same_size = int(self._of_size[size][ranks.take(self._of_size[size]).argmin()])
+            rank = ranks[same_size]
+            # Among blocks of equal rank, the one with the lower index comes first.
+            lower_count = np.count_nonzero(ranks[:same_size] <= rank) + np.count_nonzero(ranks[same_size:] < rank)
+            if rank < np.inf and lower_count <= (len(self.slots) - self._pinned_count) // SAME_SIZE_VICTIM_DIVISOR:
+                victim = same_size
+        if ranks[victim] > min(below, _MOST_WORTH):
             return False
-        self._on_evict(block)
-        self.drop(block)
+        self._on_evict(victim)
+        self.drop(victim)
         return True

@@ -9,16 +9,19 @@ Chosen = NDArray[np.int32]  # [tokens, top_k]: each token's experts, best first.
 
 
 class Prefetcher:
-    """Follows the look-ahead. Subclass it to guess otherwise: a wrong guess costs time, and changes no answer."""
+    """Prefetches what the look-ahead picks. Subclass it to choose otherwise: a wrong choice costs only time.
+
+    Its methods are called by one thread at a time, the one that runs the model.
+    """
 
     def __init__(self, layers: int, experts: int) -> None:
         self.layers, self.experts = layers, experts
 
     def record(self, layer: int, chosen: Chosen) -> None:
-        """What a streamed layer's router has picked."""
+        """Take note of what a streamed layer's router has picked."""
 
     def guess(self, layer: int, lookahead: Chosen) -> Iterable[int]:
-        """The experts to read for `layer`, surest first. `lookahead` is what its router picks one layer early."""
+        """The experts to prefetch for `layer`, surest first. `lookahead` is what its router picks one layer early."""
         return lookahead.T.ravel().tolist()
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from colibri_jax.machine.locking import lock_memory
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.store.progress import Progress
-from colibri_jax.tiers.lease import Traffic
 from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.tiers import Tiers
 
@@ -20,7 +19,11 @@ class _NoRoomError(Exception):
 
 
 class Residence:
-    """Any thread may call `allow`. The other methods are for the one that drives the tiers, between steps."""
+    """Keeps a placement's hot blocks pinned, and the host tier within what the machine can spare.
+
+    Any thread may call `allow`. The other methods are for the driving thread, between steps, and it owns `is_loaded`.
+    `placement` and the limits change with `Tiers.lock` held.
+    """
 
     def __init__(self, tiers: Tiers, placement: Placement) -> None:
         self.tiers, self.placement = tiers, placement
@@ -39,13 +42,14 @@ class Residence:
             self.tiers.host.set_limit(max(self.allowed_bytes, self._floor_bytes))
 
     def load(self, progress: Progress) -> None:
-        """Gives up, and leaves the blocks to be streamed, if the machine runs short meanwhile."""
+        """Load and pin the hot blocks. If the machine runs short meanwhile, they are left to be streamed."""
         tiers, placement = self.tiers, self.placement
         count = self._reporter(placement.device_hot + placement.host_hot, progress)
 
         def keep(_: None, blocks: Sequence[int]) -> None:
             for block in blocks:
-                tiers.device.pin(block)
+                with tiers.lock:
+                    tiers.device.pin(block)
                 count(block)
 
         def report(block: int) -> None:
@@ -54,12 +58,8 @@ class Residence:
             count(block)
 
         self._set_floor(placement.needed_bytes)
-        counting = tiers.traffic, tiers.tracer
-        tiers.traffic, tiers.tracer = Traffic(), None  # Loading is no use of a block.
-        try:
+        with tiers.accounts.suspended():  # Loading a block does not count as using it.
             tiers.fold(placement.device_hot, keep, None)
-        finally:
-            tiers.traffic, tiers.tracer = counting
         if placement.device_hot:  # The copies that passed through would keep other blocks out of the cache.
             with tiers.lock:
                 tiers.host.set_limit(0)
@@ -76,7 +76,8 @@ class Residence:
 
     def let_go(self) -> None:
         """Make the hot blocks ordinary cached ones."""
-        pinned, before = self.placement.host_hot * self.is_loaded, self.tiers.host.committed_bytes
+        pinned = self.placement.host_hot if self.is_loaded else ()
+        before = self.tiers.host.committed_bytes
         self.is_loaded, self.tiers.resident = False, frozenset()
         self._unpin(pinned)
         self._set_floor(self.placement.least_bytes)
@@ -85,17 +86,20 @@ class Residence:
 
     def adopt(self, placement: Placement, budget_bytes: int) -> None:
         """Turn to another plan, which is then to be loaded. What is in memory stays as far as there is room."""
-        tiers, old, was_loaded = self.tiers, self.placement, self.is_loaded
+        tiers = self.tiers
+        pinned = self.placement.host_hot if self.is_loaded else ()
         with tiers.lock:
             tiers.rest()
             self.is_loaded, tiers.resident = False, frozenset()
             for slab in tiers.host.slabs.values():
                 slab.unlock()
-            for block in (staying := [block for block in placement.host_hot if block in tiers.host.slots]):
+            # The new plan's hot blocks must not be the victims when the limits come down.
+            staying = [block for block in placement.host_hot if block in tiers.host.slots]
+            for block in staying:
                 tiers.host.pin(block)
             if tiers.device_pool and placement.device:
                 tiers.device_pool.adopt(placement.device)
-            self._unpin(old.host_hot * was_loaded)
+            self._unpin(pinned)
             self.placement, self.allowed_bytes = placement, placement.host_limit_bytes
             tiers.ledger.set_limit(budget_bytes)
             self._set_floor(placement.needed_bytes)
@@ -103,10 +107,12 @@ class Residence:
             self._unpin(staying)
 
     def recover(self) -> None:
-        """After an interrupt, which may have come anywhere. While `is_loaded`, the hot blocks are whole."""
-        if not self.is_loaded:
+        """Reset the tiers after an interrupt, which may have come anywhere. Loaded hot blocks are whole, and stay."""
+        if self.is_loaded:
+            self.tiers.keep_only(self.placement.device_hot, self.placement.host_hot)
+        else:
             self.tiers.resident = frozenset()
-        self.tiers.keep_only(self.placement.device_hot * self.is_loaded, self.placement.host_hot * self.is_loaded)
+            self.tiers.keep_only((), ())
 
     def lock_in_ram(self) -> None:
         slots = list(map(self.tiers.host.memory, self.placement.host_hot))
@@ -118,7 +124,7 @@ class Residence:
         tiers, waiting, before = self.tiers, self.tiers.missing(order), self.tiers.host.committed_bytes
         total = min(tiers.host.free_bytes(), sum(tiers.sizes[block] for block in waiting))
         for start in range(0, len(waiting), PRELOAD_BLOCKS):
-            with tiers.lock:  # For a few blocks at a time, so that memory can be taken back in between.
+            with tiers.lock:  # It is held for a few blocks at a time, so that the watcher gets its turn.
                 room, blocks = tiers.host.free_bytes(), []
                 for block in waiting[start : start + PRELOAD_BLOCKS]:
                     if tiers.sizes[block] <= room:

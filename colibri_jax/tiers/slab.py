@@ -22,6 +22,8 @@ class Slab:
     """`array` and `rows` are the same memory: the disk writes into `rows`, and jitted functions read `array`.
 
     With a `pinner`, a GPU can read the filled slots directly.
+
+    Its pool commits and releases slots with `Tiers.lock` held. A slot's bytes belong to whoever has pinned it.
     """
 
     def __init__(self, slots: int, block_bytes: int, cpu: jax.Device, pinner: Pinner | None = None) -> None:
@@ -41,9 +43,9 @@ class Slab:
         return array
 
     def commit(self) -> int:
-        """An empty slot, to be filled."""
+        """Take an empty slot, which the caller is to fill."""
         slot = heapq.heappop(self._empty)
-        # Slot by slot, so that a huge page never covers memory that the ledger does not know of.
+        # The advice is given slot by slot, so that a huge page never covers memory that the ledger does not know of.
         self._advise("MADV_HUGEPAGE", slot, 1)
         if self._pinner:
             self._pinner.pin(self.rows[slot].ctypes.data, self._stride)
@@ -67,12 +69,13 @@ class Slab:
 
     def release_all(self) -> None:
         self.unlock()
-        for slot in range(len(self.rows)) if self._pinner else ():
-            self._unpin(slot)
+        if self._pinner:
+            for slot in range(len(self.rows)):
+                self._unpin(slot)
         self._memory.madvise(mmap.MADV_DONTNEED)
 
     def _unpin(self, slot: int) -> None:
-        """Or the GPU would go on reading the pages that the slot has given up."""
+        """A slot that stayed pinned would have the GPU go on reading the pages that it has given up."""
         if self._pinner:
             self._pinner.unpin(self.rows[slot].ctypes.data)
 

@@ -20,7 +20,7 @@ from colibri_jax.tiers.reads import Read
 log = logging.getLogger(__name__)
 
 VERSION = 1
-CACHED_BYTES = 4 * MIB  # Of the file, before its pages are sent on their way out of the page cache.
+CACHED_BYTES = 4 * MIB  # After this much has been written, the file's pages are dropped from the page cache.
 _IDLE = '"req":null,"stage":"idle"'
 
 
@@ -35,6 +35,8 @@ class Tracer:
     emptied the processor's caches, that would take several times as long.
 
     `describe` gives the keys that name a block. `header` opens the trace, and its `store` tells models apart.
+
+    The watcher and the filler only append notes, through `moved` and `read`. All else is for the driving thread.
     """
 
     def __init__(self, path: Path, header: Mapping[str, Any], describe: Callable[[int], Mapping[str, Any]]) -> None:
@@ -46,7 +48,7 @@ class Tracer:
         except OSError as error:
             raise SettingsError(f"Cannot write the trace {path}: {error.strerror}. Choose another file.") from error
         self._ending = cache(lambda block: f"{_pairs(describe(block))}}}\n")
-        self._tag = f"{secrets.token_hex(3)}-" * is_continued
+        self._tag = f"{secrets.token_hex(3)}-" if is_continued else ""  # It keeps each process's request names apart.
         self._requests = self._tokens = self._cached_bytes = 0
         self._request: str | None = None
         self._accounts: dict[str, _Account] = {}
@@ -54,7 +56,8 @@ class Tracer:
         self._uses: dict[int, int] = {}
         if is_continued:
             log.info("adding to the trace in %s", path)
-            self._notes.append((str, "\n" * (not _ends_with_newline(path))))
+            if not _ends_with_newline(path):
+                self._notes.append((str, "\n"))
         self._add({"event": "start", "version": VERSION, **header})
         self._flush()
 
@@ -63,7 +66,7 @@ class Tracer:
         return f"q-{self._tag}{self._requests}"
 
     def begin_request(self) -> None:
-        """For one that runs alone."""
+        """Begin a request that runs alone, and end any others."""
         self.end_requests()
         self.charge(self.new_name(), "prefill")
 
@@ -71,7 +74,8 @@ class Tracer:
         """What follows counts for this request, though the others of its batch share it."""
         if request != self._request:
             self._turn_to(request)
-        self._stage, self._batch = stage, f',"batch":{json.dumps(batch, separators=(",", ":"))}' * (len(batch) > 1)
+        self._stage = stage
+        self._batch = f',"batch":{json.dumps(batch, separators=(",", ":"))}' if len(batch) > 1 else ""
 
     def end_request(self, request: str) -> None:
         if request == self._request:
@@ -119,7 +123,7 @@ class Tracer:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For a pass that no user asked for."""
+        """Write nothing of a pass that no user asked for."""
         fd, self._fd, requests = self._fd, None, self._requests
         try:
             yield
@@ -159,7 +163,7 @@ class Tracer:
         self._notes.append((str, f"{{{_pairs(record)}}}\n"))
 
     def _flush(self) -> None:
-        notes = self._notes[:]
+        notes = self._notes[:]  # Another thread may append meanwhile, and its note then waits for the next flush.
         del self._notes[: len(notes)]
         if self._fd is None:
             return
@@ -168,7 +172,7 @@ class Tracer:
             while done < len(data):
                 done += os.write(self._fd, data[done:])
         except OSError as error:
-            with suppress(OSError):  # Back to the last whole line.
+            with suppress(OSError):  # Cut the file back to its last whole line.
                 os.ftruncate(self._fd, os.fstat(self._fd).st_size - (done - data.rfind(b"\n", 0, done) - 1))
             log.warning(
                 "Cannot write to %s: %s. The trace ends here, and keeps what it has.", self.path, error.strerror

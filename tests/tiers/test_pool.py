@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.tiers.ledger import Ledger
-from colibri_jax.tiers.pool import NEARLY_AS_LITTLE, Pool
+from colibri_jax.tiers.pool import SAME_SIZE_VICTIM_DIVISOR, Pool
 from colibri_jax.tiers.slab import Slab
 
 SMALL, LARGE = 4096, 8192
@@ -33,6 +33,6 @@ def test_the_least_worthy_block_goes_unless_one_near_it_has_the_wanted_size(cach
         if not is_pinned:
             pool.unpin(block)
     free = sorted((block for block in range(len(sizes)) if not pinned[block]), key=worth.__getitem__)
-    near = [block for block in free[: len(free) // NEARLY_AS_LITTLE + 1] if sizes[block] == SMALL]
+    near = [block for block in free[: len(free) // SAME_SIZE_VICTIM_DIVISOR + 1] if sizes[block] == SMALL]
     assert pool.claim(len(sizes)) == bool(free)
     assert evicted == (near or free)[:1]

@@ -127,7 +127,7 @@ def test_a_block_read_ahead_is_read_once_and_counts_as_missed(store):
         assert tiers.traffic.missed_bytes == tiers.traffic.used_bytes
 
 
-def test_a_needed_block_is_read_before_a_guess(store):
+def test_a_needed_block_is_read_before_a_prefetch(store):
     reads, started, gate = [], threading.Event(), threading.Event()
 
     def before_read(block):
@@ -183,30 +183,30 @@ def test_a_block_that_leaves_the_device_goes_to_the_host_and_not_back_to_disk(st
         visit(tiers, store, 3, times=10)
         tiers.host.set_limit(0)
         tiers.host.set_limit(tiers.ledger.limit_bytes)
-        assert (tiers.device.seated[3], tiers.missing([2, 3]), list(tiers.host.slots)) == (True, [], [])
+        assert (tiers.device.is_kept[3], tiers.missing([2, 3]), list(tiers.host.slots)) == (True, [], [])
         visit(tiers, store, 4)
         visit(tiers, store, 2)
         assert (reads, tiers.traffic.demoted_bytes) == ([2, 3, 4], tiers.sizes[2])
 
 
-def test_blocks_of_nearly_equal_heat_do_not_bounce_and_a_hotter_one_takes_the_seat(store):
+def test_blocks_of_nearly_equal_heat_do_not_bounce_and_a_hotter_one_takes_the_cache_slot(store):
     with open_tiers(store, 4, device_slots=1) as tiers:
-        seated = set()
+        kept = set()
         for block in [2, 3, 4] * 60:
             visit(tiers, store, block)
-            seated.update(np.flatnonzero(tiers.device.seated).tolist())
-        assert (seated, tiers.traffic.promoted_bytes) == ({2}, 121 * tiers.sizes[2])
+            kept.update(np.flatnonzero(tiers.device.is_kept).tolist())
+        assert (kept, tiers.traffic.promoted_bytes) == ({2}, 121 * tiers.sizes[2])
         visit(tiers, store, 3, times=20)
-        assert np.flatnonzero(tiers.device.seated).tolist() == [3]
+        assert np.flatnonzero(tiers.device.is_kept).tolist() == [3]
 
 
 def test_the_next_block_is_on_its_way_up_while_this_one_is_computed(store):
     with open_tiers(store, 4, device_slots=2, hot=[2, 3]) as tiers:
-        assert tiers.fold([2], lambda _, blocks: list(tiers._uploads.running), None, ahead=[3]) == [3]
+        assert tiers.fold([2], lambda _, blocks: list(tiers._device_tier.uploads.running), None, ahead=[3]) == [3]
         assert (use(tiers, store, [3]), tiers.traffic.promoted_bytes) == ([3], 2 * tiers.sizes[2])
 
 
-def test_the_host_takes_what_has_no_seat_on_the_device(store):
+def test_the_host_takes_what_has_no_device_cache_slot(store):
     with open_tiers(store, 4, device_slots=1, hot=[2, 3, 4]) as tiers:
         visit(tiers, store, 2)
         stayed = []
@@ -249,7 +249,7 @@ def test_leases_see_the_right_bytes_while_the_filler_runs(store, steps, slots):
 
 def test_the_filler_leaves_a_block_alone_that_a_lease_is_about_to_read(store, monkeypatch):
     with open_tiers(store, 4) as tiers:
-        advance = tiers._advance
-        monkeypatch.setattr(tiers, "_advance", lambda lease: tiers.offer(3) and advance(lease))
+        advance = tiers._leasing.advance
+        monkeypatch.setattr(tiers._leasing, "advance", lambda lease: tiers.offer(3) and advance(lease))
         assert use(tiers, store, [3]) == [3]
         assert tiers.host.committed_bytes == tiers.sizes[3]

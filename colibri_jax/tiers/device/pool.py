@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from colibri_jax.tiers.placement import DevicePlacement
 from colibri_jax.tiers.policies import Heat
 
-# A block takes another's seat only if it is hotter by this factor and this much, which is more than one use adds.
-HYSTERESIS = 1.25, 0.02
+# A block takes another's cache slot only if its heat is above the other's times the factor, plus the margin. The
+# margin is more than one use adds, so blocks of similar heat do not trade places.
+HYSTERESIS_FACTOR = 1.25
+HYSTERESIS_MARGIN = 0.02
 
 
 def write_slot(slab: Array, slot: Array, block: Array) -> Array:
@@ -31,7 +33,7 @@ class DeviceSlab:
     """Each write donates `array` and replaces it, so a reference to it lasts only until the next."""
 
     def __init__(self, slots: int, block_bytes: int, device: jax.Device) -> None:
-        with jax.default_device(device):  # Or it would be made on the first device, and then moved.
+        with jax.default_device(device):  # Otherwise JAX makes it on the first device, and then moves it.
             self.array = jnp.zeros((slots, block_bytes), np.uint8, device=device)
         self.empty = list(range(slots))
 
@@ -40,7 +42,11 @@ class DevicePool:
     """Hot blocks have slabs of their own, which are never written again once they are loaded.
 
     Any other block comes in through a ring of slots, and leaves when the ring needs its slot. One that has grown hot
-    enough takes a seat, and the block that loses the seat joins the ring. Neither is copied for that.
+    enough gets a cache slot, and the block that loses one joins the ring. Ring slots and cache slots are rows of the
+    same slab that are only counted differently, so neither block is copied.
+
+    Only the driving thread changes it, with `Tiers.lock` held. `heat` is that thread's alone, and needs no lock. Other
+    holders of the lock read `slots` and `is_kept`, and any thread may read `present` and `committed_bytes`.
     """
 
     def __init__(
@@ -51,15 +57,17 @@ class DevicePool:
         self._size_array = np.asarray(sizes)
         self._slabs: dict[tuple[int, bool], DeviceSlab] = {}  # By block size, and whether it is for hot blocks.
         self.slots: dict[int, int] = {}
-        self.present, self.seated = np.zeros((2, len(sizes)), bool)
+        self.present = np.zeros(len(sizes), bool)
+        self.is_kept = np.zeros(len(sizes), bool)  # Whether each block is hot or has a cache slot.
         self.adopt(placement)
 
     @property
     def committed_bytes(self) -> int:
-        return sum(self._sizes[block] for block in self.slots)
+        blocks = list(self.slots)  # The copy is atomic, and the driving thread may change `slots` during the sum.
+        return sum(self._sizes[block] for block in blocks)
 
     def adopt(self, placement: DevicePlacement) -> None:
-        """Start empty."""
+        """Take on a placement, with every slot empty."""
         self.close()
         self.placement, self.hot = placement, frozenset(placement.hot)
         self._is_hot = np.isin(np.arange(len(self._sizes)), placement.hot)
@@ -69,40 +77,43 @@ class DevicePool:
         """Start again with all the hot blocks or with none, trusting nothing else that was noted."""
         placement = self.placement
         counts = {(size, False): ring + placement.cache_slots[size] for size, ring in placement.ring.items()}
-        counts |= {} if hot else Counter((self._sizes[block], True) for block in self.hot)
+        if not hot:
+            counts.update(Counter((self._sizes[block], True) for block in self.hot))
         for key, count in counts.items():
+            block_bytes, _ = key
             if key not in self._slabs or self._slabs[key].array.is_deleted():
-                self._slabs[key] = DeviceSlab(count, key[0], self._device)
+                self._slabs[key] = DeviceSlab(count, block_bytes, self._device)
             self._slabs[key].empty = list(range(count))
         self.slots = {block: self.slots[block] for block in hot}
         self.present[:] = False
         self.present[list(hot)] = True
-        self.seated[:] = self.present
+        self.is_kept[:] = self.present
         self._pins = Counter(hot)
-        self._passing: dict[int, set[int]] = {size: set() for size in placement.ring}
-        self._free_seats = dict(placement.cache_slots)
+        self._in_ring: dict[int, set[int]] = {size: set() for size in placement.ring}
+        self._free_cache_slots = dict(placement.cache_slots)
 
     def slab(self, block: int) -> DeviceSlab:
         return self._slabs[self._sizes[block], block in self.hot]
 
     def memory(self, block: int) -> NDArray[np.uint8]:
-        """A copy."""
+        """A copy of the block's bytes."""
         return np.asarray(_read_slot(self.slab(block).array, np.int32(self.slots[block])))
 
     def claim(self, block: int) -> bool:
         """Give `block` a slot and pin it, unless all of the ring is pinned."""
         slab = self.slab(block)
         if block in self.hot:
-            self.seated[block] = True
+            self.is_kept[block] = True
         else:
-            passing = self._passing[self._sizes[block]]
+            in_ring = self._in_ring[self._sizes[block]]
             if not slab.empty:
-                idle = (each for each in passing if not self._pins[each])
-                if (coldest := min(idle, key=self.heat.worth.__getitem__, default=None)) is None:
+                unpinned = [each for each in in_ring if not self._pins[each]]
+                if not unpinned:
                     return False
-                self._on_evict(coldest)
-                self.drop(coldest)
-            passing.add(block)
+                victim = min(unpinned, key=self.heat.worth.__getitem__)
+                self._on_evict(victim)
+                self.drop(victim)
+            in_ring.add(block)
         self.slots[block], self.present[block] = slab.empty.pop(), True
         self.pin(block)
         return True
@@ -118,11 +129,12 @@ class DevicePool:
             slab.array = _write_slot(slab.array, np.int32(self.slots[block]), upload)
         jax.block_until_ready([self.slab(block).array for block in uploads])
 
-    def deserves_seat(self, block: int) -> bool:
-        size, (factor, margin), heat = self._sizes[block], HYSTERESIS, self.heat.worth
-        if self._free_seats.get(size):
+    def deserves_cache_slot(self, block: int) -> bool:
+        size, heat = self._sizes[block], self.heat.worth
+        if self._free_cache_slots.get(size):
             return True
-        return (coldest := self._coldest_seated(size)) is not None and heat[block] > factor * heat[coldest] + margin
+        coldest = self._coldest_cached(size)
+        return coldest is not None and heat[block] > HYSTERESIS_FACTOR * heat[coldest] + HYSTERESIS_MARGIN
 
     def pin(self, block: int) -> None:
         self._pins[block] += 1
@@ -131,20 +143,21 @@ class DevicePool:
         self._pins[block] -= 1
 
     def used(self, block: int) -> None:
-        """Seat it if it has earned that."""
-        if self.seated[block] or not self.deserves_seat(block):
+        """Give a block of the ring a cache slot, if it is hot enough."""
+        if self.is_kept[block] or not self.deserves_cache_slot(block):
             return
-        if self._free_seats[size := self._sizes[block]]:
-            self._free_seats[size] -= 1
-        elif (coldest := self._coldest_seated(size)) is not None:
-            self.seated[coldest] = False
-            self._passing[size].add(coldest)
-        self._passing[size].remove(block)
-        self.seated[block] = True
+        size = self._sizes[block]
+        if self._free_cache_slots[size]:
+            self._free_cache_slots[size] -= 1
+        elif (coldest := self._coldest_cached(size)) is not None:
+            self.is_kept[coldest] = False
+            self._in_ring[size].add(coldest)
+        self._in_ring[size].remove(block)
+        self.is_kept[block] = True
 
     def drop(self, block: int) -> None:
         """Forget a block of the ring."""
-        self._passing[self._sizes[block]].remove(block)
+        self._in_ring[self._sizes[block]].remove(block)
         self.slab(block).empty.append(self.slots.pop(block))
         self.present[block] = False
 
@@ -153,8 +166,8 @@ class DevicePool:
             slab.array.delete()
         self._slabs = {}
 
-    def _coldest_seated(self, size: int) -> int | None:
+    def _coldest_cached(self, size: int) -> int | None:
         if not self.placement.cache_slots.get(size):
             return None
-        rivals = self.seated & (self._size_array == size) & ~self._is_hot
-        return int(np.where(rivals, self.heat.worth, np.inf).argmin())
+        is_cached = self.is_kept & (self._size_array == size) & ~self._is_hot
+        return int(np.where(is_cached, self.heat.worth, np.inf).argmin())
