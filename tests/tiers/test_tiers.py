@@ -1,95 +1,20 @@
 """Leases over a real store, with a disk that is slow or failing on request."""
 
-import contextlib
 import errno
 import random
 import threading
 import time
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import BudgetError, StoreError
-from colibri_jax.store.locate import locate
-from colibri_jax.store.progress import silent
-from colibri_jax.store.readers.registry import open_reader
 from colibri_jax.tiers.filler import Filler
-from colibri_jax.tiers.ledger import Ledger
-from colibri_jax.tiers.placement import DevicePlacement, Placement
-from colibri_jax.tiers.policies import POLICIES, Lru
-from colibri_jax.tiers.reads import ReadQueue
-from colibri_jax.tiers.residence import Residence
-from colibri_jax.tiers.tiers import Tiers
-
-BLOCKS = 37
-
-
-@pytest.fixture(scope="module")
-def store(moe):
-    store = locate(moe).open()
-    assert len(store.outline.blocks) == BLOCKS
-    return store
-
-
-@contextlib.contextmanager
-def open_tiers(
-    store,
-    slots,
-    device_slots=0,
-    hot=(),
-    before_read=lambda block: None,
-    policy=Lru,
-    threads=3,
-    cache_slots=1,
-    pinner=None,
-):
-    """Room for `slots` of the largest block beside the hot ones. A read spoils its slot first, as a slow disk may."""
-    direct, sizes = open_reader("direct", store), [block.nbytes for block in store.outline.blocks]
-
-    def pieces(block, slot):
-        def read():
-            slot[:] = 0xAA
-            before_read(block)
-            for piece in direct.pieces(block, slot):
-                piece.read()
-
-        return [SimpleNamespace(nbytes=sizes[block], read=read)]
-
-    host, ring = slots * max(sizes) + sum(sizes[block] for block in hot), dict.fromkeys(sizes, device_slots)
-    device = DevicePlacement((), ring, dict.fromkeys(sizes, cache_slots), 2 * max(sizes)) if device_slots else None
-    placement = Placement(tuple(hot), host, device)
-    tiers = Tiers(
-        sizes,
-        ReadQueue(store, SimpleNamespace(pieces=pieces), threads),
-        placement,
-        policy(BLOCKS),
-        Ledger(host),
-        jax.devices("cpu")[0],
-        pinner,
-    )
-    try:
-        Residence(tiers, placement).load(silent)
-        yield tiers
-    finally:
-        tiers.close()
-
-
-def use(tiers, store, blocks, ahead=()):
-    """The blocks in their order of arrival, each checked against its file."""
-
-    def check(seen, arrived):
-        for block in arrived:
-            row = np.asarray(tiers.device.slab(block).array)[tiers.device.slots[block]]
-            wanted = store.extents(block)[0].path.read_bytes()
-            assert row[: len(wanted)].tobytes() == wanted
-        return [*seen, *arrived]
-
-    return tiers.fold(blocks, check, [], ahead=ahead)
-
+from colibri_jax.tiers.policies import POLICIES
+from tests.tiers.rig import BLOCKS, open_tiers, use
 
 some_blocks = st.lists(st.integers(0, BLOCKS - 1), unique=True, max_size=8)
 
@@ -127,7 +52,7 @@ def test_a_block_read_ahead_is_read_once_and_counts_as_missed(store):
         assert tiers.traffic.missed_bytes == tiers.traffic.used_bytes
 
 
-def test_a_needed_block_is_read_before_a_guess(store):
+def test_a_needed_block_is_read_before_a_prefetch(store):
     reads, started, gate = [], threading.Event(), threading.Event()
 
     def before_read(block):
@@ -183,30 +108,30 @@ def test_a_block_that_leaves_the_device_goes_to_the_host_and_not_back_to_disk(st
         visit(tiers, store, 3, times=10)
         tiers.host.set_limit(0)
         tiers.host.set_limit(tiers.ledger.limit_bytes)
-        assert (tiers.device.seated[3], tiers.missing([2, 3]), list(tiers.host.slots)) == (True, [], [])
+        assert (tiers.device.is_kept[3], tiers.missing([2, 3]), list(tiers.host.slots)) == (True, [], [])
         visit(tiers, store, 4)
         visit(tiers, store, 2)
         assert (reads, tiers.traffic.demoted_bytes) == ([2, 3, 4], tiers.sizes[2])
 
 
-def test_blocks_of_nearly_equal_heat_do_not_bounce_and_a_hotter_one_takes_the_seat(store):
+def test_blocks_of_nearly_equal_heat_do_not_bounce_and_a_hotter_one_takes_the_cache_slot(store):
     with open_tiers(store, 4, device_slots=1) as tiers:
-        seated = set()
+        kept = set()
         for block in [2, 3, 4] * 60:
             visit(tiers, store, block)
-            seated.update(np.flatnonzero(tiers.device.seated).tolist())
-        assert (seated, tiers.traffic.promoted_bytes) == ({2}, 121 * tiers.sizes[2])
+            kept.update(np.flatnonzero(tiers.device.is_kept).tolist())
+        assert (kept, tiers.traffic.promoted_bytes) == ({2}, 121 * tiers.sizes[2])
         visit(tiers, store, 3, times=20)
-        assert np.flatnonzero(tiers.device.seated).tolist() == [3]
+        assert np.flatnonzero(tiers.device.is_kept).tolist() == [3]
 
 
 def test_the_next_block_is_on_its_way_up_while_this_one_is_computed(store):
     with open_tiers(store, 4, device_slots=2, hot=[2, 3]) as tiers:
-        assert tiers.fold([2], lambda _, blocks: list(tiers._uploads.running), None, ahead=[3]) == [3]
+        assert tiers.fold([2], lambda _, blocks: list(tiers._device_tier.uploads.running), None, ahead=[3]) == [3]
         assert (use(tiers, store, [3]), tiers.traffic.promoted_bytes) == ([3], 2 * tiers.sizes[2])
 
 
-def test_the_host_takes_what_has_no_seat_on_the_device(store):
+def test_the_host_takes_what_has_no_device_cache_slot(store):
     with open_tiers(store, 4, device_slots=1, hot=[2, 3, 4]) as tiers:
         visit(tiers, store, 2)
         stayed = []
@@ -249,7 +174,7 @@ def test_leases_see_the_right_bytes_while_the_filler_runs(store, steps, slots):
 
 def test_the_filler_leaves_a_block_alone_that_a_lease_is_about_to_read(store, monkeypatch):
     with open_tiers(store, 4) as tiers:
-        advance = tiers._advance
-        monkeypatch.setattr(tiers, "_advance", lambda lease: tiers.offer(3) and advance(lease))
+        advance = tiers._leasing.advance
+        monkeypatch.setattr(tiers._leasing, "advance", lambda lease: tiers.offer(3) and advance(lease))
         assert use(tiers, store, [3]) == [3]
         assert tiers.host.committed_bytes == tiers.sizes[3]
