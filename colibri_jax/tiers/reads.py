@@ -1,34 +1,33 @@
 """The threads that fill slots from disk: what is needed now first, and the rest only while the disk is idle."""
 
-import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 
-from colibri_jax.errors import StoreError
 from colibri_jax.store.extents import Bytes
-from colibri_jax.store.readers.failover import fall_over
+from colibri_jax.store.readers.failover import Recovery
 from colibri_jax.store.readers.registry import Piece, Reader
 from colibri_jax.store.store import Store
 
-log = logging.getLogger(__name__)
-
-ATTEMPTS = 3
-RETRY_PAUSE_S = 0.02
 KEPT_LATENCIES = 8192
 
 
 class Need(IntEnum):
+    """How urgent a read is. Each level has its own queue, and the lowest number is served first."""
+
     NOW = 0
     SOON = 1
     MAYBE = 2
-    IF_HURRIED = 3  # No guess fetches a block from a server.
+    IF_HURRIED = 3  # Waits for `hurry`: a prefetch never fetches a block from a server.
 
 
 class Read:
-    """One block on its way into its slot. Until `done`, a thread may be writing there."""
+    """One block on its way into its slot. Until `done`, a reading thread may be writing there.
+
+    The queue's lock guards its progress. Once it is `done`, it belongs to the thread that started it.
+    """
 
     def __init__(self, block: int, slot: Bytes, disk: int, pieces: Iterable[Piece], need: Need) -> None:
         self.block, self.slot, self.disk, self.need = block, slot, disk, need
@@ -38,9 +37,9 @@ class Read:
         self.error: Exception | None = None
         self.done = False
         self.is_early = need != Need.NOW
-        self.nbytes = 0  # That have arrived.
+        self.nbytes = 0  # How many have arrived.
         self.started_at = self.ended_at = 0.0
-        self.wait_s = 0.0  # For which it held compute up.
+        self.wait_s = 0.0  # How long compute waited for it.
 
     @property
     def read_s(self) -> float:
@@ -52,12 +51,16 @@ class Read:
 
 
 class ReadQueue:
+    """The engine's thread calls the public methods, and the queue's own threads read.
+
+    `_lock` guards the queues and the counters. It is never held during a read or a checksum.
+    """
+
     def __init__(self, store: Store, reader: Reader, threads: int) -> None:
         self.read_bytes = self.read_count = 0
         self.latencies_s: deque[float] = deque(maxlen=KEPT_LATENCIES)
         self._store, self._reader = store, reader
-        self._has_copies = bool(store.mirrors or store.origin)
-        self._verified: dict[int, int] = {}  # The disk on which each block was found sound.
+        self._recovery = Recovery(store, reader)
         self._queues: list[deque[Read]] = [deque() for _ in Need]  # Of the reads that have pending pieces.
         self._lock = threading.Lock()
         self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -71,12 +74,13 @@ class ReadQueue:
         """Read each block into its slot. Together, because a thread that is woken competes for the GIL."""
         disks, pieces = self._store.arrays.disks, self._reader.pieces
         reads = [Read(block, slot, disks[block], pieces(block, slot), need) for block, slot in slots.items()]
-        for read in reads if need != Need.NOW and self._store.is_cache else ():
-            if self._store.is_unfetched(read.block):
-                read.need = Need.IF_HURRIED
-                if need == Need.MAYBE:  # Its caller waits for it, and would never hurry it.
-                    read.pending.clear()
-                    read.cancelled = read.done = True
+        if need != Need.NOW and self._store.is_cache:
+            for read in reads:
+                if self._store.is_unfetched(read.block):
+                    read.need = Need.IF_HURRIED
+                    if need == Need.MAYBE:  # Its caller waits for it, and would never hurry it.
+                        read.pending.clear()
+                        read.cancelled = read.done = True
         if reads:
             with self._lock:
                 for read in reads:
@@ -131,7 +135,7 @@ class ReadQueue:
     def _serve(self) -> None:
         while job := self._next_piece():
             read, piece = job
-            error = self._attempt(read, piece.read)
+            error = self._recovery.attempt(read.block, piece.read)
             with self._lock:
                 read.running -= 1
                 read.ended_at = time.perf_counter()
@@ -144,10 +148,8 @@ class ReadQueue:
                 if read.running or read.pending:
                     self._busy -= 1
                     continue
-            if not (read.error or read.cancelled or self._is_verified(read)):
-                read.error = self._verify(read)
-            if read.error and self._has_copies and not read.cancelled:
-                read.error = self._fall_over(read, read.error)
+            if not read.cancelled:
+                read.error = self._finish(read)
             with self._lock:
                 read.done = True
                 if read.whole:
@@ -171,58 +173,15 @@ class ReadQueue:
                 queue.popleft()
             return read, piece
 
-    def _attempt(self, read: Read, action: Callable[[], None]) -> Exception | None:
-        """Errors are returned, for the thread that waits on this read to raise."""
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                action()
-            except OSError as error:
-                if self._has_copies:  # Another copy is a better bet than another attempt.
-                    return error
-                failure = error
-                time.sleep(RETRY_PAUSE_S * attempt)
-            except Exception as error:
-                return error
-            else:
-                if attempt > 1:
-                    log.warning("Reading %s took %d attempts: %s", self._label(read), attempt, failure)
-                return None
-        return StoreError(
-            f"Cannot read {self._label(read)} from {failure.filename}: {failure.strerror} ({ATTEMPTS} attempts). "
-            f"Check the disk; if the file is damaged or gone, {self._store.cure(read.block)}"
-        )
-
-    def _is_verified(self, read: Read) -> bool:
-        """A block may have moved to another mirror just as its read was made."""
-        return self._verified.get(read.block) == read.disk == self._store.arrays.disks[read.block]
-
-    def _fall_over(self, read: Read, error: Exception) -> Exception | None:
-        self._verified.pop(read.block, None)
+    def _finish(self, read: Read) -> Exception | None:
+        """After the last piece. An error is returned, for the thread that waits on this read to raise."""
         try:
-            fall_over(self._store, self._reader, read.block, read.slot, read.disk, error)
-        except Exception as failure:
-            return failure
-        with self._lock:
-            nbytes = self._store.outline.blocks[read.block].nbytes
-            self.read_bytes += nbytes - read.nbytes
-            read.nbytes, read.ended_at = nbytes, time.perf_counter()
+            used_another_copy = self._recovery.finish(read.block, read.slot, read.disk, read.error)
+        except Exception as error:
+            return error
+        if used_another_copy:
+            with self._lock:
+                nbytes = self._store.outline.blocks[read.block].nbytes
+                self.read_bytes += nbytes - read.nbytes
+                read.nbytes, read.ended_at = nbytes, time.perf_counter()
         return None
-
-    def _verify(self, read: Read) -> Exception | None:
-        """A bad checksum may come from the transfer and not from the disk, so the block is read once more."""
-
-        def verify() -> None:
-            self._store.verify(read.block, read.slot.data)
-            self._verified[read.block] = read.disk
-
-        def read_again() -> None:
-            for piece in self._reader.pieces(read.block, read.slot):
-                piece.read()
-            verify()
-            log.warning("%s was damaged in one read and whole in the next. Check the disk.", self._label(read))
-
-        error = self._attempt(read, verify)
-        return error if self._has_copies else error and self._attempt(read, read_again)
-
-    def _label(self, read: Read) -> str:
-        return self._store.outline.blocks[read.block].label
