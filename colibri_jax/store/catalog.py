@@ -11,7 +11,7 @@ from colibri_jax.notation.urls import public_name
 from colibri_jax.settings.fields import expand, suggestion
 from colibri_jax.store.disks.cold_folders import STRIPE, own_stripes
 from colibri_jax.store.importing.staging import writing
-from colibri_jax.store.locate import IN_PLACE
+from colibri_jax.store.locating.places import IN_PLACE
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.recipes import recipes
 from colibri_jax.store.records.routing import routing_path

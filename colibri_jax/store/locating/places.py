@@ -1,0 +1,34 @@
+"""The folder that a model's store has among the cold folders."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from colibri_jax.store.disks.cold_folders import Disks
+from colibri_jax.store.files import checksum
+from colibri_jax.store.manifest import Manifest, is_store
+from colibri_jax.store.store import Store
+
+IN_PLACE = "in-place"  # In the name of a store whose blocks stay in their GGUF.
+
+
+def place_of(cold: Disks, name: str, location: str, quantize: str | None) -> Path:
+    """A folder that people can recognise, and that two models of one name do not share."""
+    readable = re.sub(r"[^\w.-]+", "--", name, flags=re.ASCII).lstrip(".-")[:80] or "model"
+    return cold.home("-".join(filter(None, (readable, quantize, location_tag(location)))))
+
+
+def place_of_hub_name(cold: Disks, name: str, quantize: str | None) -> Path:
+    repo, colon, tag = name.partition(":")
+    canonical_name = repo + colon + tag.upper()
+    return place_of(cold, canonical_name, canonical_name, quantize)
+
+
+def location_tag(location: str) -> str:
+    return checksum(os.fsencode(location))[:8]
+
+
+def existing_store(place: Path, is_current: Callable[[Manifest], bool] = lambda _: True) -> Store | None:
+    store = Store(place) if is_store(place) else None
+    return store if store and is_current(store.manifest) else None

@@ -1,0 +1,86 @@
+"""Models elsewhere: a store at a URL, or a name on the Hugging Face Hub."""
+
+import logging
+from pathlib import Path
+
+from colibri_jax.notation.sizes import MIB, format_size
+from colibri_jax.store.disks.cold_folders import Disks, needed_bytes
+from colibri_jax.store.download.origin import Origin
+from colibri_jax.store.download.remote import FETCH_BYTES, cache_bytes, fetch_all, fetch_manifest, start_cache
+from colibri_jax.store.importing.building import import_bytes, import_into
+from colibri_jax.store.importing.conversion import plan_conversion
+from colibri_jax.store.importing.shards import Shards
+from colibri_jax.store.importing.staging import DOWNLOAD, build_once, partial_path, require_spaces
+from colibri_jax.store.locating.located import Located, already_stored
+from colibri_jax.store.locating.places import existing_store, place_of, place_of_hub_name
+from colibri_jax.store.locating.refusals import refuse_in_place, require_encodings
+from colibri_jax.store.manifest import Identity, is_store
+from colibri_jax.store.progress import Progress
+from colibri_jax.store.store import Store
+
+log = logging.getLogger(__name__)
+
+DOWNLOAD_BYTES = 32 * MIB  # The Hub client's buffers.
+
+
+def locate_url(origin: Origin, cold: Disks, quantize: str | None, in_place: bool, whole: bool) -> Located:
+    """A URL stands for the store that was first found there: with a cache, the server is asked only for blocks."""
+    refuse_in_place(origin.name, in_place)
+    place = place_of(cold, origin.name.partition("://")[2], origin.name, None)
+    if cold.mirror:
+        log.warning("The cache of %s is not mirrored: a block that is lost is fetched again.", origin.name)
+        cold = Disks((place.parent,))
+    cached = existing_store(place)
+    manifest = cached.manifest if cached else fetch_manifest(origin)
+    require_encodings(origin.name, manifest, quantize)
+    if cached:
+        cached.origin = origin
+
+    def build(folder: Path) -> None:
+        start_cache(folder, origin, manifest, cold.stripes(place, manifest.outline))
+
+    def open_store(progress: Progress) -> Store:
+        store = cached or build_once(place, lambda: existing_store(place), build)
+        store.origin = origin
+        store.require_stripes()
+        if whole:
+            fetch_all(store, progress)
+        return store
+
+    fetch_bytes = 0 if cached and not cached.unfetched() else FETCH_BYTES
+    if cached:
+        peak_bytes = fetch_bytes if whole else 0
+    else:
+        peak_bytes = cache_bytes(manifest.outline)
+    return Located(manifest.outline, place, peak_bytes, open_store, store=cached, disks=cold, fetch_bytes=fetch_bytes)
+
+
+def locate_on_hub(name: str, cold: Disks, quantize: str | None, keep_download: int) -> Located:
+    """A name stands for the revision that was imported: the Hub is not asked again."""
+    if is_store(place := place_of_hub_name(cold, name, quantize)):
+        return already_stored(Store(place))
+    from colibri_jax.store.download import hub  # Imports huggingface_hub.
+
+    remote = hub.find(name, partial_path(place) / DOWNLOAD)
+    expected = plan_conversion(remote.source, quantize)
+
+    def build(folder: Path, progress: Progress) -> None:
+        if remote.download_bytes > keep_download:
+            if remote.shards:
+                hub.download_text(remote)
+                identity, stripes = Identity(name, remote.stamps, quantize), cold.stripes(place, expected.outline)
+                shards = Shards(remote.shards, progress)
+                import_into(folder, remote.source, expected, identity, progress, shards, stripes)
+                return
+            log.warning("Without its headers, all %s must be downloaded first.", format_size(remote.download_bytes))
+        needs = needed_bytes(cold.spread(place, expected.outline), expected.outline)
+        if cold.is_striped:
+            require_spaces(needs)
+        source, stamps = hub.download(remote, place.parent, needs[place.parent], progress)
+        conversion, identity = plan_conversion(source, quantize), Identity(name, stamps, quantize)
+        import_into(folder, source, conversion, identity, progress, stripes=cold.stripes(place, conversion.outline))
+
+    def open_store(progress: Progress) -> Store:
+        return build_once(place, lambda: existing_store(place), lambda folder: build(folder, progress))
+
+    return Located(expected.outline, place, import_bytes(expected) + DOWNLOAD_BYTES, open_store)
