@@ -55,14 +55,19 @@ class Block:
 
 
 def cut_blocks(matrices: Iterable[tuple[Weight, str]]) -> tuple[Block, ...]:
-    """The blocks for these weights and their encodings, in the order given. Owners alike share their `parts`."""
+    """The blocks for these weights and their encodings, in the order given.
+
+    An owner is a role, a layer and an expert. Owners whose matrices are alike share one tuple of `parts`.
+    """
     owners: dict[tuple[Role, int | None, int | None], list[_Matrix]] = defaultdict(list)
     for weight, encoding in matrices:
         owners[weight.role, weight.layer, weight.expert].append((weight.name, weight.shape, encoding))
     blocks: list[Block] = []
-    cut = functools.cache(
-        lambda owned, role: [(_nbytes(parts), parts) for parts in _fill(owned, SPLIT_BYTES.get(role))]
-    )
+
+    @functools.cache
+    def cut(owned: tuple[_Matrix, ...], role: Role) -> list[tuple[int, tuple[Part, ...]]]:
+        return [(_nbytes(parts), parts) for parts in _fill(owned, SPLIT_BYTES.get(role))]
+
     for (role, layer, expert), owned in owners.items():
         for nbytes, parts in cut(tuple(owned), role):
             blocks.append(Block(len(blocks), role, layer, expert, nbytes, parts))

@@ -19,7 +19,7 @@ from colibri_jax.store.store import Store
 
 log = logging.getLogger(__name__)
 
-_DRAFTS = (".partial", ".replaced")
+_UNFINISHED_SUFFIXES = (".partial", ".replaced")
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Listed:
     model: str  # Empty if the manifest cannot tell.
     source: str
     nbytes: int
-    # "ready", "unfinished", "damaged", "stale" if its GGUF has changed or is gone, "incomplete" if a stripe is,
-    # or "stripe" for one whose store is not in sight.
+    # "ready"; "unfinished"; "damaged"; "stale" if its GGUF has changed or is gone; "incomplete" if a stripe is
+    # missing; or "stripe" for a stripe whose store is in none of the cold folders.
     state: str
     in_place: bool
     stripes: tuple[Path, ...] = ()
@@ -48,17 +48,25 @@ def list_stores(*colds: Path) -> list[Listed]:
         raise failures[0]
     for failure in failures:
         log.warning("%s", failure)
-    owned = {path for listed in found for path in listed.stripes}
+    claimed_stripes = {path for listed in found for path in listed.stripes}
     stores: dict[str, Listed] = {}
-    for new in sorted(found, key=lambda listed: (listed.path.name, listed.state != "ready")):
-        if new.path not in owned and (first := stores.setdefault(new.path.name, new)) is not new:
-            stripes, mirrors = first.stripes + new.stripes, (*first.mirrors, new.path)
-            stores[new.path.name] = replace(first, nbytes=first.nbytes + new.nbytes, stripes=stripes, mirrors=mirrors)
+    # Folders of one name are mirrors, and a ready one stands for them all.
+    for listed in sorted(found, key=lambda listed: (listed.path.name, listed.state != "ready")):
+        if listed.path in claimed_stripes:
+            continue
+        first = stores.setdefault(listed.path.name, listed)
+        if first is not listed:
+            stores[listed.path.name] = replace(
+                first,
+                nbytes=first.nbytes + listed.nbytes,
+                stripes=first.stripes + listed.stripes,
+                mirrors=(*first.mirrors, listed.path),
+            )
     return list(stores.values())
 
 
 def _list_folder(cold: Path) -> list[Listed]:
-    """Other folders are left out, so that they can never be removed."""
+    """Folders that are no stores are left out, so that they can never be removed."""
     try:
         folders = sorted(path for path in cold.iterdir() if path.is_dir() and not path.is_symlink())
         return [listed for folder in folders if (listed := _describe(folder))]
@@ -71,10 +79,14 @@ def _list_folder(cold: Path) -> list[Listed]:
 def remove_store(colds: Sequence[Path], name: str) -> Listed:
     """`name` is a store's folder, or its model or source if only one store has that."""
     name = public_name(name)
-    stores, place = list_stores(*colds), expand(name).resolve() if name else None
-    found = [s for s in stores if name == s.path.name or place in (s.path, *s.mirrors)]
-    sources = name, str(place), *([recipes()[name].source] if name in recipes() else ())
-    found = found or [s for s in stores if name and (name == s.model or s.source in sources)]
+    stores = list_stores(*colds)
+    place = expand(name).resolve() if name else None
+    found = [store for store in stores if name == store.path.name or place in (store.path, *store.mirrors)]
+    if name and not found:
+        sources = [name, str(place)]
+        if name in recipes():
+            sources.append(recipes()[name].source)
+        found = [store for store in stores if name == store.model or store.source in sources]
     if not found:
         cure = suggestion(name, (s.path.name for s in stores)) or " `colibri models` lists them."
         raise StoreError(f"{' with '.join(map(str, colds))} has no store called {name}.{cure}")
@@ -90,14 +102,16 @@ def remove_store(colds: Sequence[Path], name: str) -> Listed:
 def _remove(path: Path) -> None:
     if match := STRIPE.fullmatch(path.name):
         with writing(path.with_name(match[1])):
-            return shutil.rmtree(path)
-    with writing(path.with_suffix("") if path.suffix in _DRAFTS else path):
+            shutil.rmtree(path)
+        return
+    with writing(path.with_suffix("") if path.suffix in _UNFINISHED_SUFFIXES else path):
         # Renamed first, so that an interrupted removal leaves no half of a store under its name.
-        if path.suffix not in _DRAFTS:
-            shutil.rmtree(draft := path.with_name(f"{path.name}.replaced"), ignore_errors=True)
+        if path.suffix not in _UNFINISHED_SUFFIXES:
+            replaced = path.with_name(f"{path.name}.replaced")
+            shutil.rmtree(replaced, ignore_errors=True)
             routing_path(path).unlink(missing_ok=True)
-            path = path.rename(draft)
-        return shutil.rmtree(path)
+            path = path.rename(replaced)
+        shutil.rmtree(path)
 
 
 def _describe(folder: Path) -> Listed | None:
@@ -105,7 +119,7 @@ def _describe(folder: Path) -> Listed | None:
     stripes: tuple[Path, ...] = ()
     if STRIPE.fullmatch(folder.name) and any(folder.glob("blocks-*")):
         state = "stripe"
-    elif folder.suffix in _DRAFTS and folder.with_suffix(".lock").exists():
+    elif folder.suffix in _UNFINISHED_SUFFIXES and folder.with_suffix(".lock").exists():
         state = "unfinished"
     else:
         try:
@@ -116,11 +130,10 @@ def _describe(folder: Path) -> Listed | None:
             if store.original and _fails(store.original.require):
                 state = "stale"
         except ColibriError:
-            if not any(folder.glob("blocks-*/*/zarr.json")) and not (
-                f"-{IN_PLACE}-" in folder.name and is_store(folder)
-            ):
+            has_arrays = any(folder.glob("blocks-*/*/zarr.json"))
+            if not (has_arrays or (f"-{IN_PLACE}-" in folder.name and is_store(folder))):
                 return None
-            state = "unfinished" if folder.suffix in _DRAFTS else "damaged"
+            state = "unfinished" if folder.suffix in _UNFINISHED_SUFFIXES else "damaged"
     nbytes = sum(path.lstat().st_size for root in (folder, *stripes) for path in root.rglob("*") if path.is_file())
     return Listed(folder, model, source, nbytes, state, in_place, stripes)
 

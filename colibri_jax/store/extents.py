@@ -16,15 +16,18 @@ from colibri_jax.notation.sizes import round_up
 from colibri_jax.store.blocks import ALIGNMENT
 
 Bytes = NDArray[np.uint8]
-FileState = tuple[int, int, int]
+FileState = tuple[int, int, int]  # Inode, size and modification time.
 
 
 @dataclass(frozen=True, slots=True)
 class Extent:
+    """A run of bytes in a file."""
+
     path: Path
     offset: int
     length: int
-    state: FileState | None = None  # That a user's own file must keep, since a block is verified only once.
+    # Set for a GGUF that runs in place. A block is verified only once, so each read checks that the file is unchanged.
+    state: FileState | None = None
 
     def require_unchanged(self, fd: int | None = None) -> None:
         if self.state and file_state(self.path.stat() if fd is None else os.fstat(fd)) != self.state:

@@ -19,7 +19,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def joint_checksum(runs: Iterable[memoryview]) -> str:
-    """That of the runs put end to end."""
+    """The checksum of the runs put end to end."""
     state = xxhash.xxh3_64()
     for run in runs:
         state.update(run)

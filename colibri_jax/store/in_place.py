@@ -26,6 +26,7 @@ class Places:
 
 def leave_in_place(conversion: Conversion) -> Conversion:
     """The same blocks in GGUF's layout. One that has a weight to be put together or converted goes into the store."""
+    # A slot's size and its parts, by the identity of the original parts: blocks that shared those share these.
     shared: dict[int, tuple[int, tuple[Part, ...]]] = {}
 
     def lies_as_needed(block: Block, part: Part) -> bool:
@@ -54,17 +55,25 @@ def find_places(conversion: Conversion) -> Places | None:
     starts: list[list[int]] = []
     for block in conversion.outline.blocks:
         starts.append([])
-        for part in block.parts if block.in_place else ():
-            tensor = (found := conversion.matrices[block.layer, block.expert, part.name]).tensor
-            offset = tensor.offset + (found.first_row + part.first_row) * tensor.row_bytes
-            starts[-1] += files.setdefault(tensor.path, len(files)), offset
+        if not block.in_place:
+            continue
+        for part in block.parts:
+            found = conversion.matrices[block.layer, block.expert, part.name]
+            offset = found.tensor.offset + (found.first_row + part.first_row) * found.tensor.row_bytes
+            file_index = files.setdefault(found.tensor.path, len(files))
+            starts[-1] += [file_index, offset]
     return Places(list(map(str, files)), starts) if files else None
 
 
 def checksum_in_slot(extents: Sequence[Extent], slot: memoryview) -> str:
-    """Of the parts alone: around them, a slot has bytes of their neighbours and of earlier blocks."""
+    """The checksum of the parts alone: around them, a slot has bytes of their neighbours and of earlier blocks."""
     starts = lay_out(extents).data_offsets
     return joint_checksum(slot[start : start + extent.length] for extent, start in zip(extents, starts, strict=True))
+
+
+def _without_time(file_stamp: str) -> list[str]:
+    """A stamp is three words: size, modification time and a checksum of samples."""
+    return file_stamp.split()[::2]
 
 
 class Original:
@@ -87,7 +96,7 @@ class Original:
         return tuple(Extent(self.paths[file], at, part.packing.nbytes, states[file]) for file, at, part in places)
 
     def require(self) -> None:
-        """Raise a StoreError if a file is gone or is another. From now on, a read fails if its file has changed."""
+        """Raise a StoreError if a file is gone or was replaced. From now on, a read fails if its file has changed."""
         self._states  # noqa: B018
 
     @cached_property
@@ -95,11 +104,11 @@ class Original:
         return list(map(self._examine, self.paths))
 
     def _examine(self, path: Path) -> FileState:
-        """Its time may differ, as after a copy: each block's checksum is verified anyway."""
+        """The modification time may differ, as after a copy: each block's checksum is verified anyway."""
         try:
             if path.is_file():
                 state = file_state(path.stat())
-                if stamp([path])[path.name].split()[::2] == self._stamps.get(path.name, "").split()[::2]:
+                if _without_time(stamp([path])[path.name]) == _without_time(self._stamps.get(path.name, "")):
                     return state
             problem = "has changed" if path.exists() else "is missing"
         except (OSError, ModelError):

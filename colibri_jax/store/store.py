@@ -24,7 +24,12 @@ T = TypeVar("T")
 
 
 class Store:
-    """Opening reads the manifest only, and holds no file open."""
+    """Opening reads the manifest only, and holds no file open.
+
+    The thread that opens it sets `origin` and calls `use_mirrors`, before any read starts. The reading threads then
+    share `_extents` and `_fetched` without a lock: entries are only added, and two threads would add equal ones.
+    `Mirrors` says who writes `arrays.disks`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -32,14 +37,14 @@ class Store:
         self.outline = self.manifest.outline
         self.arrays = BlockArrays.striped(self.path, self.manifest.digest, self.outline.blocks, self.manifest.stripes)
         self.stripes = self.arrays.roots[1:]
-        self.is_cache = is_url(self.manifest.source.location)
+        self.is_cache = is_url(self.manifest.source.location)  # A local copy of a store at a URL; it may lack blocks.
         self.origin: Origin | None = None  # Of a cache that was opened by its URL.
         self.mirrors: Mirrors | None = None
         places = self.manifest.places
         self.original = Original(self.path, places, self.manifest.source.files) if places else None
         self.weights_path = self.original.paths[0] if self.original else self.path  # On the disk that gets the reads.
-        self._extents: dict[tuple[int, int], tuple[Extent, ...]] = {}
-        self._fetched: set[int] = set()
+        self._extents: dict[tuple[int, int], tuple[Extent, ...]] = {}  # By block and disk.
+        self._fetched: set[int] = set()  # The blocks of a cache that were seen on disk.
 
     @property
     def spread(self) -> Spread:
@@ -54,7 +59,9 @@ class Store:
         self.arrays = BlockArrays(paths, self.manifest.digest, self.outline.blocks, self.mirrors.disks)
 
     def require_stripes(self) -> None:
-        for disk, folder in enumerate(self.arrays.folders if self.stripes else ()):
+        if not self.stripes:
+            return
+        for disk, folder in enumerate(self.arrays.folders):
             if not os.access(folder, os.R_OK):
                 raise StoreError(
                     f"{self.path} is striped over {len(self.arrays.roots)} folders, and {self.arrays.roots[disk]} is "
@@ -65,7 +72,8 @@ class Store:
         """Whether a block must come from the server before it can be read."""
         if not self.is_cache or index in self._fetched:
             return False
-        if is_here := os.path.lexists(self.extents(index)[0].path):
+        is_here = os.path.lexists(self.extents(index)[0].path)
+        if is_here:
             self._fetched.add(index)
         return not is_here
 
@@ -89,7 +97,8 @@ class Store:
 
     def extents(self, index: int) -> tuple[Extent, ...]:
         disk = self.arrays.disks[index]
-        if (key := (index, disk)) not in self._extents:  # Joining a path takes longer than starting its read.
+        key = index, disk
+        if key not in self._extents:  # Cached, because joining a path takes longer than starting its read.
             block = self.outline.blocks[index]
             if self.original and block.in_place:
                 self._extents[key] = self.original.extents(block)

@@ -40,7 +40,8 @@ def load_trunk(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Trunk:
     context = ts.Context()
     trunk = {}
     for path, shape in shapes.items():
-        trunk[path], free = np.ndarray(shape, np.float32, free), free[sizes[path] :]
+        trunk[path] = np.ndarray(shape, np.float32, buffer=free)
+        free = free[sizes[path] :]
         with as_os_error(folder / path):
             stored = ts.open(zarr_spec(folder / path), context=context, dtype=ts.float32, shape=shape).result()
             ts.array(trunk[path], copy=False, write=True).write(stored).result()

@@ -17,9 +17,9 @@ KEPT_LATENCIES = 8192
 class Need(IntEnum):
     """How urgent a read is. Each level has its own queue, and the lowest number is served first."""
 
-    NOW = 0
-    SOON = 1
-    MAYBE = 2
+    NOW = 0  # Compute waits for it.
+    SOON = 1  # A prefetch.
+    MAYBE = 2  # Fills the cache while the disk is idle.
     IF_HURRIED = 3  # Waits for `hurry`: a prefetch never fetches a block from a server.
 
 

@@ -13,7 +13,7 @@ from colibri_jax.store.store import Store
 
 
 def is_arranged(store: Store, disks: Disks) -> bool:
-    """One cold folder asks for nothing: a store knows its own stripes."""
+    """Whether the store lies as `disks` ask. With one cold folder any layout will do: a store knows its stripes."""
     if disks.mirror:
         return not store.stripes and len(mirror_paths(store, disks)) == len(disks.folders)
     return not disks.is_striped or {path.parent for path in (store.path, *store.stripes)} == set(disks.folders)
@@ -21,7 +21,9 @@ def is_arranged(store: Store, disks: Disks) -> bool:
 
 def mirror_paths(store: Store, disks: Disks) -> list[Path]:
     """The store's own folder, and those of its copies."""
-    others = (folder / store.path.name for folder in disks.folders if disks.mirror and not store.stripes)
+    if not disks.mirror or store.stripes:
+        return [store.path]
+    others = (folder / store.path.name for folder in disks.folders)
     return [store.path, *(path for path in others if path != store.path and whole_copy(store, path))]
 
 
@@ -30,8 +32,9 @@ def whole_copy(store: Store, path: Path) -> Store | None:
         copy = Store(path)
     except (ColibriError, OSError):
         return None
-    ours, theirs = ((each.digest, each.block_checksums) for each in (store.manifest, copy.manifest))
-    return copy if ours == theirs and not copy.stripes else None
+    ours, theirs = store.manifest, copy.manifest
+    is_same = ours.digest == theirs.digest and ours.block_checksums == theirs.block_checksums
+    return copy if is_same and not copy.stripes else None
 
 
 def with_mirrors(store: Store, disks: Disks) -> Store:
@@ -42,11 +45,13 @@ def with_mirrors(store: Store, disks: Disks) -> Store:
 
 def arrange(store: Store, disks: Disks, progress: Progress, on_failure: Callable[[ColibriError], None]) -> Store:
     """`on_failure` hears of each mirror that could not be made."""
-    if bool(store.stripes) if disks.mirror else not is_arranged(store, disks):
+    if not disks.mirror:
+        return store if is_arranged(store, disks) else _restripe(store, disks, progress)
+    if store.stripes:  # A mirror is whole, so the stripes are gathered into one folder first.
         store = _restripe(store, disks, progress)
-    for place in (folder / store.path.name for folder in disks.folders if disks.mirror):
+    for folder in disks.folders:
         try:
-            _mirror(with_mirrors(store, disks), place, progress)
+            _mirror(with_mirrors(store, disks), folder / store.path.name, progress)
         except ColibriError as error:
             on_failure(error)
     return store
@@ -59,7 +64,8 @@ def _mirror(store: Store, place: Path, progress: Progress) -> None:
 
 def _restripe(old: Store, disks: Disks, progress: Progress) -> Store:
     def current() -> Store | None:
-        return now if (now := Store(old.path)).stripes == disks.stripe_folders(old.path) else None
+        store = Store(old.path)
+        return store if store.stripes == disks.stripe_folders(old.path) else None
 
     stripes = disks.stripes(old.path, old.outline)
     new = build_once(old.path, current, lambda folder: copy_into(folder, old, progress, stripes))

@@ -19,11 +19,13 @@ from colibri_jax.store.manifest import read_manifest
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.store import Store
 
-STRIPE = re.compile(r"(.+)\.stripe-[0-9a-f]{8}")  # A stripe's folder, after its store's.
+STRIPE = re.compile(r"(.+)\.stripe-[0-9a-f]{8}")  # A stripe's folder. The group is the name of its store's.
 
 
 @dataclass(frozen=True)
 class Disks:
+    """The `cold_dir` and `mirror` settings. Several folders mean stripes, unless `mirror` is set."""
+
     folders: tuple[Path, ...]
     mirror: bool = False
 
@@ -56,27 +58,30 @@ class Disks:
         return (self.writable if self.mirror else self.folders[0]) / name
 
     def stripe_folders(self, home: Path) -> list[Path]:
-        """Their tag keeps them apart from the same store's stripes over other disks."""
+        """Where the store at `home` has its stripes. A tag keeps them apart from its stripes over other disks."""
         others = [folder for folder in self.folders if folder != home.parent] if self.is_striped else []
         tag = checksum(b"\0".join(map(os.fsencode, (home, *sorted(others)))))[:8]
         return [folder / f"{home.name}.stripe-{tag}" for folder in others]
 
     def stripes(self, home: Path, outline: Outline) -> Stripes | None:
-        """For a new store. This may measure the disks."""
+        """Which disk gets each block of a new store, if it is striped. This may measure the disks."""
         if not (folders := self.stripe_folders(home)) or outline.in_place_bytes:
             return None
         return Stripes(list(map(str, folders)), deal(outline.blocks, known_rates([home, *folders])))
 
     def spread(self, home: Path, outline: Outline) -> Spread:
-        """That of a new store."""
+        """Where the reads of a new store will go."""
         if stripes := self.stripes(home, outline):
             paths = home, *map(Path, stripes.folders)
             return Spread(paths, bytes_by_disk(outline.blocks, stripes.disks, len(paths)))
         return Spread(tuple(folder / home.name for folder in self.folders) if self.mirror else (home,))
 
     def require_no_orphans(self, home: Path) -> None:
-        """Stripes without their store mean a disk that is not mounted more often than a store to be made anew."""
-        for place in (folder / home.name for folder in self.folders if not os.path.lexists(home)):
+        """Refuse to import beside stripes whose store is missing: most often, its disk is only not mounted."""
+        if os.path.lexists(home):
+            return
+        for folder in self.folders:
+            place = folder / home.name
             found = [path for path in self.stripe_folders(place) if os.path.lexists(path)]
             if found and not os.path.lexists(partial_path(place)):
                 raise StoreError(
@@ -90,12 +95,13 @@ def needed_bytes(spread: Spread, outline: Outline) -> dict[Path, int]:
     whole = store_bytes(outline)
     if spread.nbytes is None:
         return {path.parent: whole for path in spread.paths}
-    shares = whole - sum(spread.nbytes[1:]), *spread.nbytes[1:]
-    return {path.parent: nbytes for path, nbytes in zip(spread.paths, shares, strict=True)}
+    stripe_bytes = spread.nbytes[1:]
+    needs = whole - sum(stripe_bytes), *stripe_bytes  # The store's own folder has all that the stripes have not.
+    return {path.parent: nbytes for path, nbytes in zip(spread.paths, needs, strict=True)}
 
 
 def own_stripes(store: Store) -> Sequence[Path]:
-    """Those that go when the store goes. A manifest may name any folder, and that must not be removed."""
+    """The stripes that are safe to remove with the store: those named after it. A manifest could name any folder."""
     return [path for path in store.stripes if (match := STRIPE.fullmatch(path.name)) and match[1] == store.path.name]
 
 

@@ -64,7 +64,7 @@ def file_rate(path: Path, seconds: float = 0.3) -> float:
 
 
 class Probe:
-    """Goes round and round the extents, a piece at a time."""
+    """Reads the extents in a loop, a piece at a time, into slots that take about `most_bytes` at most."""
 
     def __init__(self, extents: list[Extent], most_bytes: int) -> None:
         spans = (
@@ -78,9 +78,10 @@ class Probe:
         slot_bytes = max(lay_out([piece]).nbytes for piece in pieces)
         slots = max(min(most_bytes, SLOT_BYTES) // slot_bytes, 1)
         self._slots = aligned_zeros(slots * slot_bytes).reshape(slots, slot_bytes)
-        self._slots[:, ::4096] = 0
+        self._slots[:, ::4096] = 0  # Touch each page now, so that page faults are not timed.
 
     def bytes_s(self, depth: int, seconds: float) -> float:
+        """The rate with `depth` reads in flight."""
         with ThreadPoolExecutor(depth) as pool:
             started = time.perf_counter()
             nbytes = sum(pool.map(sum, [self._reads(started + seconds) for _ in range(depth)]))

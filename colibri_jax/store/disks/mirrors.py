@@ -15,7 +15,12 @@ MOST_FAULTS = 4  # A mirror with this many is left alone, since a dying disk can
 
 
 class Mirrors:
-    """A block keeps to one mirror until that fails, so that it is verified once and cached once."""
+    """A block keeps to one mirror until that fails, so that it is verified once and cached once.
+
+    `disks` gives each block's mirror, and is the same list as the store's `arrays.disks`. Any thread may read it. The
+    thread that recovers a block writes that block's entry, and `_retire` writes many, under the lock that guards the
+    fault counts. A race between them is harmless: each mirror has every block, and a block is verified on each disk.
+    """
 
     def __init__(self, paths: Sequence[Path], rates: Sequence[float], blocks: Sequence[Block]) -> None:
         self.paths, self.disks = list(paths), deal(blocks, rates)
@@ -28,7 +33,7 @@ class Mirrors:
         return sorted(range(len(self.paths)), key=lambda disk: (disk == failed, self._faults[disk]))
 
     def blame(self, disk: int, problem: str, instead: int) -> None:
-        """Report what one mirror failed at and another did."""
+        """Count a fault against `disk`, for a read that succeeded on the mirror `instead`."""
         with self._lock:
             self._faults[disk] += 1
             if self._faults[disk] <= MOST_FAULTS:
@@ -39,8 +44,9 @@ class Mirrors:
     def _retire(self, failed: int) -> None:
         if sound := [disk for disk, faults in enumerate(self._faults) if faults < MOST_FAULTS]:
             moved = [block for block in self._blocks if self.disks[block.index] == failed]
-            for block, turn in zip(moved, deal(moved, [self._rates[disk] for disk in sound]), strict=True):
-                self.disks[block.index] = sound[turn]
+            choices = deal(moved, [self._rates[disk] for disk in sound])
+            for block, choice in zip(moved, choices, strict=True):
+                self.disks[block.index] = sound[choice]
             log.warning(
                 "The mirror %s keeps failing, and is read no more. Check its disk, then run `colibri doctor --repair "
                 "%s` with the same --cold-dir and --mirror.",

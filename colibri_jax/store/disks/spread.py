@@ -31,7 +31,7 @@ class Spread:
         return {disk_name(path): path for path in reversed(self.paths)}
 
     def bytes_s(self, rates: Mapping[str, float]) -> float:
-        """All disks together, from the rate of each. Stripes wait for the one that takes longest over its share."""
+        """All disks together, from the rate of each. Stripes wait for the one that takes longest over its bytes."""
         if self.nbytes is None:
             return sum(rates[name] for name in self.disks)
         seconds: dict[str, float] = defaultdict(float)
@@ -43,13 +43,14 @@ class Spread:
 def deal(blocks: Sequence[Block], rates: Sequence[float]) -> list[int]:
     """A disk for each block: the one that would finish it first. So any run of blocks is divided by the rates.
 
-    Each role is dealt apart, or a disk that took a large dense block would get none of the experts after it.
+    Each role is balanced separately, or a disk that took a large dense block would get none of the experts after it.
     """
     loads: dict[str, list[int]] = defaultdict(lambda: [0] * len(rates))
     disks = []
     for block in blocks:
         finish = [(load + block.nbytes) / rate for load, rate in zip(loads[block.role], rates, strict=True)]
-        disks.append(disk := finish.index(min(finish)))
+        disk = finish.index(min(finish))
+        disks.append(disk)
         loads[block.role][disk] += block.nbytes
     return disks
 

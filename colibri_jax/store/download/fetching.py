@@ -16,12 +16,12 @@ log = logging.getLogger(__name__)
 
 def fetch_file(origin: Origin, key: str, nbytes: int, expected: str, path: Path) -> None:
     """Other threads and processes may fetch the same file meanwhile."""
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
+    part_file = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         for is_last in (False, True):
-            if _download(origin, key, nbytes, draft) == expected:
-                draft.replace(path)
+            if _download(origin, key, nbytes, part_file) == expected:
+                part_file.replace(path)
                 return
             if not is_last:
                 log.warning("%s/%s does not match its checksum. Fetching it again.", origin.name, key)
@@ -31,8 +31,8 @@ def fetch_file(origin: Origin, key: str, nbytes: int, expected: str, path: Path)
             f"Cannot keep {origin.name}/{key} in {path.parent}: {error.strerror}. Free space or pass --cold-dir."
         ) from error
     finally:
-        if os.path.lexists(draft):
-            draft.unlink()
+        if os.path.lexists(part_file):
+            part_file.unlink()
 
 
 def mismatch(origin: Origin, key: str) -> FetchError:
@@ -42,6 +42,7 @@ def mismatch(origin: Origin, key: str) -> FetchError:
 
 
 def _download(origin: Origin, key: str, nbytes: int, path: Path) -> str:
+    """Returns the checksum of what was written."""
     state = xxhash.xxh3_64()
     with path.open("wb") as file:
         for data in origin.stream(key, nbytes):

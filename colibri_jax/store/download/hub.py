@@ -45,7 +45,7 @@ class Remote:
     source: Source  # Its tensors can be read only while their `shards` are fetched.
     snapshot: Path  # The folder in the Hub's cache, named after the revision.
     weights: Sequence[HubFile]
-    shards: Sequence[Shard] = ()  # None if the cache has them all, or if their headers cannot be read from afar.
+    shards: Sequence[Shard] = ()  # Empty if the cache has them all, or if the server gives no headers by range.
 
     @property
     def download_bytes(self) -> int:
@@ -77,9 +77,12 @@ def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progres
         progress("download", min(before + count, total), total)
 
     done = 0
-    for file in (file for file in remote.weights if not file.cached.is_file()):
+    for file in remote.weights:
+        if file.cached.is_file():
+            continue
         forget(to_cache(file.repo, file.path, file.revision, partial(report, done)), sync=True)
-        progress("download", done := done + file.nbytes, total)
+        done += file.nbytes
+        progress("download", done, total)
     if remote.source.kind == "gguf":
         parts = [file.cached for file in remote.weights]
         return replace(gguf_source(parts), name=name), stamp(parts)
@@ -118,7 +121,10 @@ def _find_safetensors(name: str, folder: Path) -> Remote:
         with ThreadPoolExecutor(HEADER_THREADS) as pool:
             headers = list(pool.map(_header, weights, paths))
         tensors = by_name(tensor for header in headers for tensor in header)
-        shards = [as_shard(*each, folders.read_safetensors) for each in zip(weights, paths, headers, strict=True)]
+        shards = [
+            as_shard(file, path, header, folders.read_safetensors)
+            for file, path, header in zip(weights, paths, headers, strict=True)
+        ]
     except Exception as error:  # Not every mirror serves ranges, and the client's errors share no base.
         encoding = folders.declared_encoding(snapshot / CONFIG)
         log.warning("Cannot read the headers of %s (%s); planning with its config's %s.", name, brief(error), encoding)
@@ -197,10 +203,10 @@ def _gguf_remote(name: str, parts: Sequence[HubFile], folder: Path) -> Remote:
         return files[tensor.path].read(tensor.offset, tensor.rows * tensor.row_bytes)
 
     source = replace(gguf_source(list(files), read_header, read_tensor, name), name=name)
-    shards = [
-        as_shard(part, path, (t for t in source.tensors.values() if t.path == path), lambda at: read_gguf(at).tensors)
-        for path, part in files.items()
-    ]
+    shards = []
+    for path, part in files.items():
+        tensors = [tensor for tensor in source.tensors.values() if tensor.path == path]
+        shards.append(as_shard(part, path, tensors, lambda downloaded: read_gguf(downloaded).tensors))
     return Remote(source, snapshot, parts, shards)
 
 

@@ -25,8 +25,8 @@ from colibri_jax.store.sources.source import Tensor
 log = logging.getLogger(__name__)
 
 FIRST_RANGE_BYTES, LARGEST_RANGE_BYTES = 64 * KIB, 4 * MIB  # Of a header, whose length is not known beforehand.
-DIRTY_BYTES = 16 * MIB  # Of a download, before they are sent on their way out of the page cache.
-ATTEMPTS = 4  # In a row that bring nothing.
+DIRTY_BYTES = 16 * MIB  # A download syncs and drops its cached pages each time it has written this much.
+ATTEMPTS = 4  # Counted anew whenever an attempt brings some bytes.
 RETRY_PAUSE_S = 1.0
 
 Report = Callable[[int], None]
@@ -56,16 +56,18 @@ class HubFile:
         url, timeout = hf.hf_hub_url(self.repo, self.path, revision=self.revision), constants.HF_HUB_DOWNLOAD_TIMEOUT
         with explained(self.repo), hf.get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
             utils.hf_raise_for_status(response)
-            at = start if response.status_code == 206 else 0  # A mirror may ignore the range.
+            position = start if response.status_code == 206 else 0  # A mirror may ignore the range.
             for chunk in response.iter_bytes():
-                yield chunk[max(start - at, 0) : end - at]
-                if (at := at + len(chunk)) > end:
+                yield chunk[max(start - position, 0) : end - position]
+                position += len(chunk)
+                if position > end:
                     return
-            if at < end:
-                raise ConnectionError(f"{self.path} ended at byte {at} of {self.nbytes}")
+            if position < end:
+                raise ConnectionError(f"{self.path} ended at byte {position} of {self.nbytes}")
 
     def read(self, start: int, nbytes: int) -> bytes:
-        return b"".join(self.chunks(start, end)) if (end := min(start + nbytes, self.nbytes)) > start else b""
+        end = min(start + nbytes, self.nbytes)
+        return b"".join(self.chunks(start, end)) if end > start else b""
 
     def open(self) -> io.BufferedReader:
         """To read from the start. Little more is fetched than is read."""
@@ -74,21 +76,21 @@ class HubFile:
 
 class _Ranges(io.RawIOBase):
     def __init__(self, file: HubFile) -> None:
-        self._file, self._at, self._rest = file, 0, memoryview(b"")
+        self._file, self._position, self._unread = file, 0, memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def tell(self) -> int:
-        return self._at
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if not self._rest:
-            nbytes = min(max(self._at, FIRST_RANGE_BYTES), LARGEST_RANGE_BYTES)
-            self._rest = memoryview(self._file.read(self._at, nbytes))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        self._at += count
+        if not self._unread:
+            nbytes = min(max(self._position, FIRST_RANGE_BYTES), LARGEST_RANGE_BYTES)
+            self._unread = memoryview(self._file.read(self._position, nbytes))
+        count = min(len(buffer), len(self._unread))
+        buffer[:count], self._unread = self._unread[:count], self._unread[count:]
+        self._position += count
         return count
 
 
@@ -128,7 +130,7 @@ def to_cache(repo: str, file: str, revision: str | None, report: Report = lambda
 
 
 def as_shard(file: HubFile, path: Path, tensors: Iterable[Tensor], read: Callable[[Path], Iterable[Tensor]]) -> Shard:
-    """`tensors` are those that its header had from afar, and `read` must find them again once it is here."""
+    """`tensors` come from the header on the Hub. `read` must find the same ones in the downloaded file."""
     offsets = {tensor.name: tensor.offset for tensor in tensors}
 
     def fetch(report: Report) -> None:
@@ -149,17 +151,17 @@ def as_shard(file: HubFile, path: Path, tensors: Iterable[Tensor], read: Callabl
 
 
 def _download(file: HubFile, path: Path, report: Report) -> None:
-    """The client's own download starts anew after a kill, and refuses a file of more than 50 GB."""
-    draft, failures = path.with_name(f"{path.name}.part"), 0
-    draft.touch()
-    while (before := draft.stat().st_size) < file.nbytes:
+    """A download that resumes. The client's own starts anew after a kill, and refuses a file of more than 50 GB."""
+    part_file, failures = path.with_name(f"{path.name}.part"), 0
+    part_file.touch()
+    while (before := part_file.stat().st_size) < file.nbytes:
         try:
-            _append(file, draft, before, report)
+            _append(file, part_file, before, report)
         except ModelError as error:
-            failures = 1 if draft.stat().st_size > before else failures + 1
+            failures = 1 if part_file.stat().st_size > before else failures + 1
             if isinstance(error.__cause__, hf_errors.RepositoryNotFoundError):  # Gated, too.
                 raise
-            stopped = f"{file.path} of {file.repo} stopped at {format_size(draft.stat().st_size)}"
+            stopped = f"{file.path} of {file.repo} stopped at {format_size(part_file.stat().st_size)}"
             reason = brief(error.__cause__ or error)
             if failures == ATTEMPTS:
                 raise ModelError(
@@ -167,21 +169,21 @@ def _download(file: HubFile, path: Path, report: Report) -> None:
                 ) from error
             log.warning("The download of %s (%s); going on from there.", stopped, reason)
             time.sleep(RETRY_PAUSE_S * failures)
-    forget(draft, sync=True)
-    if draft.stat().st_size != file.nbytes or (file.sha256 and _sha256(draft) != file.sha256):
-        draft.unlink()
+    forget(part_file, sync=True)
+    if part_file.stat().st_size != file.nbytes or (file.sha256 and _sha256(part_file) != file.sha256):
+        part_file.unlink()
         raise ModelError(f"{file.path} of {file.repo} arrived damaged, and was deleted. Run again, which resumes.")
-    draft.replace(path)
+    part_file.replace(path)
 
 
-def _append(file: HubFile, draft: Path, start: int, report: Report) -> None:
+def _append(file: HubFile, part_file: Path, start: int, report: Report) -> None:
     synced = start
-    with draft.open("ab") as output:
+    with part_file.open("ab") as output:
         for chunk in file.chunks(start, file.nbytes):
             output.write(chunk)
             if (done := output.tell()) - synced >= DIRTY_BYTES:
                 output.flush()
-                forget(draft, sync=True)
+                forget(part_file, sync=True)
                 synced = done
             report(done)
 

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 RANGE_BYTES = 2 * MIB  # What one request holds in memory.
 TIMEOUT_S = 20.0  # For each request of up to that size.
 ATTEMPTS, RETRY_PAUSE_S = 3, 0.5
-REST_S = 5.0  # After a server is given up, the reads that were queued behind fail at once.
+REST_S = 5.0  # For this long after the last attempt has failed, further reads fail at once.
 
 _DRIVERS = {"http": "http", "https": "http", "gs": "gcs", "s3": "s3"}
 
@@ -32,70 +32,78 @@ def kvstore_spec(url: str) -> dict[str, Any]:
     # `Origin` tries again itself. TensorStore alone would go on for a quarter of an hour.
     spec = {"driver": driver, "context": {f"{driver}_request_retries": {"max_retries": 1, "initial_delay": "50ms"}}}
     if driver == "http":
-        query = f"?{parts.query}" * bool(parts.query)
+        query = f"?{parts.query}" if parts.query else ""
         return spec | {"base_url": f"{parts.scheme}://{parts.netloc}{query}", "path": f"/{path}"}
     if parts.query or "@" in parts.netloc:
         raise ModelError(f"{name} takes no credentials or query in its URL. Put credentials in the environment.")
     return spec | {"bucket": parts.netloc, "path": path}
 
 
-class _Fault(Exception):
+class _TransientError(Exception):
     """A failure that may pass."""
 
 
 class Origin:
-    """Nothing is asked of the server before the first read. `name` is its URL without credentials."""
+    """Nothing is asked of the server before the first read. `name` is its URL without credentials.
+
+    The reading threads share it without a lock. Each field that changes is replaced whole, and a stale value costs
+    only a request.
+    """
 
     def __init__(self, url: str) -> None:
         self.name, self._spec = public_name(url), kvstore_spec(url)
         parts = urlsplit(url)
-        self._secrets = [each for each in (parts.query, parts.password, parts.netloc.rpartition("@")[0]) if each]
+        user_info = parts.netloc.rpartition("@")[0]
+        self._secrets = [secret for secret in (parts.query, parts.password, user_info) if secret]
         self._kvstore: Any = None
         self._has_ranges = True
-        self._given_up: tuple[float, str] = -REST_S, ""
+        self._given_up: tuple[float, str] = -REST_S, ""  # When the attempts last ran out, and the error's message.
 
     def small_file(self, key: str, most_bytes: int) -> bytes:
-        """A file whose length nothing tells."""
+        """A file of unknown length. Asking first for the byte past the limit refuses a larger one unread."""
 
         def read() -> bytes:
             try:
                 self._read(key, slice(most_bytes, most_bytes + 1))
-            except _Fault as fault:
+            except _TransientError as fault:
                 if not str(fault).startswith("OUT_OF_RANGE") and "ignored by server" not in str(fault):
                     raise
                 if len(data := self._read(key)) <= most_bytes:
                     return data
             raise FetchError(f"{self.name}/{key} is larger than {format_size(most_bytes)}, so it is no store's.")
 
-        return self._persist(key, read)
+        return self._with_retries(key, read)
 
     def stream(self, key: str, nbytes: int) -> Iterator[bytes]:
         """The first `nbytes` of a file, a range at a time."""
         done = 0
         while done < nbytes:
-            yield (data := self._persist(key, partial(self._part, key, done, nbytes)))
+            data = self._with_retries(key, partial(self._next_range, key, done, nbytes))
+            yield data
             done += len(data)
 
-    def _part(self, key: str, start: int, end: int) -> bytes:
+    def _next_range(self, key: str, start: int, end: int) -> bytes:
         if self._has_ranges:
             try:
                 return self._read(key, slice(start, min(start + RANGE_BYTES, end)))
-            except _Fault as fault:
+            except _TransientError as fault:
                 if "ignored by server" not in str(fault):
                     raise
             self._has_ranges = False
             log.warning("%s ignores byte ranges, so whole blocks pass through memory, outside the budget.", self.name)
-        if len(data := self._read(key, timeouts=-(-end // RANGE_BYTES))) < end:
-            raise _Fault(f"it has {len(data)} bytes of {end}")
+        data = self._read(key, timeouts=-(-end // RANGE_BYTES))  # The time that its ranges would have had.
+        if len(data) < end:
+            raise _TransientError(f"it has {len(data)} bytes of {end}")
         return data[start:end]
 
-    def _persist(self, key: str, read: Callable[[], bytes]) -> bytes:
+    def _with_retries(self, key: str, read: Callable[[], bytes]) -> bytes:
         for attempt in range(1, ATTEMPTS + 1):
-            if time.monotonic() < self._given_up[0] + REST_S:
-                raise FetchError(self._given_up[1])
+            given_up_at, last_message = self._given_up
+            if time.monotonic() < given_up_at + REST_S:
+                raise FetchError(last_message)
             try:
                 return read()
-            except _Fault as fault:
+            except _TransientError as fault:
                 problem = f"Cannot fetch {self.name}/{key}: {fault}"
             if attempt < ATTEMPTS:
                 log.warning("%s. Trying again.", problem)
@@ -108,15 +116,18 @@ class Origin:
         import tensorstore as ts
 
         try:
-            self._kvstore = self._kvstore or (future := ts.KvStore.open(self._spec)).result(timeout=TIMEOUT_S)
-            result = (future := self._kvstore.read(key, byte_range=span)).result(timeout=timeouts * TIMEOUT_S)
+            if not self._kvstore:
+                future = ts.KvStore.open(self._spec)
+                self._kvstore = future.result(timeout=TIMEOUT_S)
+            future = self._kvstore.read(key, byte_range=span)
+            result = future.result(timeout=timeouts * TIMEOUT_S)
         except TimeoutError:
             future.cancel()
-            raise _Fault(f"no whole reply in {timeouts * TIMEOUT_S:g} s") from None
+            raise _TransientError(f"no whole reply in {timeouts * TIMEOUT_S:g} s") from None
         except ValueError as error:  # Its text may hold the URL, so it is not chained.
             if (reason := self._reason(error)).startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")):
                 raise FetchError(f"{self.name}/{key} is refused: {reason}. Check the credentials.") from None
-            raise _Fault(reason) from None
+            raise _TransientError(reason) from None
         if result.state != "value":
             raise FetchError(
                 f"There is no {self.name}/{key}. The URL must name the folder of a whole store. If that was replaced, "
@@ -125,6 +136,7 @@ class Origin:
         return bytes(result.value)
 
     def _reason(self, error: ValueError) -> str:
+        """TensorStore's message, shortened and without credentials."""
         text = re.sub(r"^ABORTED: All \d+ retry attempts failed: ", "", str(error))
         text = re.split(r" \[(?:source locations|\w+=)", text)[0]
         for secret in self._secrets:

@@ -42,7 +42,7 @@ def cache_bytes(outline: Outline) -> int:
 
 
 def fetch_manifest(origin: Origin) -> Manifest:
-    """As its cache will have it: the source is the URL, so that no path of the server's choosing is ever read."""
+    """The server's manifest with the URL as its source, so that no path of the server's choosing is ever read."""
     data = origin.small_file(MANIFEST, MOST_MANIFEST_BYTES)
     manifest = parse_manifest(data, origin.name, "check the URL, or import the model again on the server.")
     if manifest.places or manifest.stripes:
@@ -59,7 +59,7 @@ def fetch_manifest(origin: Origin) -> Manifest:
 
 
 def start_cache(folder: Path, origin: Origin, manifest: Manifest, stripes: Stripes | None) -> None:
-    """All but the blocks."""
+    """Fill a folder with all of the store but its blocks."""
     outline = manifest.outline
     log.info("Caching %s in %s. Blocks are fetched as they are needed.", origin.name, folder.with_suffix(""))
     clear_folder(folder)
@@ -82,7 +82,8 @@ def fetch_trunk(folder: Path, origin: Origin, manifest: Manifest) -> None:
     trunk = {}
     for name, shape in manifest.outline.trunk.items():
         key = f"{TRUNK}/{name}/c" + "/0" * len(shape)
-        if checksum(data := b"".join(origin.stream(key, 4 * math.prod(shape)))) != manifest.trunk_checksums[name]:
+        data = b"".join(origin.stream(key, 4 * math.prod(shape)))
+        if checksum(data) != manifest.trunk_checksums[name]:
             raise mismatch(origin, key)
         trunk[name] = np.frombuffer(data, np.float32).reshape(shape)
     save_trunk(folder / TRUNK, trunk)
@@ -96,7 +97,8 @@ def fetch_all(store: Store, progress: Progress) -> None:
     pool = ThreadPoolExecutor(THREADS)
     try:
         for block, _ in zip(blocks, pool.map(store.fetch, [block.index for block in blocks]), strict=True):
-            progress("download", done := done + block.nbytes, needs.total())
+            done += block.nbytes
+            progress("download", done, needs.total())
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -51,7 +51,7 @@ def writer_bytes(outline: Outline) -> int:
 class BlockWriter:
     """Takes over a folder and its stripes: keeps sound blocks of the same digest, removes all else, checks space.
 
-    Blocks that are in place are none of its business, and neither is the folder's `DOWNLOAD`.
+    It leaves alone the blocks that are in place, and the folder's `DOWNLOAD`.
     """
 
     def __init__(
@@ -72,11 +72,12 @@ class BlockWriter:
         self._done_bytes = 0
         self._recover()
         self._clear()
-        (_, *others), missing = self._arrays.roots, self.missing
-        _, *shares = bytes_by_disk(missing, [self._arrays.disks[block.index] for block in missing], 1 + len(others))
-        self.needed_bytes = store_bytes(outline) - self._done_bytes - sum(shares)  # In the store's own folder.
-        needs = {root.parent: share for root, share in zip(others, shares, strict=True)}
-        require_spaces({folder.parent: self.needed_bytes} | needs)
+        roots, missing = self._arrays.roots, self.missing
+        missing_disks = [self._arrays.disks[block.index] for block in missing]
+        stripe_bytes = bytes_by_disk(missing, missing_disks, len(roots))[1:]  # Disk 0 is the store's own folder.
+        self.needed_bytes = store_bytes(outline) - self._done_bytes - sum(stripe_bytes)  # In the store's own folder.
+        stripe_needs = {root.parent: nbytes for root, nbytes in zip(roots[1:], stripe_bytes, strict=True)}
+        require_spaces({folder.parent: self.needed_bytes} | stripe_needs)
 
     @property
     def missing(self) -> list[Block]:
@@ -94,34 +95,34 @@ class BlockWriter:
         for disk, root in enumerate(self._arrays.roots):
             with explained(root.parent):
                 arrays.append(self._arrays.open(disk, create=True))
-        flying: deque[_Write] = deque()
+        in_flight: deque[_Write] = deque()
         self._progress(self._stage, self._done_bytes, self._total_bytes)
         try:
             for block, data in _filled(blocks, fill):
-                while flying and _crowded([block, *(write.block for write in flying)]):
-                    self._land(flying.popleft())
+                while in_flight and _exceeds_window([block, *(write.block for write in in_flight)]):
+                    self._finish_write(in_flight.popleft())
                 # A chunk is the block's bytes as they are, so it goes straight to the array's key-value store, which
                 # copies it on this thread. The array would copy it on any of TensorStore's threads, and glibc leaves
                 # each of those a heap as large as its largest copy.
                 array = arrays[self._arrays.disks[block.index]][block.nbytes]
                 future = array.kvstore.write(self._arrays.key(block), data)
-                flying.append(_Write(block, checksum(memoryview(data)), future))
-            while flying:
-                self._land(flying.popleft())
+                in_flight.append(_Write(block, checksum(memoryview(data)), future))
+            while in_flight:
+                self._finish_write(in_flight.popleft())
         finally:
-            for write in flying:  # No write may outlive the lock on the folder.
+            for write in in_flight:  # No write may outlive the lock on the folder.
                 write.future.exception()
 
-    def _land(self, write: _Write) -> None:
+    def _finish_write(self, write: _Write) -> None:
         chunk = self._arrays.chunk(write.block)
         with explained(self._arrays.roots[self._arrays.disks[write.block.index]].parent), as_os_error(chunk):
             write.future.result()
         forget(chunk)
         with self._journal.open("a") as journal:
             journal.write(f"{write.block.index} {write.checksum}\n")
-        self._count(write.block, write.checksum)
+        self._mark_written(write.block, write.checksum)
 
-    def _count(self, block: Block, block_checksum: str) -> None:
+    def _mark_written(self, block: Block, block_checksum: str) -> None:
         self._checksums[block.index] = block_checksum
         self._done_bytes += block.nbytes
         self._progress(self._stage, self._done_bytes, self._total_bytes)
@@ -135,7 +136,7 @@ class BlockWriter:
             if claimed := noted.get(str(block.index)):
                 with suppress(FileNotFoundError):
                     if checksum(read_file(self._arrays.chunk(block))) == claimed:
-                        self._count(block, claimed)
+                        self._mark_written(block, claimed)
         log.info("Resuming: %d of %d blocks are already written.", len(self._checksums), len(self._blocks))
 
     def _clear(self) -> None:
@@ -156,7 +157,7 @@ def clear_folder(folder: Path, kept: Container[Path] = ()) -> None:
             path.unlink(missing_ok=True)
 
 
-def _crowded(blocks: list[Block]) -> bool:
+def _exceeds_window(blocks: list[Block]) -> bool:
     return len(blocks) > WINDOW_BLOCKS or sum(block.nbytes for block in blocks) > WINDOW_BYTES
 
 

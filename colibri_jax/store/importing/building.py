@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 LIBRARY_BYTES = 72 * MIB  # Orbax, TensorStore and tokenizers, their threads, and the slices being converted.
 COMPILER_BYTES = 128 * MIB  # XLA, when a trunk array has to be dequantized.
 TOKENIZER_FACTOR = 30  # Memory while a tokenizer is built, for each byte of its JSON.
-MATRIX_BYTES = 1536  # What it takes to match one with its tensor. A large model has tens of thousands.
+MATRIX_BYTES = 1536  # Memory to match one matrix with its tensor. A large model has tens of thousands.
 TRUNK_FACTOR = 4  # The arrays, Orbax's two copies and the page cache.
 
 
@@ -50,7 +50,8 @@ def import_bytes(conversion: Conversion) -> int:
     outline = conversion.outline
     steps = (TOKENIZER_FACTOR * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline))
     compiles = any(found.tensor.encoding not in FLOATS for found in conversion.trunk.values())
-    return LIBRARY_BYTES + MATRIX_BYTES * len(conversion.matrices) + max(steps) + COMPILER_BYTES * compiles
+    compiler_bytes = COMPILER_BYTES if compiles else 0
+    return LIBRARY_BYTES + MATRIX_BYTES * len(conversion.matrices) + max(steps) + compiler_bytes
 
 
 def copy_bytes(outline: Outline) -> int:
@@ -88,11 +89,12 @@ def import_into(
         folder, shards.pass_through(conversion, writer) if shards else trunk_arrays(conversion)
     )
     trim_heap()
-    left = iter(
-        list(_checksums_in_place(Original(folder, places, identity.files), outline, progress)) if places else ()
-    )
-    written = iter(writer.write(partial(fill_block, conversion)))
-    block_checksums = tuple(next(left if block.in_place else written) for block in outline.blocks)
+    checksums: dict[int, str] = {}  # By block.
+    if places:
+        checksums.update(_checksums_in_place(Original(folder, places, identity.files), outline, progress))
+    written = [block.index for block in outline.blocks if not block.in_place]
+    checksums.update(zip(written, writer.write(partial(fill_block, conversion)), strict=True))
+    block_checksums = tuple(checksums[block.index] for block in outline.blocks)
     outline = replace(outline, tokenizer_bytes=tokenizer_bytes)
     manifest = Manifest(identity, digest, outline, block_checksums, trunk_checksums, text, places, stripes)
     write_manifest(folder, manifest)
@@ -105,7 +107,8 @@ def copy_into(folder: Path, store: Store, progress: Progress, stripes: Stripes |
     log.info("Copying %s (%s) to %s.", store.path, format_size(outline.block_bytes), folder.with_suffix(""))
 
     def fill(block: Block, buffer: Bytes) -> None:
-        read_block(store, reader, block.index, slot := aligned_zeros(block.nbytes))
+        slot = aligned_zeros(block.nbytes)
+        read_block(store, reader, block.index, slot)
         buffer[:] = slot
 
     if text := store.text():
@@ -114,7 +117,7 @@ def copy_into(folder: Path, store: Store, progress: Progress, stripes: Stripes |
     if store.mirrors:  # Its own files may be the damaged ones.
         save_trunk(folder / TRUNK, store.read_trunk())
     else:
-        store.read_trunk()
+        store.read_trunk()  # Only to verify it.
         _copy_files(store.path / TRUNK, folder / TRUNK)
     writer.write(fill)
     write_manifest(folder, replace(store.manifest, stripes=stripes))
@@ -130,7 +133,7 @@ def _import_text(folder: Path, source: Source) -> tuple[TextEntry | None, int]:
     return entry, len(tokenizer)
 
 
-def _checksums_in_place(original: Original, outline: Outline, progress: Progress) -> Iterator[str]:
+def _checksums_in_place(original: Original, outline: Outline, progress: Progress) -> Iterator[tuple[int, str]]:
     blocks = [block for block in outline.blocks if block.in_place]
     reader = DirectReader(lambda index: original.extents(blocks[index]))
     slot, done, total = aligned_zeros(max(block.nbytes for block in blocks)), 0, outline.in_place_bytes
@@ -140,8 +143,9 @@ def _checksums_in_place(original: Original, outline: Outline, progress: Progress
                 piece.read()
         except OSError as error:
             raise ModelError(f"Cannot read {error.filename}: {error.strerror}. Check the file.") from error
-        yield checksum_in_slot(original.extents(block), slot.data)
-        progress("checksum", done := done + block.nbytes, total)
+        yield block.index, checksum_in_slot(original.extents(block), slot.data)
+        done += block.nbytes
+        progress("checksum", done, total)
 
 
 def _import_trunk(folder: Path, trunk: Trunk) -> dict[str, str]:

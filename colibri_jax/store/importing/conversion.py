@@ -35,7 +35,8 @@ def plan_conversion(source: Source, target: str | None) -> Conversion:
     """Check the source against its family, from headers alone. `target` is the `quantize` setting."""
     mix = parse_mix(target) if target else Mix(None, {})
     matrices, trunk, shapes, encoded = {}, {}, {}, []
-    misfits: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)  # Tensors, by wanted and stored encoding.
+    # The tensors that cannot have the wanted encoding, as an ordered set of names, by wanted and stored encoding.
+    misfits: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     is_applied = False
     for weight in source.family.weights(source.config):
         found = find(weight, source)
@@ -64,20 +65,25 @@ def plan_conversion(source: Source, target: str | None) -> Conversion:
 def fill_block(conversion: Conversion, block: Block, buffer: Bytes) -> None:
     """Write a block's parts into a buffer of zeros."""
     for part in block.parts:
-        tensor = (found := conversion.matrices[block.layer, block.expert, part.name]).tensor
+        found = conversion.matrices[block.layer, block.expert, part.name]
+        tensor = found.tensor
         encoding = ENCODINGS[part.packing.encoding]
         step = max(SLICE_BYTES // (tensor.row_bytes * PANEL_ROWS), 1) * PANEL_ROWS
         offset = part.offset
         for done in range(0, part.packing.rows, step):
-            rows = part.first_row + done, min(step, part.packing.rows - done)
-            data = found.rows(*rows) if encoding.name == tensor.encoding else _quantized(found, *rows, encoding.name)
+            first, count = part.first_row + done, min(step, part.packing.rows - done)
+            if encoding.name == tensor.encoding:
+                data = found.rows(first, count)
+            else:
+                data = _quantized(found, first, count, encoding.name)
             panels = to_panels(data, encoding)
             buffer[offset : offset + len(panels)] = panels
             offset += len(panels)
 
 
 def _quantized(found: Found, first: int, count: int, encoding: str) -> Bytes:
-    if not np.isfinite(floats := found.floats(first, count)).all():
+    floats = found.floats(first, count)
+    if not np.isfinite(floats).all():
         raise ModelError(
             f"The tensor {found.tensor.name} in {found.tensor.path} has weights that are not finite numbers, so it "
             "cannot be quantized. Download it again."

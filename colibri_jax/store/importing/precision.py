@@ -17,7 +17,7 @@ FALLBACKS = {"q4_k": "q5_0", "q5_k": "q8_0", "q6_k": "q8_0"}
 # Asked of a whole model, these give way to q6_k where an error costs most.
 RAISED = {"q4_k": "q6_k", "q5_k": "q6_k"}
 
-# The parts of a mix that speak for each role, the first one that is named deciding.
+# For each role, the parts of a mix that apply to it. The first one that the mix names decides.
 _PARTS = {
     "expert": ("experts",),
     "dense": ("dense",),
@@ -57,6 +57,7 @@ def with_mix(outline: Outline, mix: Mix) -> Outline:
 
 
 def fitting(wanted: str | None, weight: Weight) -> str | None:
+    """`wanted` or its fallback, whichever has groups that divide the weight's rows. None if neither has."""
     choices = (wanted, FALLBACKS.get(wanted, wanted)) if wanted else ()
     return next((name for name in choices if weight.shape[-1] % ENCODINGS[name].group_weights == 0), None)
 
@@ -65,6 +66,7 @@ def _is_sensitive(weight: Weight, layers: int) -> bool:
     """The output matrix, and the value and down projections of half the layers, which gives Q4_K_M's size."""
     if weight.layer is None:
         return weight.role == "output"
+    # The first and the last eighth of the layers, and every third one between.
     past_start = weight.layer - layers // 8
     is_chosen = past_start < 0 or past_start % 3 == 2 or weight.layer >= 7 * layers // 8
     return is_chosen and not {"v", "down"}.isdisjoint(weight.name.split("_"))

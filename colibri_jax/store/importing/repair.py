@@ -57,7 +57,8 @@ def find_damage(store: Store, deep: bool, progress: Progress) -> Damage:
     for block in outline.blocks:
         if not store.is_unfetched(block.index) and _fails(check, block):
             blocks.append(block)
-        progress("verify", done := done + block.nbytes, outline.block_bytes)
+        done += block.nbytes
+        progress("verify", done, outline.block_bytes)
     metadata = any(_fails(store.arrays.open, disk) for disk in range(len(store.arrays.roots)))
     return Damage(blocks, metadata, _fails(store.read_trunk), _fails(store.text))
 
@@ -65,7 +66,7 @@ def find_damage(store: Store, deep: bool, progress: Progress) -> Damage:
 def require_original(store: Store, damage: Damage) -> None:
     """Blocks in place have no source to be made from again."""
     if lost := [block for block in damage.blocks if block.in_place]:
-        more = f" and {len(lost) - 1} more" * (len(lost) > 1)
+        more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
         raise StoreError(
             f"{store.extents(lost[0].index)[0].path} has changed or is damaged in {lost[0].label}{more}. "
             f"To go on, {store.cure(lost[0].index)}"
@@ -82,9 +83,11 @@ def repair(store: Store, damage: Damage, progress: Progress, mirrored: Store | N
             store.arrays.create()
         if mirrored:
             damage = _copy_again(store, damage, mirrored)
-        if (damage.blocks or damage.trunk or damage.tokenizer) and store.is_cache:
+        if not (damage.blocks or damage.trunk or damage.tokenizer):
+            return
+        if store.is_cache:
             _fetch_again(store, damage)
-        elif damage.blocks or damage.trunk or damage.tokenizer:
+        else:
             try:
                 _make_again(store, damage, progress)
             finally:
@@ -96,7 +99,8 @@ def _copy_again(store: Store, damage: Damage, mirrored: Store) -> Damage:
     reader = open_reader("direct", mirrored)
 
     def copy_block(block: Block) -> None:
-        read_block(mirrored, reader, block.index, data := aligned_zeros(block.nbytes))
+        data = aligned_zeros(block.nbytes)
+        read_block(mirrored, reader, block.index, data)
         _replace(store, store.arrays.chunk(block), data.data, store.manifest.block_checksums[block.index])
 
     return replace(
@@ -128,13 +132,16 @@ def _make_again(store: Store, damage: Damage, progress: Progress) -> None:
         raise _changed(store)
     done, total, trunk = 0, sum(block.nbytes for block in damage.blocks), {}
     items: list[Item] = [*damage.blocks, *(store.outline.trunk if damage.trunk else ())]
-    for item in chain.from_iterable(shards.in_turn(conversion, items, total)) if shards else items:
-        if isinstance(item, str):
+    batches = shards.in_turn(conversion, items, total) if shards else [items]
+    for item in chain.from_iterable(batches):
+        if isinstance(item, str):  # The path of a trunk array.
             trunk[item] = conversion.trunk[item].array(store.outline.trunk[item])
             continue
-        fill_block(conversion, item, data := aligned_zeros(item.nbytes))
+        data = aligned_zeros(item.nbytes)
+        fill_block(conversion, item, data)
         _replace(store, store.arrays.chunk(item), data.data, store.manifest.block_checksums[item.index])
-        progress("repair", done := done + item.nbytes, total)
+        done += item.nbytes
+        progress("repair", done, total)
     if damage.trunk:
         _replace_trunk(store, trunk)
     if damage.tokenizer:
@@ -154,7 +161,8 @@ def _source_of(store: Store, progress: Progress) -> tuple[Source, Shards | None]
     location = store.manifest.source.location
     try:
         if (path := Path(location)).is_absolute():
-            return folder_source(path, path.name) if path.is_dir() else gguf_source(gguf_files(path)), None
+            source = folder_source(path, path.name) if path.is_dir() else gguf_source(gguf_files(path))
+            return source, None
         from colibri_jax.store.download import hub  # Imports huggingface_hub.
 
         remote = hub.find(location, store.path / DOWNLOAD)
@@ -170,8 +178,9 @@ def _replace(store: Store, path: Path, data: bytes | memoryview, expected: str) 
     if checksum(data) != expected:
         raise _changed(store)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_file(draft := path.with_name(f"{path.name}.repair"), data)
-    draft.replace(path)
+    repaired = path.with_name(f"{path.name}.repair")
+    write_file(repaired, data)
+    repaired.replace(path)
 
 
 def _replace_tokenizer(store: Store, text: TextSpec | None) -> None:

@@ -35,7 +35,7 @@ class Shard:
 
 
 class Shards:
-    """They share a folder that is named for their revision. Whatever lies beside that folder is deleted."""
+    """A model's shards, in a folder that is named for their revision. Whatever lies beside that folder is deleted."""
 
     def __init__(self, shards: Sequence[Shard], progress: Progress) -> None:
         self._shards, self._progress, self._folder = shards, progress, shards[0].path.parent
@@ -48,24 +48,34 @@ class Shards:
         for batch in self.in_turn(conversion, items, writer.needed_bytes + conversion.outline.trunk_bytes):
             for name in (item for item in batch if isinstance(item, str)):
                 kept[name].parent.mkdir(exist_ok=True)
-                write_file(draft := self._folder / "array", conversion.trunk[name].array(shapes[name]).tobytes())
-                draft.replace(kept[name])
+                part_file = self._folder / "array"
+                write_file(part_file, conversion.trunk[name].array(shapes[name]).tobytes())
+                part_file.replace(kept[name])
             writer.write_some([item for item in batch if isinstance(item, Block)], partial(fill_block, conversion))
         return {name: np.frombuffer(read_file(path), np.float32).reshape(shapes[name]) for name, path in kept.items()}
 
     def in_turn(self, conversion: Conversion, items: Sequence[Item], store_bytes: int) -> Iterator[list[Item]]:
-        """Batches of the items, each while its shards are there. The disk must have `store_bytes` besides."""
+        """Batches of the items, each while its shards are on disk. The disk must have `store_bytes` besides.
+
+        Shard n is fetched in turn n. An item belongs to the turn of the last shard that it needs.
+        """
         numbers = {shard.path: number for number, shard in enumerate(self._shards)}
         batches: dict[int, list[Item]] = defaultdict(list)
-        last_turns: dict[int, int] = {}  # Of each shard that is needed.
+        last_turns: dict[int, int] = {}  # For each shard that is needed, the turn after which it is deleted.
         for item in items:
             needed = {numbers[path] for path in _files_of(conversion, item)}
-            batches[turn := max(needed)].append(item)
-            last_turns |= {number: max(turn, last_turns.get(number, 0)) for number in needed}
+            turn = max(needed)
+            batches[turn].append(item)
+            for number in needed:
+                last_turns[number] = max(turn, last_turns.get(number, 0))
         self._clear([self._shards[number] for number in last_turns])
-        sizes = {number: self._shards[number].nbytes * (not self._shards[number].is_cached) for number in last_turns}
-        held = (sum(sizes[number] for number, last in last_turns.items() if number <= turn <= last) for turn in sizes)
-        self._require_space(store_bytes, peak := max(held, default=0))
+        sizes = {number: 0 if self._shards[number].is_cached else self._shards[number].nbytes for number in last_turns}
+
+        def bytes_on_disk(turn: int) -> int:
+            return sum(sizes[number] for number, last in last_turns.items() if number <= turn <= last)
+
+        peak = max(map(bytes_on_disk, last_turns), default=0)
+        self._require_space(store_bytes, peak)
         if total := sum(sizes.values()):
             log.info("Downloading %s shard by shard, with at most %s of it on disk.", *map(format_size, (total, peak)))
         done = 0
@@ -111,7 +121,7 @@ def _paths_in(value: object) -> Iterator[Path]:
     if isinstance(value, Path):
         yield value
     elif isinstance(value, tuple | list):
-        for each in value:
-            yield from _paths_in(each)
+        for element in value:
+            yield from _paths_in(element)
     elif not isinstance(value, int | str) and dataclasses.is_dataclass(value):
         yield from _paths_in([getattr(value, field.name) for field in dataclasses.fields(value)])

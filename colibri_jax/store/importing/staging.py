@@ -73,11 +73,14 @@ def shortages(needed_bytes: Mapping[Path, int]) -> Iterator[str]:
     disks, by_disk = {folder: describe_disk(folder) for folder in needed_bytes}, defaultdict(list)
     for folder, disk in disks.items():
         by_disk[disk.mount_point].append(folder)
+    where = " there" if len(needed_bytes) > 1 else ""
     for folders in by_disk.values():
-        if (free := disks[folders[0]].free_bytes) < (needed := sum(needed_bytes[folder] for folder in folders)):
+        free = disks[folders[0]].free_bytes
+        needed = sum(needed_bytes[folder] for folder in folders)
+        if free < needed:
             yield (
                 f"cold_dir {' with '.join(map(str, folders))} has {format_size(free)} free; the store needs "
-                f"{format_size(needed)}{' there' * (len(needed_bytes) > 1)}. Free space or pass --cold-dir."
+                f"{format_size(needed)}{where}. Free space or pass --cold-dir."
             )
 
 

@@ -48,10 +48,12 @@ def locate_url(origin: Origin, cold: Disks, quantize: str | None, in_place: bool
         return store
 
     fetch_bytes = 0 if cached and not cached.unfetched() else FETCH_BYTES
-    if cached:
-        peak_bytes = fetch_bytes if whole else 0
-    else:
+    if not cached:
         peak_bytes = cache_bytes(manifest.outline)
+    elif whole:
+        peak_bytes = fetch_bytes
+    else:
+        peak_bytes = 0
     return Located(manifest.outline, place, peak_bytes, open_store, store=cached, disks=cold, fetch_bytes=fetch_bytes)
 
 

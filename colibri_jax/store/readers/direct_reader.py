@@ -78,7 +78,9 @@ class DirectReader:
 
     @property
     def description(self) -> str:
-        return f"direct ({'O_DIRECT' if self.direct else 'F_NOCACHE' if _F_NOCACHE else 'buffered'})"
+        if self.direct:
+            return "direct (O_DIRECT)"
+        return "direct (F_NOCACHE)" if _F_NOCACHE else "direct (buffered)"
 
     def fall_back(self, path: Path) -> None:
         was_direct, self.direct = self.direct, False
@@ -97,13 +99,13 @@ class DirectReader:
             raise ValueError(f"Block {index} needs a slot of {layout.nbytes} bytes, aligned to {ALIGNMENT}.")
         pieces = []
         for extent, data_offset in zip(extents, layout.data_offsets, strict=True):
-            lead = extent.offset % ALIGNMENT
-            needed = lead + extent.length
-            span = memory[data_offset - lead : round_up(data_offset + extent.length, ALIGNMENT)]
-            count = -(-needed // PIECE_BYTES)
+            padding = extent.offset % ALIGNMENT  # A direct read starts at the page boundary before the extent.
+            needed = padding + extent.length
+            span = memory[data_offset - padding : round_up(data_offset + extent.length, ALIGNMENT)]
+            count = -(-needed // PIECE_BYTES)  # The fewest pieces, of about equal size.
             step = round_up(-(-needed // count), ALIGNMENT)
             for start in range(0, needed, step):
-                offset, target = extent.offset - lead + start, span[start : start + step]
+                offset, target = extent.offset - padding + start, span[start : start + step]
                 pieces.append(DirectPiece(self, extent, offset, target, min(step, needed - start)))
         return pieces
 

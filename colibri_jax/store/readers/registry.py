@@ -18,7 +18,7 @@ class Piece(Protocol):
     def nbytes(self) -> int: ...
 
     def read(self) -> None:
-        """Fill this piece's share of the slot with the GIL released, or raise an OSError that names the file."""
+        """Fill this piece's part of the slot with the GIL released, or raise an OSError that names the file."""
 
 
 class Reader(Protocol):
@@ -65,6 +65,8 @@ class FetchPiece:
 
 @dataclass(frozen=True)
 class CacheReader:
+    """For the local cache of a store at a URL: a block that is missing is fetched, and then read as usual."""
+
     store: Store
     local: Reader
 

@@ -34,7 +34,7 @@ class TensorStorePiece:
 
 @dataclass(frozen=True, slots=True)
 class RangePiece:
-    """An extent of a file that is no array."""
+    """An extent of a GGUF that runs in place."""
 
     folder: Any
     extent: Extent
@@ -71,8 +71,9 @@ class TensorStoreReader:
         }
         self._arrays = cache(store.arrays.open)  # By disk. A mirror's may fail, so they wait for their first read.
         try:
-            for disk in () if store.mirrors else range(len(store.arrays.roots)):
-                self._arrays(disk)
+            if not store.mirrors:
+                for disk in range(len(store.arrays.roots)):
+                    self._arrays(disk)
         except OSError as error:
             raise damaged(store.path, f"Cannot read {error.filename}: {error.strerror}") from error
 
@@ -82,7 +83,10 @@ class TensorStoreReader:
         block, arrays = self._store.outline.blocks[index], self._store.arrays
         if block.in_place:
             places = zip(self._store.extents(index), self._store.offsets(index), strict=True)
-            return [RangePiece(self._folders[each.path], each, slot[at : at + each.length]) for each, at in places]
+            return [
+                RangePiece(self._folders[extent.path], extent, slot[start : start + extent.length])
+                for extent, start in places
+            ]
         disk, target = arrays.disks[index], ts.array(slot[: block.nbytes], copy=False, write=True)
 
         def row() -> Any:

@@ -45,7 +45,7 @@ def session_folder(sessions: Path | None, name: str) -> Path:
 
 @contextmanager
 def claim_session(folder: Path) -> Iterator[None]:
-    """So that two chats do not write over each other."""
+    """Lock the session's folder, so that two chats do not write over each other."""
     lock = claim(folder, ".chat.lock")
     try:
         yield
@@ -54,7 +54,7 @@ def claim_session(folder: Path) -> Iterator[None]:
 
 
 def read_history(folder: Path) -> list[Message]:
-    """One that is damaged is set aside."""
+    """The saved messages. A damaged file is renamed, and the chat starts empty."""
     path = folder / FILE
     try:
         try:
@@ -73,10 +73,11 @@ def read_history(folder: Path) -> list[Message]:
 
 
 def write_history(folder: Path, messages: list[Message]) -> None:
+    part_file = folder / f"{FILE}.part"
     try:
-        with open_private(draft := folder / f"{FILE}.part") as file:
+        with open_private(part_file) as file:
             file.write(msgspec.json.format(msgspec.json.encode(_History(VERSION, messages))) + b"\n")
-        forget(draft, sync=True)
-        draft.replace(folder / FILE)
+        forget(part_file, sync=True)
+        part_file.replace(folder / FILE)
     except OSError as error:
         raise RecordError(f"Cannot save the session in {folder}: {error.strerror}. What it had is kept.") from error

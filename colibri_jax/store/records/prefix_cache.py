@@ -1,4 +1,7 @@
-"""Pages of KV cache on disk, found by the tokens that lead to them. docs/conversations.md has the format."""
+"""The prefix cache: pages of KV cache on disk, found by the tokens that lead to them.
+
+docs/conversations.md has the format.
+"""
 
 import hashlib
 import logging
@@ -42,14 +45,14 @@ class Header(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        """A client chooses the tokens, so this hash is one for which it cannot find a twin."""
+        """A client chooses the tokens, so the hash must resist collisions."""
         tokens = np.array(self.tokens, "<i4").tobytes()
         return hashlib.blake2b(self.parent.encode() + tokens, digest_size=16).hexdigest()
 
 
 class Found(NamedTuple):
     key: str
-    shared: int  # How many of its tokens are the wanted ones.
+    shared: int  # How many of the page's tokens, from its first on, match the wanted ones.
 
 
 @dataclass
@@ -59,7 +62,11 @@ class _Page:
 
 
 class PrefixCache:
-    """The pages form a tree, and the leaf that was used longest ago goes first. One process has a folder at a time."""
+    """A tree of pages, each the child of the page before it. The victim is the least recently used leaf.
+
+    A file lock gives the folder to one process. There is no lock between threads: the thread that runs the scheduler
+    owns the cache, and others may only read `nbytes`.
+    """
 
     def __init__(self, folder: Path, subject: str, page_bytes: int, limit_bytes: int, is_lasting: bool = True) -> None:
         self.folder, self.is_lasting, self._subject = folder, is_lasting, subject
@@ -70,7 +77,7 @@ class PrefixCache:
         self._is_failing = False
         self._lock = claim(folder)
         try:
-            self._take_stock()
+            self._scan_folder()
         except (OSError, RecordError) as error:
             self._lock.release()
             raise _unusable(folder, error) if isinstance(error, OSError) else error from None
@@ -81,7 +88,7 @@ class PrefixCache:
 
     @classmethod
     def temporary(cls, parent: Path, subject: str, page_bytes: int, limit_bytes: int) -> Self | None:
-        """In a new folder that goes when it is closed. Those of processes that were killed go now."""
+        """A cache in a new folder, which `close` removes. Folders that killed processes left are removed now."""
         try:
             parent.mkdir(parents=True, exist_ok=True)
             for old in parent.glob(f"{_TEMPORARY}*/.lock"):
@@ -101,24 +108,27 @@ class PrefixCache:
         self._capacity = min(self._capacity, count)
 
     def find(self, tokens: Sequence[int]) -> list[Found]:
-        """The pages that hold the most of these tokens, from the first on."""
+        """The pages that hold the longest prefix of these tokens. The last may match only in part."""
         found, parent = [], self._subject
         for start in range(0, len(tokens), PAGE_TOKENS):
-            if not (best := self._nearest(parent, tuple(tokens[start : start + PAGE_TOKENS]))):
+            best = self._best_child(parent, tuple(tokens[start : start + PAGE_TOKENS]))
+            if not best:
                 break
             found.append(best)
-            self._pages[parent := best.key].used_at = time.time()
+            self._pages[best.key].used_at = time.time()
+            parent = best.key
             if best.shared < PAGE_TOKENS:
                 break
         return found
 
     def read(self, key: str) -> memoryview | None:
-        """A page that is damaged is discarded, with those that follow it."""
+        """A page's keys and values. None if it is damaged: it is then discarded, with the pages that follow it."""
         path = self._path(key)
         try:
             data = memoryview(read_file(path))
             checksum = xxhash.xxh3_128(key.encode())
-            checksum.update(body := data[:-CHECKSUM_BYTES])
+            body = data[:-CHECKSUM_BYTES]
+            checksum.update(body)
             if len(data) == self._file_bytes and checksum.digest() == data[-CHECKSUM_BYTES:]:
                 os.utime(path)
                 return body[HEADER_BYTES:]
@@ -142,9 +152,10 @@ class PrefixCache:
         parent = self._subject
         for index, start in enumerate(range(0, len(tokens), PAGE_TOKENS)):
             header = Header(VERSION, self._subject, parent, tuple(tokens[start : start + PAGE_TOKENS]))
-            nearest = self._nearest(parent, header.tokens)
+            nearest = self._best_child(parent, header.tokens)
             if nearest and nearest.shared == len(header.tokens):
-                self._pages[parent := nearest.key].used_at = time.time()
+                self._pages[nearest.key].used_at = time.time()
+                parent = nearest.key
                 continue
             if nearest and nearest.shared == len(self._pages[nearest.key].header.tokens):
                 self._discard(nearest.key)  # The same page, when it was less full.
@@ -165,7 +176,8 @@ class PrefixCache:
             shutil.rmtree(self.folder, ignore_errors=True)
         self._lock.release()
 
-    def _take_stock(self) -> None:
+    def _scan_folder(self) -> None:
+        """Index the pages in the folder. Delete those that are stale or damaged, lack a parent, or do not fit."""
         stale = damaged = 0
         for path in [path for path in self.folder.iterdir() if _NAME.fullmatch(path.name)]:
             header = _read_header(path)
@@ -174,9 +186,11 @@ class PrefixCache:
             if header and header.subject == self._subject and path == self._path(header.key):
                 self._add(header, path.stat().st_mtime)
                 continue
-            if path.suffix == ".kv":  # A part is what a kill left of a write.
-                is_stale = header is not None and header.subject != self._subject
-                stale, damaged = stale + is_stale, damaged + (not is_stale)
+            if path.suffix == ".kv":  # A .part file is an interrupted write, and deserves no warning.
+                if header is not None and header.subject != self._subject:
+                    stale += 1
+                else:
+                    damaged += 1
             path.unlink()
         for count, fault in (stale, "stale, from another model or kv_dtype"), (damaged, "damaged"):
             if count:
@@ -186,40 +200,44 @@ class PrefixCache:
                 self._discard(key)
         self._make_room(self._capacity, self._subject)
 
-    def _nearest(self, parent: str, tokens: tuple[int, ...]) -> Found | None:
+    def _best_child(self, parent: str, tokens: tuple[int, ...]) -> Found | None:
+        """The child of `parent` that has the longest prefix in common with `tokens`."""
         children = self._children.get(parent, ())
-        if (key := Header(VERSION, parent=parent, tokens=tokens).key) in children:
-            return Found(key, len(tokens))
+        exact_key = Header(VERSION, parent=parent, tokens=tokens).key
+        if exact_key in children:
+            return Found(exact_key, len(tokens))
         shared = {key: shared_length(self._pages[key].header.tokens, tokens) for key in children}
         best = max(shared, key=shared.__getitem__, default=None)
         return Found(best, shared[best]) if best and shared[best] else None
 
     def _make_room(self, most_pages: int, spared: str) -> bool:
+        """Evict leaves other than `spared` until at most `most_pages` are left. False if that cannot be done."""
         while len(self._pages) > most_pages:
             leaves = (key for key in self._pages if key not in self._children and key != spared)
-            if not (oldest := min(leaves, key=lambda key: self._pages[key].used_at, default=None)):
+            victim = min(leaves, key=lambda key: self._pages[key].used_at, default=None)
+            if victim is None:
                 return False
-            self._discard(oldest)
+            self._discard(victim)
         return True
 
     def _write(self, header: Header, parts: Iterable[memoryview]) -> bool:
         path, checksum = self._path(header.key), xxhash.xxh3_128(header.key.encode())
-        draft = path.with_suffix(".kv.part")
+        part_file = path.with_suffix(".kv.part")
         try:
-            with open_private(draft) as file:
+            with open_private(part_file) as file:
                 for part in chain([memoryview(msgspec.json.encode(header).ljust(HEADER_BYTES))], parts):
                     checksum.update(part)
                     file.write(part)
                 file.write(checksum.digest())
-            forget(draft, sync=True)
-            draft.replace(path)
+            forget(part_file, sync=True)
+            part_file.replace(path)
         except OSError as error:
             if not self._is_failing:
                 log.warning(
                     "Cannot write in %s: %s. Until that ends, no more is kept there.", self.folder, error.strerror
                 )
             with suppress(OSError):
-                draft.unlink()
+                part_file.unlink()
             self._is_failing = True
             return False
         self._is_failing = False
@@ -229,11 +247,15 @@ class PrefixCache:
         self._pages[header.key] = _Page(header, used_at)
         self._children.setdefault(header.parent, set()).add(header.key)
 
-    def _discard(self, key: str) -> None:
-        doomed = [key] if key in self._pages else []
-        while doomed:
-            doomed += self._children.get(key := doomed.pop(), ())
-            (siblings := self._children[parent := self._pages.pop(key).header.parent]).remove(key)
+    def _discard(self, first: str) -> None:
+        """Remove a page and all its descendants."""
+        pending = [first] if first in self._pages else []
+        while pending:
+            key = pending.pop()
+            pending.extend(self._children.get(key, ()))
+            parent = self._pages.pop(key).header.parent
+            siblings = self._children[parent]
+            siblings.remove(key)
             if not siblings:
                 del self._children[parent]
             with suppress(OSError):

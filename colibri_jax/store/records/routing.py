@@ -46,9 +46,10 @@ def read_routing(path: Path | None, outline: Outline) -> RoutingRecord | None:
     try:
         values = json.loads(path.read_bytes())
         record = RoutingRecord(np.array(values["uses"], np.float64), np.array(values["ranks"], np.float64))
-        fits = (record.uses.shape, record.ranks.shape) == ((config.layers, config.experts), (config.experts,))
-        counts = all(np.isfinite(array).all() and array.min() >= 0 for array in (record.uses, record.ranks))
-        if values["version"] == VERSION and fits and counts:
+        shapes = record.uses.shape, record.ranks.shape
+        has_right_shapes = shapes == ((config.layers, config.experts), (config.experts,))
+        has_valid_counts = all(np.isfinite(array).all() and array.min() >= 0 for array in (record.uses, record.ranks))
+        if values["version"] == VERSION and has_right_shapes and has_valid_counts:
             return record
     except FileNotFoundError:
         return None
@@ -59,12 +60,12 @@ def read_routing(path: Path | None, outline: Outline) -> RoutingRecord | None:
 
 
 def write_routing(path: Path, record: RoutingRecord) -> None:
-    draft = path.with_name(f"{path.name}-{os.getpid()}")
+    part_file = path.with_name(f"{path.name}-{os.getpid()}")
     values = {"version": VERSION, "uses": record.uses.round(2).tolist(), "ranks": record.ranks.round(2).tolist()}
     try:
-        draft.write_text(json.dumps(values))
-        draft.replace(path)
+        part_file.write_text(json.dumps(values))
+        part_file.replace(path)
     except OSError as error:
         log.info("The routing was not recorded in %s: %s.", path, error.strerror)
         with suppress(OSError):
-            draft.unlink()
+            part_file.unlink()

@@ -22,7 +22,9 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 def gguf_files(path: Path) -> list[Path]:
     """Every part of the model that `path` belongs to, in order."""
     parts = list(map(path.with_name, part_names(path.name)))
-    for part in parts if parts != [path] else ():
+    if parts == [path]:
+        return parts
+    for part in parts:
         if not part.is_file():
             raise ModelError(f"{part} is missing; the model has {len(parts)} parts. Download it into the same folder.")
     return parts
@@ -76,6 +78,10 @@ def gguf_name(path: PurePath) -> str:
 
 def _tokenizer_bytes(metadata: Mapping[str, Any]) -> int:
     """As JSON, each token and each merge gains some ten bytes of quotes, commas and digits."""
-    lists = (metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "merges"))
-    tokens, merges = (sum(len(str(item).encode()) + 10 for item in v) if isinstance(v, list) else 0 for v in lists)
+
+    def json_bytes(key: str) -> int:
+        items = metadata.get(f"tokenizer.ggml.{key}")
+        return sum(len(str(item).encode()) + 10 for item in items) if isinstance(items, list) else 0
+
+    tokens, merges = json_bytes("tokens"), json_bytes("merges")
     return tokens + (merges or 2 * tokens)  # SentencePiece lists no merges; about two are derived for each token.

@@ -60,8 +60,10 @@ def config_source(folder: Path) -> Source:
 def declared_encoding(config: Path) -> str:
     """What a quantized model leaves as floats is bfloat16, though gpt-oss's config does not say so."""
     fields = _fields(config)
-    named = (each.get(key) for each in (fields, fields.section("text_config")) for key in ("dtype", "torch_dtype"))
-    return _DTYPES.get(str(next(filter(None, named), None)), "bf16" if fields.get("quantization_config") else "f32")
+    sections = fields, fields.section("text_config")
+    named = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
+    dtype = next(filter(None, named), None)
+    return _DTYPES.get(str(dtype), "bf16" if fields.get("quantization_config") else "f32")
 
 
 def assumed_tensors(family: Family, config: Config, encoding: str, folder: Path) -> dict[str, Tensor]:
@@ -69,10 +71,13 @@ def assumed_tensors(family: Family, config: Config, encoding: str, folder: Path)
     scheme, tensors = find_scheme(_fields(folder / CONFIG)), {}
     for weight in family.weights(config):
         origins = weight.origins["safetensors"]
-        if (name := origins[0].tensor) not in tensors:
-            own = scheme.assume(weight, name.removesuffix(".weight")) if scheme and weight.role != "trunk" else None
-            origin = next((each for each in origins if own and each.encoding == own), origins[0])
-            tensors[name] = Tensor(name, own or encoding, origin.shape, folder, 0)
+        name = origins[0].tensor
+        if name in tensors:
+            continue
+        quantized = scheme.assume(weight, name.removesuffix(".weight")) if scheme and weight.role != "trunk" else None
+        matching = [origin for origin in origins if quantized and origin.encoding == quantized]
+        shape = (matching or origins)[0].shape
+        tensors[name] = Tensor(name, quantized or encoding, shape, folder, 0)
     return tensors
 
 
@@ -81,7 +86,8 @@ def join_quantized(tensors: Mapping[str, Tensor], config: Path) -> dict[str, Ten
     scheme = find_scheme(_fields(config))
     joined = list(scheme.join(tensors)) if scheme else []
     replaced = {name for _, names in joined for name in names}
-    return by_name([*(t for name, t in tensors.items() if name not in replaced), *(tensor for tensor, _ in joined)])
+    untouched = [tensor for name, tensor in tensors.items() if name not in replaced]
+    return by_name(untouched + [tensor for tensor, _ in joined])
 
 
 def read_text(folder: Path) -> TextSpec | None:

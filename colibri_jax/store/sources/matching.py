@@ -30,7 +30,10 @@ _CHANGES: dict[str | None, Callable[[NDArray[np.float32]], NDArray[np.float32]]]
 
 
 class Found(NamedTuple):
-    """`tensor` has the width and the encoding of the rows that this gives, and `stored` is what the source has."""
+    """A weight, matched with a source's tensor.
+
+    `stored` is that tensor. `tensor` describes the rows that this gives, and differs only if they are transposed.
+    """
 
     tensor: Tensor
     stored: Tensor
@@ -64,8 +67,9 @@ class Found(NamedTuple):
     def _gather(self, read: Callable[[int, int], NDArray[Any]], first: int, count: int) -> NDArray[Any]:
         if not self.origin.runs:
             return read(self.first_row + first, count)
-        runs, within = np.divmod(np.arange(first, first + count), self.origin.runs[0])
-        places = self.first_row + runs * self.origin.runs[1] + within
+        run_length, run_stride = self.origin.runs  # The weight's rows alternate with another's in the tensor.
+        run, row_in_run = np.divmod(np.arange(first, first + count), run_length)
+        places = self.first_row + run * run_stride + row_in_run
         return read(int(places[0]), int(places[-1] - places[0]) + 1)[places - places[0]]
 
     def _transposed(self, first: int, count: int) -> NDArray[np.float32]:
@@ -73,26 +77,29 @@ class Found(NamedTuple):
         assert self.origin.transposed
         (height, period), columns = self.origin.transposed, self.stored.shape[-1]
         rows, step = np.empty((count, height), np.float32), max(SLICE_VALUES // columns, 1)
-        for block in range(first // columns, -(-(first + count) // columns)):
-            start, stop = max(first - block * columns, 0), min(first + count - block * columns, columns)
+        for matrix in range(first // columns, -(-(first + count) // columns)):  # The tensor may stack several.
+            base = matrix * columns  # The weight's row that this matrix's first column becomes.
+            start, stop = max(first - base, 0), min(first + count - base, columns)
+            target = rows[base + start - first : base + stop - first]
             for row in range(0, height, step):
-                values = read_floats(self.stored, block * period + row, min(step, height - row))[:, start:stop]
-                rows[block * columns + start - first :][: stop - start, row : row + step] = values.T
+                values = read_floats(self.stored, matrix * period + row, min(step, height - row))
+                target[:, row : row + step] = values[:, start:stop].T
         return rows
 
 
 def find(weight: Weight, source: Source) -> Found:
     origins = weight.origins[source.kind]
-    present = [
-        (each, own)
-        for each in origins
-        if (own := _look_up(each.tensor, source)) and each.encoding in (None, own.encoding)
-    ]
+    present = []
+    for origin in origins:
+        candidate = _look_up(origin.tensor, source)
+        if candidate and origin.encoding in (None, candidate.encoding):
+            present.append((origin, candidate))
     if not present:
         raise ModelError(
             f"{source.name} lacks the tensor {origins[0].tensor}, which a {source.family.model_type} model of its "
             "config needs. Check that the download is complete."
         )
+    # An origin that names the tensor's encoding wins, then one that has its shape, then the first.
     origin, tensor = max(present, key=lambda pair: (bool(pair[0].encoding), pair[0].shape == pair[1].shape))
     if tensor.shape != origin.shape:
         raise ModelError(
@@ -122,8 +129,10 @@ def refuse_unused(source: Source, used: set[str]) -> None:
     spare = (*DERIVED_TENSORS, "lm_head.weight") if source.config.tied_embedding else DERIVED_TENSORS
 
     def is_spare(name: str) -> bool:
-        beyond = int(layer[1]) - source.config.layers if (layer := _LAYER.search(name)) else -1
-        return name.endswith(spare) or bool(_OTHER_MODELS.match(name)) or 0 <= beyond < source.config.spare_layers
+        if name.endswith(spare) or _OTHER_MODELS.match(name):
+            return True
+        layer = _LAYER.search(name)  # Some models have further layers after the last, which predict draft tokens.
+        return layer is not None and 0 <= int(layer[1]) - source.config.layers < source.config.spare_layers
 
     if unused := [name for name in source.tensors if name not in used and not is_spare(name)]:
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""

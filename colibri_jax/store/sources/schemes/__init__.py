@@ -1,1 +1,4 @@
-"""Quantized safetensors: each scheme joins a matrix's values and scales into one ordinary tensor."""
+"""Quantized safetensors: each scheme joins a matrix's values and scales into one ordinary tensor.
+
+Joining reads headers only; values are read later, some rows at a time. Any thread may read a joined tensor.
+"""

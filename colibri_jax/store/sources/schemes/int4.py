@@ -70,13 +70,14 @@ class _Groups:
     def _read(self, first: int, count: int) -> tuple[NDArray[np.float16], Bytes]:
         packed, scales = self.pieces
         values, exact = nibbles(read_rows(packed, first, count)), read_floats(scales, first, count)
-        if not (largest := np.abs(exact).max()) <= np.finfo(np.float16).max:
+        largest = np.abs(exact).max()
+        if not largest <= np.finfo(np.float16).max:  # Written so that a NaN is refused too.
             raise ModelError(
                 f"The tensor {scales.name:.120} in {scales.path} has the scale {largest:g}, which q4_0's float16 "
                 f"cannot hold. {CURE}"
             )
-        owners = np.arange(values.shape[1]) * GROUP_WEIGHTS // self.group_size
-        return exact.astype(np.float16).take(owners, axis=1).reshape(count, -1, 1), values
+        scale_columns = np.arange(values.shape[1]) * GROUP_WEIGHTS // self.group_size
+        return exact.astype(np.float16).take(scale_columns, axis=1).reshape(count, -1, 1), values
 
 
 def _group_size(group: Fields) -> int:

@@ -31,7 +31,8 @@ class Modules:
             self._entries.update(map(_as_text_model, entries))
 
     def __contains__(self, module: str) -> bool:
-        words = (name := _as_text_model(module)).split(".")
+        name = _as_text_model(module)
+        words = name.split(".")
         ends = (".".join(end) for cut in range(len(words)) for end in (words[: cut + 1], words[cut:]))
         return not self._entries.isdisjoint(ends) or any(pattern.match(name) for pattern in self._patterns)
 
@@ -40,7 +41,8 @@ class Modules:
         wildcards = []
         for entry in sorted(self._entries):
             if not entry.startswith("re:"):
-                wildcards += [entry, f"{entry}.*"] * ("*" in entry)
+                if "*" in entry:
+                    wildcards += [entry, f"{entry}.*"]
             elif found := _as_wildcards(entry.removeprefix("re:")):
                 wildcards += found
             else:
@@ -60,7 +62,8 @@ def _as_wildcards(expression: str) -> list[str]:
         if not (piece := _PIECE.match(body, position)):
             return []
         choices.append([_WILDCARDS.get(piece[0], piece[0])] if piece[1] is None else piece[1].split("|"))
-        if (count := count * len(choices[-1])) > MAX_ALTERNATIVES:
+        count *= len(choices[-1])
+        if count > MAX_ALTERNATIVES:
             return []
         position = piece.end()
     return ["".join(pieces) + ("" if expression.endswith("$") else "*") for pieces in product(*choices)]

@@ -25,7 +25,8 @@ class Mxfp4:
     def join(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
         for blocks in tensors.values():
             if (name := blocks.name.removesuffix("_blocks")) != blocks.name:
-                expect(scales := partner(tensors, blocks, f"{name}_scales"), ("U8",))
+                scales = partner(tensors, blocks, f"{name}_scales")
+                expect(scales, ("U8",))
                 expect(blocks, ("U8",), (*scales.shape, 16))
                 shape = (*scales.shape[:-1], 32 * scales.shape[-1])
                 yield (
