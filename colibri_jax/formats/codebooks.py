@@ -8,7 +8,7 @@ import numpy as np
 from colibri_jax.errors import MachineError
 from colibri_jax.formats.encoding import Codebook
 
-SIGN = 8  # In a grid's code, the bit that is stored apart from the point.
+SIGN = 8  # In a grid's code, the bit that is stored separately from the point.
 EIGHTHS = 8  # IQ1's levels are in eighths.
 
 

@@ -1,4 +1,4 @@
-"""Groups of 256 weights in which every four or eight are a point of a grid, with signs and odd scales stored apart."""
+"""Groups of 256 weights in which every four or eight are a point of a grid, with separate signs and odd scales."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -15,7 +15,10 @@ GROUP_WEIGHTS = 256
 
 
 class _Parts(NamedTuple):
-    """Each array covers a group along its last axis, in equal shares. A share's scale is `factor * (2 * step + 1)`."""
+    """An unpacked group. Along its last axis, each array has one entry for each of some equal runs of weights.
+
+    `indices` pick the grid's points, and a run's scale is `factor * (2 * step + 1)`.
+    """
 
     indices: Array
     signs: Array
@@ -24,12 +27,12 @@ class _Parts(NamedTuple):
 
 
 def _dequantize(name: str, split: Callable[[Groups], _Parts], groups: Groups) -> Weights:
-    def spread(shares: Array) -> Array:
-        return jnp.repeat(shares, GROUP_WEIGHTS // shares.shape[-1], axis=-1)
+    def per_weight(per_run: Array) -> Array:
+        return jnp.repeat(per_run, GROUP_WEIGHTS // per_run.shape[-1], axis=-1)
 
     codebook, parts = grid(name), split(groups)
-    codes = _flat(jnp.asarray(codebook.points)[parts.indices]) + spread(parts.signs.astype(jnp.uint8)) * SIGN
-    return spread(parts.factor * (2 * parts.steps.astype(jnp.float32) + 1)) * codebook.values(codes)
+    codes = _flat(jnp.asarray(codebook.points)[parts.indices]) + per_weight(parts.signs.astype(jnp.uint8)) * SIGN
+    return per_weight(parts.factor * (2 * parts.steps.astype(jnp.float32) + 1)) * codebook.values(codes)
 
 
 def _flat(values: Array) -> Array:
@@ -50,9 +53,9 @@ def _indices(low: Groups, high: Array) -> Array:
     return low.astype(jnp.uint32) | high.astype(jnp.uint32) << 8
 
 
-def _even_signs(sevens: Array) -> Array:
+def _even_signs(seven_signs: Array) -> Array:
     """Seven signs are stored, and the eighth makes the count of minuses even."""
-    return _fields(sevens | (jax.lax.population_count(sevens) & 1) << 7, 1, range(8))
+    return _fields(seven_signs | (jax.lax.population_count(seven_signs) & 1) << 7, 1, range(8))
 
 
 def _factor(groups: Groups) -> Array:

@@ -45,8 +45,8 @@ def _with_minimums(groups: Floats, top: int) -> tuple[Bytes, Bytes]:
         _in_steps(values, len(groups), 63) for values in _fit_lines(x, top)
     )
     levels = _round((x + (minimum_factor * minimums).ravel()) * _ratio(1, (scale_factor * scales).ravel()), 0, top)
-    sixes = np.stack([scales, minimums], axis=1).astype(np.uint8)
-    first, last = sixes[..., :4], sixes[..., 4:]
+    six_bit_values = np.stack([scales, minimums], axis=1).astype(np.uint8)
+    first, last = six_bit_values[..., :4], six_bit_values[..., 4:]
     head = (
         scale_factor.view(np.uint8),
         minimum_factor.view(np.uint8),
@@ -69,6 +69,7 @@ def _fit_lines(x: Floats, top: int) -> tuple[Floats, Floats]:
         levels -= below
         np.multiply(importance, _round(levels, 0, top), out=terms)
         moments.append((terms.sum(axis=0), np.multiply(terms, levels, out=levels).sum(axis=0), _dot(terms, x)))
+    # For each grid and run, the weighted means of level, level squared, and level times weight.
     level, square, cross = np.stack(moments, axis=1)
     # A run of equal levels has no variance but rounding's, and needs no slope.
     variance = square - level * level
@@ -96,11 +97,11 @@ def _fit_scales(x: Floats) -> Floats:
 
 
 def _importance(x: Floats) -> Floats:
-    """Shares that sum to one in each run. Large weights count for more, since an even fit would clip them."""
-    shares = np.abs(x)
-    shares += shares.mean(axis=0)
-    shares *= _ratio(1, shares.sum(axis=0))
-    return shares
+    """Fractions that sum to one in each run. Large weights count for more, since an even fit would clip them."""
+    fractions = np.abs(x)
+    fractions += fractions.mean(axis=0)
+    fractions *= _ratio(1, fractions.sum(axis=0))
+    return fractions
 
 
 def _in_steps(values: Floats, groups: int, most: int) -> tuple[NDArray[np.float16], Floats]:
@@ -108,7 +109,8 @@ def _in_steps(values: Floats, groups: int, most: int) -> tuple[NDArray[np.float1
     values = values.reshape(groups, -1)
     exact = np.abs(values).max(axis=1, keepdims=True) / most
     factor = exact.astype(np.float16)
-    factor.view(np.uint16)[...] += factor < exact
+    was_rounded_down = factor < exact
+    factor.view(np.uint16)[was_rounded_down] += 1  # The next bit pattern is the next larger float16.
     return factor, _round(_ratio(values, factor.astype(np.float32)), -most, most)
 
 
@@ -126,14 +128,15 @@ def _round(values: Floats, least: int, most: int) -> Floats:
     return np.rint(values, out=values).clip(np.float32(least), np.float32(most), out=values)
 
 
-def _dot(spent: Floats, other: Floats) -> Floats:
+def _dot(scratch: Floats, other: Floats) -> Floats:
     """Overwrites its first argument."""
-    return np.multiply(spent, other, out=spent).sum(axis=0)
+    return np.multiply(scratch, other, out=scratch).sum(axis=0)
 
 
-def _ratio(above: Floats | int, below: Floats) -> Floats:
+def _ratio(dividend: Floats | int, divisor: Floats) -> Floats:
     """Zero where the divisor is next to nothing."""
-    return np.divide(above, below, out=np.zeros(np.broadcast(above, below).shape, np.float32), where=abs(below) > 1e-30)
+    zeros = np.zeros(np.broadcast(dividend, divisor).shape, np.float32)
+    return np.divide(dividend, divisor, out=zeros, where=abs(divisor) > 1e-30)
 
 
 def _best(candidates: Floats, merits: Floats) -> Floats:

@@ -78,18 +78,18 @@ def _cpu_quota(group: Group) -> float | None:
 
 def _groups(controller: str, root: Path) -> Iterator[Group]:
     """This process's cgroup for `controller`, and every ancestor that is mounted."""
-    own: dict[int, PurePosixPath] = {}
+    paths: dict[int, PurePosixPath] = {}  # This process's cgroup, by cgroup version.
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own[1 if controllers else 2] = PurePosixPath(path)
+            paths[1 if controllers else 2] = PurePosixPath(path)
     for mount in mounts(root):
         version = {"cgroup": 1, "cgroup2": 2}.get(mount.filesystem, 0)
-        if version not in own or (version == 1 and controller not in mount.options):
+        if version not in paths or (version == 1 and controller not in mount.options):
             continue
         # A container may mount only its own part of the hierarchy, while /proc gives the path on the host.
-        if own[version].is_relative_to(mount.subtree):
-            below = own[version].relative_to(mount.subtree)
+        if paths[version].is_relative_to(mount.subtree):
+            below = paths[version].relative_to(mount.subtree)
             for step in (below, *below.parents):
                 yield Group(version, root / mount.point.relative_to("/") / step)
 

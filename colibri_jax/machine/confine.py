@@ -33,15 +33,16 @@ def group_peak_bytes() -> int | None:
 
 
 def _child_group(limit_bytes: int | None, closing: ExitStack) -> list[str]:
-    if not (own := own_group("memory")):
+    if not (parent := own_group("memory")):
         raise FileNotFoundError(0, "there is no memory controller")
-    folder = own.folder / f"colibri-{os.getpid()}-{secrets.token_hex(2)}"
+    folder = parent.folder / f"colibri-{os.getpid()}-{secrets.token_hex(2)}"
     folder.mkdir()
     closing.callback(folder.rmdir)
-    if not (limit := folder / _LIMIT_FILES[own.version]).exists():
+    limit_file = folder / _LIMIT_FILES[parent.version]
+    if not limit_file.exists():
         raise FileNotFoundError(0, "the memory controller is not delegated")
     if limit_bytes is not None:
-        limit.write_text(str(limit_bytes))
+        limit_file.write_text(str(limit_bytes))
         for name, value in ("memory.memsw.limit_in_bytes", limit_bytes), ("memory.swap.max", 0):
             with suppress(OSError):  # These exist only where swap is counted.
                 (folder / name).write_text(str(value))

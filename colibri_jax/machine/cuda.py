@@ -26,7 +26,8 @@ class Cuda:
     @property
     def is_unified(self) -> bool:
         """Whether its memory is the host's."""
-        self._call("cuDeviceGetAttribute", ctypes.byref(value := ctypes.c_int()), _INTEGRATED, self._device)
+        value = ctypes.c_int()
+        self._call("cuDeviceGetAttribute", ctypes.byref(value), _INTEGRATED, self._device)
         return bool(value.value)
 
     def memory(self) -> tuple[int, int]:

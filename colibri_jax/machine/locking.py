@@ -65,5 +65,9 @@ def _locked_bytes() -> int:
 
 
 def _is_exempt() -> bool:
-    lines = (ROOT / "proc/self/status").read_text(errors="replace").splitlines() if sys.platform == "linux" else []
-    return any(line.startswith("CapEff:") and int(line.split()[1], 16) >> _CAP_IPC_LOCK & 1 for line in lines)
+    """Whether this process has the Linux capability that lifts the lock limit."""
+    if sys.platform != "linux":
+        return False
+    lines = (ROOT / "proc/self/status").read_text(errors="replace").splitlines()
+    masks = (int(line.split()[1], 16) for line in lines if line.startswith("CapEff:"))
+    return any(mask & (1 << _CAP_IPC_LOCK) for mask in masks)

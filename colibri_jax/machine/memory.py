@@ -31,7 +31,7 @@ def available_memory(root: Path = ROOT) -> Available:
 
 
 def headroom(root: Path = ROOT, groups: Iterable[Group] | None = None) -> Available:
-    """The same for a running model, to which zero is news and not a failed probe."""
+    """`available_memory` for a running model: here zero is a valid answer, and no error."""
     if sys.platform == "linux":
         available = Available(proc_bytes(root / "proc/meminfo", "MemAvailable"), "MemAvailable")
     else:

@@ -18,25 +18,38 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
     for _ in range(_MOST_BRANCHES):  # References may go round in a circle.
         if not waiting:
             return found
-        each = waiting.pop(0)
-        each = each if isinstance(each, Mapping) else {}
-        key = next((key for key in ("anyOf", "oneOf", "type") if isinstance(each.get(key), list)), "$ref")
-        if key == "$ref":
-            inner = [target] if (target := _target(each.get(key), root)) is not None else []
-        else:
-            inner = [{key: one} if key == "type" else one for one in each[key]]
-        rest = {name: value for name, value in each.items() if name != key}
-        waiting += [{**rest, **one} if isinstance(one, Mapping) else rest for one in inner]
-        found += [] if inner else [each]
+        branch = waiting.pop(0)
+        if not isinstance(branch, Mapping):
+            branch = {}
+        key, alternatives = _alternatives(branch, root)
+        if not alternatives:
+            found.append(branch)
+        common = {name: value for name, value in branch.items() if name != key}
+        for alternative in alternatives:
+            waiting.append({**common, **alternative} if isinstance(alternative, Mapping) else common)
     return [schema]
 
 
+def _alternatives(schema: Schema, root: Schema) -> tuple[str, list[Any]]:
+    """The keyword by which a schema stands for other schemas, and those schemas. There may be none."""
+    for key in ("anyOf", "oneOf"):
+        if isinstance(schema.get(key), list):
+            return key, schema[key]
+    if isinstance(schema.get("type"), list):
+        return "type", [{"type": name} for name in schema["type"]]
+    target = _target(schema.get("$ref"), root)
+    return "$ref", [] if target is None else [target]
+
+
 def listed_values(branch: Schema) -> list[Any] | None:
-    return [branch["const"]] if "const" in branch else each if isinstance(each := branch.get("enum"), list) else None
+    if "const" in branch:
+        return [branch["const"]]
+    values = branch.get("enum")
+    return values if isinstance(values, list) else None
 
 
 def types_of(parameters: Schema, key: str) -> frozenset[str]:
-    """Of one of a tool's arguments. Empty if it may be of any."""
+    """The JSON types that one of a tool's arguments may have. Empty if it may have any."""
     properties, types = parameters.get("properties"), set[str]()
     for branch in branches(properties.get(key) if isinstance(properties, Mapping) else None, parameters):
         if isinstance(branch.get("type"), str):

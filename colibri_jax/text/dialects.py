@@ -10,7 +10,10 @@ NAME, NUMBER, ID = "{name}", "{number}", "{id}"  # In a `head`. An id is nine le
 
 
 class Tags(NamedTuple):
-    """An argument is `key`, its name, `text` and a string as it is, or else `other` and JSON, and then `end`."""
+    """How one argument is written between tags.
+
+    A string is `key + name + text + value + end`. Any other value is `key + name + other + JSON + end`.
+    """
 
     key: str
     text: str
@@ -19,18 +22,21 @@ class Tags(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    """Calls are `mark`, `opening`, themselves, and `closing`. Each is `head`, its arguments and `tail`."""
+    """The calls of one answer are `mark + opening + separator.join(calls) + closing`.
 
-    mark: str  # Without one, an answer that begins with a call is one.
+    Each call is `head + arguments + tail`.
+    """
+
+    mark: str  # If empty, a call is recognised only at the start of an answer.
     opening: str
     separator: str  # Without one, an answer has one call at most.
     closing: str
     head: str = '{"name": "{name}", "arguments": '
     tail: str = "}"
     tags: Tags | None = None  # Without them, the arguments are a JSON object.
-    other_marks: tuple[str, ...] = ()  # That the models also write.
+    other_marks: tuple[str, ...] = ()  # What the models sometimes write in place of `mark`.
     call_id: str = ""  # The form in which the model must see the ids of past calls.
-    spells_history: bool = False  # Its templates take results, but their publisher's fail on calls.
+    spells_history: bool = False  # We write past calls out as text, since the publisher's templates fail on them.
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -86,7 +92,7 @@ def _deepseek(head: str, tail: str, gap: str) -> Dialect:
 HERMES = Dialect("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 HARMONY = Dialect(CHANNEL, "", "", "", f"commentary to=functions.{NAME} {CONSTRAIN}json{MESSAGE}", "")
 
-# Each with a text that gives its chat templates away. The first that a template has counts.
+# Each dialect with a signature: a text that its chat templates contain. The first one found in a template counts.
 _SIGNED = {
     "harmony": (CHANNEL, HARMONY),
     "granite": ("<|tool_call|>", Dialect("<|tool_call|>", "[", ", ", "]", other_marks=("<tool_call>",))),
@@ -137,4 +143,4 @@ DIALECTS = {name: dialect for name, (_, dialect) in _SIGNED.items()}
 
 
 def dialect_of(template: str) -> Dialect:
-    return next((dialect for sign, dialect in _SIGNED.values() if sign in template), HERMES)
+    return next((dialect for signature, dialect in _SIGNED.values() if signature in template), HERMES)

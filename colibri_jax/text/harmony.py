@@ -22,15 +22,15 @@ class ChannelParser(Parser):
         super().__init__(self._body if is_in_final else self._start)
         self._may_call = may_call
         self._kind: Kind = "text"
-        self._last: Kind | None = None
+        self._last_kind: Kind | None = None
 
     def _start(self) -> State | None:
         """An answer that has no header is text."""
         begun = self._buffer.lstrip()
         if begun.startswith(_HEADER_STARTS):
             return self._header
-        is_open = any(start.startswith(begun) for start in _HEADER_STARTS)
-        return None if is_open and not self._is_final else self._body
+        is_undecided = any(start.startswith(begun) for start in _HEADER_STARTS)
+        return None if is_undecided and not self._is_final else self._body
 
     def _header(self) -> State | None:
         header, is_whole, body = self._buffer.partition(MESSAGE)
@@ -42,13 +42,14 @@ class ChannelParser(Parser):
             self._kind = "arguments"
         else:
             self._kind = "reasoning" if recipient or f"{CHANNEL}analysis" in header else "text"
-            self._emit(self._kind, "\n\n" * (self._kind == self._last))
+            if self._kind == self._last_kind:  # Two messages of one kind become two paragraphs.
+                self._emit(self._kind, "\n\n")
         return self._body
 
     def _body(self) -> State | None:
         text, has_ended = self._take_until(_ENDS)
         self._emit(self._kind, text)
-        self._last = self._kind if text else self._last
+        self._last_kind = self._kind if text else self._last_kind
         return self._header if has_ended else None
 
 
@@ -74,6 +75,6 @@ def for_template(message: Mapping[str, Any]) -> Mapping[str, Any]:
         return message
     content, thinking = message["content"], message.get("reasoning_content")
     if content.startswith(THINK):
-        thinking, _, content = (each.strip() for each in content.removeprefix(THINK).partition(END_THINK))
+        thinking, _, content = (text.strip() for text in content.removeprefix(THINK).partition(END_THINK))
     has_room = not (content and message.get("tool_calls"))
     return {**message, "content": content} | ({"thinking": thinking} if thinking and has_room else {})

@@ -17,14 +17,17 @@ _USUAL_ENDS = frozenset(
 
 
 def is_frame(spelling: str) -> bool:
-    """DeepSeek does not call its role marks special. Taken at its word, a message could forge a turn."""
+    """Whether a token looks like a role mark. DeepSeek's are not marked special, so a message could forge a turn."""
     return bool(_FRAME.fullmatch(spelling))
 
 
-def ends_of_turn(named: Collection[str], added: Collection[str], guesses: bool) -> set[str]:
-    """The tokens that a model's files name, mended by what its `added` tokens show of its format."""
+def ends_of_turn(named: Collection[str], added: Collection[str], add_usual: bool) -> set[str]:
+    """The stop tokens: those `named` in a model's files, corrected by what its `added` tokens show of its format.
+
+    With `add_usual`, the stop tokens of well-known chat formats count too, if the vocabulary has them.
+    """
     ends, present = set(named), set(added)
-    if guesses:
+    if add_usual:
         ends |= _USUAL_ENDS & present
     if present >= _GLM_ENDS:
         ends |= _GLM_ENDS

@@ -1,4 +1,4 @@
-"""What the parsers of answers share: their parts, and a machine of states over a buffer."""
+"""What the parsers of answers share: the parts that they emit, and a state machine over a buffer."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Literal, NamedTuple, TypeAlias
@@ -31,6 +31,8 @@ class Parser:
         return self._parts
 
     def _trim(self, following: State) -> State:
+        """A state that drops white space, and then goes to `following`."""
+
         def state() -> State | None:
             self._buffer = self._buffer.lstrip()
             return following if self._buffer else None
@@ -38,7 +40,7 @@ class Parser:
         return state
 
     def _take_until(self, marks: Collection[str]) -> tuple[str, bool]:
-        """What surely comes before the first of these, and whether there is one."""
+        """Take the text before the first mark, and say whether one was found. A mark's possible start is left."""
         text = self._buffer
         found = [at for mark in marks if (at := text.find(mark)) >= 0]
         end = min(found, default=len(text))
@@ -49,7 +51,7 @@ class Parser:
         return text[:end], bool(found)
 
     def _pass_on(self, kind: Kind, marks: Collection[str]) -> bool:
-        """Emit what comes before the first of these, and say if there is one. The space before it is kept back."""
+        """Emit the text before the first mark, and say whether one was found. The space before it is kept back."""
         text, is_found = self._take_until(marks)
         end = len(text.rstrip() if is_found or (marks and not self._is_final) else text)
         self._emit(kind, text[:end])
@@ -62,7 +64,7 @@ class Parser:
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:
-    """With each run of one kind made one part."""
+    """Merge neighbouring parts of one kind. Calls stay separate."""
     runs: list[tuple[Kind, list[str]]] = []
     for kind, text in parts:
         if not runs or runs[-1][0] != kind or kind == "call":

@@ -31,8 +31,11 @@ class ReplyParser(Parser):
         super().__init__(self._trim(self._reasoning) if is_thinking else self._start)
         self._dialect, self._tools, self._hidden = dialect or HERMES, tools or {}, tuple(hidden)
         self._marks = dialect.marks if dialect else ()
-        self._is_bare, self._follows_call = not self._dialect.mark, False
-        self._depth, self._in_string, self._is_escaped, self._in_arguments = 0, False, False, False
+        self._is_bare = not self._dialect.mark  # No mark announces this dialect's calls.
+        self._follows_call = False
+        # Where `_call` is in a call's JSON. At depth 1 it is inside the call and outside its arguments.
+        self._depth = 0
+        self._in_string = self._is_escaped = self._in_arguments = False
 
     def _start(self) -> State | None:
         if (begun := self._buffer.lstrip()).startswith(THINK):
@@ -53,6 +56,7 @@ class ReplyParser(Parser):
         return self._between_calls if self._pass_on("text", self._marks) else None
 
     def _between_calls(self) -> State | None:
+        """Where a call may start. Begin one, wait while the buffer may still become one, or go back to text."""
         dialect = self._dialect
         start = filler.end() if (filler := _filler(dialect).match(self._buffer)) else 0
         rest = self._buffer[start:]
@@ -64,21 +68,24 @@ class ReplyParser(Parser):
                 return functools.partial(self._argument, dialect.tags, self._tools.get(head[1], {}), "")
             self._depth, self._in_arguments = 1, True
             return self._call
-        is_open = any(mark.startswith(rest) for mark in (*self._marks, _END_CALL))
+        is_undecided = any(mark.startswith(rest) for mark in (*self._marks, _END_CALL))
         if not dialect.is_json:
-            is_open = len(rest) < _LONGEST_HEAD
+            is_undecided = len(rest) < _LONGEST_HEAD
         elif rest.startswith("{"):
-            is_open = True
-            with suppress(ValueError, RecursionError):  # It is not whole yet.
+            is_undecided = True
+            # A call whose keys come in another order cannot stream, and is parsed once it is whole.
+            with suppress(ValueError, RecursionError):
                 value, end = json.JSONDecoder().raw_decode(rest)
-                arguments, is_open = value.get("arguments", value.get("parameters", {})), False
-                arguments = _unquoted(arguments) if isinstance(arguments, str) else arguments
+                is_undecided = False
+                arguments = value.get("arguments", value.get("parameters", {}))
+                if isinstance(arguments, str):
+                    arguments = _unquoted(arguments)
                 if self._is_tool(value.get("name")) and isinstance(arguments, dict):
                     self._emit("call", value["name"])
                     self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
                     self._buffer, self._follows_call = rest[end:], True
                     return self._between_calls
-        if is_open and not self._is_final:
+        if is_undecided and not self._is_final:
             return None
         skipped = "" if self._follows_call else self._buffer[:start]
         for mark in self._hidden:
@@ -89,14 +96,17 @@ class ReplyParser(Parser):
 
     def _call(self) -> State | None:
         """From the brace that opens the arguments to the one that closes them, or the call if that is JSON too."""
-        end = len(self._buffer) * self._in_arguments
+        end = len(self._buffer) if self._in_arguments else 0  # Of the arguments' text in the buffer.
         for at, char in enumerate(self._buffer):
             if self._in_string:
                 self._in_string = self._is_escaped or char != '"'
                 self._is_escaped = not self._is_escaped and char == "\\"
             else:
                 self._in_string = char == '"'
-                self._depth += (char == "{") - (char == "}")
+                if char == "{":
+                    self._depth += 1
+                elif char == "}":
+                    self._depth -= 1
             if self._in_arguments and self._depth == 1:
                 self._in_arguments, end = False, at + 1
             if not self._depth or not (self._in_arguments or self._dialect.is_json):
@@ -111,15 +121,15 @@ class ReplyParser(Parser):
         """Before an argument between tags, or after the last."""
         rest = self._buffer.lstrip()
         if not (found := _key(tags).match(rest[:_LONGEST_HEAD])):
-            is_open = tags.key.startswith(rest[: len(tags.key)]) and len(rest) < _LONGEST_HEAD
-            if is_open and not self._is_final:
+            is_undecided = tags.key.startswith(rest[: len(tags.key)]) and len(rest) < _LONGEST_HEAD
+            if is_undecided and not self._is_final:
                 return None
-            self._emit("arguments", "" if is_open else "}")  # Arguments that were cut short must not look whole.
-            self._buffer = "" if is_open else rest
+            self._emit("arguments", "" if is_undecided else "}")  # Arguments that were cut short must not look whole.
+            self._buffer = "" if is_undecided else rest
             return self._between_calls
         self._emit("arguments", f"{comma}{json.dumps(found[1], ensure_ascii=False)}: ")
         self._buffer, types = rest[found.end() :], types_of(parameters, found[1])
-        if tags.text != tags.other:
+        if tags.text != tags.other:  # The tag itself tells a string from JSON.
             types = frozenset({"string"} if found[2] else ())
         following = functools.partial(self._argument, tags, parameters, ", ")
         return functools.partial(self._value_start, tags, types, following)
@@ -128,14 +138,17 @@ class ReplyParser(Parser):
         if not self._buffer:
             return None
         self._buffer = self._buffer.removeprefix("\n" if tags.text.endswith("\n") else "")
-        self._emit("arguments", '"' * (types == {"string"}))
+        is_string = types == {"string"}
+        if is_string:
+            self._emit("arguments", '"')
         ends, held = (tags.end.rstrip(), tags.end.strip()), list[str]()
 
         def value() -> State | None:
             """A string streams. Any other value has no type until it is whole."""
             text, is_whole = self._take_until(ends)
-            if types == {"string"}:
-                self._emit("arguments", json.dumps(text, ensure_ascii=False)[1:-1] + '"' * is_whole)
+            if is_string:
+                escaped = json.dumps(text, ensure_ascii=False)[1:-1]
+                self._emit("arguments", f'{escaped}"' if is_whole else escaped)
             else:
                 held.append(text)
                 self._emit("arguments", as_json("".join(held), types) if is_whole else "")
@@ -162,7 +175,7 @@ def _filler(dialect: Dialect) -> re.Pattern[str]:
 
 @functools.cache
 def _head(dialect: Dialect) -> re.Pattern[str]:
-    """Up to the arguments, whose start shows that the name is whole."""
+    """Matches a call up to its arguments, whose start shows that the name is whole. The group is the name."""
     if dialect.is_json:
         return _JSON_HEAD
     pattern = _loosely(dialect.head)

@@ -53,7 +53,9 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._utf8.decode(data, final)
-        text = self._held + (self._channels.push(text, final) if self._channels else text)
+        if self._channels:
+            text = self._channels.push(text, final)
+        text = self._held + text
         # The match that ends first wins, so the result does not depend on where tokens begin and end.
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             end, start = min(matches)

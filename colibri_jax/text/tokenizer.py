@@ -34,8 +34,8 @@ class Tokenizer:
         self.has_channels = dialect_of(self.template or "") == HARMONY
         self._backend = backend = load_backend(spec.tokenizer_json, "The store's tokenizer")
         unwedge = normalizers.Replace(_WEDGE, "")
-        own = backend.normalizer
-        backend.normalizer = unwedge if own is None else normalizers.Sequence([unwedge, own])
+        normalizer = backend.normalizer
+        backend.normalizer = unwedge if normalizer is None else normalizers.Sequence([unwedge, normalizer])
         self._bos_ids = leading_ids(backend)
         self._added = backend.get_added_tokens_decoder()
         # Decoders nest in many ways; what one does is easier to ask than what it is.
@@ -59,7 +59,7 @@ class Tokenizer:
     ) -> str:
         """A conversation, up to where the answer begins, and the answer's `opening`. For `encode_within`.
 
-        Only the template can write BOS or another special token. `variables` are its own, such as `tools`.
+        Only the template can write BOS or another special token. `variables` go to it, such as `tools`.
         """
         from colibri_jax.text.template import render_chat  # a raw prompt need not wait for Jinja's import
 
@@ -68,12 +68,13 @@ class Tokenizer:
             raise PromptError("This model has no chat template. Pass --raw (raw=True) to have it continue plain text.")
         if self.has_channels:
             messages = list(map(harmony.for_template, messages))
-            opening = opening and Trusted(harmony.FINAL + self.as_text(opening))
+            if opening:
+                opening = Trusted(harmony.FINAL + self.as_text(opening))
         text = render_chat(self.template, self.as_text(messages), self._template_tokens, self.as_text(variables))
         return text.replace(_ESCAPED_WEDGE, _WEDGE) + self.as_text(opening)
 
     def as_text(self, value: Any) -> Any:
-        """A text, or JSON with texts in it, in which no special token will be found."""
+        """Escape a text, or the texts in a JSON value, so that no spelling in it is encoded as a special token."""
         if isinstance(value, str):
             return value if isinstance(value, Trusted) else self._special_start.sub(rf"\g<0>{_WEDGE}", value)
         if isinstance(value, Mapping):
@@ -100,17 +101,21 @@ class Tokenizer:
         return data.decode(errors="replace")
 
     def spell(self, ids: Sequence[int]) -> str:
-        """The same, with special tokens spelled out."""
+        """The text of `ids`, with special tokens spelled out."""
         return b"".join(self.pieces(ids)).decode(errors="replace")
 
     def pieces(self, ids: Sequence[int], shows_bos: bool = True) -> list[bytes]:
-        """What each token adds to that."""
-        hidden = 0 if shows_bos or list(ids[: len(self._bos_ids)]) != self._bos_ids else len(self._bos_ids)
-        return [b""] * hidden + [
-            self.special_spelling(token).encode()
-            or self.token_bytes(token, first=not (at and self.is_text(ids[at - 1])))
-            for at, token in enumerate(ids[hidden:], hidden)
-        ]
+        """The bytes that each token adds to `spell(ids)`. Without `shows_bos`, a leading BOS adds none."""
+        starts_with_bos = list(ids[: len(self._bos_ids)]) == self._bos_ids
+        hidden_count = len(self._bos_ids) if starts_with_bos and not shows_bos else 0
+        pieces = [b""] * hidden_count
+        for position in range(hidden_count, len(ids)):
+            if special := self.special_spelling(ids[position]):
+                pieces.append(special.encode())
+            else:
+                follows_text = position > 0 and self.is_text(ids[position - 1])
+                pieces.append(self.token_bytes(ids[position], first=not follows_text))
+        return pieces
 
     def is_text(self, token_id: int) -> bool:
         """False for a special token, and for an id that only pads the model's output matrix."""
@@ -127,6 +132,7 @@ class Tokenizer:
             return b"".join(_BYTE_OF[char] for char in token)
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
+        # Decoding it after a dummy token keeps its leading space.
         return (self._join(token) if first else self._join("a", token)[1:]).encode()
 
     def _spelling(self, token_id: int) -> str | None:

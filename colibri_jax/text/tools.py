@@ -13,7 +13,7 @@ Json = dict[str, Any]
 _BRIEFING = "You can use these tools, each described in JSON:\n{tools}\n\nTo use one, write "
 _HERMES_USE = """<tool_call>{"name": "its name", "arguments": {its arguments}}</tool_call> and wait. Its result \
 will come in <tool_response></tool_response>. If no tool is needed, answer directly."""
-_OWN_USE = "{call} and wait for its result. If no tool is needed, answer directly."
+_DIALECT_USE = "{call} and wait for its result. If no tool is needed, answer directly."
 
 
 def with_tools(tokenizer: Tokenizer, messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
@@ -28,23 +28,23 @@ def with_tools(tokenizer: Tokenizer, messages: Sequence[Json], tools: Sequence[J
     if "tools" in variables_of(template):
         return written
     if not dialect.spells_history:
-        written = [
-            {"role": "user", "content": f"<tool_response>\n{each['content']}\n</tool_response>"}
-            if each["role"] == "tool"
-            else each
-            for each in written
-        ]
+        written = [_result_as_user(message) if message["role"] == "tool" else message for message in written]
     if not tools:
         return written
     briefing = _BRIEFING.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
-    own = [written.pop(0)["content"]] if written and written[0]["role"] == "system" else []
+    if written and written[0]["role"] == "system":
+        briefing = "\n\n".join([written.pop(0)["content"], briefing])
     example = dialect.spell([("tool_name", {"argument_name": "value"})])
-    use = _HERMES_USE if dialect == HERMES else _OWN_USE.format(call=example)
-    return [{"role": "system", "content": Trusted(tokenizer.as_text("\n\n".join([*own, briefing])) + use)}, *written]
+    use = _HERMES_USE if dialect == HERMES else _DIALECT_USE.format(call=example)
+    return [{"role": "system", "content": Trusted(tokenizer.as_text(briefing) + use)}, *written]
+
+
+def _result_as_user(message: Json) -> Json:
+    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
 
 
 def _mended(dialect: Dialect, messages: Sequence[Json]) -> Iterator[Json]:
-    """With ids of the dialect's form. Tags cannot hold arguments that were garbled, so those are left out."""
+    """Give calls and results ids of the dialect's form. Tags cannot hold garbled arguments, so those are left out."""
     ids, count = dict[str, str](), 0
     for message in messages:
         calls: list[Json] = []
@@ -56,33 +56,44 @@ def _mended(dialect: Dialect, messages: Sequence[Json]) -> Iterator[Json]:
                 mended["id"] = ids[call["id"]] = filled(dialect.call_id, function["name"], count + len(calls))
             calls.append(mended)
         count += len(calls)
-        answered = ids.get(message.get("tool_call_id", ""))
-        yield message | ({"tool_calls": calls} if calls else {}) | ({"tool_call_id": answered} if answered else {})
+        rewritten = dict(message)
+        if calls:
+            rewritten["tool_calls"] = calls
+        if answered_id := ids.get(message.get("tool_call_id", "")):
+            rewritten["tool_call_id"] = answered_id
+        yield rewritten
 
 
 def _one_call_each(messages: Sequence[Json]) -> Iterator[Json]:
-    """Harmony's template writes a message's first call only, and names a result after the call before it."""
-    waiting: list[Json] = []
-    words: Json = {}
+    """Give each call a message of its own, just before its result.
+
+    Harmony's template writes a message's first call only, and names a result after the call before it.
+    """
+    waiting: list[Json] = []  # Calls that have had no result yet.
+    carrier: Json = {}  # The message that the next call goes into. Only the first has the assistant's words.
     for message in messages:
-        if message["role"] == "tool":
-            ids = [call["id"] for call in waiting]
-            due = [waiting.pop(ids.index(own) if (own := message.get("tool_call_id")) in ids else 0)] if ids else []
-        else:
+        if message["role"] != "tool":
             due, waiting = waiting, []
+        elif waiting:
+            ids, answered_id = [call["id"] for call in waiting], message.get("tool_call_id")
+            due = [waiting.pop(ids.index(answered_id) if answered_id in ids else 0)]
+        else:
+            due = []
         for call in due:
-            yield words | {"tool_calls": [call]}
-            words = {"role": "assistant", "content": ""}
+            yield carrier | {"tool_calls": [call]}
+            carrier = {"role": "assistant", "content": ""}
         if message.get("tool_calls"):
-            words, waiting = message, list(message["tool_calls"])
+            carrier, waiting = message, list(message["tool_calls"])
         else:
             yield message
-    yield from ([words | {"tool_calls": waiting}] if waiting else [])
+    if waiting:
+        yield carrier | {"tool_calls": waiting}
 
 
 def _spell_calls(tokenizer: Tokenizer, dialect: Dialect, message: Mapping[str, Any]) -> Json:
     plain = {key: value for key, value in message.items() if key != "tool_calls"}
-    if not (functions := tokenizer.as_text([call["function"] for call in message.get("tool_calls", ())])):
+    functions = tokenizer.as_text([call["function"] for call in message.get("tool_calls", ())])
+    if not functions:
         return plain
     calls = dialect.spell((function["name"], function["arguments"]) for function in functions)
     return plain | {"content": Trusted(tokenizer.as_text(plain["content"]) + calls)}

@@ -44,7 +44,7 @@ def text_from_folder(folder: Path) -> TextSpec | None:
 
     stop_ids = {*_configured_stop_ids(folder), *([] if eos_id is None else [eos_id])}
     added = {token.content: token_id for token_id, token in backend.get_added_tokens_decoder().items()}
-    ends = ends_of_turn([token for token in added if added[token] in stop_ids], added, guesses=False)
+    ends = ends_of_turn([token for token in added if added[token] in stop_ids], added, add_usual=False)
     stop_ids = (stop_ids - set(added.values())) | {added[token] for token in ends}
     if not stop_ids:
         log.warning("%s names no end-of-sequence token, so answers end only at max_tokens or a stop string.", folder)
@@ -63,7 +63,9 @@ def _configured_stop_ids(folder: Path) -> Iterator[int]:
         config = _read_json(path)
         for section in (config, config.get("text_config")):
             named = section.get("eos_token_id") if isinstance(section, dict) else None
-            ids: list[Any] = [] if named is None else named if isinstance(named, list) else [named]
+            if named is None:
+                continue
+            ids: list[Any] = named if isinstance(named, list) else [named]
             if not all(type(token_id) is int for token_id in ids):
                 raise _damaged(path, f"eos_token_id is {named!r}, not a number or a list of numbers")
             yield from (token_id for token_id in ids if token_id >= 0)

@@ -50,7 +50,7 @@ def text_from_gguf(metadata: Metadata) -> TextSpec | None:
     added = {token: i for i, token in enumerate(tokens) if kinds[i] in _ADDED_KINDS}
     named = {tokens[roles[role]]: roles[role] for role in _STOP_ROLES if role in roles}
     # A file has room for one eos id, and many chat models end their turn with another token.
-    stop_ids = {(added | named)[token] for token in ends_of_turn(named, added, guesses=True)}
+    stop_ids = {(added | named)[token] for token in ends_of_turn(named, added, add_usual=True)}
     if not stop_ids:
         log.warning("The GGUF file names no end-of-sequence token, so answers end only at max_tokens or a stop string.")
     for token, i in added.items():
