@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.models.config import Config
+from colibri_jax.models.config import Config, stored_config
 from colibri_jax.models.families.deepseek import SIGMOID
 from colibri_jax.models.weights import Weight
 from colibri_jax.settings.mixes import parse_mix
@@ -94,7 +94,9 @@ def write(source: Path, path: Path, donor: Path, layers: int | None) -> None:
         sys.exit(f"{source} is a {family.model_type}; this writes {' and '.join(FAMILIES)}.")
     config, values = replace(config, layers=layers or config.layers), read_json(source)
     writer = gguf.GGUFWriter(path, family.gguf_architecture)
-    for key, value in metadata(config, float(values.get("rope_parameters", values)["rope_theta"])):
+    flat = stored_config(config)
+    assert isinstance(flat, Config)
+    for key, value in metadata(flat, float(values.get("rope_parameters", values)["rope_theta"])):
         add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}[type(value)]
         add(f"{family.gguf_architecture}.{key}", value)
     add_vocabulary(writer, gguf.GGUFReader(donor), config.vocabulary)

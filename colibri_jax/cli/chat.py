@@ -81,7 +81,8 @@ class _Chat:
     def take(self, line: str, progress: ProgressDisplay) -> None:
         if line == "/clear":
             self._keep([])
-            (sequences := self._model._open().sequences).forget()
+            sequences = runtime_of(self._model).scheduler.sequences
+            sequences.forget()
             if self._folder and sequences.prefix_cache:
                 sequences.prefix_cache.clear()
         elif line == "/compact":

@@ -127,7 +127,7 @@ class Doctor:
         disks, mirrored = located.disks, with_mirrors(Store(store.path), located.disks)
         for path in mirror_paths(store, disks):
             yield from self._copy(store if path == store.path else Store(path), mirrored if mirrored.mirrors else None)
-        if store.is_cache or is_arranged(store, disks):
+        if store.caches_url or is_arranged(store, disks):
             return
         if not disks.mirror or store.stripes:
             yield warn(f"{store.path} is not laid out as cold_dir asks. `colibri convert` mends that.")

@@ -52,7 +52,8 @@ class Tiering:
         ledger.draw("devices", layout.device_charge_bytes + plan.other_devices_bytes)
         reads = ReadQueue(store, self.reader, self.queue_depth)
         pinner = None if self._maps_files else pinner  # The pages of files cannot be pinned for a GPU.
-        self.tiers = Tiers(outline.sizes.tolist(), reads, layout.placement, self.policy, ledger, device, pinner)
+        sizes, new_slab = outline.sizes.tolist(), layout.backend.device_slab
+        self.tiers = Tiers(sizes, reads, layout.placement, self.policy, ledger, device, new_slab, pinner)
         self.residence = Residence(self.tiers, layout.placement)
         self.pressure = Pressure(self.residence, plan.reserve_bytes)
 

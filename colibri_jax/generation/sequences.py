@@ -106,12 +106,12 @@ class Sequences:
     def grew(self, sequence: CachedSequence, before: int) -> None:
         """After a pass, and the rollback of its wrong draft tokens."""
         in_full_pages = len(sequence.tokens) // PAGE_TOKENS * PAGE_TOKENS
-        if self.prefix_cache and self.prefix_cache.is_lasting and before < in_full_pages:
+        if self.prefix_cache and self.prefix_cache.is_persistent and before < in_full_pages:
             self._save(sequence, in_full_pages)
 
     def give_back(self, sequence: CachedSequence) -> None:
         self.idle.append(sequence)
-        if self.prefix_cache and self.prefix_cache.is_lasting:
+        if self.prefix_cache and self.prefix_cache.is_persistent:
             self._save(sequence, len(sequence.tokens))
 
     def reclaim(self) -> None:

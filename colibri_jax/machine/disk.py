@@ -47,7 +47,7 @@ def drop_cached(fd: int, offset: int = 0, length: int = 0) -> None:
         os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)
 
 
-def own_read_bytes() -> int | None:
+def process_read_bytes() -> int | None:
     """What this process has had from disks, by the kernel's count. None where the system does not tell."""
     try:
         return psutil.Process().io_counters().read_bytes

@@ -41,6 +41,13 @@ class DecoderConfig(MixtureConfig):
     indexer: Indexer | None = None
     delta: Delta | None = None
 
+    def __post_init__(self: AnyParts) -> None:
+        super().__post_init__()
+        if self.latent:
+            latent.check(self)
+        if self.delta:
+            delta.check(self)
+
     @classmethod
     def of(cls, config: Config) -> "DecoderConfig":
         return cls(**vars(config))

@@ -38,8 +38,12 @@ class DeltaConfig(TransformerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.delta.heads % self.delta.key_heads or self.delta.taps < 2:
-            raise ModelError("The model's DeltaNet needs heads that share their keys evenly, and two taps or more.")
+        check(self)
+
+
+def check(config: DeltaConfig) -> None:
+    if config.delta.heads % config.delta.key_heads or config.delta.taps < 2:
+        raise ModelError("The model's DeltaNet needs heads that share their keys evenly, and two taps or more.")
 
 
 def weights(config: DeltaConfig, layer: int) -> Iterator[Weight]:

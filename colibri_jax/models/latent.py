@@ -46,10 +46,14 @@ class LatentConfig(TransformerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.latent.rank % PANEL_ROWS or self.latent.value_width % PANEL_ROWS:
-            raise ModelError(f"The model's latent rank and value width must be multiples of {PANEL_ROWS}.")
-        if self.indexer and not (self.latent.query_rank and self.indexer.width >= self.rope.width):
-            raise ModelError("The model's indexer needs compressed queries, and heads as wide as the part that turns.")
+        check(self)
+
+
+def check(config: LatentConfig) -> None:
+    if config.latent.rank % PANEL_ROWS or config.latent.value_width % PANEL_ROWS:
+        raise ModelError(f"The model's latent rank and value width must be multiples of {PANEL_ROWS}.")
+    if config.indexer and not (config.latent.query_rank and config.indexer.width >= config.rope.width):
+        raise ModelError("The model's indexer needs compressed queries, and heads as wide as the part that turns.")
 
 
 def weights(config: LatentConfig, layer: int) -> Iterator[Weight]:

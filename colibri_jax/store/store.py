@@ -37,7 +37,7 @@ class Store:
         self.outline = self.manifest.outline
         self.arrays = BlockArrays.striped(self.path, self.manifest.digest, self.outline.blocks, self.manifest.stripes)
         self.stripes = self.arrays.roots[1:]
-        self.is_cache = is_url(self.manifest.source.location)  # A local copy of a store at a URL; it may lack blocks.
+        self.caches_url = is_url(self.manifest.source.location)  # A local copy of a store at a URL; it may lack blocks.
         self.origin: Origin | None = None  # Of a cache that was opened by its URL.
         self.mirrors: Mirrors | None = None
         places = self.manifest.places
@@ -70,7 +70,7 @@ class Store:
 
     def is_unfetched(self, index: int) -> bool:
         """Whether a block must come from the server before it can be read."""
-        if not self.is_cache or index in self._fetched:
+        if not self.caches_url or index in self._fetched:
             return False
         is_here = os.path.lexists(self.extents(index)[0].path)
         if is_here:

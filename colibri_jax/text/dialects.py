@@ -93,7 +93,7 @@ HERMES = Dialect("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool
 HARMONY = Dialect(CHANNEL, "", "", "", f"commentary to=functions.{NAME} {CONSTRAIN}json{MESSAGE}", "")
 
 # Each dialect with a signature: a text that its chat templates contain. The first one found in a template counts.
-_SIGNED = {
+_SIGNATURES = {
     "harmony": (CHANNEL, HARMONY),
     "granite": ("<|tool_call|>", Dialect("<|tool_call|>", "[", ", ", "]", other_marks=("<tool_call>",))),
     "mistral_ids": ("[CALL_ID]", Dialect("[TOOL_CALLS]", "", "[TOOL_CALLS]", "", f"{NAME}[CALL_ID]{ID}[ARGS]", "")),
@@ -139,8 +139,8 @@ _SIGNED = {
         Dialect("", "", "", "", '{"name": "{name}", "parameters": ', other_marks=("<|python_tag|>",)),
     ),
 }
-DIALECTS = {name: dialect for name, (_, dialect) in _SIGNED.items()}
+DIALECTS = {name: dialect for name, (_, dialect) in _SIGNATURES.items()}
 
 
 def dialect_of(template: str) -> Dialect:
-    return next((dialect for signature, dialect in _SIGNED.values() if signature in template), HERMES)
+    return next((dialect for signature, dialect in _SIGNATURES.values() if signature in template), HERMES)

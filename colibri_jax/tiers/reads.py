@@ -18,8 +18,8 @@ class Need(IntEnum):
     """How urgent a read is. Each level has its own queue, and the lowest number is served first."""
 
     NOW = 0  # Compute waits for it.
-    SOON = 1  # A prefetch.
-    MAYBE = 2  # Fills the cache while the disk is idle.
+    PREFETCH = 1  # A prefetch.
+    IDLE = 2  # Fills the cache while the disk is idle.
     IF_HURRIED = 3  # Waits for `hurry`: a prefetch never fetches a block from a server.
 
 
@@ -74,11 +74,11 @@ class ReadQueue:
         """Read each block into its slot. Together, because a thread that is woken competes for the GIL."""
         disks, pieces = self._store.arrays.disks, self._reader.pieces
         reads = [Read(block, slot, disks[block], pieces(block, slot), need) for block, slot in slots.items()]
-        if need != Need.NOW and self._store.is_cache:
+        if need != Need.NOW and self._store.caches_url:
             for read in reads:
                 if self._store.is_unfetched(read.block):
                     read.need = Need.IF_HURRIED
-                    if need == Need.MAYBE:  # Its caller waits for it, and would never hurry it.
+                    if need == Need.IDLE:  # Its caller waits for it, and would never hurry it.
                         read.pending.clear()
                         read.cancelled = read.done = True
         if reads:

@@ -11,6 +11,7 @@ import numpy as np
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.tiers.accounts import Accounts, Traffic
 from colibri_jax.tiers.clock import PassClock
+from colibri_jax.tiers.device.pool import NewSlab
 from colibri_jax.tiers.device.tier import DeviceTier
 from colibri_jax.tiers.leasing.host_reads import HostReads
 from colibri_jax.tiers.leasing.lease import Lease, Leasing
@@ -43,6 +44,7 @@ class Tiers:
         policy: Policy,
         ledger: Ledger,
         device: jax.Device,
+        new_device_slab: NewSlab,
         pinner: Pinner | None = None,
     ) -> None:
         self.sizes, self.reads, self.ledger = sizes, reads, ledger
@@ -60,7 +62,9 @@ class Tiers:
         )
         self._device_tier: DeviceTier | None = None
         if placement.device:
-            self._device_tier = DeviceTier(device, sizes, placement.device, self.host, policy, self.accounts)
+            self._device_tier = DeviceTier(
+                device, new_device_slab, sizes, placement.device, self.host, policy, self.accounts
+            )
         self.device_pool = self._device_tier.pool if self._device_tier else None
         self.device = self.device_pool or self.host
         self.compute_tier = "device" if self.device_pool else "host"

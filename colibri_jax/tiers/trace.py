@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.machine.disk import drop_cached, own_read_bytes
+from colibri_jax.machine.disk import drop_cached, process_read_bytes
 from colibri_jax.notation.sizes import KIB, MIB
 from colibri_jax.tiers.reads import Read
 
@@ -52,7 +52,7 @@ class Tracer:
         self._requests = self._tokens = self._cached_bytes = 0
         self._request: str | None = None
         self._accounts: dict[str, _Account] = {}
-        self._context, self._kernel_bytes = _IDLE, own_read_bytes()
+        self._context, self._kernel_bytes = _IDLE, process_read_bytes()
         self._uses: dict[int, int] = {}
         if is_continued:
             log.info("adding to the trace in %s", path)
@@ -136,7 +136,7 @@ class Tracer:
         self._stop()
 
     def _turn_to(self, request: str | None) -> None:
-        before, self._kernel_bytes = self._kernel_bytes, own_read_bytes()
+        before, self._kernel_bytes = self._kernel_bytes, process_read_bytes()
         if self._request and before is not None and self._kernel_bytes is not None:
             self._accounts[self._request].kernel_bytes += self._kernel_bytes - before
         if request:

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from colibri_jax.tiers.device import pool as device_pool
 
 import colibri_jax
 from colibri_jax.api import loading
@@ -20,6 +19,7 @@ from colibri_jax.machine import cuda
 from colibri_jax.notation.sizes import GIB, KIB, MIB
 from colibri_jax.plan import devices, make_plan, survey
 from colibri_jax.settings.schema import Settings
+from colibri_jax.tiers.device import pool as device_pool
 from tests import tiny
 
 PROMPT = list(range(5, 45))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import colibri_jax
 from colibri_jax.generation import speculation
-from colibri_jax.generation.drafters import LONGEST_MATCH, Guess, look_up
+from colibri_jax.generation.drafters import LONGEST_MATCH, DraftToken, look_up
 from colibri_jax.generation.speculation import Speculator
 from colibri_jax.plan import make_plan
 from tests import tiny
@@ -90,7 +90,7 @@ def test_lookup_continues_the_longest_and_latest_match(tokens, count):
     for index in range(count * bool(length)):
         text.append(text[end + index])
     levels = (min(length + index, LONGEST_MATCH) - 1 for index in itertools.count())
-    assert look_up(tokens, count) == list(map(Guess, text[len(tokens) :], levels))
+    assert look_up(tokens, count) == list(map(DraftToken, text[len(tokens) :], levels))
 
 
 def simulate(text, token_cost):

@@ -2,7 +2,6 @@
 
 from hypothesis import strategies as st
 
-from colibri_jax.models.config import Config
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.models.rope import Rope
 from colibri_jax.notation.sizes import GIB, MIB
@@ -13,10 +12,10 @@ from colibri_jax.store.outline import Outline
 
 def outline_of(model_type, width, encoding="q8_0", **shape):
     usual = {"vocabulary": 50_000, "kv_heads": 4, "head_width": 64, "max_context": 131_072, "tied_embedding": False}
-    config = Config(
+    family = FAMILIES[model_type]
+    config = family.config_class(
         width=width, heads=width // 64, norm_epsilon=1e-5, rope=Rope(()), attention_scale=1, **(usual | shape)
     )
-    family = FAMILIES[model_type]
     weights = list(family.weights(config))
     blocks = cut_blocks((weight, encoding) for weight in weights if weight.role != "trunk")
     trunk = {weight.path: weight.shape for weight in weights if weight.role == "trunk"}

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
+from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.store.progress import silent
 from colibri_jax.store.readers.registry import open_reader
 from colibri_jax.tiers.ledger import Ledger
@@ -52,6 +53,7 @@ def open_tiers(
         policy(BLOCKS),
         Ledger(host),
         jax.devices("cpu")[0],
+        choose_backend(None).device_slab,
         pinner,
     )
     try:

@@ -20,7 +20,7 @@ from colibri_jax.lab.ablations.run_folder import Figures, Row
 from colibri_jax.lab.ablations.spec import Conditions
 from colibri_jax.lab.prose import prose, prose_tokens
 from colibri_jax.machine.confine import group_peak_bytes
-from colibri_jax.machine.disk import own_read_bytes
+from colibri_jax.machine.disk import process_read_bytes
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, swapped_bytes
 from colibri_jax.plan.footprint import BUCKETS, bucket
 from colibri_jax.settings.configuration import Configuration
@@ -82,10 +82,10 @@ def _measure(model: Model, job: Job) -> Row:
     if job.conditions.cache == "hot":
         _warm_up(model, job.conditions)
     runtime.read_latencies_s.clear()
-    before, kernel_before, faults_before = model.counters(), own_read_bytes(), _usage().ru_majflt
+    before, kernel_before, faults_before = model.counters(), process_read_bytes(), _usage().ru_majflt
     waves = list(_waves(model, job))
     answers = [answer for wave in waves for answer in wave]
-    after, kernel_after, peak = model.counters(), own_read_bytes(), peak_rss_bytes()
+    after, kernel_after, peak = model.counters(), process_read_bytes(), peak_rss_bytes()
     gaps_ms = 1000 * np.concatenate([np.diff(answer.token_times_s) for answer in answers])
     reads_ms = 1000 * np.array(runtime.read_latencies_s)
     used, missed, read, reads = (after[k] - before[k] for k in ("used_bytes", "missed_bytes", "read_bytes", "reads"))

@@ -85,7 +85,7 @@ def repair(store: Store, damage: Damage, progress: Progress, mirrored: Store | N
             damage = _copy_again(store, damage, mirrored)
         if not (damage.blocks or damage.trunk or damage.tokenizer):
             return
-        if store.is_cache:
+        if store.caches_url:
             _fetch_again(store, damage)
         else:
             try:

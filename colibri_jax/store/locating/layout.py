@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def on_disks(found: Located, disks: Disks, whole: bool) -> Located:
     """A new store is laid out as `disks` ask. One that exists runs as it lies: a lost mirror must not delay a start."""
-    if len(disks.folders) > 1 and (found.original or (found.store and found.store.is_cache)):
+    if len(disks.folders) > 1 and (found.original or (found.store and found.store.caches_url)):
         log.warning("%s stays where it lies: it is neither striped nor mirrored.", found.weights_path)
         disks = Disks((found.path.parent,))
     if not found.store:

@@ -81,4 +81,4 @@ class CacheReader:
 
 def open_reader(name: str, store: Store, hot: Container[int] = ()) -> Reader:
     reader = READERS[name].open(store, hot)
-    return CacheReader(store, reader) if store.is_cache else reader
+    return CacheReader(store, reader) if store.caches_url else reader

@@ -68,8 +68,10 @@ class PrefixCache:
     owns the cache, and others may only read `nbytes`.
     """
 
-    def __init__(self, folder: Path, subject: str, page_bytes: int, limit_bytes: int, is_lasting: bool = True) -> None:
-        self.folder, self.is_lasting, self._subject = folder, is_lasting, subject
+    def __init__(
+        self, folder: Path, subject: str, page_bytes: int, limit_bytes: int, is_persistent: bool = True
+    ) -> None:
+        self.folder, self.is_persistent, self._subject = folder, is_persistent, subject
         self._file_bytes = HEADER_BYTES + page_bytes + CHECKSUM_BYTES
         self._capacity = min(limit_bytes // self._file_bytes, MOST_PAGES)
         self._pages: dict[str, _Page] = {}
@@ -172,7 +174,7 @@ class PrefixCache:
             self._discard(key)
 
     def close(self) -> None:
-        if not self.is_lasting:
+        if not self.is_persistent:
             shutil.rmtree(self.folder, ignore_errors=True)
         self._lock.release()
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
@@ -16,6 +15,8 @@ from colibri_jax.tiers.policies import Heat
 # margin is more than one use adds, so blocks of similar heat do not trade places.
 HYSTERESIS_FACTOR = 1.25
 HYSTERESIS_MARGIN = 0.02
+
+NewSlab = Callable[[int, int, jax.Device], Array]  # From a number of slots and their size. The back end has one.
 
 
 def write_slot(slab: Array, slot: Array, block: Array) -> Array:
@@ -32,10 +33,9 @@ _write_slot, _read_slot = jax.jit(write_slot, donate_argnums=0), jax.jit(read_sl
 class DeviceSlab:
     """Each write donates `array` and replaces it, so a reference to it lasts only until the next."""
 
-    def __init__(self, slots: int, block_bytes: int, device: jax.Device) -> None:
-        with jax.default_device(device):  # Otherwise JAX makes it on the first device, and then moves it.
-            self.array = jnp.zeros((slots, block_bytes), np.uint8, device=device)
-        self.empty = list(range(slots))
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self.empty = list(range(len(array)))
 
 
 class DevicePool:
@@ -50,10 +50,16 @@ class DevicePool:
     """
 
     def __init__(
-        self, device: jax.Device, sizes: Sequence[int], placement: DevicePlacement, on_evict: Callable[[int], None]
+        self,
+        device: jax.Device,
+        new_slab: NewSlab,
+        sizes: Sequence[int],
+        placement: DevicePlacement,
+        on_evict: Callable[[int], None],
     ) -> None:
         self.heat = Heat(len(sizes))
         self._device, self._sizes, self._on_evict = device, sizes, on_evict
+        self._new_slab = new_slab
         self._size_array = np.asarray(sizes)
         self._slabs: dict[tuple[int, bool], DeviceSlab] = {}  # By block size, and whether it is for hot blocks.
         self.slots: dict[int, int] = {}
@@ -82,7 +88,7 @@ class DevicePool:
         for key, count in counts.items():
             block_bytes, _ = key
             if key not in self._slabs or self._slabs[key].array.is_deleted():
-                self._slabs[key] = DeviceSlab(count, block_bytes, self._device)
+                self._slabs[key] = DeviceSlab(self._new_slab(count, block_bytes, self._device))
             self._slabs[key].empty = list(range(count))
         self.slots = {block: self.slots[block] for block in hot}
         self.present[:] = False

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from colibri_jax.tiers.accounts import Accounts
-from colibri_jax.tiers.device.pool import DevicePool
+from colibri_jax.tiers.device.pool import DevicePool, NewSlab
 from colibri_jax.tiers.device.uploads import Uploads
 from colibri_jax.tiers.placement import DevicePlacement
 from colibri_jax.tiers.policies import Policy
@@ -22,6 +22,7 @@ class DeviceTier:
     def __init__(
         self,
         device: jax.Device,
+        new_slab: NewSlab,
         sizes: Sequence[int],
         placement: DevicePlacement,
         host: Pool,
@@ -29,7 +30,7 @@ class DeviceTier:
         accounts: Accounts,
     ) -> None:
         self._host, self._policy, self._accounts = host, policy, accounts
-        self.pool = DevicePool(device, sizes, placement, on_evict=self._demote)
+        self.pool = DevicePool(device, new_slab, sizes, placement, on_evict=self._demote)
         self.uploads = Uploads(host, self.pool, sizes, on_land=accounts.promoted)
 
     def keep_only(self, hot: Sequence[int]) -> None:

@@ -40,7 +40,7 @@ class Prefetches:
                 break
             claimed.append(block)
         if claimed:
-            self.running.update(zip(claimed, self._reads.start(claimed, Need.SOON), strict=True))
+            self.running.update(zip(claimed, self._reads.start(claimed, Need.PREFETCH), strict=True))
         for block in cached:
             host.unpin(block)
 
@@ -60,7 +60,7 @@ class Prefetches:
 
     def fill(self, block: int) -> Read:
         """Start reading a block into the slot that was claimed for it, behind every other read."""
-        (read,) = self._reads.start([block], Need.MAYBE)
+        (read,) = self._reads.start([block], Need.IDLE)
         self._unwanted[block] = self._fill_read = read
         return read
 
