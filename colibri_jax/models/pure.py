@@ -14,7 +14,7 @@ from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Routin
 from colibri_jax.kernels.reference import one_expert
 from colibri_jax.models.config import Config
 from colibri_jax.models.decoder import DECODER, DecoderConfig
-from colibri_jax.models.family import EXPERT_BIASES, EXPERT_PARTS, ExpertSpec, Family, ModelConfig, Routed
+from colibri_jax.models.family import EXPERT_BIASES, EXPERT_PARTS, Carry, ExpertSpec, Family, ModelConfig, Routed
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.models.rope import rotation
 
@@ -71,9 +71,7 @@ def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "
         empty_state = tuple(jnp.zeros(shape, jnp.float32) for shape in shapes)
         carry, _, routed = family.before_experts(_OPS, config, spec, layer, carry, empty_state, batch)
         if routed and spec.experts:
-            carry = family.after_experts(
-                _OPS, config, carry, routed, _expert_outputs(config, spec.experts, layer, routed)
-            )
+            carry = _after_experts(family, config, spec.experts, layer, carry, routed)
     return family.head(_OPS, config, weights, carry, weights["output"], batch.real_tokens) * config.logit_scale
 
 
@@ -95,17 +93,27 @@ def _stacks(config: ModelConfig, layer: dict[str, Any]) -> tuple[list[Array], li
     return matrices, [layer[name].reshape(config.experts, -1) for name in EXPERT_BIASES if name in layer]
 
 
-def _expert_outputs(config: ModelConfig, spec: ExpertSpec, layer: dict[str, Any], routed: Routed) -> Array:
+def _after_experts(
+    family: Family[Any], config: Any, spec: ExpertSpec, layer: dict[str, Any], carry: Carry, routed: Routed
+) -> Carry:
     """Shapes cannot depend on the routing, so every expert takes every token."""
-    picks = routed.routing.experts
+    picks, weights = routed.routing
+    experts = jnp.arange(config.experts), _stacks(config, layer)
 
-    def add(outputs: Array, expert: tuple[Array, Any]) -> tuple[Array, None]:
+    def add_to_sum(total: Array, expert: tuple[Array, Any]) -> tuple[Array, None]:
+        index, (matrices, biases) = expert
+        weight = jnp.where(picks == index, weights, 0).sum(-1, keepdims=True)
+        return total + weight * one_expert(routed.x, matrices, biases, spec.clamp), None
+
+    def put_in_place(outputs: Array, expert: tuple[Array, Any]) -> tuple[Array, None]:
         index, (matrices, biases) = expert
         output = one_expert(routed.x, matrices, biases, spec.clamp)
         return jnp.where((picks == index)[..., None], output[:, None], outputs), None
 
-    zeros = jnp.zeros((*picks.shape, config.width), routed.x.dtype)
-    return jax.lax.scan(add, zeros, (jnp.arange(config.experts), _stacks(config, layer)))[0]
+    if family is DECODER:  # It needs only the weighted sum, which takes less memory.
+        return carry + config.residual_scale * jax.lax.scan(add_to_sum, jnp.zeros_like(routed.x), experts)[0]
+    outputs, _ = jax.lax.scan(put_in_place, jnp.zeros((*picks.shape, config.width), routed.x.dtype), experts)
+    return family.after_experts(_OPS, config, carry, routed, outputs)
 
 
 def _routed(params: Params, layer: int, x: Activations) -> Routed:
