@@ -18,10 +18,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    configuration, workload = (
-        configuration_of(arguments),
-        Workload(**parse_fields(Workload, given(arguments, Workload))),
-    )
+    configuration = configuration_of(arguments)
+    workload = Workload(**parse_fields(Workload, given(arguments, Workload)))
     with ProgressDisplay() as progress:
         report = bench(configuration, workload, progress)
     print(json.dumps(asdict(report)) if arguments.json else _as_text(report))
@@ -29,17 +27,15 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _as_text(report: Report) -> str:
     rate = report.disk_bytes_s if report.bound == "disk" and report.disk_bytes_s else report.memory_bytes_s
-    guesses = f"{report.accepted_tokens} of {report.guessed_tokens} guesses right" * bool(report.guessed_tokens)
+    decode_note = f"{report.generated_tokens} tokens"
+    if report.guessed_tokens:
+        decode_note += f"; {report.accepted_tokens} of {report.guessed_tokens} guesses right"
     rows = [
         ("load", f"{report.load_s:.2f} s", ""),
         ("first token", f"{report.first_ttft_s:.2f} s", "first request"),
         ("", f"{report.second_ttft_s:.2f} s", "second request, as is all below"),
         ("prefill", f"{report.prefill_tok_s:.1f} tok/s", f"{report.prompt_tokens} tokens"),
-        (
-            "decode",
-            f"{report.decode_tok_s:.2f} tok/s",
-            f"{report.generated_tokens} tokens{'; ' * bool(guesses)}{guesses}",
-        ),
+        ("decode", f"{report.decode_tok_s:.2f} tok/s", decode_note),
         ("of the bound", f"{report.share_of_bound:.0%}", f"{report.bound}, {format_size(rate)}/s"),
         ("read", format_size(report.disk_read_bytes), f"hit rate {report.hit_rate:.0%}"),
         ("peak memory", format_size(report.peak_rss_bytes), f"of {format_size(report.budget_bytes)}"),

@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> None:
         open_model(configuration, progress, whole_process=True) as model,
     ):
         runtime = runtime_of(model)
-        if folder and runtime.prefix_cache:  # It has one conversation, of one context at most.
+        if folder and runtime.prefix_cache:  # A session holds one conversation, so at most one context.
             runtime.prefix_cache.limit_pages(-(-model.plan.context // PAGE_TOKENS))
         runtime.fill_cache()
         chat = _Chat(model, options, folder, arguments.system)
@@ -73,7 +73,7 @@ class _Chat:
         self._turns = [message for message in earlier if message["role"] != "system"]
         self._opening = [message for message in earlier if message["role"] == "system"]
         if system is not None:
-            self._opening = [Message(role="system", content=system)] * bool(system)
+            self._opening = [Message(role="system", content=system)] if system else []
         self._dropped = 0
         if self._turns:
             log.info("resuming %d messages", len(self._turns))

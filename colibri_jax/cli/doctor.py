@@ -84,7 +84,7 @@ def _explained(findings: Iterator[Finding]) -> Iterator[Finding]:
 class Doctor:
     configuration: Configuration
     deep: bool
-    mend: bool
+    repairs: bool
     located: Located | None = None
     plan: Plan | None = None
 
@@ -126,14 +126,16 @@ class Doctor:
             return
         disks, mirrored = located.disks, with_mirrors(Store(store.path), located.disks)
         for path in mirror_paths(store, disks):
-            yield from self._copy(store if path == store.path else Store(path), mirrored if mirrored.mirrors else None)
+            yield from self._check_copy(
+                store if path == store.path else Store(path), mirrored if mirrored.mirrors else None
+            )
         if store.caches_url or is_arranged(store, disks):
             return
         if not disks.mirror or store.stripes:
             yield warn(f"{store.path} is not laid out as cold_dir asks. `colibri convert` mends that.")
             return
         lost = ", ".join(sorted(map(str, set(disks.folders) - {path.parent for path in mirror_paths(store, disks)})))
-        if not self.mend:
+        if not self.repairs:
             yield fail(f"There is no mirror in {lost}. Mount its disk, or run again with --repair.")
             return
         failures: list[ColibriError] = []
@@ -141,15 +143,16 @@ class Doctor:
             arrange(store, disks, progress, failures.append)
         yield from [fail(str(error)) for error in failures] or [ok(f"copied the store to {lost}")]
 
-    def _copy(self, store: Store, mirrored: Store | None) -> Iterator[Finding]:
-        """A store with its stripes, or one mirror."""
-        if not self.mend:
+    def _check_copy(self, store: Store, mirrored: Store | None) -> Iterator[Finding]:
+        """Check one copy of the model, which is a store with its stripes or one mirror, and repair it if asked."""
+        if not self.repairs:
             store.require_stripes()
         with ProgressDisplay() as progress:
-            labels = (damage := find_damage(store, self.deep, progress)).labels
+            damage = find_damage(store, self.deep, progress)
+            labels = damage.labels
             require_original(store, damage)
-            more = f" and {len(labels) - SHOWN_BLOCKS} more" * (len(labels) > SHOWN_BLOCKS)
-            if labels and not self.mend:
+            more = f" and {len(labels) - SHOWN_BLOCKS} more" if len(labels) > SHOWN_BLOCKS else ""
+            if labels and not self.repairs:
                 yield fail(
                     f"{store.path} is damaged: {', '.join(labels[:SHOWN_BLOCKS])}{more}. Run again with --repair."
                 )

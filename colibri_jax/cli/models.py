@@ -41,7 +41,9 @@ def main(arguments: argparse.Namespace) -> None:
         print(f"{store.path.name:<{width}}  {format_size(store.nbytes):>9}  {_note(store)}")
     where = ", ".join(map(str, colds))
     log.info("%d stored in %s, %s in all", len(stores), where, format_size(sum(store.nbytes for store in stores)))
-    print("\n" * bool(stores) + _recipe_table())
+    if stores:
+        print()
+    print(_recipe_table())
 
 
 def _note(store: Listed) -> str:
@@ -51,7 +53,9 @@ def _note(store: Listed) -> str:
         return f"{store.source} (a stripe is missing)" if store.stripes else "(a stripe of a store that is not here)"
     if store.state == "ready" and (others := store.stripes or store.mirrors):
         return f"{store.source} ({'striped over' if store.stripes else 'mirrored in'} {1 + len(others)} folders)"
-    return store.source + " (in place)" * store.in_place if store.state == "ready" else f"({store.state})"
+    if store.state != "ready":
+        return f"({store.state})"
+    return f"{store.source} (in place)" if store.in_place else store.source
 
 
 def _recipe_table() -> str:

@@ -22,7 +22,7 @@ class _Handler(absl_logging.PythonHandler):  # type: ignore[type-arg]
 
     def format(self, record: logging.LogRecord) -> str:
         trace = "".join(["\n", *traceback.format_exception(*record.exc_info)]) if record.exc_info else ""
-        level = f"{record.levelname.lower()}: " * (record.levelno >= logging.WARNING)
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         return f"{level}{record.getMessage()}{trace}"
 
 

@@ -43,7 +43,8 @@ def main(arguments: argparse.Namespace) -> None:
     configuration, options = configuration_of(arguments), given(arguments, Sampling)
     if configuration.settings.host_index:
         with ProgressDisplay() as progress:
-            return follow_lead(configuration, progress)
+            follow_lead(configuration, progress)
+        return
     sampling, prompt = Sampling.parse(options), prompt_of(arguments)
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
         stream = model.stream(prompt, raw=arguments.raw, **options)
@@ -53,7 +54,7 @@ def main(arguments: argparse.Namespace) -> None:
                 print(piece, end="", flush=True)
     assert stream.completion
     print(json.dumps(stream.completion.to_json()) if arguments.json else "", flush=True)
-    return report(stream.completion, sampling)
+    report(stream.completion, sampling)
 
 
 def report(completion: Completion, sampling: Sampling) -> None:

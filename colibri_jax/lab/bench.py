@@ -26,7 +26,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Bound:
-    """The least time in which a token's weights could be had."""
+    """The decoding speed that disk and memory bandwidth allow, and which of the two sets it."""
 
     disk_bytes_s: float | None  # Not measured if nothing was read.
     memory_bytes_s: float
@@ -36,7 +36,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Report:
-    """Where one figure stands, it is the second request's."""
+    """A figure that is not given for both requests is the second request's."""
 
     model: str
     backend: str

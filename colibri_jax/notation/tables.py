@@ -54,7 +54,7 @@ def as_html(headline: str, sections: Iterable[Section]) -> str:
 
 
 def printable(text: str) -> str:
-    """A terminal would act on control characters."""
+    """Escape control characters, which a terminal would act on."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -63,14 +63,15 @@ def number(value: float) -> str:
 
 
 def spell(key: str, value: Any) -> str:
-    """A value for people. Its key ends in its unit."""
+    """Format a value for display, in the unit that its key ends with."""
     if value is None or isinstance(value, bool | str):
         return {None: "", True: "yes", False: "no"}.get(value, str(value))  # type: ignore[arg-type]
     if key.endswith("bytes"):
         return format_size(value)
     if key.endswith(("_rate", "_share")):
         return f"{value:.1%}"
-    unit = " tok/s" if key.endswith("_tok_s") else " ms" if key.endswith("_ms") else " s" * key.endswith("_s")
+    units = {"_tok_s": " tok/s", "_ms": " ms", "_s": " s"}
+    unit = next((name for suffix, name in units.items() if key.endswith(suffix)), "")
     return f"{number(value) if isinstance(value, float) else value}{unit}"
 
 
@@ -102,7 +103,7 @@ class Table(Sequence[Record]):
         """The text, which is also written to `path`."""
         out, columns = io.StringIO(), self.columns
         rows: list[list[Any]] = [columns, *([record.get(key) for key in columns] for record in self.records)]
-        csv.writer(out).writerows(map(_inert, row) for row in rows)
+        csv.writer(out).writerows(map(_escape_formula, row) for row in rows)
         if path is not None:
             Path(path).write_text(out.getvalue(), encoding="utf-8", newline="")
         return out.getvalue()
@@ -113,7 +114,7 @@ class Table(Sequence[Record]):
         keys = [key for key in only or self.columns if any(record.get(key) is not None for record in shown)]
         align = "".join("<" if any(isinstance(record.get(key), str) for record in shown) else ">" for key in keys)
         rows = [list(map(heading, keys)), *([spell(key, record.get(key)) for key in keys] for record in shown)]
-        rest = f" (the first {len(shown)} of {len(self)})" * (len(shown) < len(self))
+        rest = f" (the first {len(shown)} of {len(self)})" if len(shown) < len(self) else ""
         if keys:
             yield Section(self.title + rest, align, rows, has_header=True)
 
@@ -132,6 +133,6 @@ def data_frame(data: Any) -> Any:
     return pandas.DataFrame(data)
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(cell: Any) -> Any:
+    """Quote text that starts like a formula, which a spreadsheet would otherwise run."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell

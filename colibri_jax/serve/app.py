@@ -21,10 +21,10 @@ from colibri_jax.serve.failures import ApiError, as_api_error, json_response
 from colibri_jax.serve.guards import Guards
 from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.openai.requests import ChatRequest, TextRequest
-from colibri_jax.serve.orders import Desk, new_id
+from colibri_jax.serve.orders import OrderBuilder, new_id
 from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, TokenizeRequest
 from colibri_jax.serve.pace import MOST_WAIT_S, Pace
-from colibri_jax.serve.replies import Answering, Reply
+from colibri_jax.serve.replies import GenerationReply, Reply
 from colibri_jax.serve.service import Service
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class App:
         self._api = api = FastAPI(openapi_url=None, redirect_slashes=False)
         api.add_exception_handler(HTTPException, _no_such_route)
         for kind in (ApiError, Exception):
-            api.add_exception_handler(kind, _pass_up)
+            api.add_exception_handler(kind, _reraise)
         for paths, endpoint in (_ANSWERING, self._answer), (_COUNTING, self._count), (["/v1/decide"], self._decide):
             for path in paths:
                 api.add_route(path, endpoint, ["POST"])
@@ -111,17 +111,17 @@ class App:
             if not has_begun:
                 await response(scope, receive, counted)
 
-    async def _read(self, request: Request, schema: type[P], use: Callable[[P, Desk], T]) -> T:
+    async def _read(self, request: Request, schema: type[P], use: Callable[[P, OrderBuilder], T]) -> T:
         self._service.require_ready()
-        desk = self._service.desk
+        builder = self._service.builder
 
         def prepare(data: bytearray) -> T:
             parameters = read_parameters(data, schema)
-            desk.require_name(parameters.model)
-            return use(parameters, desk)
+            builder.require_name(parameters.model)
+            return use(parameters, builder)
 
         def prepare_and_tidy(data: bytearray) -> T | ApiError:
-            """An error comes without its traceback, whose frames would keep all that was parsed."""
+            """Errors are returned without their traceback, whose frames would keep the parsed body in memory."""
             try:
                 return prepare(data)
             except Exception as error:
@@ -132,13 +132,16 @@ class App:
                     trim_heap()
 
         async with self._guards.body(request) as data:
-            if isinstance(prepared := await self._pace.run(prepare_and_tidy, data), ApiError):
+            prepared = await self._pace.run(prepare_and_tidy, data)
+            if isinstance(prepared, ApiError):
                 raise prepared
         return prepared
 
     async def _answer(self, request: Request) -> Response:
         schema = _ANSWERING[request.scope["path"]]
-        return Answering(self._service, self._pace, self._metrics, await self._read(request, schema, schema.writer))
+        return GenerationReply(
+            self._service, self._pace, self._metrics, await self._read(request, schema, schema.writer)
+        )
 
     async def _count(self, request: Request) -> Response:
         schema = _COUNTING[request.scope["path"]]
@@ -146,7 +149,8 @@ class App:
 
     async def _decide(self, request: Request) -> Response:
         job, dropped = await self._read(request, DecisionRequest, DecisionRequest.job)
-        head = {"id": (name := new_id("decision-")), "object": "decision", "model": self._service.desk.name}
+        name = new_id("decision-")
+        head = {"id": name, "object": "decision", "model": self._service.builder.name}
 
         def make() -> dict[str, Any]:
             return head | job.decision().to_json() | {"dropped_messages": dropped}
@@ -154,18 +158,22 @@ class App:
         return Reply(self._service, self._pace, self._metrics, name, [job], make)
 
     async def _models(self, request: Request) -> Response:
-        """With the keys of both APIs."""
+        """One response serves OpenAI's and Anthropic's clients, so it has the keys of both."""
         self._service.require_ready()
-        desk, started = self._service.desk, int(self._service.started_at)
-        model = {"id": desk.name, "object": "model", "created": started, "owned_by": "colibri", "type": "model"}
-        model |= {"display_name": desk.name, "created_at": datetime.fromtimestamp(started, UTC), "lifecycle": "active"}
-        model |= {"max_model_len": desk.prompts.context, "max_input_tokens": desk.prompts.context}
+        builder, started = self._service.builder, int(self._service.started_at)
+        model = {"id": builder.name, "object": "model", "created": started, "owned_by": "colibri", "type": "model"}
+        model |= {
+            "display_name": builder.name,
+            "created_at": datetime.fromtimestamp(started, UTC),
+            "lifecycle": "active",
+        }
+        model |= {"max_model_len": builder.prompts.context, "max_input_tokens": builder.prompts.context}
         if name := request.path_params.get("name"):
-            desk.require_name(name)
+            builder.require_name(name)
             return json_response(model | {"id": name})
         listed = [model, model | {"id": "colibri"}]
         return json_response(
-            {"object": "list", "data": listed, "has_more": False, "first_id": desk.name, "last_id": "colibri"}
+            {"object": "list", "data": listed, "has_more": False, "first_id": builder.name, "last_id": "colibri"}
         )
 
     async def _health(self, request: Request) -> Response:
@@ -184,7 +192,7 @@ class App:
         status = {"status": service.status, "at_s": time.monotonic(), "progress": service.progress}
         with self._pace.counted():
             if service.status != "loading":
-                status |= {"model": service.desk.name, **self._metrics.figures(), **self._metrics.layer_map()}
+                status |= {"model": service.builder.name, **self._metrics.figures(), **self._metrics.layer_map()}
             return json_response(status)
 
     async def _page(self, request: Request) -> Response:
@@ -197,5 +205,5 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return ApiError(f"This server has no route {request.method:.20} {path:.200}.", status=status).response(path)
 
 
-async def _pass_up(request: Request, error: Exception) -> Response:
+async def _reraise(request: Request, error: Exception) -> Response:
     raise error

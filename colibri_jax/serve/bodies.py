@@ -19,7 +19,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class Parameters(msgspec.Struct, kw_only=True):
-    """Any other key is refused, unless it cannot change the answer or has a value that does not."""
+    """A request's fields. An undeclared key is refused unless it is `harmless` or has one of its `neutral` values."""
 
     harmless: ClassVar[tuple[str, ...]] = ()
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
@@ -71,4 +71,5 @@ def convert(value: Any, schema: type[T], where: str = "") -> T:
     except msgspec.ValidationError as error:
         fault, _, path = str(error).rpartition(" - at `$") if " - at `$" in str(error) else (str(error), "", "")
         path = (where + path.removesuffix("`")).removeprefix(".")
-        raise ApiError(f"{path}: " * bool(path) + f"{fault:.300}.", path or None) from None
+        prefix = f"{path}: " if path else ""
+        raise ApiError(f"{prefix}{fault:.300}.", path or None) from None

@@ -16,7 +16,7 @@ from colibri_jax.notation.sizes import format_size
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.settings.schema import Serving
 
-BODIES_AT_ONCE = 3  # Of the largest size, received and not yet read.
+BODIES_AT_ONCE = 3  # The bodies held in memory may total this many times `max_body`.
 BODY_TIMEOUT_S = 60
 
 
@@ -33,7 +33,7 @@ class Guards:
         self._received_bytes = 0
 
     def check_host(self, headers: Headers) -> None:
-        """A web page can point a name of its own at this machine, or post to it blindly. Both are refused."""
+        """Refuse an unknown Host (DNS rebinding) and a foreign Origin (cross-site requests)."""
         host, origin = headers.get("host", ""), headers.get("origin")
         has_key_instead = self._serving.api_key and not self._is_local
         if not (has_key_instead or "*" in self._names or self._is_own(_host_name(host))):
@@ -45,14 +45,15 @@ class Guards:
         if not (key := self._serving.api_key):
             return
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = headers.get("x-api-key", ""), bearer.strip() * (scheme.lower() == "bearer")
+        bearer_key = bearer.strip() if scheme.lower() == "bearer" else ""
+        offered = headers.get("x-api-key", ""), bearer_key
         if not any(hmac.compare_digest(each.encode(), key.encode()) for each in offered):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key`."
             raise ApiError(message, status=401, code="invalid_api_key")
 
     @asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytearray]:
-        """It counts against the bodies that may be held at once, until the block ends."""
+        """Receive the body. Its bytes count toward `BODIES_AT_ONCE` until the `with` block ends."""
         data, most = bytearray(), self._serving.max_body
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
@@ -74,7 +75,7 @@ class Guards:
             raise ApiError(f"The body is larger than {format_size(most)}, the limit. See --max-body.", status=413)
 
     def _is_own(self, name: str) -> bool:
-        """No page can have an address that is not its own server's as its host."""
+        """Whether a Host header names this server. DNS rebinding needs a name, so addresses are checked loosely."""
         try:
             address = ipaddress.ip_address(name)
         except ValueError:

@@ -40,13 +40,17 @@ class Metrics:
         self._registry.register(self)
 
     def count(self, name: str, jobs: Sequence[Job]) -> None:
-        """A request that has ended, or been left."""
+        """Record a request that has ended, or whose client has disconnected."""
         before = self._tokens.copy()
         for job in jobs:
             times = [token.at for token in job.picked] if isinstance(job, Answer) else []
-            self._outcomes[
-                "failed" if job.error else "cancelled" if job.is_cancelled or not job.has_ended else "done"
-            ] += 1
+            if job.error:
+                outcome = "failed"
+            elif job.is_cancelled or not job.has_ended:
+                outcome = "cancelled"
+            else:
+                outcome = "done"
+            self._outcomes[outcome] += 1
             self._tokens.update(prompt=len(job.prompt), cached=job.cached_tokens, generated=len(times))
             for earlier, later in pairwise(times):
                 self._latencies["time_per_output_token"].observe(later - earlier)
@@ -85,7 +89,7 @@ class Metrics:
         letters = np.frombuffer(b"-hd", np.uint8)
         rows = []
         for dense, experts in zip(stages.dense, stages.experts, strict=True):
-            dense_letter = chr(letters[nearest[dense.start : dense.stop].min()])  # That of its farthest block.
+            dense_letter = chr(letters[nearest[dense.start : dense.stop].min()])  # Its slowest block's tier.
             rows.append(dense_letter + letters[nearest[experts.start : experts.stop]].tobytes().decode())
         return {"tiers": rows, "heat": np.rint(100 * runtime.expert_heat).astype(int).tolist()}
 

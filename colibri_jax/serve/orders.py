@@ -29,7 +29,7 @@ from colibri_jax.text.tools import Json, with_tools
 MAX_ANSWERS = 64  # Of one request.
 MAX_TOOLS = 512
 MAX_TOP = 20
-FRAME_BYTES_PER_TOKEN = 16  # For all of a chat but its texts. That is several times what a token spells.
+FRAME_BYTES_PER_TOKEN = 16  # Limits a chat's tools, calls and roles. Several times a token's usual length.
 MAX_TOKENIZED = 32_768  # Or twice the context, if that is more.
 # What an answer holds for each token, and what a response adds for each log-probability.
 TOKEN_BYTES, LOGPROB_BYTES = 256, 256
@@ -51,24 +51,23 @@ class Chat:
 
 @dataclass(frozen=True)
 class Order:
+    """The jobs that answer one request: an `Answer` for each choice."""
+
     id: str
     answers: list[Answer]
     parsers: Sequence[Parser | None]  # For each answer. A raw completion has none.
     dropped_messages: int = 0
 
 
-class Desk:
-    """Makes orders. `defaults` are the sampling options that a request may leave out."""
+class OrderBuilder:
+    """Validates and tokenizes requests, and builds their `Order`s.
+
+    `defaults` are the sampling options that apply where a request gives none.
+    """
 
     def __init__(self, name: str, other_names: Collection[str], prompts: Prompts, defaults: Mapping[str, Any]) -> None:
-        self._names = {
-            "",
-            "colibri",
-            name,
-            *other_names,
-            (short := name.rpartition("/")[2]),
-            short.removesuffix(".gguf"),
-        }
+        short_name = name.rpartition("/")[2]
+        self._names = {"", "colibri", name, *other_names, short_name, short_name.removesuffix(".gguf")}
         self.name, self.prompts, self._defaults = name, prompts, {"temperature": 1.0, **defaults}
         tokenizer = prompts.tokenizer
         self.template = (tokenizer and tokenizer.template) or ""
@@ -83,7 +82,7 @@ class Desk:
 
     def sampling(self, values: Mapping[str, Any], **fallbacks: Any) -> Sampling:
         given = {name: value for name, value in values.items() if value is not None}
-        if "seed" in given:  # The API's may be negative.
+        if "seed" in given:  # The API allows negative seeds.
             given["seed"] %= 1 << 64
         return Sampling.parse(fallbacks | self._defaults | given)
 
@@ -91,11 +90,11 @@ class Desk:
         return variable in variables_of(self.template)
 
     def tokenize(self, prompt: Chat | str, is_within: bool = False) -> list[int]:
-        """Of a prompt that need not fit the context. Within another text, one gets no BOS."""
+        """Tokenize a prompt that need not fit the context. With `is_within` it continues a text, and gets no BOS."""
         wide = dataclasses.replace(self.prompts, context=self.most_tokenized)
         try:
             if isinstance(prompt, Chat):
-                return wide.encode_chat(*self._written(prompt), prompt.opening)
+                return wide.encode_chat(*self._template_inputs(prompt), prompt.opening)
             return wide.continuation(prompt) if is_within else wide.tokenize(prompt, raw=True)
         except TooLongError:
             raise ApiError(f"That is over {wide.context} tokens, the limit. Split it.") from None
@@ -109,7 +108,8 @@ class Desk:
         return count + len(self.tokenize(dataclasses.replace(chat, messages=frames)))
 
     def fitted(self, chat: Chat, room: int | None) -> tuple[list[int], int]:
-        messages, variables = self._written(chat)
+        """The chat's tokens, leaving `room` for the answer, and how many messages were dropped to fit."""
+        messages, variables = self._template_inputs(chat)
         return self.prompts.chat(messages, room, variables, chat.opening)
 
     def chat(self, prefix: str, chat: Chat, options: Sampling, count: int = 1, top: int = 0) -> Order:
@@ -176,7 +176,7 @@ class Desk:
             raise ApiError("The parameter thinking is not supported by this model, except as adaptive or disabled.")
         return ThoughtBudget(budget, (opening, end), is_thinking, matcher, self.prompts.vocabulary)
 
-    def _written(self, chat: Chat) -> tuple[list[Json], dict[str, Any]]:
+    def _template_inputs(self, chat: Chat) -> tuple[list[Json], dict[str, Any]]:
         if len(chat.tools) > MAX_TOOLS:
             raise ApiError(f"There are {len(chat.tools)} tools; the limit is {MAX_TOOLS}.", "tools")
         frames = [chat.tools, chat.variables, *(message | {"content": ""} for message in chat.messages)]
@@ -186,7 +186,7 @@ class Desk:
         return with_tools(self.prompts.text_tokenizer, chat.messages, tools), {**chat.variables, "tools": tools or None}
 
     def _form(self, chat: Chat, is_thinking: bool, may_think: bool) -> Form | None:
-        """None if the answer is free."""
+        """What the answer is constrained to, or None if it may be any text."""
         functions = [tool["function"] for tool in chat.tools]
         if chat.must_call is not None:
             functions = [function for function in functions if function["name"] in chat.must_call]
@@ -208,7 +208,7 @@ def new_id(prefix: str) -> str:
 
 
 def _reseeded(options: Sampling, number: int) -> Sampling:
-    """Each choice draws its own tokens, and the first is that of a request for one."""
+    """Give each choice its own seed. The first keeps the request's, so it matches a request with n = 1."""
     if options.seed is None:
         return options
     return dataclasses.replace(options, seed=(options.seed + number * 0x9E3779B97F4A7C15) % (1 << 64))

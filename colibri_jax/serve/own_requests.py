@@ -8,7 +8,7 @@ from colibri_jax.generation.decision import Weighing, tokenize_choices
 from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.openai.requests import Message
-from colibri_jax.serve.orders import Chat, Desk
+from colibri_jax.serve.orders import Chat, OrderBuilder
 from colibri_jax.text.tools import Json
 
 _Messages = Annotated[list[Message], Meta(min_length=1)]
@@ -20,23 +20,23 @@ class TokenizeRequest(Parameters, kw_only=True):
     messages: _Messages | None = None
     add_special_tokens: bool = True
 
-    def answer(self, desk: Desk) -> Json:
+    def answer(self, builder: OrderBuilder) -> Json:
         _require_one(prompt=self.prompt, content=self.content, messages=self.messages)
         if self.messages:
-            tokens = desk.tokenize(Chat([message.as_json() for message in self.messages]))
+            tokens = builder.tokenize(Chat([message.as_json() for message in self.messages]))
         else:
             text = self.prompt or self.content
-            tokens = desk.tokenize(text, is_within=not self.add_special_tokens) if text else []
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": desk.prompts.context}
+            tokens = builder.tokenize(text, is_within=not self.add_special_tokens) if text else []
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": builder.prompts.context}
 
 
 class DetokenizeRequest(Parameters, kw_only=True):
     tokens: list[int]
 
-    def answer(self, desk: Desk) -> Json:
-        if len(self.tokens) > desk.most_tokenized:
-            raise ApiError(f"That is over {desk.most_tokenized} tokens, the limit. Split it.", "tokens")
-        text = desk.prompts.text_tokenizer.spell(desk.prompts.token_ids(self.tokens) if self.tokens else [])
+    def answer(self, builder: OrderBuilder) -> Json:
+        if len(self.tokens) > builder.most_tokenized:
+            raise ApiError(f"That is over {builder.most_tokenized} tokens, the limit. Split it.", "tokens")
+        text = builder.prompts.text_tokenizer.spell(builder.prompts.token_ids(self.tokens) if self.tokens else [])
         return {"prompt": text, "content": text}
 
 
@@ -46,17 +46,17 @@ class DecisionRequest(Parameters, kw_only=True):
     messages: _Messages | None = None
     raw: bool = False
 
-    def job(self, desk: Desk) -> tuple[Weighing, int]:
-        """With how many messages were dropped."""
+    def job(self, builder: OrderBuilder) -> tuple[Weighing, int]:
+        """The job that scores the choices, and how many messages were dropped to fit the context."""
         _require_one(prompt=self.prompt, messages=self.messages)
-        choices = tokenize_choices(desk.prompts, self.choices)
+        choices = tokenize_choices(builder.prompts, self.choices)
         room = max(map(len, choices.values()))
         if self.messages and not self.raw:
-            tokens, dropped = desk.fitted(Chat([message.as_json() for message in self.messages]), room)
+            tokens, dropped = builder.fitted(Chat([message.as_json() for message in self.messages]), room)
         else:
             prompt = [message.as_json() for message in self.messages] if self.messages else self.prompt
-            tokens, dropped = desk.prompts.for_answer(prompt or "", self.raw, room)
-        return Weighing(desk.prompts, tokens, choices), dropped
+            tokens, dropped = builder.prompts.for_answer(prompt or "", self.raw, room)
+        return Weighing(builder.prompts, tokens, choices), dropped
 
 
 def _require_one(**given: object) -> None:

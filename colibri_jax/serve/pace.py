@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 SHARE = 0.04  # Of one core.
-BURST_S = 0.02  # Of work that never waits.
+BURST_S = 0.02  # This much work may be done before any request has to wait.
 REQUEST_S = 0.0005  # About what HTTP itself takes for one.
 MOST_WAIT_S = 2.0
 LOOK_EVERY_S = 0.05
@@ -29,6 +29,7 @@ class Pace:
         self._paid_at = 0.0  # When the work so far will have been within the share.
 
     async def turn(self, most_wait_s: float = MOST_WAIT_S) -> None:
+        """Wait until request handling is back within its share of a core, or for `most_wait_s` at most."""
         with suppress(TimeoutError):
             async with asyncio.timeout(most_wait_s), self._gate:
                 while self._is_busy() and (wait_s := self._paid_at - BURST_S / SHARE - time.monotonic()) > 0:
@@ -37,6 +38,7 @@ class Pace:
 
     @contextmanager
     def counted(self) -> Iterator[None]:
+        """Charge the time spent in the block to request handling."""
         started = time.monotonic()
         try:
             yield
@@ -44,10 +46,11 @@ class Pace:
             self._charge(time.monotonic() - started)
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Away from the event loop, which streams need."""
+        """Run `work` on the worker thread, so that the event loop can keep sending streams."""
         return await asyncio.get_running_loop().run_in_executor(self._worker, self.counted()(work), *arguments)
 
     def _charge(self, work_s: float) -> None:
         now = time.monotonic()
         owed_s = max(self._paid_at - now, 0) + work_s / SHARE
-        self._paid_at = now + min(owed_s, BURST_S / SHARE + MOST_WAIT_S) * self._is_busy()
+        most_owed_s = BURST_S / SHARE + MOST_WAIT_S
+        self._paid_at = now + min(owed_s, most_owed_s) if self._is_busy() else now

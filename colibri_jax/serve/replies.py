@@ -31,16 +31,10 @@ class Reply(Response):
         self, service: Service, pace: Pace, metrics: Metrics, name: str, jobs: Sequence[Job], make: Callable[[], Any]
     ) -> None:
         super().__init__()
-        self._service, self._pace, self._metrics, self._name, self._jobs, self._make = (
-            service,
-            pace,
-            metrics,
-            name,
-            jobs,
-            make,
-        )
+        self._service, self._pace, self._metrics = service, pace, metrics
+        self._name, self._jobs, self._make = name, jobs, make
         self._changed = asyncio.Event()
-        self._has_left, self._id_headers = False, {"x-request-id": name, "request-id": name}
+        self._is_disconnected, self._id_headers = False, {"x-request-id": name, "request-id": name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for job in self._jobs:
@@ -55,17 +49,17 @@ class Reply(Response):
             self._service.release(self._jobs)
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while not all(job.has_ended for job in self._jobs) and not self._has_left:
+        while not all(job.has_ended for job in self._jobs) and not self._is_disconnected:
             await self._wait(None)
-        self._require_sound()
-        if not self._has_left:
+        self._raise_if_failed()
+        if not self._is_disconnected:
             response = await self._pace.run(lambda: json_response(self._make(), headers=self._id_headers))
             await response(scope, receive, send)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._has_left = True
+        self._is_disconnected = True
         for job in self._jobs:
             job.cancel()
         self._changed.set()
@@ -75,15 +69,15 @@ class Reply(Response):
             async with asyncio.timeout(timeout_s):
                 await self._changed.wait()
         self._changed.clear()
-        self._require_sound()
+        self._raise_if_failed()
 
-    def _require_sound(self) -> None:
+    def _raise_if_failed(self) -> None:
         for job in self._jobs:
             if job.has_ended and job.error:
                 raise job.error
 
 
-class Answering(Reply):
+class GenerationReply(Reply):
     """An order's answers. A stream sends nothing, headers included, before its first token or keep-alive."""
 
     def __init__(self, service: Service, pace: Pace, metrics: Metrics, writer: Writer) -> None:
@@ -92,36 +86,37 @@ class Answering(Reply):
             service, pace, metrics, order.id, order.answers, lambda: writer.whole(list(self._deltas(None)))
         )
         self._writer, self.is_streamed = writer, writer.is_streamed
-        self._given: dict[int, int] = dict.fromkeys(range(len(order.answers)), 0)  # Of those not yet told to the end.
+        # How many tokens have been sent, for each answer whose end has not.
+        self._sent_counts: dict[int, int] = dict.fromkeys(range(len(order.answers)), 0)
         self._has_begun = False
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self.is_streamed:
-            return await super()._send(scope, receive, send)
+            await super()._send(scope, receive, send)
+            return
         try:
             await self._stream(send)
-            ending = (
-                b""
-                if self._has_left
-                else b"".join(self._writer.closing(list(map(self._service.completion, self._writer.order.answers))))
-            )
+            ending = b""
+            if not self._is_disconnected:
+                completions = [self._service.completion(answer) for answer in self._writer.order.answers]
+                ending = b"".join(self._writer.closing(completions))
         except Exception as error:
             if not self._has_begun:
                 raise
             ending = self._writer.failure(as_api_error(error))
-        return await self._write(send, ending, is_last=True)
+        await self._write(send, ending, is_last=True)
 
     async def _stream(self, send: Send) -> None:
         loop, every_s = asyncio.get_running_loop(), self._service.serving.keep_alive_s
         sent_at = loop.time()
-        while self._given and not self._has_left:
+        while self._sent_counts and not self._is_disconnected:
             deltas = list(self._deltas(1))
             data = b"".join(each for delta in deltas for each in self._writer.events(delta))
             if data or (every_s and loop.time() - sent_at >= every_s):
                 await self._write(send, data or b": keep-alive\n\n")
                 sent_at = loop.time()
             if deltas:
-                await asyncio.sleep(0)  # One that has fallen behind must not hold up the others.
+                await asyncio.sleep(0)  # A stream that has fallen behind must not hold up the others.
             else:
                 await self._wait(sent_at + every_s - loop.time() if every_s else None)
 
@@ -133,19 +128,28 @@ class Answering(Reply):
         await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
     def _deltas(self, most: int | None) -> Iterator[Delta]:
+        """The unsent tokens of each answer: up to `most` of them, or all if that is None."""
         order = self._writer.order
-        for index, given in list(self._given.items()):
+        for index, given in list(self._sent_counts.items()):
             answer, parser = order.answers[index], order.parsers[index]
             has_ended = answer.has_ended  # Before its tokens are read, since they grow until then.
-            tokens = answer.picked[given : most and given + most]
+            end = None if most is None else given + most
+            tokens = answer.picked[given:end]
             is_last = has_ended and given + len(tokens) == len(answer.picked)
             if is_last and answer.error:
                 raise answer.error
             if not (tokens or is_last):
                 continue
-            text = "".join(token.text for token in tokens) + answer.rest * is_last
-            parts = parser.push(text, is_last) if parser else [Part("text", text)] * bool(text)
-            self._given[index] += len(tokens)
+            text = "".join(token.text for token in tokens)
             if is_last:
-                del self._given[index]
+                text += answer.rest
+            if parser:
+                parts = parser.push(text, is_last)
+            elif text:
+                parts = [Part("text", text)]
+            else:
+                parts = []
+            self._sent_counts[index] += len(tokens)
+            if is_last:
+                del self._sent_counts[index]
             yield Delta(index, answer, tokens, parts, not given, self._service.completion(answer) if is_last else None)

@@ -27,7 +27,7 @@ from colibri_jax.store.progress import Progress
 log = logging.getLogger(__name__)
 
 SWITCH_INTERVAL_S = 0.0002  # The engine takes the GIL back after every kernel, and by default would wait 5 ms for it.
-LAST_WORDS_S = 2.0  # For the errors of requests that were cut off to reach their clients.
+ERROR_FLUSH_S = 2.0  # For the errors of requests that were cut off to reach their clients.
 
 
 def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: Progress) -> None:
@@ -60,9 +60,10 @@ def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: P
     deadline = float("inf")
 
     def drain(*_: object) -> None:
-        """A second signal waits no longer."""
+        """The first signal gives requests `drain_s` to finish. A second one stops them at once."""
         nonlocal deadline
-        deadline = time.monotonic() + configuration.serving.drain_s * (service.status != "draining")
+        grace_s = 0.0 if service.status == "draining" else configuration.serving.drain_s
+        deadline = time.monotonic() + grace_s
         service.status, http.should_exit = "draining", True
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading, there is nothing to wait for.
@@ -76,7 +77,7 @@ def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: P
         while thread.is_alive() and not service.scheduler.must_stop():
             service.work(wait_s=0.1)
         service.scheduler.clear(ApiError("The server was shut down before this request ended.", status=503))
-        thread.join(LAST_WORDS_S)
+        thread.join(ERROR_FLUSH_S)
 
 
 def _listen(serving: Serving) -> socket.socket:

@@ -12,7 +12,7 @@ from colibri_jax.generation.answer import Answer, Completion
 from colibri_jax.generation.jobs import Job
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.orders import Desk
+from colibri_jax.serve.orders import OrderBuilder
 from colibri_jax.settings.schema import Serving
 
 
@@ -23,7 +23,7 @@ class Service:
     owns `jobs`.
     """
 
-    desk: Desk
+    builder: OrderBuilder
     runtime: Runtime
     scheduler: Scheduler
 
@@ -31,12 +31,12 @@ class Service:
         self.serving, self.status, self.started_at = serving, "loading", time.time()
         self.progress: dict[str, Any] = {}
         self.jobs: set[Job] = set()  # Of the requests that are being answered.
-        self._is_wanted = threading.Event()
+        self._has_new_jobs = threading.Event()
 
     def open(self, model: Model, typed_name: str, defaults: Mapping[str, Any]) -> None:
         self.runtime = runtime_of(model)
         self.scheduler = self.runtime.scheduler
-        self.desk = Desk(model.plan.model, [typed_name], self.runtime.prompts, defaults)
+        self.builder = OrderBuilder(model.plan.model, [typed_name], self.runtime.prompts, defaults)
         self.status = "ready"
 
     @property
@@ -49,7 +49,7 @@ class Service:
             raise ApiError(f"The server is {state}.", status=503, code=self.status)
 
     def require_room(self, count: int = 1) -> None:
-        """A request for more answers than the queue holds is taken when it is alone."""
+        """Refuse a request that would overfill the queue. An idle server accepts a request of any size."""
         serving, held = self.serving, sum(not job.has_ended for job in self.jobs)
         if held and held + count > self.runtime.plan.batch_size + serving.max_queue:
             message = f"The queue is full: max_queue is {serving.max_queue}. Try again when an answer has ended."
@@ -68,10 +68,10 @@ class Service:
             job.name, job.notify = name, notify
         self.jobs.update(jobs)
         self.scheduler.submit(jobs)
-        self._is_wanted.set()
+        self._has_new_jobs.set()
 
     def release(self, jobs: Sequence[Job]) -> None:
-        """Nobody waits for them any more."""
+        """Cancel and forget jobs whose response has ended or whose client has left."""
         for job in jobs:
             job.cancel()
         self.jobs.difference_update(jobs)
@@ -83,5 +83,5 @@ class Service:
         """On the engine's thread: one pass, or a wait for something to do."""
         if self.scheduler.has_work:
             self.scheduler.step()
-        elif self._is_wanted.wait(wait_s):
-            self._is_wanted.clear()
+        elif self._has_new_jobs.wait(wait_s):
+            self._has_new_jobs.clear()

@@ -14,7 +14,7 @@ from colibri_jax.text.tools import Json
 
 
 class Delta(NamedTuple):
-    """What is new of one answer. Its last has the `completion`."""
+    """The part of one answer that has not been sent yet. Only an answer's last delta has a `completion`."""
 
     number: int
     answer: Answer
@@ -68,8 +68,9 @@ class Writer(ABC):
 
 
 def event(data: Any, name: str = "") -> bytes:
-    """Some clients split lines at more than JSON escapes."""
+    """A server-sent event. Unicode line separators are escaped, because some clients split lines at them."""
     text = msgspec.json.encode(data)
     for char in "\x85\u2028\u2029":
         text = text.replace(char.encode(), b"\\u%04x" % ord(char))
-    return f"event: {name}\n".encode() * bool(name) + b"data: " + text + b"\n\n"
+    name_line = f"event: {name}\n".encode() if name else b""
+    return name_line + b"data: " + text + b"\n\n"

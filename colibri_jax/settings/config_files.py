@@ -97,4 +97,6 @@ def _value(node: yaml.Node, where: str) -> str | list[str] | None:
         if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
             raise SettingsError(f"{where}: a list may hold plain values only.")
         return [item.value for item in node.value]
-    return node.value or None if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null") else None
+    if isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null"):
+        return node.value or None
+    return None

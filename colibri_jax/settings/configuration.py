@@ -82,7 +82,7 @@ class Configuration:
     named_model: ModelName | None
     settings: Settings
     serving: Serving = dataclasses.field(default_factory=Serving)
-    named: frozenset[str] = frozenset()  # The settings that were given, though maybe with their defaults.
+    named: frozenset[str] = frozenset()  # The settings that were given, even if with their default values.
 
     @property
     def model(self) -> ModelName:
@@ -110,7 +110,7 @@ def configure(given: Mapping[str, Any], where: str, serves: bool = False) -> Con
 
 
 def refuse_serving(names: Iterable[str]) -> None:
-    """A file or the environment may hold them for later, but where one is given outright it would be ignored."""
+    """Refuse server settings that were passed to another command. A file or the environment may still hold them."""
     if found := [name for name in names if name in _SERVING]:
         raise SettingsError(f"{found[0]} is a setting of `colibri serve`, and has no effect here.")
 
@@ -138,6 +138,7 @@ def spelled(entries: Iterable[Entry], others: Iterable[str]) -> dict[str, Any]:
 
 
 def from_anywhere(model: ModelName) -> str:
+    """A model's name that works from any folder: a local path is made absolute."""
     return str(local.absolute()) if (local := expand(model)).exists() else os.fspath(model)
 
 
@@ -165,7 +166,8 @@ def _choose(entries: Iterable[Entry], others: tuple[str, ...] = ()) -> dict[str,
             value = _PARSERS.get(_key(entry), _PARSERS[name])(entry.value)
         except SettingsError as error:
             raise SettingsError(f"{entry.key}: {error} (In {entry.where}.)") from None
-        earlier, first = chosen.setdefault(name, new := Choice(value, entry))
+        new = Choice(value, entry)
+        earlier, first = chosen.setdefault(name, new)
         if earlier != value and not _gives_way(new, chosen[name]):
             one, other = (f"{e.key} = {'***' if name == 'api_key' else e.value} (in {e.where})" for e in (first, entry))
             raise SettingsError(f"{one} and {other} disagree: both set {name}. Keep one of them.")
@@ -173,7 +175,7 @@ def _choose(entries: Iterable[Entry], others: tuple[str, ...] = ()) -> dict[str,
 
 
 def _gives_way(new: Choice, old: Choice | None) -> bool:
-    """`cold_mmap = false` rules one reader out, and asks for none."""
+    """Whether `old` stays: `cold_mmap = false` only rules mmap out, so it does not override another reader."""
     return old is not None and _key(new.entry) == "cold_mmap" and "mmap" not in (new.value, old.value)
 
 

@@ -44,9 +44,8 @@ def layers(value: object) -> int | tuple[int, ...]:
         return ALL_LAYERS if text == "all" else min(int(text), ALL_LAYERS)
     indices: set[int] = set()
     for item in filter(str.strip, text.removeprefix("[").removesuffix("]").split(",")):
-        if not (span := re.fullmatch(r"\s*(\d{1,4})(?:\s*-\s*(\d{1,4}))?\s*", item)) or (
-            int(span[1]) > int(span[2] or span[1])
-        ):
+        span = re.fullmatch(r"\s*(\d{1,4})(?:\s*-\s*(\d{1,4}))?\s*", item)
+        if not span or int(span[1]) > int(span[2] or span[1]):
             raise SettingsError(f"{value!r:.80} is neither a count, nor all, nor indices such as 0,4,8-11.")
         indices.update(range(int(span[1]), int(span[2] or span[1]) + 1))
     return tuple(sorted(indices))
@@ -130,7 +129,7 @@ def folders(value: object) -> ColdDir:
 
 
 def heat_file(value: object) -> Path:
-    """A damaged profile is replaced, so no other file may pass for one."""
+    """A damaged profile is overwritten, so the suffix is required to keep other files safe."""
     if (path := folder(value)).suffix != ".routing":
         raise SettingsError(f"{value!r} does not end in .routing.")
     return path
@@ -142,7 +141,7 @@ def model_name(value: Any) -> str:
 
 
 def word(value: object) -> str:
-    """The message leaves the value out, since it may be a key."""
+    """The message leaves the value out, since it may be an API key."""
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,1024}", value.strip()):
         raise SettingsError("This takes one word of visible ASCII characters.")
     return value.strip()

@@ -105,7 +105,7 @@ class Settings:
     threads: int | None = setting(None, whole(1, 1024), "Compute threads. Default: the cores this process may use.")
     chunk_tokens: int | None = setting(None, whole(1, 4096), "The most prompt tokens in one pass over the weights.")
     trace: Path | None = setting(None, folder, "Add a line of JSON to this file for each use of a block.")
-    placement: Any = setting(None, placer, "")  # With nothing to say about it, it gets no flag.
+    placement: Any = setting(None, placer, "")  # A setting without help text gets no flag.
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

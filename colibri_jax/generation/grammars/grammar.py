@@ -15,25 +15,25 @@ MOST_LEXER_STATES = 100_000  # A string with a maxLength takes about nine for ea
 
 
 class Matcher:
-    """A `Constraint`."""
+    """A `Constraint` that allows only the tokens that continue a grammar."""
 
     def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int) -> None:
         self._matcher, self._vocabulary = matcher, vocabulary
-        self._require_sound()
+        self._raise_if_failed()
 
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy(), self._vocabulary)
 
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._require_sound()
+        self._raise_if_failed()
         return np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(np.bool_)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._require_sound()
+        self._raise_if_failed()
 
-    def _require_sound(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             cause = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error().partition("\n")[0])
             raise PromptError(f"The JSON schema cannot be enforced: {cause:.400}")
@@ -45,7 +45,8 @@ class ThoughtBudget:
     def __init__(
         self, budget: int, ends: tuple[int | None, int], is_thinking: bool, inner: Matcher | None, vocabulary: int
     ) -> None:
-        self._left, (self._opening, self._end), self._is_thinking, self._inner = budget, ends, is_thinking, inner
+        self._left, self._is_thinking, self._inner = budget, is_thinking, inner
+        self._opening, self._end = ends
         self._all = np.ones(vocabulary, np.bool_)
 
     def allowed(self) -> NDArray[np.bool_]:
@@ -61,7 +62,7 @@ class ThoughtBudget:
 
 
 class _Vocabulary:
-    """What llguidance asks of a tokenizer. Given the JSON, it would build a second one."""
+    """Adapts our tokenizer for llguidance, which would build a second tokenizer if it were given the JSON."""
 
     bos_token_id = None
 
@@ -74,10 +75,11 @@ class _Vocabulary:
         self._by_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, text: str) -> list[int]:
-        """After a character that joins no other, since SentencePiece puts a space before the start of a text."""
+        """Encode after a control character, then drop it, because SentencePiece adds a space at a text's start."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode_within("\x02" + tokenizer.as_text(text))[len(tokenizer.encode_within("\x02")) :]
-        if b"".join(map(tokenizer.token_bytes, tokens)) == (data := text.encode()) or set(data) - self._by_byte.keys():
+        data = text.encode()
+        if b"".join(map(tokenizer.token_bytes, tokens)) == data or set(data) - self._by_byte.keys():
             return tokens
         return [self._by_byte[byte] for byte in data]  # The tokenizer would have normalized it.
 
@@ -85,10 +87,11 @@ class _Vocabulary:
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        wrapper = llguidance.TokenizerWrapper(own := _Vocabulary(tokenizer, vocabulary))
+        adapter = _Vocabulary(tokenizer, vocabulary)
+        wrapper = llguidance.TokenizerWrapper(adapter)
         ends = sorted(token for token in tokenizer.stop_ids if token < vocabulary)
         self._guide = llguidance.LLTokenizer(wrapper, eos_token=ends, slices=llguidance.LLTokenizer.json_slices())
-        own.tokens.clear()
+        adapter.tokens.clear()
 
     def matcher(self, form: Form) -> Matcher:
         if len(lark := lark_of(form, self._tokenizer)) > MAX_CHARACTERS:

@@ -19,7 +19,7 @@ _MARK = re.compile(r"(<[^<>]+>|\[[A-Z_]+\]|\n)")
 _ANY = r"/(?s:.*)/"
 _FIELDS = {NUMBER: "/[0-9]{1,4}/", ID: "/[a-zA-Z0-9]{9}/"}
 _FIELD = re.compile(f"({'|'.join(map(re.escape, (NAME, *_FIELDS)))})")
-# What JSON can be held to, and tags cannot.
+# Keywords that can be enforced on JSON arguments, but not on arguments written between tags.
 _JOINT_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "pattern", "format")
 _OBJECT_KEYWORDS = ("minProperties", "maxProperties", "patternProperties", "propertyNames", "dependentRequired")
 
@@ -52,7 +52,8 @@ class _Writer:
     def grammar(self) -> str:
         form, dialect = self._form, self._dialect
         if form.tools:
-            more = f"({self._spelled(dialect.separator)} call)*" * (form.is_parallel and bool(dialect.separator))
+            may_repeat = form.is_parallel and bool(dialect.separator)
+            more = f"({self._spelled(dialect.separator)} call)*" if may_repeat else ""
             self._rules += [f"call: {' | '.join(map(self._call, form.tools))}"]
             self._rules += [f"calls: {self._spelled(dialect.opening)} call {more} {self._spelled(dialect.closing)}"]
         start = self._channels() if dialect == HARMONY else f"{self._thought()} ({' | '.join(self._answers())})"
@@ -61,7 +62,7 @@ class _Writer:
 
     def _channels(self) -> str:
         form, ending = self._form, self._spelled(END + ANSWER)
-        answers = [f"{self._spelled(HARMONY.mark)} calls"] * bool(form.tools)
+        answers = [f"{self._spelled(HARMONY.mark)} calls"] if form.tools else []
         if form.schema is not None or form.may_talk:
             answers.append(f"{self._spelled(FINAL)} {_ANY if form.schema is None else _json(form.schema)}")
         return f"({self._spelled(ANALYSIS)} {_ANY} {ending})? ({' | '.join(answers)})"
@@ -70,7 +71,8 @@ class _Writer:
         if not (self._form.is_thinking or self._form.may_think):
             return ""
         is_special = self._tokenizer.special_id(END_THINK) is not None
-        self._rules += [f"thought{'[lazy]' * (not is_special)}: {_ANY} {self._spelled(END_THINK)}"]
+        rule = "thought" if is_special else "thought[lazy]"
+        self._rules += [f"{rule}: {_ANY} {self._spelled(END_THINK)}"]
         return 'thought "\\n\\n"?' if self._form.is_thinking else f'({self._spelled(THINK)} thought "\\n\\n"?)?'
 
     def _answers(self) -> list[str]:
@@ -107,7 +109,7 @@ class _Writer:
             return f'({key} /[^\\n<>"]{{1,256}}/ ({self._value(tags, others, schema, is_strict)}))*'
         return " ".join(
             f"({key} {_literal(name)} ({self._value(tags, properties.get(name, others), schema, is_strict)}))"
-            + "?" * (name not in required)
+            + ("" if name in required else "?")
             for name in dict.fromkeys([*properties, *required])
         )
 
@@ -139,7 +141,7 @@ class _Writer:
         return self._terminals.setdefault(body, f"TEXT_{len(self._terminals)}")
 
     def _spelled(self, text: str) -> str:
-        """A text in which special tokens stand for themselves."""
+        """Lark for a fixed text. A special token in it is matched by its id."""
         return " ".join(
             f"<[{piece}]>" if isinstance(piece, int) else " ".join(map(_literal, _MARK.split(piece)))
             for piece in self._pieces(text)

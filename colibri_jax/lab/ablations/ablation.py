@@ -61,7 +61,8 @@ def ablate(
     again there. `model` takes the place of the spec's.
     """
     home, target = Path.cwd(), None if out is None else expand(folder(out))
-    if not isinstance(source := spec if isinstance(spec, Mapping) else expand(folder(spec)), Mapping):
+    source = spec if isinstance(spec, Mapping) else expand(folder(spec))
+    if not isinstance(source, Mapping):
         home = source.parent
         if source.is_dir():
             read_run(source)
@@ -91,7 +92,7 @@ class _Stores:
 
 
 def _import(variant: Variant, progress: Progress) -> _Stores:
-    """It also measures the rates that a plan's predictions need."""
+    """Import a variant's model and draft model, and measure the rates that the planner's predictions need."""
     settings = Settings.parse(variant.settings)
     store = locate_with(variant.conditions["model"], settings).open(progress)
     draft = locate_draft(settings, store.outline)
@@ -108,7 +109,9 @@ def _own_modules(variants: list[Variant], home: Path) -> set[Path]:
     for path, base in ((each.settings.get(key, ""), base) for each in variants for key, base in _PLUGINS.items()):
         if len(parts := re.split("[:.]", path)) > 1:
             plugins.imported(path, base, home)
-            files.update([file for place in (home, Path.cwd()) if (file := place / f"{parts[0]}.py").is_file()][:1])
+            candidates = (place / f"{parts[0]}.py" for place in (home, Path.cwd()))
+            if file := next(filter(Path.is_file, candidates), None):
+                files.add(file)
     return files
 
 
@@ -122,7 +125,7 @@ def _default_folder(spec: Spec, modules: set[Path]) -> Path:
 
 
 def _is_vacant(path: Path) -> bool:
-    """A start that was cut short may have left its lock, and the drafts of its files."""
+    """A start that was cut short may have left its lock, and partly written files."""
     return not path.exists() or (
         path.is_dir() and not is_run(path) and ((path / LOCK).exists() or not any(path.iterdir()))
     )
@@ -233,7 +236,7 @@ class _Runner:
         return launch(job, self.code, self.spec.method.timeout_s)
 
     def _trial(self, variant: Variant, repeat: int) -> Row:
-        """Its heat profile starts empty. If the spec names the setting, it starts as preparing left it."""
+        """Run a timed trial. Its heat profile is empty, or the untimed run's if the spec names `heat_profile`."""
         (heat := self._work / "trial.routing").unlink(missing_ok=True)
         if "heat_profile" in variant.settings and (trained := self._private(variant.name, ".routing")).exists():
             shutil.copyfile(trained, heat)

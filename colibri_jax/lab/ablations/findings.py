@@ -36,7 +36,7 @@ def versus(result: Result, baseline: Result | None, key: str) -> str | None:
 
 
 def self_check(result: Result, baseline: Result | None) -> str | None:
-    """Of a tiered variant, against a baseline that is not and does the same work."""
+    """Whether tiering pays. None unless the variant is tiered and its baseline does the same work untiered."""
     if not (baseline and baseline.good and result.plan.get("cold_bytes")) or baseline.plan.get("cold_bytes"):
         return None
     if len({(answer_key(each.variant), each.variant.settings.get("threads")) for each in (result, baseline)}) > 1:
@@ -103,7 +103,7 @@ def cautions(run: Run, results: Sequence[Result]) -> Iterator[str]:
             yield f"During {result.name}, others moved {format_size(result.median('other_traffic_bytes'))} on its disk."
     if run.cgroup_fault:
         is_limited = any(result.variant.conditions.get("memory_limit") for result in results)
-        yield run.cgroup_fault + " The memory limit was NOT enforced." * is_limited
+        yield run.cgroup_fault + (" The memory limit was NOT enforced." if is_limited else "")
     readers = (row.reader for result in results for row in result.good)
     if bypassing := sorted({reader for reader in readers if reader and not reader.startswith("mmap")}):
         yield f"These readers bypass the page cache or empty it, so a warm start gains little: {', '.join(bypassing)}."
@@ -115,7 +115,7 @@ def _is_slower(result: Result, other: Result) -> bool:
 
 
 def _sweeps(results: Sequence[Result], axis: str) -> list[list[Result]]:
-    """The variants that differ in this alone."""
+    """Group the variants that differ only in the setting `axis`."""
     sweeps = defaultdict(list)
     for result in results:
         if axis in (changes := result.variant.changes):

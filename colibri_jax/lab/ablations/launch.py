@@ -36,7 +36,10 @@ def launch(job: Job, code: Sequence[Path], timeout_s: float) -> Row:
     store = Path(job.store)
     if job.is_timed:
         for folder in map(Path, filter(None, (job.store, job.settings.get("draft")))):
-            forget_tree(folder) if job.conditions.cache == "cold" else _read_tree(folder)
+            if job.conditions.cache == "cold":
+                forget_tree(folder)
+            else:
+                _read_tree(folder)
     before = disk_traffic_bytes(store)
     row = _run(job, code, timeout_s)
     if "own_traffic_bytes" in row.figures:

@@ -142,11 +142,15 @@ class Report:
 
     def __repr__(self) -> str:
         found = [Section.of_lines("Findings", self.findings)] if self.findings else []
-        return tables.as_text(self._run.name + ": OUTPUT CHANGED" * self.output_changed, [*self._sections(), *found])
+        headline = f"{self._run.name}: OUTPUT CHANGED" if self.output_changed else self._run.name
+        return tables.as_text(headline, [*self._sections(), *found])
 
     def _repr_html_(self) -> str:
         alarm = ' style="color:#b3261e;font-weight:bold"'
-        items = (f"<li{alarm * text.startswith('OUTPUT CHANGED')}>{html.escape(text)}</li>" for text in self.findings)
+        items = []
+        for text in self.findings:
+            style = alarm if text.startswith("OUTPUT CHANGED") else ""
+            items.append(f"<li{style}>{html.escape(text)}</li>")
         head = f"<h2>{html.escape(self._run.name)}</h2><ul>{''.join(items)}</ul>"
         return head + "".join(map(plots.as_svg, self._figures())) + tables.as_html("", self._sections())
 
@@ -170,7 +174,9 @@ class Report:
         return row | {"self_check": self._self_check(result), "memory_stops_helping": is_knee}
 
     def _sections(self) -> Iterator[Section]:
-        names = [each["variant"] + " <- enough memory" * each["memory_stops_helping"] for each in self.summary]
+        names = [
+            each["variant"] + (" <- enough memory" if each["memory_stops_helping"] else "") for each in self.summary
+        ]
         for title, keys in _TABLES.items():
             columns: dict[str, list[str]] = {}
             for key, heading in keys.items():
@@ -230,4 +236,4 @@ def _spread(key: str, spread: Spread | None) -> str:
     if spread is None:
         return ""
     share = (spread.most - spread.least) / 2 / spread.median if spread.median else 0
-    return spell(key, spread.median) + f" ±{share:.0%}" * (share >= 0.005)
+    return spell(key, spread.median) + (f" ±{share:.0%}" if share >= 0.005 else "")

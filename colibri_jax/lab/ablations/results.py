@@ -30,10 +30,14 @@ class Spread(NamedTuple):
         if gap <= LEAST_NOISE * middle:
             return 0
         if gap > MOST_NOISE * middle:
-            return (self.least > other.most) - (self.most < other.least) or None
+            if self.least > other.most:
+                return 1
+            return -1 if self.most < other.least else None
         if 2 * gap <= max(self.most - self.least, other.most - other.least):
             return 0
-        return (self.least > middle > other.most) - (self.most < middle < other.least)
+        if self.least > middle > other.most:
+            return 1
+        return -1 if self.most < middle < other.least else 0
 
 
 @dataclass(frozen=True)

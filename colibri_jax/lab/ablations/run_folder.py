@@ -91,17 +91,19 @@ def read_rows(folder: Path) -> list[Row]:
 
 
 def write_run(folder: Path, run: Run, spec: str) -> None:
-    """The folder is a run once this has ended."""
+    """Write the spec and then, atomically, the file that marks the folder as a run."""
     with writing(folder):
         (folder / SPEC).write_text(spec, encoding="utf-8")
-        (draft := folder / f"{RUN}.part").write_bytes(msgspec.json.format(msgspec.json.encode(run)) + b"\n")
-        draft.replace(folder / RUN)
+        partial = folder / f"{RUN}.part"
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(run)) + b"\n")
+        partial.replace(folder / RUN)
 
 
 def add_row(folder: Path, row: Row) -> None:
     with writing(folder), (folder / ROWS).open("a+b") as file:
         is_cut = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write(b"\n" * is_cut + msgspec.json.encode(row) + b"\n")
+        separator = b"\n" if is_cut else b""
+        file.write(separator + msgspec.json.encode(row) + b"\n")
         file.flush()
         os.fsync(file.fileno())
 

@@ -75,7 +75,7 @@ class Spec:
     method: Method
     base: dict[str, Any]
     vary: dict[str, list[Any]]
-    baseline: dict[str, Any] | None  # Changes to the base. With none, it is untiered; None has no baseline.
+    baseline: dict[str, Any] | None  # Changes to the base. Empty means untiered; None means no baseline.
 
     def to_yaml(self) -> str:
         method = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self.method).items() if v is not None}

@@ -124,7 +124,7 @@ def _measure(model: Model, job: Job) -> Row:
 
 
 def _waves(model: Model, job: Job) -> Iterator[list[Completion]]:
-    """At least two, each of `concurrency` requests with different prompts."""
+    """Run at least two batches, each of `concurrency` requests with different prompts."""
     asked, streams = job.conditions, range(job.conditions.concurrency)
     options: Any = {"max_tokens": asked.max_tokens, "temperature": asked.temperature, "seed": asked.seed}
     if length := asked.prompt_tokens:
@@ -138,9 +138,8 @@ def _waves(model: Model, job: Job) -> Iterator[list[Completion]]:
         texts = [_text(job.prompts, turn, stream) for stream in streams]
         for history, text in zip(histories, texts, strict=True):
             history.append({"role": "user", "content": text})
-        yield (
-            wave := model.generate_many(histories if asked.rounds else texts, raw=asked.raw, ignore_eos=True, **options)
-        )
+        wave = model.generate_many(histories if asked.rounds else texts, raw=asked.raw, ignore_eos=True, **options)
+        yield wave
         for history, answer in zip(histories, wave, strict=True):
             history.append({"role": "assistant", "content": answer.text})
 

@@ -29,7 +29,9 @@ def variants_of(spec: Spec) -> list[Variant]:
         if spec.baseline is not None:
             workload = {key: value for key, value in changes.items() if key in _WORKLOAD}
             plain = _baseline(spec, workload)
-            name = next((_name(own) for own, other in wanted if _essence(other) == _essence(plain)), None)
+            name = next(
+                (_name(own) for own, other in wanted if _effective_settings(other) == _effective_settings(plain)), None
+            )
             if name is None:
                 name = ", ".join(filter(None, ["baseline" if spec.baseline else "untiered", _name(workload)]))
                 if name not in (each.name for each in baselines):
@@ -39,10 +41,11 @@ def variants_of(spec: Spec) -> list[Variant]:
 
 
 def answer_key(variant: Variant) -> str:
-    """Variants that agree in this must agree in their output."""
+    """Everything that may affect the output. Variants with equal keys must give the same output."""
     settings, conditions = variant.settings, variant.conditions
     keys = ["device", "host_compute", "kernels", "kv_dtype", "quantize", "context"]
-    keys += ["chunk_tokens"] * (settings.get("kernels") == "jax" or settings.get("device") == "gpu")
+    if settings.get("kernels") == "jax" or settings.get("device") == "gpu":
+        keys.append("chunk_tokens")  # Plain JAX rounds differently for each shape.
     asked = [conditions.get(key, _DEFAULTS[key]) for key in ("model", *_WORKLOAD) if key != "cache"]
     return repr(([settings.get(key) for key in keys], asked))
 
@@ -74,7 +77,7 @@ def _complete(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _essence(values: Mapping[str, Any]) -> dict[str, Any]:
+def _effective_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("hot_layers") == "all" or values.get("tiering") is False:
         values = {name: value for name, value in values.items() if name not in _TIERING} | {"tiering": False}
     return {name: value for name, value in values.items() if value != _DEFAULTS[name]}

@@ -41,7 +41,7 @@ class Recording:
 
 
 class Belady(Policy):
-    """Gives up the block whose next use is last. That is optimal for blocks of one size, and near it for others.
+    """Evicts the block whose next use is furthest off. That is optimal for blocks of one size, and near it for others.
 
     A use that is not counted brings its block in for nothing, so there is no point in keeping a block for one.
     """
@@ -112,14 +112,15 @@ def replay(trace: TraceFile, policies: Iterable[Plugin], sizes: Sequence[int | s
 
 
 def recording_of(trace: TraceFile) -> Recording:
-    """Of the experts, since all else is worth more than any of them; or of the layers, if there are none."""
+    """The uses of experts, which are evicted before any other block; or of layers, if there are no experts."""
     is_routed = (trace.uses["expert"] >= 0).any()
     uses = trace.uses[trace.uses["expert"] >= 0 if is_routed else trace.uses["role"] == ROLES.index("dense")]
     if not len(uses):
         raise RecordError(f"{trace.path} records no use of a layer, so there is nothing to replay.")
     layer = uses["layer"].astype(np.int64)
     keys = layer << 21 | (uses["expert"] if is_routed else uses["block"].clip(0))
-    never_used = (np.unique(layer)[:, None] << 21 | np.arange((trace.start.experts or 0) * is_routed)).ravel()
+    expert_count = (trace.start.experts or 0) if is_routed else 0
+    never_used = (np.unique(layer)[:, None] << 21 | np.arange(expert_count)).ravel()
     every = np.union1d(keys, never_used)
     blocks, owners = np.searchsorted(every, keys), every >> 21
     sizes = np.ones(len(every), np.int64)
@@ -144,7 +145,7 @@ def recording_of(trace: TraceFile) -> Recording:
 
 
 def hit_rates(recording: Recording, policy: Policy, capacities: Sequence[int]) -> list[float]:
-    """By bytes. A policy is not told what is cached, so one run of it serves every capacity.
+    """The hit rate by bytes at each capacity. A policy is not told what is cached, so one run serves them all.
 
     A block passes through the read ring, and stays only if it is worth more than what it would displace.
     """
@@ -167,6 +168,7 @@ def hit_rates(recording: Recording, policy: Policy, capacities: Sequence[int]) -
         for index, (own, nbytes) in enumerate(zip(ranks, found.tolist(), strict=True)):
             free[index] -= wanted - nbytes
             while free[index] < 0:
-                own[victim := own.argmin()] = np.inf
+                victim = own.argmin()
+                own[victim] = np.inf
                 free[index] += size_of[victim]
     return (hits / used).tolist()

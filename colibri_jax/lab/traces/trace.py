@@ -57,7 +57,7 @@ class Trace:
 
     @property
     def worst_layers(self) -> list[str]:
-        """Those whose reads held compute up longest."""
+        """The layers whose reads stalled compute longest."""
         cold = [layer for layer in self.layers if layer["disk_reads"]]
         cold.sort(key=lambda layer: (-layer["wait_ms"], layer["hit_rate"]))
         return [layer["name"] for layer in cold[:WORST_LAYERS]]
@@ -76,9 +76,14 @@ class Trace:
     def next_steps(self) -> list[str]:
         misses, waits = self._faults
         worst = ", ".join(self.worst_layers)
-        steps = [f"More hot layers: raise --memory or --hot-layers. The worst are {worst}."] * misses
-        steps += ["A faster disk: put --cold-dir on NVMe. `colibri plan` predicts the gain."] * waits
-        return steps + ["Back to all resident, if the model fits: --no-tiering."] * (misses or waits)
+        steps = []
+        if misses:
+            steps.append(f"More hot layers: raise --memory or --hot-layers. The worst are {worst}.")
+        if waits:
+            steps.append("A faster disk: put --cold-dir on NVMe. `colibri plan` predicts the gain.")
+        if misses or waits:
+            steps.append("Back to all resident, if the model fits: --no-tiering.")
+        return steps
 
     def compare(self, later: "Trace") -> Table:
         """The layers that are worse in `later`, by the wait that they have gained."""

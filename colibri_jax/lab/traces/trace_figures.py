@@ -15,7 +15,7 @@ def layer_name(layer: int, role: int) -> str:
 
 
 def by_layer(trace: TraceFile) -> list[Figures]:
-    """A layer's share of a stage's time is the part of all of it for which that layer's reads held compute up."""
+    """Figures for each layer. Its disk share is the time that its reads stalled compute, over the stage's time."""
     layers, first, groups = np.unique(trace.uses["layer"], return_index=True, return_inverse=True)
     roles, times = trace.uses["role"][first].tolist(), _stage_ms(trace).sum(axis=0, keepdims=True)
     found = _figures(trace, groups, len(layers), times.repeat(len(layers), axis=0), np.zeros((len(layers), 2)))

@@ -100,7 +100,7 @@ def read_trace_file(path: Path) -> TraceFile:
         cause = f" {reader.first_fault} A trace is UTF-8 text with one JSON object on each line."
         raise RecordError(f"{path} records no use of a block.{cause if trace.skipped_lines else ''}")
     if trace.skipped_lines:
-        more = f", as are {trace.skipped_lines - 1} more" * (trace.skipped_lines > 1)
+        more = f", as are {trace.skipped_lines - 1} more" if trace.skipped_lines > 1 else ""
         log.warning("%s: %s It is skipped%s; the rest is analysed.", path, reader.first_fault, more)
     return trace
 
@@ -157,9 +157,12 @@ class _Reader:
             trace.start = line
         elif line.req is not None and name in ("request", "unused", "fill"):
             request = trace.requests[self._request(line.req)]
-            request.ending = line if name == "request" else request.ending
-            request.unused_bytes += (line.read_bytes or 0) * (name == "unused")
-            request.filled_bytes += (line.read_bytes or 0) * (name == "fill")
+            if name == "request":
+                request.ending = line
+            elif name == "unused":
+                request.unused_bytes += line.read_bytes or 0
+            else:
+                request.filled_bytes += line.read_bytes or 0
             if line.stage in STAGES:
                 request.event_wait_ms[line.stage] += line.wait_ms or 0
 

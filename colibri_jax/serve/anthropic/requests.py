@@ -9,7 +9,7 @@ from colibri_jax.serve.anthropic.responses import MessageWriter
 from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.openai.requests import ToolName, call_json, tool_json
-from colibri_jax.serve.orders import Chat, Desk
+from colibri_jax.serve.orders import Chat, OrderBuilder
 from colibri_jax.text.tools import Json
 
 
@@ -30,14 +30,14 @@ class _Message(Struct):
     content: str | list[_Block]
 
     def as_json(self) -> Iterator[Json]:
-        """Each result of a tool is a message of its own to a template."""
+        """Chat templates take each tool result as a separate message, so one message may yield several."""
         blocks = [_Block("text", self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
-            text = "Error: " * bool(result.is_error) + _text(result.content)
+            text = ("Error: " if result.is_error else "") + _text(result.content)
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-        apart = "tool_result", "tool_use", "thinking", "redacted_thinking"
-        message: Json = {"role": self.role, "content": _text([block for block in blocks if block.type not in apart])}
+        non_text = "tool_result", "tool_use", "thinking", "redacted_thinking"
+        message: Json = {"role": self.role, "content": _text([block for block in blocks if block.type not in non_text])}
         if calls := [call_json(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]:
             message["tool_calls"] = calls
         if thinking := "\n".join(block.thinking for block in blocks if block.type == "thinking"):
@@ -85,31 +85,30 @@ class CountRequest(Parameters, kw_only=True):
     thinking: _Thinking | None = None
     output_config: _Output | None = None
 
-    def answer(self, desk: Desk) -> Json:
-        return {"input_tokens": desk.count(self._chat(desk))}
+    def answer(self, builder: OrderBuilder) -> Json:
+        return {"input_tokens": builder.count(self._chat(builder))}
 
-    def _chat(self, desk: Desk) -> Chat:
+    def _chat(self, builder: OrderBuilder) -> Chat:
         messages = [{"role": "system", "content": system}] if (system := _text(self.system)) else []
         messages += [each for message in self.messages for each in message.as_json()]
-        goes_on = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        opening = messages.pop()["content"] if goes_on else ""
+        is_prefilled = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        opening = messages.pop()["content"] if is_prefilled else ""
         tools = [tool_json(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools]
         choice, output = self.tool_choice or _ToolChoice(), self.output_config or _Output()
         if choice.type == "any" and not tools:
             raise ApiError("tool_choice requires a call, but there are no tools.")
-        must_call = {"any": tuple(tool.name for tool in self.tools), "tool": (choice.name,), "none": ()}.get(
-            choice.type
-        )
+        names_by_choice = {"any": tuple(tool.name for tool in self.tools), "tool": (choice.name,), "none": ()}
+        must_call = names_by_choice.get(choice.type)
         is_parallel = not choice.disable_parallel_tool_use and choice.type != "tool"
         schema = output.format.schema if output.format else None
         budget = self.thinking.budget_tokens if self.thinking and self.thinking.type == "enabled" else None
         return Chat(
-            messages, tools, must_call, is_parallel, schema, opening, self._variables(desk, output.effort), budget
+            messages, tools, must_call, is_parallel, schema, opening, self._variables(builder, output.effort), budget
         )
 
-    def _variables(self, desk: Desk, effort: str | None) -> Json:
+    def _variables(self, builder: OrderBuilder, effort: str | None) -> Json:
         variables: Json = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
-        if effort and desk.reads("reasoning_effort"):
+        if effort and builder.reads("reasoning_effort"):
             return variables | {"reasoning_effort": effort}
         if effort not in (None, "high"):
             raise ApiError("The parameter output_config.effort is not supported by this model, except as high.")
@@ -124,10 +123,10 @@ class MessageRequest(CountRequest, kw_only=True):
     stop_sequences: list[str] | None = None
     stream: bool = False
 
-    def writer(self, desk: Desk) -> MessageWriter:
+    def writer(self, builder: OrderBuilder) -> MessageWriter:
         values = {key: getattr(self, key) for key in ("max_tokens", "temperature", "top_p", "top_k")}
-        options = desk.sampling(values | {"stop": self.stop_sequences})
-        return MessageWriter(desk.chat("msg_", self._chat(desk), options), desk.name, self.stream)
+        options = builder.sampling(values | {"stop": self.stop_sequences})
+        return MessageWriter(builder.chat("msg_", self._chat(builder), options), builder.name, self.stream)
 
 
 def _text(content: str | Sequence[_Block] | None) -> str:

@@ -27,12 +27,13 @@ class MessageWriter(Writer):
         self._kinds: list[Kind] = []  # Of the blocks so far.
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        (delta,), blocks = deltas, list[Json]()
+        (delta,) = deltas
+        blocks: list[Json] = []
         for kind, text in joined(delta.parts):
             if kind != "arguments":
                 blocks.append(self._block(kind, text))
             else:
-                with suppress(ApiError):  # They were cut short or garbled, and the input stays empty.
+                with suppress(ApiError):  # The arguments were cut short or garbled, and the input stays empty.
                     blocks[-1]["input"] = parse_json(text)
         assert delta.completion
         return (

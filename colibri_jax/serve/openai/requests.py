@@ -10,7 +10,7 @@ from colibri_jax.generation.sampling import Sampling
 from colibri_jax.serve.bodies import Parameters, convert, parse_json
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.openai.responses import ChatWriter, TextWriter
-from colibri_jax.serve.orders import MAX_ANSWERS, MAX_TOP, Chat, Desk
+from colibri_jax.serve.orders import MAX_ANSWERS, MAX_TOP, Chat, OrderBuilder
 from colibri_jax.text.arguments import Schema
 from colibri_jax.text.tools import Json
 
@@ -141,16 +141,16 @@ class ChatRequest(_Sampled, kw_only=True):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
-    def writer(self, desk: Desk) -> ChatWriter:
+    def writer(self, builder: OrderBuilder) -> ChatWriter:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        options = desk.sampling(self.values | {"max_tokens": most})
-        order = desk.chat("chatcmpl-", self._chat(desk), options, self.n, self.top_logprobs)
-        desk.fit_memory(order, options, self.logprobs + self.top_logprobs)
-        return ChatWriter(order, desk, self.stream, self.sends_usage, self.logprobs)
+        options = builder.sampling(self.values | {"max_tokens": most})
+        order = builder.chat("chatcmpl-", self._chat(builder), options, self.n, self.top_logprobs)
+        builder.fit_memory(order, options, self.logprobs + self.top_logprobs)
+        return ChatWriter(order, builder, self.stream, self.sends_usage, self.logprobs)
 
-    def _chat(self, desk: Desk) -> Chat:
+    def _chat(self, builder: OrderBuilder) -> Chat:
         functions = [tool.function for tool in self.tools]
         tools = [tool_json(each.name, each.description, each.parameters, each.strict) for each in functions]
         if isinstance(choice := self.tool_choice, _Tool):
@@ -161,7 +161,7 @@ class ChatRequest(_Sampled, kw_only=True):
             raise ApiError("tool_choice requires a call, but there are no tools.", "tool_choice")
         is_parallel = self.parallel_tool_calls and not isinstance(choice, _Tool)
         messages = [message.as_json() for message in self.messages]
-        return Chat(messages, tools, must_call, is_parallel, self._schema(), variables=self._variables(desk))
+        return Chat(messages, tools, must_call, is_parallel, self._schema(), variables=self._variables(builder))
 
     def _schema(self) -> Schema | None:
         if not (wanted := self.response_format) or wanted.type == "text":
@@ -172,10 +172,10 @@ class ChatRequest(_Sampled, kw_only=True):
             raise ApiError("A response_format of the type json_schema needs a json_schema.", "response_format")
         return wanted.json_schema.schema
 
-    def _variables(self, desk: Desk) -> Json:
+    def _variables(self, builder: OrderBuilder) -> Json:
         if (effort := self.reasoning_effort) is None:
             return self.chat_template_kwargs
-        if effort != "none" and not desk.reads("reasoning_effort"):
+        if effort != "none" and not builder.reads("reasoning_effort"):
             message = "The parameter reasoning_effort is not supported by this model's template, except as none."
             raise ApiError(message, "reasoning_effort", code="unsupported_parameter")
         return {"reasoning_effort": effort, "enable_thinking": effort != "none", **self.chat_template_kwargs}
@@ -186,14 +186,16 @@ class TextRequest(_Sampled, kw_only=True):
     echo: bool = False
     logprobs: _Top | None = None
 
-    def writer(self, desk: Desk) -> TextWriter:
-        options = desk.sampling(self.values | {"max_tokens": self.max_tokens or None}, max_tokens=16)
+    def writer(self, builder: OrderBuilder) -> TextWriter:
+        options = builder.sampling(self.values | {"max_tokens": self.max_tokens or None}, max_tokens=16)
         if self.max_tokens == 0:  # To score the prompt.
             options = dataclasses.replace(options, max_tokens=0)
         is_scored = self.logprobs is not None
-        order = desk.completion(self._prompts(), options, self.n, Extras(self.logprobs or 0, self.echo and is_scored))
-        desk.fit_memory(order, options, is_scored + (self.logprobs or 0))
-        return TextWriter(order, desk, self.stream, self.sends_usage, is_scored, self.echo)
+        order = builder.completion(
+            self._prompts(), options, self.n, Extras(self.logprobs or 0, self.echo and is_scored)
+        )
+        builder.fit_memory(order, options, is_scored + (self.logprobs or 0))
+        return TextWriter(order, builder, self.stream, self.sends_usage, is_scored, self.echo)
 
     def _prompts(self) -> list[Any]:
         if isinstance(self.prompt, str) or not any(isinstance(each, str | list) for each in self.prompt[:1]):

@@ -13,25 +13,27 @@ import msgspec
 from colibri_jax.generation.answer import Completion, Token
 from colibri_jax.generation.likelihood import Top
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.orders import Desk, Order
+from colibri_jax.serve.orders import Order, OrderBuilder
 from colibri_jax.serve.wire import Delta, Writer, event
 from colibri_jax.text.parsing import joined
 from colibri_jax.text.tools import Json
 
-_Place = tuple[int, bytes, float | None, Top | None]  # A token, and what it adds to the text.
+_ScoredToken = tuple[int, bytes, float | None, Top | None]  # A token's id, bytes, logprob and likeliest alternatives.
 
 
 class _OpenAiWriter(Writer):
     kinds: tuple[str, str]  # Of a whole response, and of a chunk.
 
-    def __init__(self, order: Order, desk: Desk, is_streamed: bool, sends_usage: bool, is_scored: bool) -> None:
-        super().__init__(order, desk.name, is_streamed)
-        self._tokenizer, self._sends_usage, self._is_scored = desk.prompts.tokenizer, sends_usage, is_scored
+    def __init__(
+        self, order: Order, builder: OrderBuilder, is_streamed: bool, sends_usage: bool, is_scored: bool
+    ) -> None:
+        super().__init__(order, builder.name, is_streamed)
+        self._tokenizer, self._sends_usage, self._is_scored = builder.prompts.tokenizer, sends_usage, is_scored
         self._head = {
             "id": order.id,
             "object": self.kinds[is_streamed],
             "created": int(time.time()),
-            "model": desk.name,
+            "model": builder.name,
         }
         self._ended: dict[int, Completion] = {}
 
@@ -86,8 +88,10 @@ class _OpenAiWriter(Writer):
 class ChatWriter(_OpenAiWriter):
     kinds = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, order: Order, desk: Desk, is_streamed: bool, sends_usage: bool, is_scored: bool) -> None:
-        super().__init__(order, desk, is_streamed, sends_usage, is_scored)
+    def __init__(
+        self, order: Order, builder: OrderBuilder, is_streamed: bool, sends_usage: bool, is_scored: bool
+    ) -> None:
+        super().__init__(order, builder, is_streamed, sends_usage, is_scored)
         self._calls: Counter[int] = Counter()
 
     def _choice(self, delta: Delta) -> Json:
@@ -98,7 +102,8 @@ class ChatWriter(_OpenAiWriter):
                 message[key] = message.get(key, "") + text
                 continue
             calls = message.setdefault("tool_calls", [])
-            self._calls[delta.number] += kind == "call"
+            if kind == "call":
+                self._calls[delta.number] += 1
             place = {"index": self._calls[delta.number] - 1} if self.is_streamed else {}
             if kind == "call":  # Mistral's template insists on nine letters or digits.
                 named = {"name": text, "arguments": ""}
@@ -120,7 +125,7 @@ class ChatWriter(_OpenAiWriter):
         }
 
     def _scored(self, token: Token) -> msgspec.Raw:
-        """Encoded at once, since the dictionaries are ten times the size."""
+        """Encoded to JSON right away, because dictionaries would take ten times the memory."""
 
         def entry(token_id: int, logprob: float) -> Json:
             return {"token": self._name(token_id), "logprob": logprob, "bytes": list(self._bytes(token_id))}
@@ -133,9 +138,9 @@ class TextWriter(_OpenAiWriter):
     kinds = "text_completion", "text_completion"
 
     def __init__(
-        self, order: Order, desk: Desk, is_streamed: bool, sends_usage: bool, is_scored: bool, echoes: bool
+        self, order: Order, builder: OrderBuilder, is_streamed: bool, sends_usage: bool, is_scored: bool, echoes: bool
     ) -> None:
-        super().__init__(order, desk, is_streamed, sends_usage, is_scored)
+        super().__init__(order, builder, is_streamed, sends_usage, is_scored)
         self._echoes, self._offsets = echoes, Counter[int]()
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -143,7 +148,7 @@ class TextWriter(_OpenAiWriter):
 
     def _choice(self, delta: Delta) -> Json:
         text, answer = "".join(part.text for part in delta.parts), delta.answer
-        places: list[_Place] = []
+        places: list[_ScoredToken] = []
         if delta.is_first and self._echoes:
             prompt, tokenizer = answer.prompt, self._tokenizer
             pieces = tokenizer.pieces(prompt, shows_bos=False) if tokenizer else list(map(self._bytes, prompt))
@@ -159,7 +164,7 @@ class TextWriter(_OpenAiWriter):
             "finish_reason": delta.completion and delta.completion.finish_reason,
         }
 
-    def _scored(self, index: int, places: Sequence[_Place]) -> Json:
+    def _scored(self, index: int, places: Sequence[_ScoredToken]) -> Json:
         scored: dict[str, list[Any]] = defaultdict(list)
         for token, piece, logprob, top in places:
             # Worst first, so that of two tokens with one spelling the likelier stays. The token itself is always there.
