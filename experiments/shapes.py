@@ -94,7 +94,7 @@ def write(source: Path, path: Path, donor: Path, layers: int | None) -> None:
         sys.exit(f"{source} is a {family.model_type}; this writes {' and '.join(FAMILIES)}.")
     config, values = replace(config, layers=layers or config.layers), read_json(source)
     writer = gguf.GGUFWriter(path, family.gguf_architecture)
-    flat = stored_config(config)
+    flat = stored_config(family, config)
     assert isinstance(flat, Config)
     for key, value in metadata(flat, float(values.get("rope_parameters", values)["rope_theta"])):
         add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}[type(value)]

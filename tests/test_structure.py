@@ -60,5 +60,5 @@ def test_one_file_uses_private_parts_of_jax():
     assert files_with(r"jax\._src|jaxlib(\.| import )_[a-z]") == {"engine/distributed/jax_internals.py"}
 
 
-def test_only_the_registry_tells_back_ends_apart_by_name_or_class():
-    assert files_with(r"""kernels [!=]= |[!=]= ["']jax["']|isinstance\(.*(Ops|Backend)\b""") == {"kernels/registry.py"}
+def test_no_code_tells_back_ends_apart_by_name_or_class():
+    assert files_with(r"""kernels [!=]= |[!=]= ["']jax["']|isinstance\(.*(Ops|Backend)\b""") == set()

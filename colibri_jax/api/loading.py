@@ -204,7 +204,7 @@ def _tokenizer(store: Store) -> Tokenizer | None:
 def _require_same_tokenizer(draft: Store, tokenizer: Tokenizer | None) -> None:
     if tokenizer and (own := _tokenizer(draft)) and own.encode(SAMPLE_TEXT) != tokenizer.encode(SAMPLE_TEXT):
         raise SettingsError(
-            f"The draft {draft.outline.name} has another tokenizer than the model, so its guesses would all be wrong. "
+            f"The draft {draft.outline.name} has another tokenizer than the model, so its tokens would all be wrong. "
             "Choose the smallest model of the same family."
         )
 

@@ -202,7 +202,8 @@ class Model:
                 needed,
             )
         weights = jax.tree.map(lambda leaf: jax.device_put(leaf.make(), may_alias=True), tree)
-        return Params(weights, store.outline.family.model_type, stored_config(self._config))
+        family = store.outline.family
+        return Params(weights, family.model_type, stored_config(family, self._config))
 
     def export(self, path: str | os.PathLike[str], dtype: DTypeLike = np.float32) -> None:
         """Write `params(dtype).weights` to a new folder as an Orbax checkpoint. They need not fit in memory."""

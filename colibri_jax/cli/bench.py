@@ -29,7 +29,7 @@ def _as_text(report: Report) -> str:
     rate = report.disk_bytes_s if report.bound == "disk" and report.disk_bytes_s else report.memory_bytes_s
     decode_note = f"{report.generated_tokens} tokens"
     if report.guessed_tokens:
-        decode_note += f"; {report.accepted_tokens} of {report.guessed_tokens} guesses right"
+        decode_note += f"; {report.accepted_tokens} of {report.guessed_tokens} drafts right"
     rows = [
         ("load", f"{report.load_s:.2f} s", ""),
         ("first token", f"{report.first_ttft_s:.2f} s", "first request"),

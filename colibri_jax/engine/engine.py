@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import jax
@@ -27,6 +27,7 @@ from colibri_jax.engine.tiering import Tiering
 from colibri_jax.engine.turn import Turn
 from colibri_jax.engine.vocabulary import Vocabulary
 from colibri_jax.engine.weights import Weights
+from colibri_jax.errors import ColibriError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.memory import trim_heap
@@ -65,6 +66,7 @@ class Engine:
         self.backend, self.backend_name = layout.backend, layout.backend.describe(device.platform)
         self.taps, self.is_altered = Taps(), False
         self.turn = Turn(self._recover)
+        self._is_built = self._is_closing = False
         prefetcher = plugins.make(
             settings.prefetcher, PREFETCHERS, Prefetcher, outline.config.layers, outline.config.experts
         )
@@ -76,7 +78,6 @@ class Engine:
             if tracer:
                 closing.callback(tracer.close)
             self._scratch = Scratch(outline, layout.host_backend, settings, plan.context, self.tiers)
-            self._is_built = False
             if watch:  # From now on, so that a load can give way to other programs.
                 closing.callback(Watcher(self.tiering.pressure, self._after_memory_check).stop)
             self.tiering.load()
@@ -87,13 +88,13 @@ class Engine:
                 self.tiering.residence.preload(preload_order(outline, self.routing.earlier), progress)
             self._is_built = True
             self._closing = closing.pop_all()
+        self.tiers.tracer = tracer
         try:
             if not plan.cold_bytes and plan.shares == 1:
                 self._warm_up()
         except BaseException:
             self._closing.close()
             raise
-        self.tiers.tracer = tracer  # Only now, since no user asked for what went before.
         self._reported_totals = self.tiers.totals
         trim_heap()
 
@@ -101,6 +102,8 @@ class Engine:
         """One pass over at most a chunk of tokens, of any number of sequences."""
 
         def between_layers(layer: int) -> None:
+            if self._is_closing:
+                raise ColibriError("This model was closed while it computed.")
             self._let_go_if_short()
             after_layer(layer)
 
@@ -166,6 +169,7 @@ class Engine:
             # The garbage collector may close a model on one of its own threads, which may be holding a lock.
             threading.Thread(target=self.close).start()
             return
+        self._is_closing = True  # At the interpreter's exit, another thread may still be in a step. That ends it.
         self._stop_work()
         self._closing.close()
         self.cache.release()
@@ -251,7 +255,8 @@ class Engine:
         sequence, plan = self.cache.open(), self.plan
         has_room_for_drafts = min(plan.context, plan.chunk_tokens) > 2
         drafts = self.settings.speculation and self.backend.is_batch_invariant and has_room_for_drafts
-        for count in (1, 2) if drafts else (1,):
-            logits = np.empty((count, self.outline.config.vocabulary), np.float32)
-            self.step([Feed(sequence, [0] * count, logits)])
+        with self.tiers.tracer.muted() if self.tiers.tracer else nullcontext():
+            for count in (1, 2) if drafts else (1,):
+                logits = np.empty((count, self.outline.config.vocabulary), np.float32)
+                self.step([Feed(sequence, [0] * count, logits)])
         self.cache.close(sequence)

@@ -42,11 +42,11 @@ class ExpertRunner:
 
         Each output is computed in one place and only moved afterwards, so their sum is the same wherever that is.
         """
-        host_picks = np.asarray(picks)  # This waits for the router.
-        host_next_picks = None if next_picks is None else np.asarray(next_picks)
-        blocks = self.usage.experts(layer, host_picks[:count])
+        numpy_picks = np.asarray(picks)  # This waits for the router.
+        numpy_next_picks = None if next_picks is None else np.asarray(next_picks)
+        blocks = self.usage.record_experts(layer, numpy_picks[:count])
         ahead = self.lookahead.after_routing(
-            layer, host_picks[:count], None if host_next_picks is None else host_next_picks[:count]
+            layer, numpy_picks[:count], None if numpy_next_picks is None else numpy_next_picks[:count]
         )
         spec, host = self.outline.layers[layer].experts, self.host_functions if count <= HOST_COMPUTE_TOKENS else None
 
@@ -56,10 +56,11 @@ class ExpertRunner:
         if not (self.peers or host):
             return self.tiers.fold(blocks, on_device, outputs, ahead=ahead)
 
-        work = Work(layer, count, np.asarray(x), host_picks, host_next_picks)
+        work = Work(layer, count, np.asarray(x), numpy_picks, numpy_next_picks)
         pending = [peer(work) for peer in self.peers]
         shard, first_block = self.outline.shard, self.outline.stages.experts[layer].start
-        is_elsewhere = host_picks % shard.total != shard.number
+        is_elsewhere = numpy_picks % shard.total != shard.number
+        # Each output is zero in all places but one. Adding them as integers keeps every bit, even the sign of a zero.
         bits_from_elsewhere = np.zeros(outputs.shape, np.int32)
 
         def on_host(leased: Sequence[int]) -> None:
@@ -68,10 +69,10 @@ class ExpertRunner:
                 host.zeros(bits_from_elsewhere.shape, np.float32),
                 self.weights.experts(leased, on_host=True),
             )
-            bits_from_elsewhere[...] += np.asarray(host.experts(zeros, spec, work.x, host_picks, experts)).view(
+            bits_from_elsewhere[...] += np.asarray(host.experts(zeros, spec, work.x, numpy_picks, experts)).view(
                 np.int32
             )
-            is_elsewhere[np.isin(host_picks + first_block, leased)] = True
+            is_elsewhere[np.isin(numpy_picks + first_block, leased)] = True
 
         outputs = self.tiers.fold(blocks, on_device, outputs, ahead=ahead, on_host=on_host if host else None)
         for future in pending:

@@ -1,5 +1,7 @@
 """Which blocks to prefetch while others are computed, soonest first."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -56,13 +58,11 @@ class Lookahead:
         if next_picks is None:
             return blocks
         needed_sooner = sum(block in self._stages.dense[layer + 1] for block in blocks)
-        likely = self._expert_blocks(
-            layer + 1, list(dict.fromkeys(map(int, self._prefetcher.guess(layer + 1, next_picks))))
-        )
+        likely = self._expert_blocks(layer + 1, self._prefetcher.guess(layer + 1, next_picks))
         return blocks[:needed_sooner] + likely + blocks[needed_sooner:]
 
-    def _expert_blocks(self, layer: int, experts: list[int]) -> list[int]:
-        stage = self._stages.experts[layer]
+    def _expert_blocks(self, layer: int, predicted: Iterable[int]) -> list[int]:
+        stage, experts = self._stages.experts[layer], list(dict.fromkeys(map(int, predicted)))
         if experts and not 0 <= min(experts) <= max(experts) < len(stage):
             raise SettingsError(f"The prefetcher guessed {experts!s:.80}; a layer has experts 0 to {len(stage) - 1}.")
         return [stage[expert] for expert in experts]

@@ -41,7 +41,7 @@ class Vocabulary:
                 vectors = self.functions.look_up(vectors, self.weights.rows(block), tokens - first_token)
             return vectors
 
-        blocks = self.usage.embedding(stage, uses, len(real_tokens))
+        blocks = self.usage.record_embedding(stage, uses, len(real_tokens))
         vectors = self.tiers.fold(blocks, look_up, vectors, ahead=self.lookahead.certain_after(-1))
         self.usage.embedded(stage, len(real_tokens))
         return self.functions.embed(self.weights.trunk[None], vectors, tokens) if self.functions.embed else vectors
@@ -67,7 +67,7 @@ class Vocabulary:
                     del logits
                     tidy_heap()
 
-        self.usage.output(len(feeds))
+        self.usage.record_output(len(feeds))
         self.tiers.fold(self.outline.stages.output, project, None, ahead=self.lookahead.certain_after(config.layers))
 
 

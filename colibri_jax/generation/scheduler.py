@@ -20,8 +20,10 @@ from colibri_jax.store.progress import Progress
 from colibri_jax.text.tokens import shared_length
 from colibri_jax.tiers.trace import Tracer
 
-PAGING_S = 0.05  # Or one pass if that is longer: the most that moving a job's pages holds running answers up.
-WORTH_WAITING_TOKENS = 16  # For another job to compute them, when two prompts begin alike.
+# Copying a new job's KV pages may delay the running answers by this long, or by one pass if that is longer.
+PAGING_S = 0.05
+# A job waits for another if it can then copy at least this many tokens of its prompt.
+WORTH_WAITING_TOKENS = 16
 
 
 class Scheduler:

@@ -30,9 +30,10 @@ class Workload:
 
 
 class Backend(ABC):
-    """A frozen dataclass that is cheap to make, since the planner makes many: only `ops` and `name` touch the machine.
+    """`ops` does the arithmetic. The rest tells the planner and the engine what that costs and what it promises.
 
-    The plan carries the one that the engine uses. No other package asks which kind it is.
+    Each subclass is a frozen dataclass that is cheap to make, since the planner makes many: only `ops`, `name` and
+    `describe` touch the machine. The plan carries the one that the engine uses, and no other package asks its kind.
     """
 
     # Back ends with the same `arithmetic` give the same bits, so they may share a model.

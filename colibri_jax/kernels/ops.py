@@ -138,9 +138,12 @@ class Ops(Protocol):
         experts: Experts,
         clamp: Clamp | None = None,
     ) -> ExpertOutputs:
-        """`outputs`, with each choice of an expert that is here replaced by what that expert makes of the token."""
+        """`outputs`, with each choice of an expert that is here replaced by what that expert makes of the token.
+
+        Which experts share a call depends on when they arrive from disk, so that must change no bit.
+        """
 
     def combine(
         self, x: Activations, outputs: ExpertOutputs, weights: Float[Array, "tokens top_k"], scale: float
     ) -> Activations:
-        """`x` plus `scale` times the weighted sum of the experts' outputs, taken in rank order."""
+        """`x` plus `scale` times the weighted sum of the experts' outputs, taken in the order of the picks."""

@@ -1,12 +1,17 @@
 """Every back end, by the value of the `kernels` setting that asks for it."""
 
+from collections.abc import Callable
+
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.cpu.backend import CpuBackend
 from colibri_jax.kernels.reference_backend import JaxBackend
 
 GPU_KERNELS = "jax"  # Those that a GPU runs.
 
+# Each is made from that value and a number of threads. Any other value is an instruction set of the C++ kernels.
+BACKENDS: dict[str | None, Callable[[str | None, int], Backend]] = {"jax": lambda kernels, threads: JaxBackend()}
+
 
 def choose_backend(kernels: str | None, threads: int = 1) -> Backend:
     """Without a name, the fastest that this CPU runs."""
-    return JaxBackend() if kernels == "jax" else CpuBackend(kernels, threads)
+    return BACKENDS.get(kernels, CpuBackend)(kernels, threads)

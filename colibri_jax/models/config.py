@@ -1,8 +1,7 @@
 """A family's config as stores and `Params` hold it.
 
-The first release had one flat `Config` for all families. That is a stored format and a released class, so a config that
-it can describe is still written as one. It takes no new fields: a family that needs one has it in its own config, which
-is then written as it is.
+One flat `Config` describes the families in `FLAT_FAMILIES` completely. It is a stored format and a released class, so
+their configs are written as one. It takes no new fields and no new families: any other config is written as it is.
 """
 
 import dataclasses
@@ -13,14 +12,21 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from colibri_jax.kernels.operands import PLAIN_ROUTER, Clamp, Router
+from colibri_jax.models import mixture
 from colibri_jax.models.delta import Delta
-from colibri_jax.models.family import ModelConfig
+from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.latent import Indexer, Latent
 from colibri_jax.models.rope import Rope
 from colibri_jax.models.transformer import TransformerConfig
 
 T = TypeVar("T")
+
+FLAT_FAMILIES = {
+    *("granitemoe", "llama", "mistral", "mixtral", "olmoe", "gpt_oss", "glm4_moe"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
+    *("deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe_lite", "glm_moe_dsa"),
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,22 @@ class Config:
     spare_layers: int = 0
     is_multimodal: bool = False
 
+    def is_routed(self, layer: int) -> bool:
+        return bool(self.experts) and layer not in self.dense_layers
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.delta is not None and layer in self.delta.layers
+
+    @property
+    def widest(self) -> int:
+        """The most values of a token that go into any one product."""
+        attended = self.heads * (self.latent.value_width if self.latent else self.head_width)
+        channels = self.delta.channels if self.delta else 0
+        return max(self.hidden_width, self.dense_width, self.shared_width, attended, channels)
+
+    def with_gguf_experts(self: Any, header: GgufHeader) -> "Config":
+        return mixture.with_gguf_experts(self, header)
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -71,15 +93,17 @@ class Config:
         return read_config(cls, values)
 
 
-def stored_config(config: ModelConfig) -> Config | ModelConfig:
-    """The flat form, if that can describe it."""
-    if isinstance(config, TransformerConfig) and _names(type(config)) <= _names(Config):
+def stored_config(family: Family[Any], config: ModelConfig) -> Config | ModelConfig:
+    """The flat form, if that describes the family's layer and not only its numbers."""
+    names = _names(family.config_class)
+    is_from_decoder = names == _names(Config)  # As in a family that `decoder.family` makes.
+    if is_from_decoder or (family.model_type in FLAT_FAMILIES and names <= _names(Config)):
         return Config(**vars(config))
     return config
 
 
-def config_json(config: ModelConfig) -> dict[str, Any]:
-    return dataclasses.asdict(stored_config(config))
+def config_json(family: Family[Any], config: ModelConfig) -> dict[str, Any]:
+    return dataclasses.asdict(stored_config(family, config))
 
 
 def read_config(config_class: type[T], values: Mapping[str, Any]) -> T:

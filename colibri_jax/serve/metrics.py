@@ -115,7 +115,7 @@ class Metrics:
         yield family(CounterMetricFamily, "tokens", "Cached tokens are among the prompt's.", "kind", tokens)
         yield family(CounterMetricFamily, "used_bytes", "Weights used, by where they came from.", "tier", uses)
         yield family(GaugeMetricFamily, "weights_bytes", "Where the weights are.", "tier", tiers)
-        yield CounterMetricFamily("colibri_disk_read_bytes", "Blocks read, wrong guesses too.", now["read_bytes"])
+        yield CounterMetricFamily("colibri_disk_read_bytes", "Blocks read, unused prefetches too.", now["read_bytes"])
         hit_rate = 1 - now["missed_bytes"] / max(now["used_bytes"], 1)
         yield GaugeMetricFamily("colibri_hit_rate", "The share of the used bytes that were in memory.", hit_rate)
         for name, key, about in (

@@ -85,15 +85,15 @@ class Settings:
         "frequency", plugin("frequency", "lru"), "Which cached block goes first: frequency, lru, or module:Class."
     )
     prefetch: bool = setting(True, switch, "Read blocks ahead of their use.")
-    prefetcher: Plugin = setting("lookahead", plugin("lookahead"), "What guesses experts: lookahead, or module:Class.")
+    prefetcher: Plugin = setting("lookahead", plugin("lookahead"), "What to prefetch: lookahead, or module:Class.")
     prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with earlier ones.")
     sessions: Path | None = setting(None, folder, "Keep conversations' KV cache in this folder, across restarts.")
     sessions_size: int = setting(4 * GIB, size, "The most KV cache to keep on disk. Default: 4G; 0 for none.")
     overflow: str | None = setting(
         None, choice("error", "window"), "When a conversation outgrows the context: error, or window to drop old turns."
     )
-    speculation: bool = setting(True, switch, "Guess tokens and check several in one pass, while that gains.")
-    draft: str | None = setting(None, model_name, "A small model with the same tokenizer, to guess tokens.")
+    speculation: bool = setting(True, switch, "Draft tokens and check several in one pass, while that gains.")
+    draft: str | None = setting(None, model_name, "A small model with the same tokenizer, to draft tokens.")
     heat_profile: bool = setting(True, switch, "Remember which experts are used most, and start with those.")
     heat_file: Path | None = setting(None, heat_file, "Keep that in this .routing file, and not beside the store.")
     compile_cache: bool = setting(True, switch, "Keep compiled functions in the user's cache folder.")

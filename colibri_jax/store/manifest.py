@@ -86,7 +86,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "source": asdict(manifest.source),
         "digest": manifest.digest,
         "family": outline.family.model_type,
-        "config": config_json(outline.config),
+        "config": config_json(outline.family, outline.config),
         **_block_tables(outline),
         "block_checksums": manifest.block_checksums,
         "trunk": outline.trunk,

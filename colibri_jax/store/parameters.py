@@ -92,7 +92,12 @@ def export(store: Store, path: Path, dtype: DTypeLike) -> None:
         try_space(path.parent, tree_bytes(tree))
         with quiet_absl(), as_os_error(path):
             _save(
-                tree, path, {"model_type": store.outline.family.model_type, "config": config_json(store.outline.config)}
+                tree,
+                path,
+                {
+                    "model_type": store.outline.family.model_type,
+                    "config": config_json(store.outline.family, store.outline.config),
+                },
             )
     except OSError as error:
         raise StoreError(f"Cannot write {format_size(tree_bytes(tree))} to {path}: {error.strerror}.") from error
@@ -107,7 +112,7 @@ def read_params(path: str | os.PathLike[str]) -> Params:
         with quiet_absl(), ocp.PyTreeCheckpointer() as checkpointer:
             about = checkpointer.metadata(place).custom_metadata
             family = FAMILIES[about["model_type"]]
-            config = stored_config(read_config(family.config_class, about["config"]))
+            config = stored_config(family, read_config(family.config_class, about["config"]))
             return Params(jax.device_put(checkpointer.restore(place)), family.model_type, config)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StoreError(f"{place} is not a whole checkpoint from Model.export ({error!r:.200}).") from error

@@ -1,7 +1,11 @@
 """Compiled functions are kept between loads, and never taken for another's."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -60,3 +64,29 @@ def test_a_folder_that_others_may_write_is_not_used(moe, folder, caplog):
     logprobs(moe)
     assert "Other users may write there" in caplog.text
     assert not any(folder.iterdir())
+
+
+def test_a_traced_model_that_is_resident_decodes_with_what_its_load_compiled(moe, tmp_path, monkeypatch):
+    with colibri_jax.load(moe, speculation=False, compile_cache=False, trace=tmp_path / "trace") as model:
+        monkeypatch.setattr(jax.stages.Lowered, "compile", None)
+        assert len(model.generate([5], max_tokens=3, ignore_eos=True).token_ids) == 3
+
+
+def test_what_jax_took_from_its_own_cache_spoils_no_later_run(tmp_path):
+    def answer(cache_home, **variables):
+        sample = Path(__file__).parents[2] / "checkpoints/tiny-v1"
+        command = [
+            sys.executable,
+            "-m",
+            "colibri_jax",
+            "run",
+            sample,
+            "--prompt=Why",
+            "--max-tokens=1",
+            "--kernels=jax",
+        ]
+        environment = os.environ | variables | {"XDG_CACHE_HOME": str(tmp_path / cache_home)}
+        return subprocess.run([*command, "--hot-layers=0"], env=environment, capture_output=True, check=True).stdout
+
+    jax_cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    assert answer("first", **jax_cache) == answer("second", **jax_cache) == answer("second")

@@ -94,3 +94,20 @@ def test_a_model_that_is_used_from_within_its_own_pass_says_so_and_goes_on(moe):
         ):
             model.logits([1, 2, 3])
         assert (model.logits([1, 2, 3]) == expected).all()
+
+
+def test_closing_the_engine_ends_another_threads_step_within_a_layer(dense):
+    layers, engine = [], (model := colibri_jax.load(dense, hot_layers=0))._engine
+    closer = threading.Thread(target=engine.close)
+
+    def close_after_the_first(layer, hidden, positions):
+        layers.append(layer)
+        closer.start()
+        until(lambda: engine._is_closing)
+        return hidden
+
+    engine.alter(close_after_the_first, {})
+    with pytest.raises(colibri_jax.ColibriError, match="closed while"):
+        model.logits([1, 2])
+    closer.join()
+    assert layers == [0]

@@ -124,5 +124,5 @@ def test_each_kind_of_layer_traces(foretold):
             parent, shape = parent.setdefault("experts", {}), (config.experts, *shape)
         parent[weight.name] = jax.ShapeDtypeStruct(shape, jnp.float32 if weight.role == "trunk" else jnp.bfloat16)
     tokens = jax.ShapeDtypeStruct((TOKENS,), jnp.int32)
-    logits = jax.eval_shape(pure.forward, pure.Params(tree, family.model_type, stored_config(config)), tokens)
+    logits = jax.eval_shape(pure.forward, pure.Params(tree, family.model_type, stored_config(family, config)), tokens)
     assert (logits.shape, logits.dtype) == ((TOKENS, config.vocabulary), jnp.float32)

@@ -70,7 +70,11 @@ class Hosts:
     def require_same_store(self, store: Store) -> None:
         """By what it holds, wherever and whenever it was imported."""
         manifest = store.manifest
-        contents = [config_json(store.outline.config), manifest.block_checksums, manifest.trunk_checksums]
+        contents = [
+            config_json(store.outline.family, store.outline.config),
+            manifest.block_checksums,
+            manifest.trunk_checksums,
+        ]
         found = self.gather("store", [checksum(json.dumps(contents, sort_keys=True).encode()), store.outline.name])
         if others := [(host, name) for host, (digest, name) in enumerate(found) if digest != found[0][0]]:
             raise StoreError(

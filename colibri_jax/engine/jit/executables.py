@@ -63,7 +63,10 @@ class Executables:
         return serialize_executable.deserialize_and_load(serialized, arguments, results, device.client, [device])
 
     def save(self, call: str, executable: jax.stages.Compiled) -> None:
-        if not (path := self._path(call)):
+        # One that JAX took from its own persistent cache is serialized without its machine code, and would not run.
+        config: Any = jax.config
+        may_be_from_jax_cache = config.jax_compilation_cache_dir and config.jax_enable_compilation_cache
+        if may_be_from_jax_cache or not (path := self._path(call)):
             return
         serialized, _, results = serialize_executable.serialize(executable)
         payload, unfinished = pickle.dumps((serialized, results)), path.with_suffix(f".{os.getpid()}")

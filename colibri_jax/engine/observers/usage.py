@@ -35,7 +35,7 @@ class Usage:
         if self._tiers.tracer:
             self._tiers.tracer.end_pass()
 
-    def embedding(self, stage: range, uses: Uses, count: int) -> list[int]:
+    def record_embedding(self, stage: range, uses: Uses, count: int) -> list[int]:
         """Gives the blocks to lease."""
         if self._stages.embedding and stage.start not in self._tiers.resident:
             self._tiers.record(stage, 0.0, uses / count, count)
@@ -55,7 +55,7 @@ class Usage:
         if self._tiers.tracer:
             self._tiers.tracer.resident(self._stages.dense[layer], self._tiers.compute_tier)
 
-    def experts(self, layer: int, picks: NDArray[np.int32]) -> list[int]:
+    def record_experts(self, layer: int, picks: NDArray[np.int32]) -> list[int]:
         """Of a streamed layer, with a row of picks for each real token. Gives the blocks to lease."""
         stage, count = self._stages.experts[layer], len(picks)
         uses = np.bincount(picks.ravel(), minlength=len(stage))
@@ -74,7 +74,7 @@ class Usage:
             used_experts = min(count * self._top_k, len(self._stages.experts[layer]))
             self._tiers.traffic.used_bytes += self._dense_bytes[layer] + used_experts * self._expert_bytes[layer]
 
-    def output(self, sequences: int) -> None:
+    def record_output(self, sequences: int) -> None:
         stage = self._stages.output
         if not self._tiers.resident.issuperset(stage):
             self._tiers.record(stage, self._share_of_pass(len(self._stages.dense)), np.ones(len(stage)), sequences)

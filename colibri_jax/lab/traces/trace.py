@@ -27,7 +27,7 @@ _ORIGINS = {
     "engine_cache_bytes": "used from the engine's own memory",
     "real_disk_bytes": "read from the disk",
     "page_cache_bytes": "read from the page cache: traced, and not counted by the kernel",
-    "unused_guess_bytes": "of those two were wrong guesses",
+    "unused_guess_bytes": "of those two were unused prefetches",
     "untraced_bytes": "counted by the kernel, and no block: libraries, compiled functions",
 }
 
