@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.kernels.reference import JaxOps
 from colibri_jax.models.state import kv_state
+from tests.kernels.compiled import jitted
 
 PAGES = np.array([[4, 0, 2], [5, 1, 3]], np.int32)
 LENGTHS = (150, 70)
@@ -38,7 +38,7 @@ def run(ops, data, steps, width, window, dtype, fill):
     """Each step is (sequence, position) pairs, padded to one size. Gives each sequence's outputs."""
     state = kv_state(data[0][1].shape[1] // width, width)
     cache = tuple(jnp.full((6, *paged.shape_in(dtype)), fill, dtype) for paged in state.paged)
-    attend = jax.jit(ops.attend, static_argnums=(5, 6), donate_argnums=3)
+    attend = jitted(ops, "attend", static_argnums=(5, 6), donate_argnums=3)
     outputs, size = [np.zeros_like(sequence[0]) for sequence in data], max(map(len, steps)) + 2
     for step in steps:
         padded = step + [(0, 0)] * (size - len(step))

@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from colibri_jax.kernels.cpu.library import instruction_sets
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.kernels.operands import Experts, Rows
 from colibri_jax.kernels.reference import JaxOps
+from tests.kernels.compiled import jitted
 from tests.matrices import as_rows, exact_activations, laid_out, random_matrix, values_of
 
 INTEGERS = [name for name, encoding in ENCODINGS.items() if encoding.group_weights > 1 and name != "fp8"]
@@ -18,7 +18,7 @@ every_encoding = pytest.mark.parametrize("name", ENCODINGS)
 
 
 def linear(ops, x, *matrices, count=None):
-    return [np.asarray(y) for y in jax.jit(ops.linear)(x, matrices, np.int32(len(x) if count is None else count))]
+    return [np.asarray(y) for y in jitted(ops, "linear")(x, matrices, np.int32(len(x) if count is None else count))]
 
 
 def odd_columns(name):
@@ -38,7 +38,7 @@ def test_every_encoding_on_every_instruction_set_matches_the_reference(name, isa
     indices = np.array([36, -1, 0, 37, 17], np.int32)
     wanted = np.stack([2 * weights[36], x[1], 2 * weights[0], x[3], 2 * weights[17]])
     for embedder in (ops, JaxOps()):
-        embedded = jax.jit(embedder.embed, static_argnums=3)(x[:5], matrix[0], indices, 2.0)
+        embedded = jitted(embedder, "embed", static_argnums=3)(x[:5], matrix[0], indices, 2.0)
         np.testing.assert_array_equal(embedded, wanted)
 
 
@@ -49,7 +49,7 @@ def test_a_tokens_product_is_the_same_in_any_batch_layout_and_thread_count(name,
     data, _ = random_matrix(rng, name, 37, columns)
     x, matrix = rng.normal(size=(200, columns)).astype(np.float32), (as_rows(data, name, columns),)
     (whole,) = linear(CpuOps(isa, 3), x, matrix)
-    product = jax.jit(CpuOps(isa, 1).linear)
+    product = jitted(CpuOps(isa, 1), "linear")
     for count in range(1, 10):
         (few,) = product(x[190:], [matrix], np.int32(count))
         np.testing.assert_array_equal(few[:count], whole[190 : 190 + count])
@@ -147,7 +147,7 @@ def test_experts_match_the_reference_in_any_order_of_arrival(isa, names, width, 
     chosen[-1] = -1
 
     def run(ops, waves, rows=slice(None)):
-        outputs, apply = jnp.full((*chosen[rows].shape, width), 7.0), jax.jit(ops.experts)
+        outputs, apply = jnp.full((*chosen[rows].shape, width), 7.0), jitted(ops, "experts")
         for wave in waves:
             places = np.array([[count - 1 - e if e in wave else -1, *offsets] for e in range(count)], np.int32)
             outputs = apply(outputs, x[rows], chosen[rows], Experts(slab[::-1].copy(), places, packings))
