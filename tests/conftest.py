@@ -1,4 +1,6 @@
 import os
+from collections import defaultdict
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -8,17 +10,42 @@ from tests import tiny
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 
+QUICK_FILES_PER_FOLDER = 2
+RELEASED_LOGITS = (Path(__file__).parent / "released/test_answers.py").resolve(strict=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m quick` is the released logits, and the first case of the first few files of each folder.
+
+    Cases that download or may be skipped are passed over, so the subset is the same on every machine.
+    """
+    files = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("real_model") or item.get_closest_marker("skipif"):
+            continue
+        chosen = files[item.path.parent]
+        if item.path.resolve() == RELEASED_LOGITS:
+            item.add_marker("quick")
+        elif item.path not in chosen and len(chosen) < QUICK_FILES_PER_FOLDER:
+            item.add_marker("quick")
+            chosen.append(item.path)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache_folder(tmp_path_factory):
-    """Stores go to a temporary folder. Downloads stay where the user keeps them."""
+    """Stores go to a temporary folder. Downloads stay where the user keeps them. Workers share what they compile."""
     from huggingface_hub import constants
 
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("COLIBRI_")]:
             patch.delenv(name)
         patch.setenv("HF_HOME", constants.HF_HOME)
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(cache := tmp_path_factory.mktemp("cache")))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            compiled = tmp_path_factory.getbasetemp().parent / "compiled"
+            compiled.mkdir(mode=0o700, exist_ok=True)
+            (cache / "colibri_jax_compiled").symlink_to(compiled)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 

@@ -100,6 +100,7 @@ def save_hf(folder: Path, model_type: str, *, dtype="float32", shards=1, seed=0,
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # The models are too small for more, and idle threads spin on another worker's core.
     transformers.logging.disable_progress_bar()
     values = copy.deepcopy(SHAPE | FAMILY_SHAPES[model_type] | config_overrides)
     config = transformers.AutoConfig.for_model(ORACLES.get(model_type, model_type), **values)
