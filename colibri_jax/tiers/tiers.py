@@ -74,7 +74,7 @@ class Tiers:
         self._leasing = Leasing(sizes, self.host, self._device_tier, self._host_reads, self._prefetches, self.accounts)
 
     def record(self, stage: range, place: float, shares: Vector, tokens: int) -> None:
-        """Tell the policy what fraction of `tokens` uses each block. `place` is where in a pass the stage is, below 1."""
+        """Tell the policy what fraction of `tokens` uses each block. `place` is how far the pass is, below 1."""
         blocks, now = slice(stage.start, stage.stop), self._clock.advance(place)
         self._policy.record(blocks, shares, tokens, now)
         with self.lock:
