@@ -30,8 +30,7 @@ class DeviceSplit:
     passing_bytes: int = 0  # What the host needs to load the hot blocks.
     gpu_bytes: int = 0  # All that it takes of a GPU's own memory.
     gpu_budget_bytes: int = 0
-    charge_bytes: int = 0  # All that it takes of the host's budget, but for the KV cache,
-    optional_bytes: int = 0  # and how much of that it could do without.
+    charge_bytes: int = 0  # All that it takes of the host's budget, but for the KV cache.
 
 
 def plan_device(
@@ -60,7 +59,7 @@ def plan_device(
     if gpu.is_unified:  # The host keeps a ring to read into, and the rest is the device's.
         room = host_room_bytes - Splitter(outline, Settings()).full_ring(())
         split = splitter.split(max(min(room, settings.gpu_memory or room) - kv_bytes - working, least))
-        return replace(split, charge_bytes=working + split.slab_bytes, optional_bytes=max(split.slab_bytes - least, 0))
+        return replace(split, charge_bytes=working + split.slab_bytes)
     budget = settings.gpu_memory or gpu.free_bytes
     split = splitter.split(max(budget - kv_bytes - working, least))
     return replace(split, gpu_bytes=kv_bytes + working + split.slab_bytes, gpu_budget_bytes=budget)

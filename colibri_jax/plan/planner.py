@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.backend import Backend
@@ -75,6 +76,15 @@ def _other_devices(first: Outline, rest: list[Outline], machine: Machine, settin
     return tuple(planned(outline, nbytes + spare) for outline, nbytes in zip(rest, least, strict=True))
 
 
+class _Sides(NamedTuple):
+    """One way to fill the device, and what the host then needs."""
+
+    device: DeviceSplit
+    splitter: Splitter
+    fixed_bytes: int  # Of the budget: all but scratch and the host's blocks.
+    least_bytes: int
+
+
 def _plan_shard(
     outline: Outline, machine: Machine, settings: Settings, others: tuple[Plan, ...]
 ) -> tuple[Plan, Splits]:
@@ -96,10 +106,23 @@ def _plan_shard(
         return footprint.scratch_bytes(outline, host_backend, settings, context, tokens)
 
     fixed = runtime + draft + outline.trunk_bytes + elsewhere
-    device = plan_device(outline, backend, machine.gpu, settings, context, kv, budget - fixed - scratch(chunks[0]))
-    fixed += device.charge_bytes + (0 if device.gpu_bytes else kv)
-    splitter = Splitter(outline, settings, device.hot)
-    least = fixed + scratch(chunks[0]) + max(splitter.least_bytes(), device.passing_bytes)
+
+    def with_device(room_bytes: int) -> _Sides:
+        device = plan_device(outline, backend, machine.gpu, settings, context, kv, room_bytes)
+        splitter = Splitter(outline, settings, device.hot)
+        all_fixed = fixed + device.charge_bytes + (0 if device.gpu_bytes else kv)
+        least = all_fixed + scratch(chunks[0]) + max(splitter.least_bytes(), device.passing_bytes)
+        return _Sides(device, splitter, all_fixed, least)
+
+    sides = with_device(budget - fixed - scratch(chunks[0]))
+    least_budget = sides.least_bytes
+    if machine.gpu and machine.gpu.is_unified:  # What the device takes changes what the host needs.
+        smallest = with_device(0)
+        if sides.least_bytes <= budget:
+            least_budget = min(smallest.least_bytes, budget)
+        else:
+            sides, least_budget = smallest, smallest.least_bytes
+    device, splitter, fixed, least = sides
     room = max(budget, least) - fixed
 
     # A long chunk reads each cold block for many tokens at once. It may take a third of what the weights can spare.
@@ -120,7 +143,7 @@ def _plan_shard(
         reserve_bytes=reserve,
         budget_bytes=budget,
         budget_origin=machine.origin if settings.memory is None else "the memory setting",
-        least_budget_bytes=least - device.optional_bytes - elsewhere + sum(each.least_budget_bytes for each in others),
+        least_budget_bytes=least_budget - elsewhere + sum(each.least_budget_bytes for each in others),
         runtime_bytes=runtime,
         draft_bytes=draft,
         trunk_bytes=outline.trunk_bytes,

@@ -2,7 +2,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import SettingsError
@@ -64,12 +64,17 @@ def test_the_ring_holds_the_largest_lease(outline, settings):
 @given(
     outlines, any_settings, st.integers(1, 12 * GIB), st.booleans(), st.none() | st.integers(1, 30), st.integers(1, 3)
 )
+@example(DENSE, Settings(memory=12 * GIB, tiering=False), 1, True, None, 1)  # All of it then fits on the device.
+@example(DENSE, Settings(memory=12 * GIB, cache_size=GIB), 1, True, None, 1)
 def test_a_gpu_is_held_to_its_memory_and_can_take_any_lease(outline, settings, free, is_unified, layers, devices):
     settings = replace(settings, gpu_layers=layers, devices=devices if outline.config.experts else 1)
     machine = replace(MACHINE, gpu=Gpu("any", free, is_unified))
     plan = plan_for(outline, machine, settings)
     assert plan.verdict == "too-small" or (plan.gpu_bytes <= free and plan.predicted_peak_bytes <= settings.memory)
-    enough = replace(settings, memory=plan.least_budget_bytes, gpu_memory=plan.gpu_bytes or None)
+    # A GPU that is given less than it had may keep other blocks, and the host then needs another budget.
+    gpu_memory = plan.gpu_bytes if plan.gpu_bytes > free else None
+    enough = replace(settings, memory=plan.least_budget_bytes, gpu_memory=gpu_memory)
+    assert plan_for(outline, machine, replace(settings, gpu_memory=plan.gpu_bytes or None)).gpu_bytes <= plan.gpu_bytes
     assert plan_for(outline, machine, enough).verdict != "too-small"
     for share in (plan, *plans_of_other_devices(plan)):
         device, sizes = layout_of(share).placement.device, outline.for_shard(layout_of(share).shard).sizes.copy()
