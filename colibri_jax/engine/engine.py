@@ -72,7 +72,7 @@ class Engine:
         )
         self.tiering = Tiering(store, outline, plan, settings, progress, device, pinner)
         self.tiers = self.tiering.tiers
-        with ExitStack() as closing, self.turn.lock:
+        with ExitStack() as closing:
             closing.callback(self.tiers.close)
             tracer = open_tracer(store, plan, settings) if layout.shard.is_lead else None
             if tracer:
@@ -86,15 +86,11 @@ class Engine:
                 closing.callback(self.routing.save)
             if settings.preload:
                 self.tiering.residence.preload(preload_order(outline, self.routing.earlier), progress)
-            self._is_built = True
-            self._closing = closing.pop_all()
-        self.tiers.tracer = tracer
-        try:
+            self.tiers.tracer = tracer
+            self._is_built = True  # Until now, the watcher has left the turn alone.
             if not plan.cold_bytes and plan.shares == 1:
                 self._warm_up()
-        except BaseException:
-            self._closing.close()
-            raise
+            self._closing = closing.pop_all()
         self._reported_totals = self.tiers.totals
         trim_heap()
 
@@ -160,9 +156,9 @@ class Engine:
             self._refresh()
 
     def fill_cache(self) -> None:
-        """Start filling what is free of the cache, behind whatever else runs."""
+        """Start filling what is free of the cache, behind whatever else runs. Only the first call does anything."""
         if self.plan.cache_bytes and self.settings.prefetch:
-            self.tiering.start_filling(preload_order(self.store.outline, self.routing.earlier))
+            self.tiering.start_filling(self.store.outline, self.routing.earlier)
 
     def close(self) -> None:
         if threading.current_thread().name.startswith("colibri-"):

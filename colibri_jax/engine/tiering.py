@@ -1,7 +1,5 @@
 """The tiers as a plan lays them out, and the hot blocks as the machine's memory comes and goes."""
 
-from collections.abc import Sequence
-
 import jax
 
 from colibri_jax.machine.cuda import Pinner
@@ -10,10 +8,12 @@ from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.footprint import BUFFERED_READS
 from colibri_jax.plan.measure.disk_probes import USUAL_DEPTH
 from colibri_jax.plan.measure.rates import RateBook
+from colibri_jax.plan.preload import preload_order
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers.registry import READERS, open_reader
+from colibri_jax.store.records.routing import RoutingRecord
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.ledger import Ledger
@@ -88,10 +88,10 @@ class Tiering:
             self.residence.recover()
         self.load()
 
-    def start_filling(self, blocks: Sequence[int]) -> None:
-        """Only the first call does anything."""
+    def start_filling(self, outline: Outline, routing: RoutingRecord | None) -> None:
+        """Later calls must cost nothing, since `colibri run` makes one for each token."""
         if not self._filler:
-            self._filler = Filler(self.tiers, blocks)
+            self._filler = Filler(self.tiers, preload_order(outline, routing))
 
     def stop_filling(self) -> None:
         if self._filler:

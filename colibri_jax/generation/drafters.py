@@ -45,9 +45,8 @@ class DraftModel:
         own_vocabulary = engine.store.outline.config.vocabulary
         self.engine, self._sequence = engine, engine.cache.open()
         self._logits = np.empty((1, own_vocabulary), np.float32)
-        self._shared_vocabulary = min(
-            own_vocabulary, vocabulary
-        )  # One family's models pad their vocabularies differently.
+        # One family's models pad their vocabularies differently.
+        self._shared_vocabulary = min(own_vocabulary, vocabulary)
 
     def catch_up(self, tokens: Sequence[int], report: Callable[[float], None]) -> None:
         """Compute whatever is new in `tokens`, but for the last few, which go with the first draft's pass."""

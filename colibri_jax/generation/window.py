@@ -44,9 +44,8 @@ def slide(
         return tokens, 0
     turns, starts, passed = [0], [], 0
     for index, message in enumerate(messages):
-        if roles[index] == "user" or (
-            index > last_question and roles[index] == "assistant"
-        ):  # Or a round of tools after it.
+        is_round_of_tools = index > last_question and roles[index] == "assistant"
+        if roles[index] == "user" or is_round_of_tools:
             turns.append(index)
             if passed >= context // DROP_DIVISOR:
                 starts.append(index)

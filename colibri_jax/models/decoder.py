@@ -100,11 +100,14 @@ def mixer_weights(config: AnyParts, index: int) -> Iterator[Weight]:
 
 
 def weights(mixer: LayerWeights, names: Names, config: DecoderConfig) -> Iterator[Weight]:
-    found = list(transformer.outer_weights(config))
-    for layer in range(config.layers):
-        found += [attention.input_norm_weight(config, layer), *mixer(config, layer)]
-        found += mixture.weights(config, layer, names)
-    return map(with_one_added, found) if config.norms_add_one else iter(found)
+    def as_stored() -> Iterator[Weight]:
+        yield from transformer.outer_weights(config)
+        for layer in range(config.layers):
+            yield attention.input_norm_weight(config, layer)
+            yield from mixer(config, layer)
+            yield from mixture.weights(config, layer, names)
+
+    return map(with_one_added, as_stored()) if config.norms_add_one else as_stored()
 
 
 def family(

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from colibri_jax.formats import floats
 from colibri_jax.kernels.backend import Backend, Workload
 from colibri_jax.kernels.cpu.library import instruction_sets
 from colibri_jax.kernels.cpu.ops import CpuOps
@@ -15,7 +16,7 @@ HEAD_GROUP_TOKENS = 24  # The same for a product by heads.
 UNPACKED_BYTES = 24  # What each thread holds for each column of the panel that it multiplies,
 SCORE_BYTES = 48  # for each token of the context,
 THREAD_BYTES = 256 * KIB  # and whatever the model.
-FLOAT_ENCODINGS = {"f32", "f16", "bf16", "fp8"}
+FLOAT_ENCODINGS = {encoding.name for encoding in floats.ENCODINGS}
 
 
 @dataclass(frozen=True)

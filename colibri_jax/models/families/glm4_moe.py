@@ -1,12 +1,12 @@
 """GLM-4.5 to 4.7: DeepSeek's experts, with grouped-query attention that turns half of each head."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import attention, feed_forward, mixture, transformer
-from colibri_jax.models.families import deepseek
+from colibri_jax.models.families import deepseek, qwen
 from colibri_jax.models.family import (
     Family,
     LayerOutput,
@@ -17,7 +17,6 @@ from colibri_jax.models.family import (
 from colibri_jax.models.feed_forward import Names
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.mixture import MixtureConfig
-from colibri_jax.models.weights import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +32,6 @@ def before_experts(
     x = ops.add_scaled(x, attended, 1.0)
     x, routed = mixture.dense_or_routed(ops, config, spec, params, x, batch)
     return LayerOutput(x, kv, routed)
-
-
-def weights(config: GlmConfig) -> Iterator[Weight]:
-    yield from transformer.outer_weights(config)
-    for layer in range(config.layers):
-        yield attention.input_norm_weight(config, layer)
-        yield from attention.weights(config, layer)
-        yield from mixture.weights(config, layer, Names(gguf_norm="post_attention_norm"))
 
 
 def from_hf(fields: Fields) -> GlmConfig:
@@ -60,7 +51,7 @@ GLM4_MOE = Family(
     config_class=GlmConfig,
     config_from_hf=transformer.text_model(from_hf),
     config_from_gguf=from_gguf,
-    weights=weights,
+    weights=partial(qwen.weights, names=Names(gguf_norm="post_attention_norm")),
     layers=lambda config: feed_forward.layer_specs(config, attention.states(config)),
     workload=lambda config: transformer.workload(config, attention.workload(config)),
     before_experts=before_experts,
