@@ -1,4 +1,4 @@
-"""Builds the C++ kernels, which setup.cfg cannot describe: each instruction set's file has its own flags."""
+"""Builds the C++ kernels and tier, which setup.cfg cannot describe: each instruction set's file has its own flags."""
 
 import importlib.util
 import os
@@ -9,8 +9,6 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
-
-FOLDER = Path("colibri_jax/kernels/cpu")
 
 # The compiler may not fuse a multiply and an add on its own: the source alone fixes how a result is rounded.
 FLAGS = [
@@ -31,7 +29,7 @@ ARM = {"isa_neon.cc": ["-march=armv8.2-a+dotprod"]}
 OWN_FLAGS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
 
 
-class BuildKernels(build_ext):
+class BuildLibraries(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split("."))) + ".so"
 
@@ -52,19 +50,22 @@ class BuildKernels(build_ext):
 
 
 class AnyPythonWheel(bdist_wheel):
-    """The library is loaded with ctypes and uses nothing of Python's, so one wheel serves every version."""
+    """The libraries are loaded with ctypes and use nothing of Python's, so one wheel serves every version."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
 
 
+def library(package: str, name: str) -> Extension:
+    folder = Path(*package.split("."))
+    return Extension(
+        f"{package}.{name}",
+        sources=sorted(map(str, folder.glob("*.cc"))),
+        depends=sorted(map(str, folder.glob("*.h"))),
+    )
+
+
 setup(
-    ext_modules=[
-        Extension(
-            "colibri_jax.kernels.cpu.libcolibri",
-            sources=sorted(map(str, FOLDER.glob("*.cc"))),
-            depends=sorted(map(str, FOLDER.glob("*.h"))),
-        )
-    ],
-    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+    ext_modules=[library("colibri_jax.kernels.cpu", "libcolibri"), library("colibri_jax.tiers.native", "libtier")],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
 )

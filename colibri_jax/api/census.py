@@ -39,7 +39,7 @@ def counters(engine: Engine) -> dict[str, Any]:
     return {
         **dataclasses.asdict(tiers.traffic),
         "read_bytes": tiers.read_bytes,
-        "reads": tiers.reads.read_count,
+        "reads": tiers.host.totals.read_count,
         "weights_bytes": engine.plan.trunk_bytes + sum(pool.committed_bytes for pool in {tiers.host, tiers.device}),
         "kv_bytes": engine.cache.committed_bytes,
     }

@@ -1,6 +1,5 @@
 """What the command line, the server and the lab may use of a loaded model, beyond its public methods."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -52,10 +51,9 @@ class Runtime:
     def reader_description(self) -> str:
         return self.scheduler.engine.tiering.reader.description
 
-    @property
-    def read_latencies_s(self) -> deque[float]:
-        """Of the latest reads. Clear it to start a measurement."""
-        return self.scheduler.engine.tiers.reads.latencies_s
+    def read_latencies_s(self, count: int) -> NDArray[np.float32]:
+        """Of the latest `count` reads, or of as many as are kept."""
+        return self.scheduler.engine.tiers.readers.latencies_s(count)
 
     @property
     def scratch_peak_bytes(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import StateCache
+from colibri_jax.engine.caller import Caller
 from colibri_jax.engine.distributed.peers import Done, Peer, Work
 from colibri_jax.engine.experts import ExpertRunner
 from colibri_jax.engine.feeds import Feed, in_chunks
@@ -26,6 +27,7 @@ from colibri_jax.engine.step import Stepper
 from colibri_jax.engine.tiering import Tiering
 from colibri_jax.engine.turn import Turn
 from colibri_jax.engine.vocabulary import Vocabulary
+from colibri_jax.engine.walker import Walker
 from colibri_jax.engine.weights import Weights
 from colibri_jax.errors import ColibriError
 from colibri_jax.kernels.registry import choose_backend
@@ -74,6 +76,8 @@ class Engine:
         self.tiers = self.tiering.tiers
         with ExitStack() as closing:
             closing.callback(self.tiers.close)
+            self._caller = Caller()
+            closing.callback(self._caller.close)
             tracer = open_tracer(store, plan, settings) if layout.shard.is_lead else None
             if tracer:
                 closing.callback(tracer.close)
@@ -153,6 +157,8 @@ class Engine:
         with self.turn.take():
             self.taps.after_layer, self.is_altered = after_layer, bool(after_layer or masks)
             self._weights.mask(masks)
+            if self._walker:
+                self._walker.forget_weights()
             self._refresh()
 
     def fill_cache(self) -> None:
@@ -180,6 +186,7 @@ class Engine:
         self.routing.prime(self.tiering.policy)
         if tiers.device_pool:
             self.routing.prime(tiers.device_pool.heat)
+        tiers.rerank()
         self.cache = cache = StateCache(
             states=outline.states,
             sequences=plan.batch_size,
@@ -194,21 +201,27 @@ class Engine:
         self.pages = Pages(cache, functions, self.turn)
         self._weights = weights = Weights(self.store, tiers, self.device)
         self._lookahead = lookahead = Lookahead(outline.stages, tiers, prefetcher)
-        usage = Usage(outline, tiers, self.routing)
+        self._usage = usage = Usage(outline, tiers, self.routing)
         self._experts = ExpertRunner(outline, functions, host_functions, weights, tiers, lookahead, usage)
         self._layers = LayerRunner(
             outline, functions, weights, cache, tiers, self._experts, lookahead, usage, self.taps
         )
         vocabulary = Vocabulary(outline, functions, weights, tiers, lookahead, usage)
-        self._stepper = Stepper(outline, functions, cache, vocabulary, self._layers, usage, self.taps)
+        fuses_layers = self.backend.fuses_layers and outline.shard.total == 1
+        self._walker = None
+        if tiers.walk and fuses_layers and (prefetcher is None or type(prefetcher) is Prefetcher):
+            self._walker = Walker(outline, functions, weights, cache, tiers, tiers.walk, lookahead, usage, self._caller)
+        self._stepper = Stepper(
+            outline, functions, cache, vocabulary, weights, self._layers, self._walker, fuses_layers, usage, self.taps
+        )
         self._refresh()
 
     def _refresh(self) -> None:
         """Take note of which blocks are resident. Safe between steps, and between the layers of one."""
         self._weights.set_resident(self.tiers.resident)
         self._lookahead.refresh()
-        if self.backend.fuses_layers:
-            self._layers.fuse_resident_runs()
+        self._usage.refresh()
+        self._layers.forget_weights()
 
     def _draw_kv(self, nbytes: int) -> None:
         if not self.plan.gpu_bytes:
@@ -232,12 +245,15 @@ class Engine:
 
     def _stop_work(self) -> None:
         self.tiering.stop_filling()
-        self.cache.wait_for_compute()
+        with self.turn.lock:
+            self._caller.wait_until_idle()
+            self.cache.wait_for_compute()
 
     def _let_go_if_short(self) -> None:
         """Stream the hot blocks if the machine needs their memory. The first step that has room loads them again."""
         if self.tiering.should_let_go:
-            self.cache.wait_for_compute()
+            if not self._caller.is_busy:  # What runs there holds a lease on whatever it reads.
+                self.cache.wait_for_compute()
             self.tiering.residence.let_go()
             self._refresh()
 

@@ -1,12 +1,16 @@
-"""What a step is given, and where its logits go."""
+"""What a step is given, what it carries, and where its logits go."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import CachedSequence
+from colibri_jax.kernels.operands import Batch
+from colibri_jax.models.family import Carry
 
 Logits = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -44,6 +48,16 @@ class Feed(NamedTuple):
         if isinstance(self.logits, Readout):
             return self.logits
         return Readout.into(self.logits, range(len(self.tokens) - len(self.logits), len(self.tokens)))
+
+
+@dataclass(slots=True)
+class Pass:
+    """A step on its way through the layers."""
+
+    batch: Batch
+    count: int  # Of its tokens, without the padding.
+    carry: Carry
+    expert_outputs: Array  # `[tokens, top_k, width]`. Each routed layer fills this one buffer again.
 
 
 def in_chunks(feeds: Sequence[Feed], chunk_tokens: int) -> list[list[Feed]]:

@@ -1,36 +1,28 @@
-"""Take a pass through one layer, or through a run of resident ones."""
+"""Take a pass through one layer from Python, or through a whole model that is resident.
+
+A streamed layer here is the plain twin of `Layers.leased_layer`, and serves whatever that cannot: a GPU, other shards,
+plain JAX, taps inside a layer, and a user's own policy or prefetcher.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass
 from typing import Any
 
 from jax import Array
 
 from colibri_jax.engine.cache import StateCache
 from colibri_jax.engine.experts import ExpertRunner
+from colibri_jax.engine.feeds import Pass
 from colibri_jax.engine.jit.compiling import Fixed
-from colibri_jax.engine.jit.functions import Functions, Wanted
+from colibri_jax.engine.jit.functions import Functions
+from colibri_jax.engine.jit.layers import Wanted
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.taps import Taps
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
-from colibri_jax.kernels.operands import Batch
-from colibri_jax.models.family import Carry, LayerOutput
+from colibri_jax.models.family import LayerOutput
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
-
-RUN_TOKENS = 1  # A longer step has no use for a run's lower overhead, and would have to compile it.
-
-
-@dataclass(slots=True)
-class Pass:
-    """A step on its way through the layers."""
-
-    batch: Batch
-    count: int  # Of its tokens, without the padding.
-    carry: Carry
-    expert_outputs: Array  # `[tokens, top_k, width]`. Each routed layer fills this one buffer again.
 
 
 @dataclass
@@ -44,27 +36,29 @@ class LayerRunner:
     lookahead: Lookahead
     usage: Usage
     taps: Taps
-    _runs: dict[int, tuple[range, Fixed]] = field(default_factory=dict)  # By their first layer.
+    _whole_model: Fixed | None = None
 
-    def fuse_resident_runs(self) -> None:
-        """Have each stretch of resident layers computed in one call. Call it again when they change."""
-        self.functions.resident_run.forget()
-        self._runs = {}
-        for is_resident, group in groupby(range(self.outline.config.layers), self.weights.is_resident):
-            layers = list(group)
-            if is_resident and len(layers) > 1:
-                run = range(layers[0], layers[-1] + 1)
-                self._runs[run.start] = run, self.weights.run(run, self.outline.layers)
+    def forget_weights(self) -> None:
+        """When the trunk or the resident blocks have changed."""
+        self.functions.resident_pass.forget()
+        self._whole_model = None
 
-    def run(self, layer: int, current: Pass) -> int:
-        """Gives the last layer that it has computed."""
-        if not self.weights.is_resident(layer) or self.taps.see_attended:
-            self._streamed_layer(layer, current)
-        elif current.count <= RUN_TOKENS and layer in self._runs and not self.taps.is_set:
-            return self._resident_run(layer, current)
-        else:
+    def layer(self, layer: int, current: Pass) -> None:
+        if self.weights.is_resident(layer) and not self.taps.see_attended:
             self._resident_layer(layer, current)
-        return layer
+        else:
+            self._streamed_layer(layer, current)
+
+    def resident_pass(self, current: Pass) -> list[Array]:
+        """Gives the logits of each block of the output matrix."""
+        model = self._whole_model = self._whole_model or Fixed(self.weights.whole_model())
+        arrays, wanted = self.cache.arrays, Wanted(self.usage.wants_picks)
+        arrays[:], logits, picks = self.functions.resident_pass(
+            model, model.operands, current.carry, list(arrays), current.batch, wanted
+        )
+        self.usage.resident_layers(range(len(arrays)), picks, current.count)
+        self.usage.resident_output()
+        return logits
 
     def _streamed_layer(self, layer: int, current: Pass) -> None:
         """Attention and the router in one call, then the experts as they arrive, then their sum."""
@@ -97,30 +91,15 @@ class LayerRunner:
             self.usage.resident_dense(layer)
             return compute(None, dense)
         self.usage.streamed_dense(layer, current.count)
-        ahead = [*self.tiers.reading_ahead(stages.experts[layer]), *self.lookahead.certain_after(layer)]
+        ahead = [*self.tiers.host.prefetching(stages.experts[layer]), *self.lookahead.certain_after(layer)]
         no_result: Any = None
         return self.tiers.fold(dense, compute, no_result, together=True, ahead=ahead)
 
     def _resident_layer(self, layer: int, current: Pass) -> None:
         arrays = self.cache.arrays
         current.carry, arrays[layer], current.expert_outputs, routing = self.functions.resident_layer(
-            self.outline.layers[layer],
-            self.weights.layer(layer),
-            self.weights.resident_experts[layer],
-            current.carry,
-            arrays[layer],
-            current.expert_outputs,
-            current.batch,
+            self.weights.resident_layers[layer], current.carry, arrays[layer], current.expert_outputs, current.batch
         )
         if routing:
             self.taps.routed(layer, routing, current.count)
         self.usage.resident_layers(range(layer, layer + 1), [routing.experts if routing else None], current.count)
-
-    def _resident_run(self, first: int, current: Pass) -> int:
-        layers, run = self._runs[first]
-        arrays, span, wanted = self.cache.arrays, slice(layers.start, layers.stop), Wanted(self.usage.wants_picks)
-        current.carry, arrays[span], current.expert_outputs, picks = self.functions.resident_run(
-            run, run.operands, current.carry, arrays[span], current.expert_outputs, current.batch, wanted
-        )
-        self.usage.resident_layers(layers, picks, current.count)
-        return layers[-1]

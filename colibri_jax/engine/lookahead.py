@@ -1,4 +1,4 @@
-"""Which blocks to prefetch while others are computed, soonest first."""
+"""Which blocks to prefetch while others are computed, soonest first. `tiers/native/walk.cc` has its twin."""
 
 from collections.abc import Iterable
 
@@ -23,6 +23,10 @@ class Lookahead:
         # The stages that every pass uses whole and that may be on disk, by layer. The output matrix follows the last.
         self._cold_stages: list[tuple[int, range]] = []
 
+    @property
+    def prefetches(self) -> bool:
+        return self._prefetcher is not None
+
     def refresh(self) -> None:
         """When the resident blocks have changed."""
         certain = enumerate([*self._stages.dense, self._stages.output])
@@ -41,9 +45,8 @@ class Lookahead:
         stage_count = 0
         for _, stage in sorted(self._cold_stages, key=lambda entry: entry[0] <= layer):  # Later layers first.
             # A block that the host has must still be uploaded to a device.
-            to_move = list(stage) if self._tiers.device_pool else self._tiers.missing(stage)
-            if to_move:
-                blocks += to_move
+            if self._tiers.device_pool or self._tiers.missing(stage):
+                blocks += stage
                 stage_count += 1
             if stage_count == DENSE_STAGES_AHEAD:
                 break

@@ -1,24 +1,30 @@
 """One pass over the model: flat tokens in, logits out, each block read at most once."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import StateCache
-from colibri_jax.engine.feeds import Feed
+from colibri_jax.engine.feeds import Feed, Pass
 from colibri_jax.engine.jit.functions import Functions
-from colibri_jax.engine.layers import LayerRunner, Pass
+from colibri_jax.engine.layers import LayerRunner
 from colibri_jax.engine.observers.taps import Taps
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.vocabulary import Vocabulary
+from colibri_jax.engine.walker import Walker
+from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.rope import rotation
-from colibri_jax.plan.footprint import bucket
+from colibri_jax.plan.footprint import MOST_DRAFT_TOKENS, bucket
 from colibri_jax.store.outline import Outline
+
+ONE_CALL_TOKENS = 1 + MOST_DRAFT_TOKENS
 
 
 @dataclass(frozen=True)
@@ -27,14 +33,18 @@ class Stepper:
     functions: Functions
     cache: StateCache
     vocabulary: Vocabulary
+    weights: Weights
     layers: LayerRunner
+    walker: Walker | None  # None where only Python can lease.
+    fuses_layers: bool
     usage: Usage
     taps: Taps
 
     def step(self, feeds: Sequence[Feed], tidy_heap: Callable[[], None], after_layer: Callable[[int], None]) -> None:
         """If this fails or `after_layer` raises, the sequences are left as they were, or else empty.
 
-        `tidy_heap` is called whenever a call has freed its buffers.
+        `tidy_heap` is called whenever a call has freed its buffers. `after_layer` is told the last layer that is done:
+        after each call, and now and then while one leases blocks. That is -1 at first.
         """
         lengths_before = {feed.sequence: len(feed.sequence.tokens) for feed in feeds}
         count = sum(len(feed.tokens) for feed in feeds)
@@ -43,22 +53,46 @@ class Stepper:
             tokens, batch = self._batch(feeds, count)
             batch, vectors, expert_outputs = self.functions.begin(batch)
             current = Pass(batch, count, self.vocabulary.embed(vectors, tokens), expert_outputs)
-            layer = 0
-            while layer < self.outline.config.layers:
-                last = self.layers.run(layer, current)
-                current.carry = self.taps.passed(last, self.outline.family, current.carry, batch.positions, count)
-                if count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
-                    jax.block_until_ready(current.carry)
-                    tidy_heap()
-                after_layer(last)
-                layer = last + 1
-            self.vocabulary.project(current.carry, feeds, tidy_heap)
+            if self._is_one_call(feeds, count):
+                self.vocabulary.hand_out(self._one_call(current, after_layer), feeds)
+            else:
+                self._layer_by_layer(current, tidy_heap, after_layer)
+                self.vocabulary.project(current.carry, feeds, tidy_heap)
             self.cache.commit(lengths_before)
         except BaseException:
             self.cache.recover(lengths_before)
             raise
         finally:
             self.usage.end_pass()
+
+    def _is_one_call(self, feeds: Sequence[Feed], count: int) -> bool:
+        """A longer step has no use for the lower overhead, and gives memory back between its layers."""
+        is_short = count <= ONE_CALL_TOKENS and any(len(feed.readout.rows) for feed in feeds)
+        can_fuse = self.fuses_layers and (self.weights.is_all_resident or self.walker is not None)
+        return is_short and can_fuse and not self.taps.is_set
+
+    def _one_call(self, current: Pass, after_layer: Callable[[int], None]) -> list[Array]:
+        walker = self._walker_for_pass()
+        logits = walker.whole_pass(current, after_layer) if walker else self.layers.resident_pass(current)
+        after_layer(self.outline.config.layers - 1)
+        return logits
+
+    def _layer_by_layer(self, current: Pass, tidy_heap: Callable[[], None], after_layer: Callable[[int], None]) -> None:
+        walker, family = self._walker_for_pass(), self.outline.family
+        with walker.walking(current.count) if walker else nullcontext():
+            for layer in range(self.outline.config.layers):
+                if walker:
+                    walker.layer(layer, current, after_layer)
+                else:
+                    self.layers.layer(layer, current)
+                current.carry = self.taps.passed(layer, family, current.carry, current.batch.positions, current.count)
+                if current.count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
+                    jax.block_until_ready(current.carry)
+                    tidy_heap()
+                after_layer(layer)
+
+    def _walker_for_pass(self) -> Walker | None:
+        return None if self.weights.is_all_resident or self.taps.look_inside_layers else self.walker
 
     def _batch(self, feeds: Sequence[Feed], count: int) -> tuple[NDArray[np.int32], Batch]:
         """The feeds' tokens in one padded row, and where each belongs. The cache makes room for them."""

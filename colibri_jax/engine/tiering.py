@@ -16,10 +16,8 @@ from colibri_jax.store.readers.registry import READERS, open_reader
 from colibri_jax.store.records.routing import RoutingRecord
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.filler import Filler
-from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import make_policy
 from colibri_jax.tiers.pressure import Pressure
-from colibri_jax.tiers.reads import ReadQueue
 from colibri_jax.tiers.residence import Residence
 from colibri_jax.tiers.tiers import Tiers
 
@@ -46,14 +44,13 @@ class Tiering:
         self.queue_depth = _queue_depth(store, plan, settings)
         self._filler: Filler | None = None
 
-        ledger = Ledger(plan.budget_bytes)
-        ledger.draw("runtime", plan.runtime_bytes + plan.draft_bytes)
-        ledger.draw("trunk", plan.trunk_bytes)
-        ledger.draw("devices", layout.device_charge_bytes + plan.other_devices_bytes)
-        reads = ReadQueue(store, self.reader, self.queue_depth)
         pinner = None if self._maps_files else pinner  # The pages of files cannot be pinned for a GPU.
         sizes, new_slab = outline.sizes.tolist(), layout.backend.device_slab
-        self.tiers = Tiers(sizes, reads, layout.placement, self.policy, ledger, device, new_slab, pinner)
+        self.tiers = Tiers(sizes, layout.placement, plan.budget_bytes, self.policy, device, new_slab, pinner)
+        self.tiers.draw("runtime", plan.runtime_bytes + plan.draft_bytes)
+        self.tiers.draw("trunk", plan.trunk_bytes)
+        self.tiers.draw("devices", layout.device_charge_bytes + plan.other_devices_bytes)
+        self.tiers.start_reading(store, self.reader, self.queue_depth)
         self.residence = Residence(self.tiers, layout.placement)
         self.pressure = Pressure(self.residence, plan.reserve_bytes)
 

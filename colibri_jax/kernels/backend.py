@@ -41,7 +41,8 @@ class Backend(ABC):
     # Whether a token's bits are the same in a step of any size. Prefix reuse and speculation rest on that, and without
     # it the planner keeps to one chunk size at every budget.
     is_batch_invariant: ClassVar[bool]
-    # Whether a run of resident layers is worth compiling as one call.
+    # Whether a pass is worth compiling as one call, and may lease blocks within it. That takes kernels which run on the
+    # host, and which read no weight and change no state when a step has no real tokens.
     fuses_layers: ClassVar[bool]
     # Whether `ops.zeros` costs memory only where it has been written.
     commits_lazily: ClassVar[bool]

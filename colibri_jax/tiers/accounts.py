@@ -4,16 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from colibri_jax.tiers.reads import Read
+from colibri_jax.tiers.pool import Pool
 from colibri_jax.tiers.trace import Tracer
 
 
 @dataclass
 class Traffic:
-    """Running totals, which any thread may read. A block that was prefetched for a use still counts as missed.
-
-    `evicted_bytes` and `wasted_bytes` are written by any holder of `Tiers.lock`, and the rest by the driving thread.
-    """
+    """Running totals. A block that was prefetched for a use still counts as missed."""
 
     used_bytes: int = 0
     missed_bytes: int = 0
@@ -25,48 +22,72 @@ class Traffic:
 
 
 class Accounts:
-    """Enters each movement of a block in the totals and in the trace.
+    """The host pool counts and notes its own leases. This adds the device's, and the uses that need no lease.
 
-    Callers hold `Tiers.lock`, though `filled` needs none. Only the driving thread suspends it or sets `tracer`.
+    It is for the driving thread. Any thread may read `traffic`.
     """
 
-    def __init__(self, sizes: Sequence[int], traffic: Traffic) -> None:
-        self._sizes = sizes
-        self.traffic = traffic
+    def __init__(self, sizes: Sequence[int], host: Pool) -> None:
+        self._sizes, self._host = sizes, host
+        self._own = Traffic()
+        self._is_counting = True
         self.tracer: Tracer | None = None
+
+    @property
+    def traffic(self) -> Traffic:
+        own, host = self._own, self._host.totals
+        return Traffic(
+            used_bytes=own.used_bytes + host.used_bytes,
+            missed_bytes=own.missed_bytes + host.missed_bytes,
+            promoted_bytes=own.promoted_bytes,
+            demoted_bytes=own.demoted_bytes,
+            evicted_bytes=own.evicted_bytes + host.evicted_bytes,
+            wasted_bytes=host.wasted_bytes,
+            wait_s=host.wait_ns / 1e9,
+        )
+
+    def trace_to(self, tracer: Tracer | None) -> None:
+        self.tracer = tracer
+        if tracer:
+            tracer.take_events = self._host.take_events
+        self._host.set_accounts(self._is_counting, bool(tracer))
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Count and trace nothing. The totals stay as they are for the threads that read them meanwhile."""
-        traffic, tracer = self.traffic, self.tracer
+        """Count and trace nothing."""
         try:
-            self.traffic, self.tracer = Traffic(), None
+            self.set_counting(False)
             yield
         finally:
-            self.traffic, self.tracer = traffic, tracer
+            self.set_counting(True)
+
+    def set_counting(self, is_counting: bool) -> None:
+        self._is_counting = is_counting
+        self._host.set_accounts(is_counting, bool(self.tracer))
+
+    def count(self, used_bytes: int, missed_bytes: int = 0) -> None:
+        self._own.used_bytes += used_bytes
+        self._own.missed_bytes += missed_bytes
+
+    def hit(self, blocks: Sequence[int], tier: str) -> None:
+        if self._is_counting:
+            self.count(sum(self._sizes[block] for block in blocks))
+            if self.tracer:
+                self.tracer.resident(blocks, tier)
 
     def promoted(self, block: int) -> None:
-        self.traffic.promoted_bytes += self._sizes[block]
-        if self.tracer:
-            self.tracer.moved("promote", block, "device")
+        self._own.promoted_bytes += self._moved("promote", block, "device")
 
     def demoted(self, block: int) -> None:
-        self.traffic.demoted_bytes += self._sizes[block]
+        self._own.demoted_bytes += self._moved("demote", block, "host")
+
+    def evicted_from_device(self, block: int) -> None:
+        self._own.evicted_bytes += self._moved("evict", block, "device")
+
+    def _moved(self, event: str, block: int, tier: str) -> int:
+        """Gives the bytes to count."""
+        if not self._is_counting:
+            return 0
         if self.tracer:
-            self.tracer.moved("demote", block, "host")
-
-    def evicted(self, block: int, tier: str = "host") -> None:
-        self.traffic.evicted_bytes += self._sizes[block]
-        if self.tracer:
-            self.tracer.moved("evict", block, tier)
-
-    def filled(self, read: Read) -> None:
-        """A read was made to load hot blocks or to fill the cache."""
-        if self.tracer and read.nbytes:
-            self.tracer.read("fill", read)
-
-    def wasted(self, read: Read) -> None:
-        """A read was made for a use that did not come."""
-        self.traffic.wasted_bytes += read.nbytes
-        if self.tracer and read.nbytes:
-            self.tracer.read("unused", read)
+            self.tracer.moved(event, block, tier)
+        return self._sizes[block]

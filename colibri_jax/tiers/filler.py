@@ -9,7 +9,7 @@ from colibri_jax.tiers.tiers import Tiers
 class Filler:
     """A thread that reads these blocks one by one, while the disk has nothing else to do, until the cache is full.
 
-    It reaches the tiers through `Tiers.offer` alone. Whoever calls `stop` must not hold `Tiers.lock`.
+    It reaches the tiers through `Tiers.offer` alone.
     """
 
     def __init__(self, tiers: Tiers, blocks: Iterable[int]) -> None:

@@ -16,8 +16,7 @@ from colibri_jax.tiers.heat import Vector, update_heat
 class Policy:
     """Subclass it, and have `record` keep `worth` up to date. The block of the lowest worth is evicted first.
 
-    Its methods are called by one thread at a time, the one that runs the model. Another thread may read `worth` at
-    any moment, to pick a victim when memory is short. A half-updated `worth` can only make that a poorer pick.
+    Its methods are called by one thread at a time, the one that runs the model. `worth` is read after each `record`.
     """
 
     def __init__(self, blocks: int) -> None:
@@ -46,17 +45,18 @@ class Frequency(Policy):
 
     HALF_LIVES = np.array([[0.5], [24.0]])  # In tokens.
     BLEND = np.array([0.2, 0.8])
+    LEAST_CHANCE = 1e-3
 
     def __init__(self, blocks: int) -> None:
         self.worth = np.full(blocks, -np.inf)
-        self._uses = np.zeros((2, blocks))
-        self._visits = np.zeros((2, blocks))
+        self.recent_uses = np.zeros((2, blocks))
+        self.recent_visits = np.zeros((2, blocks))
 
     def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
-        uses, visits = self._uses[:, stage], self._visits[:, stage]
+        uses, visits = self.recent_uses[:, stage], self.recent_visits[:, stage]
         update_heat(uses, shares, tokens, self.HALF_LIVES)
         update_heat(visits, 1.0, tokens, self.HALF_LIVES)
-        self.worth[stage] = -(now + 1 / (self.BLEND @ (uses / visits) + 1e-3))
+        self.worth[stage] = -(now + 1 / (self.BLEND @ (uses / visits) + self.LEAST_CHANCE))
 
     def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
         self.record(stage, shares, tokens, 0.0)
@@ -78,6 +78,11 @@ class Heat(Policy):
 
 
 POLICIES: dict[str, Callable[[int], Policy]] = {"frequency": Frequency, "lru": Lru}
+
+
+def is_built_in(policy: Policy) -> bool:
+    """These have twins in `native/policies.h`, and change the worth of no block outside the visited stage."""
+    return type(policy) in (Frequency, Lru)
 
 
 def make_policy(choice: str | Callable[[int], Policy], blocks: int) -> Policy:

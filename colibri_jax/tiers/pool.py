@@ -1,163 +1,182 @@
-"""The blocks in the host's memory."""
+"""The blocks in the host's memory: Python's side of the native tier."""
 
+import ctypes
+import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.tiers.ledger import Ledger
-from colibri_jax.tiers.policies import Vector
+from colibri_jax.errors import ColibriError
+from colibri_jax.machine.cuda import Pinner
+from colibri_jax.tiers.heat import Vector
+from colibri_jax.tiers.native.library import (
+    EVENT,
+    NO_SLOT,
+    Event,
+    SlabMemory,
+    SlotHook,
+    Taken,
+    Totals,
+    c_array,
+    c_blocks,
+    library,
+)
 from colibri_jax.tiers.slab import Slab
 
-# Reusing a slot is cheaper than freeing one and faulting another in. So a victim of the wanted size is preferred if
-# it is among the unpinned blocks of least worth: the first 1 / SAME_SIZE_VICTIM_DIVISOR of them.
-SAME_SIZE_VICTIM_DIVISOR = 8
-_ACCOUNT = "a block"
-_MOST_WORTH = np.finfo(np.float64).max
+WAIT_S = 0.02  # A wait in C++ comes back to Python this often, so that Ctrl-C is noticed.
+EVENTS_AT_ONCE = 1024
+
+
+class NoRoomError(AssertionError):
+    """A lease cannot go on, because all slots are pinned. The plan's read ring rules that out."""
+
+
+class Slots(Mapping[int, int]):
+    """The slot of each block that has one, as the table has it at this moment."""
+
+    def __init__(self, blocks: int) -> None:
+        self.table = np.empty(blocks, np.int32)
+
+    def __getitem__(self, block: int) -> int:
+        if (slot := self.table.item(block)) == NO_SLOT:
+            raise KeyError(block)
+        return slot
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(np.flatnonzero(self.table != NO_SLOT).tolist())
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self.table != NO_SLOT))
 
 
 class Pool:
     """A slab for each block size, under one limit. A pinned block keeps its slot; any other may be evicted.
 
-    Whichever thread holds `Tiers.lock` may change it, and `worth` and `on_evict` are called on that thread. Without
-    the lock, the driving thread may look up a block that is pinned, and any thread may read `present` and
-    `committed_bytes`.
+    It has its own lock. Only the driving thread may lease, and call `rest` and `keep_only`. `slots`, `present` and
+    `totals` are read with no lock.
     """
 
-    def __init__(
-        self,
-        new_slab: Callable[[int, int], Slab],
-        block_bytes: Sequence[int],
-        ledger: Ledger,
-        limit_bytes: int,
-        worth: Callable[[], Vector],
-        on_evict: Callable[[int], None],
-    ) -> None:
-        self.committed_bytes = 0
-        self.slabs = {size: new_slab(count, size) for size, count in Counter(block_bytes).items() if size}
-        self.slots: dict[int, int] = {}
-        self.present = np.zeros(len(block_bytes), bool)
-        self._block_bytes = block_bytes
-        self._pins = [0] * len(block_bytes)
-        self._of_size = {size: np.flatnonzero(np.asarray(block_bytes) == size) for size in self.slabs}
-        # A block's floor is +inf if it is pinned or absent, and -inf if it may be evicted.
-        self._floors = np.full(len(block_bytes), np.inf)
-        # Its rank is the higher of its floor and its worth, so one `argmin` finds the victim, with no sorting.
-        self._ranks, self._is_ranked = self._floors.copy(), False
-        self._pinned_count = 0
-        # These slots hold no block and are still committed. Reusing one saves faulting its pages in again.
-        self._spare: dict[int, list[int]] = {size: [] for size in self.slabs}
-        self._pinned_bytes = 0
-        self._ledger, self._limit_bytes, self._worth, self._on_evict = ledger, limit_bytes, worth, on_evict
+    def __init__(self, sizes: Sequence[int], cpu: jax.Device, pinner: Pinner | None = None) -> None:
+        self._sizes, self._library = sizes, library()
+        self.slabs = {size: Slab(count, size, cpu) for size, count in Counter(sizes).items() if size}
+        self.slots, self.totals = Slots(len(sizes)), Totals()
+        self.read_errors: dict[int, Exception] = {}  # The readers leave each block's latest here.
+        self._hook = _pinning_hook(pinner) if pinner else SlotHook()
+        self._taken, self._events = (ctypes.c_int32 * len(sizes))(), np.empty(EVENTS_AT_ONCE, EVENT)
+        slabs = c_array(SlabMemory, (SlabMemory(size, slab.address, slab.stride) for size, slab in self.slabs.items()))
+        self.handle: int = self._library.tier_new(
+            *c_array(ctypes.c_int64, sizes), *slabs, self.slots.table.ctypes.data, self._hook, self.totals
+        )
+        # Not at the interpreter's exit, when the readers may still be waiting in it.
+        weakref.finalize(self, self._library.tier_delete, self.handle).atexit = False
+
+    @property
+    def committed_bytes(self) -> int:
+        return self.totals.committed_bytes
+
+    @property
+    def present(self) -> NDArray[np.bool_]:
+        return self.slots.table != NO_SLOT
 
     def slab(self, block: int) -> Slab:
-        return self.slabs[self._block_bytes[block]]
+        return self.slabs[self._sizes[block]]
 
     def memory(self, block: int) -> NDArray[np.uint8]:
         return self.slab(block).rows[self.slots[block]]
 
-    def pin(self, block: int) -> None:
-        if not self._pins[block]:
-            self._floors[block] = self._ranks[block] = np.inf
-            self._pinned_count += 1
-            self._pinned_bytes += self._block_bytes[block]
-        self._pins[block] += 1
+    def missing(self, blocks: Iterable[int]) -> list[int]:
+        """Those that are absent, or being read, or prefetched and not leased yet."""
+        array, count = c_blocks(blocks)
+        return array[: self._library.tier_keep_missing(self.handle, array, count)]
 
-    def unpin(self, block: int) -> None:
-        self._pins[block] -= 1
-        if not self._pins[block]:
-            self._floors[block] = -np.inf
-            self.rerank()
-            self._pinned_count -= 1
-            self._pinned_bytes -= self._block_bytes[block]
+    def prefetching(self, blocks: Iterable[int]) -> list[int]:
+        array, count = c_blocks(blocks)
+        return array[: self._library.tier_keep_prefetching(self.handle, array, count)]
 
-    def rerank(self) -> None:
-        """Note that the blocks' worth has changed. The next eviction ranks them again."""
-        self._is_ranked = False
+    @contextmanager
+    def lease(self, blocks: Sequence[int], ahead: Sequence[int] = (), *, only_loads: bool = False) -> Iterator[None]:
+        """Pin those that are here and start reading the others, for `take`. Then prefetch `ahead`, soonest first."""
+        try:
+            self._library.tier_begin_lease(self.handle, *c_blocks(blocks), *c_blocks(ahead), only_loads)
+            yield
+        finally:
+            self._library.tier_end_lease(self.handle)
 
-    def claim(self, block: int, below: float = np.inf) -> bool:
-        """Give `block` a slot and pin it, if evicting blocks worth at most `below` makes the room."""
-        size = self._block_bytes[block]
-        if self._pinned_bytes + size > self.committed_bytes + self.free_bytes():
+    def take(self, *, together: bool = False, waits: bool = True) -> list[int]:
+        """The leased blocks that have arrived, or with `together` all. None at the end. The caller unpins them."""
+        count = ctypes.c_int32()
+        while True:
+            outcome = self._library.tier_take(self.handle, self._taken, count, together, WAIT_S if waits else 0)
+            if outcome == Taken.BLOCKS or (not waits and outcome in (Taken.NOT_YET, Taken.NO_ROOM)):
+                return self._taken[: count.value]
+            if outcome != Taken.NOT_YET:
+                raise self.error_for(Taken(outcome))
+
+    def error_for(self, outcome: Taken) -> Exception:
+        """What ended the current lease."""
+        if outcome == Taken.FAILED:
+            return self.read_errors[self._library.tier_failed_block(self.handle)]
+        if outcome == Taken.NO_ROOM:
+            return NoRoomError("The plan's read ring is too small for one lease.")
+        return ColibriError("This model was closed while it computed.")
+
+    def fill(self, block: int) -> bool:
+        """Have a block in the cache, read when the disk is idle. False if that fails, or would evict another."""
+        if not self._library.tier_start_fill(self.handle, block):
             return False
-        while not self._spare[size] and self.free_bytes() < size:
-            if not (self._release_spare() or self._evict(size, below)):
-                return False
-        if self._spare[size]:
-            self.slots[block] = self._spare[size].pop()
-        else:
-            self._ledger.draw(_ACCOUNT, size)
-            self.committed_bytes += size
-            self.slots[block] = self.slabs[size].commit()
-        self.present[block] = True
-        self.pin(block)
-        return True
+        while not self._library.tier_wait_for_fill(self.handle, WAIT_S):
+            pass
+        return block in self.slots
 
-    def drop(self, block: int) -> None:
-        """Forget a block that is not pinned."""
-        assert not self._pins[block]
-        self.present[block] = False
-        self._floors[block] = self._ranks[block] = np.inf
-        self._spare[self._block_bytes[block]].append(self.slots.pop(block))
+    def pin_if_whole(self, block: int) -> bool:
+        return self._library.tier_pin_if_whole(self.handle, block)
 
-    def give_back(self, nbytes: int) -> bool:
-        """Release memory until the ledger has `nbytes` free, if that is possible."""
-        while self._ledger.free_bytes < nbytes:
-            if not (self._release_spare() or self._evict(0, np.inf)):
-                return False
-        return True
+    def unpin(self, blocks: Iterable[int]) -> None:
+        self._library.tier_unpin(self.handle, *c_blocks(blocks))
+
+    def claim(self, block: int, most_worth: float = np.inf) -> bool:
+        """Give an absent block a slot and pin it, if evicting blocks worth at most `most_worth` makes the room."""
+        return self._library.tier_claim(self.handle, block, most_worth)
+
+    def set_worth(self, first: int, worth: Vector) -> None:
+        """Of the blocks from `first` on. The one of least worth is evicted first."""
+        worth = np.ascontiguousarray(worth[: len(self._sizes) - first], np.float64)
+        self._library.tier_set_worth(self.handle, first, len(worth), worth.ctypes.data)
 
     def set_limit(self, nbytes: int) -> None:
         """Set the limit, and release what is over it and not pinned."""
-        self._limit_bytes = nbytes
-        while self.committed_bytes > nbytes and (self._release_spare() or self._evict(0, np.inf)):
+        self._library.tier_set_limit(self.handle, nbytes)
+
+    def set_accounts(self, is_counting: bool, is_tracing: bool) -> None:
+        self._library.tier_set_accounts(self.handle, is_counting, is_tracing)
+
+    def take_events(self) -> list[Event]:
+        """What has happened since the last call, while tracing."""
+        events = []
+        while count := self._library.tier_take_events(self.handle, self._events.ctypes.data, EVENTS_AT_ONCE):
+            events += self._events[:count].tolist()
+        return events
+
+    def rest(self) -> None:
+        """Stop prefetching, and wait until the disk is quiet."""
+        while not self._library.tier_rest(self.handle, WAIT_S):
             pass
 
     def keep_only(self, hot: Sequence[int]) -> None:
-        """Start again with these blocks, each pinned once, trusting nothing else that was noted."""
-        self.slots = {block: self.slots[block] for block in hot}
-        for size, slab in self.slabs.items():
-            slab.keep_only({slot for block, slot in self.slots.items() if self._block_bytes[block] == size})
-            self._spare[size] = []
-        self._pins = [int(block in self.slots) for block in range(len(self._pins))]
-        self.present[:], self._floors[:], self._pinned_count = self._pins, np.inf, len(self.slots)
-        self.rerank()
-        self.committed_bytes = self._pinned_bytes = sum(self._block_bytes[block] for block in hot)
-        self._ledger.settle(_ACCOUNT, self.committed_bytes)
+        """Start again with these blocks, each pinned once. Every other read, pin and block is forgotten."""
+        while not self._library.tier_reset(self.handle, *c_blocks(hot), WAIT_S):
+            pass
 
     def close(self) -> None:
         for slab in self.slabs.values():
-            slab.release_all()
+            slab.unlock()
+        self.keep_only(())
 
-    def free_bytes(self) -> int:
-        return min(self._ledger.free_bytes, self._limit_bytes - self.committed_bytes)
 
-    def _release_spare(self) -> bool:
-        for size, slots in self._spare.items():
-            if slots:
-                self.slabs[size].release(slots.pop())
-                self._ledger.repay(_ACCOUNT, size)
-                self.committed_bytes -= size
-                return True
-        return False
-
-    def _evict(self, size: int, below: float) -> bool:
-        """Evict the block of least worth, or one close to it in rank that has the wanted size. Zero wants no size."""
-        ranks = self._ranks
-        if not self._is_ranked:
-            np.maximum(np.fmin(self._worth(), _MOST_WORTH, out=ranks), self._floors, out=ranks)
-            self._is_ranked = True
-        victim = int(ranks.argmin())
-        if size and self._block_bytes[victim] != size:
-            same_size = int(self._of_size[size][ranks.take(self._of_size[size]).argmin()])
-            rank = ranks[same_size]
-            # Among blocks of equal rank, the one with the lower index comes first.
-            lower_count = np.count_nonzero(ranks[:same_size] <= rank) + np.count_nonzero(ranks[same_size:] < rank)
-            if rank < np.inf and lower_count <= (len(self.slots) - self._pinned_count) // SAME_SIZE_VICTIM_DIVISOR:
-                victim = same_size
-        if ranks[victim] > min(below, _MOST_WORTH):
-            return False
-        self._on_evict(victim)
-        self.drop(victim)
-        return True
+def _pinning_hook(pinner: Pinner) -> "ctypes._CFuncPtr":
+    """A slot that stayed pinned would have the GPU go on reading the pages that it has given up."""
+    return SlotHook(lambda address, nbytes: pinner.pin(address, nbytes) if nbytes else pinner.unpin(address))

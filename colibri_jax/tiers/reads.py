@@ -1,187 +1,100 @@
-"""The threads that fill slots from disk: what is needed now first, and the rest only while the disk is idle."""
+"""The threads that fill slots from disk.
 
+They wait and read in C++, without the GIL. They come back to Python to learn where a block lies, to verify it the first
+time, after a failure, and for a reader that has no spans.
+"""
+
+import ctypes
+import os
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from enum import IntEnum
 
-from colibri_jax.store.extents import Bytes
+import numpy as np
+from numpy.typing import NDArray
+
+from colibri_jax.store.readers.direct_reader import PIECE_BYTES, Span
 from colibri_jax.store.readers.failover import Recovery
-from colibri_jax.store.readers.registry import Piece, Reader
+from colibri_jax.store.readers.registry import Reader
 from colibri_jax.store.store import Store
+from colibri_jax.tiers.native import library as native
+from colibri_jax.tiers.native.library import KEPT_LATENCIES, Errand, Task, c_array
+from colibri_jax.tiers.pool import Pool
 
-KEPT_LATENCIES = 8192
-
-
-class Need(IntEnum):
-    """How urgent a read is. Each level has its own queue, and the lowest number is served first."""
-
-    NOW = 0  # Compute waits for it.
-    PREFETCH = 1  # A prefetch.
-    IDLE = 2  # Fills the cache while the disk is idle.
-    IF_HURRIED = 3  # Waits for `hurry`: a prefetch never fetches a block from a server.
+_ANY_FILE = 0, -1, 0  # In place of the state of a file that may change.
 
 
-class Read:
-    """One block on its way into its slot. Until `done`, a reading thread may be writing there.
+class Readers:
+    """A block is with one thread at a time while it is in Python, so its entries here need no lock."""
 
-    The queue's lock guards its progress. Once it is `done`, it belongs to the thread that started it.
-    """
-
-    def __init__(self, block: int, slot: Bytes, disk: int, pieces: Iterable[Piece], need: Need) -> None:
-        self.block, self.slot, self.disk, self.need = block, slot, disk, need
-        self.pending = deque(pieces)
-        self.running = 0
-        self.cancelled = False
-        self.error: Exception | None = None
-        self.done = False
-        self.is_early = need != Need.NOW
-        self.nbytes = 0  # How many have arrived.
-        self.started_at = self.ended_at = 0.0
-        self.wait_s = 0.0  # How long compute waited for it.
-
-    @property
-    def read_s(self) -> float:
-        return self.ended_at - self.started_at
-
-    @property
-    def whole(self) -> bool:
-        return self.done and not self.cancelled and self.error is None
-
-
-class ReadQueue:
-    """The engine's thread calls the public methods, and the queue's own threads read.
-
-    `_lock` guards the queues and the counters. It is never held during a read or a checksum.
-    """
-
-    def __init__(self, store: Store, reader: Reader, threads: int) -> None:
-        self.read_bytes = self.read_count = 0
-        self.latencies_s: deque[float] = deque(maxlen=KEPT_LATENCIES)
-        self._store, self._reader = store, reader
+    def __init__(self, pool: Pool, store: Store, reader: Reader, threads: int) -> None:
+        self._pool, self._store, self._reader, self._library = pool, store, reader, native.library()
         self._recovery = Recovery(store, reader)
-        self._queues: list[deque[Read]] = [deque() for _ in Need]  # Of the reads that have pending pieces.
-        self._lock = threading.Lock()
-        self._work, self._finished = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._closed = False
-        self._busy = 0
+        self._located_on = [0] * len(store.outline.blocks)  # The disk of each block's spans.
         self._threads = [threading.Thread(target=self._serve, name="colibri-read", daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
 
-    def start(self, slots: Mapping[int, Bytes], need: Need) -> list[Read]:
-        """Read each block into its slot. Together, because a thread that is woken competes for the GIL."""
-        disks, pieces = self._store.arrays.disks, self._reader.pieces
-        reads = [Read(block, slot, disks[block], pieces(block, slot), need) for block, slot in slots.items()]
-        if need != Need.NOW and self._store.caches_url:
-            for read in reads:
-                if self._store.is_unfetched(read.block):
-                    read.need = Need.IF_HURRIED
-                    if need == Need.IDLE:  # Its caller waits for it, and would never hurry it.
-                        read.pending.clear()
-                        read.cancelled = read.done = True
-        if reads:
-            with self._lock:
-                for read in reads:
-                    if read.pending:
-                        self._queues[read.need].append(read)
-                self._work.notify(sum(len(read.pending) for read in reads))
-        return reads
-
-    def hurry(self, read: Read) -> None:
-        with self._lock:
-            if read.pending and read.need != Need.NOW:
-                self._queues[read.need].remove(read)
-                self._queues[Need.NOW].append(read)
-                if read.need == Need.IF_HURRIED:
-                    self._work.notify()
-                read.need = Need.NOW
-
-    def cancel(self, read: Read) -> None:
-        """Drop the pieces that have not started. If there are none, the read completes."""
-        with self._lock:
-            if read.pending:
-                read.cancelled = True
-                self._abandon(read)
-                read.done = not read.running
-
-    def wait(self, reads: Iterable[Read], until: Callable[[Iterable[bool]], bool] = any) -> None:
-        with self._lock:
-            self._finished.wait_for(lambda: until(read.done for read in reads))
-
-    def drain(self) -> None:
-        """Drop every read, and wait until no thread touches a slot."""
-        with self._lock:
-            for queue in self._queues:
-                for read in queue:
-                    read.cancelled, read.done = True, not read.running
-                    read.pending.clear()
-                queue.clear()
-            self._finished.wait_for(lambda: not self._busy)
+    def latencies_s(self, count: int) -> NDArray[np.float32]:
+        """Of the latest `count` reads, or of as many as are kept."""
+        totals = self._pool.totals
+        numbers = totals.read_count - 1 - np.arange(min(count, KEPT_LATENCIES))
+        return np.array(totals.latencies_s, np.float32)[numbers % KEPT_LATENCIES]
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._work.notify_all()
+        self._library.tier_close(self._pool.handle)
         for thread in self._threads:
             thread.join()
 
-    def _abandon(self, read: Read) -> None:
-        if read.pending:
-            self._queues[read.need].remove(read)
-            read.pending.clear()
-
     def _serve(self) -> None:
-        while job := self._next_piece():
-            read, piece = job
-            error = self._recovery.attempt(read.block, piece.read)
-            with self._lock:
-                read.running -= 1
-                read.ended_at = time.perf_counter()
-                if error:
-                    read.error = error
-                    self._abandon(read)
-                else:
-                    self.read_bytes += piece.nbytes
-                    read.nbytes += piece.nbytes
-                if read.running or read.pending:
-                    self._busy -= 1
-                    continue
-            if not read.cancelled:
-                read.error = self._finish(read)
-            with self._lock:
-                read.done = True
-                if read.whole:
-                    self.read_count += 1
-                    self.latencies_s.append(read.read_s)
-                self._busy -= 1
-                self._finished.notify_all()
+        errand, handle = Errand(), self._pool.handle
+        while True:
+            self._library.tier_serve(handle, errand)
+            if errand.task == Task.QUIT:
+                return
+            try:
+                self._run(errand)
+            except Exception as error:  # The thread that needs the block raises it.
+                self._pool.read_errors[errand.block] = error
+                self._library.tier_finish(handle, errand.block, False, 0)
 
-    def _next_piece(self) -> tuple[Read, Piece] | None:
-        with self._lock:
-            self._work.wait_for(lambda: self._closed or any(self._queues[: Need.IF_HURRIED]))
-            if self._closed:
-                return None
-            queue = next(filter(None, self._queues))
-            read = queue[0]
-            piece = read.pending.popleft()
-            read.running += 1
-            read.started_at = read.started_at or time.perf_counter()
-            self._busy += 1
-            if not read.pending:
-                queue.popleft()
-            return read, piece
+    def _run(self, errand: Errand) -> None:
+        block, handle = errand.block, self._pool.handle
+        if errand.task == Task.VERIFY:
+            self._finish(block, self._located_on[block], None, 0)
+        elif errand.task == Task.RECOVER:
+            self._library.tier_forget_sources(handle)  # The file system or the mirrors may be about to change.
+            self._read_in_python(block, errand.error)
+        elif not errand.is_needed_now and self._store.is_unfetched(block):
+            self._library.tier_decline(handle, block)  # A prefetch never fetches a block from a server.
+        else:
+            self._located_on[block] = self._store.arrays.disks[block]
+            if spans := self._reader.spans(block):
+                self._locate(block, spans)
+            else:
+                self._read_in_python(block)
 
-    def _finish(self, read: Read) -> Exception | None:
-        """After the last piece. An error is returned, for the thread that waits on this read to raise."""
-        try:
-            used_another_copy = self._recovery.finish(read.block, read.slot, read.disk, read.error)
-        except Exception as error:
-            return error
-        if used_another_copy:
-            with self._lock:
-                nbytes = self._store.outline.blocks[read.block].nbytes
-                self.read_bytes += nbytes - read.nbytes
-                read.nbytes, read.ended_at = nbytes, time.perf_counter()
-        return None
+    def _locate(self, block: int, spans: list[Span]) -> None:
+        paths, _ = c_array(ctypes.c_char_p, (os.fsencode(span.extent.path) for span in spans))
+        described = (
+            native.Span(s.file_offset, s.slot_offset, s.needed_bytes, *(s.extent.state or _ANY_FILE), s.is_direct)
+            for s in spans
+        )
+        self._library.tier_locate(self._pool.handle, block, paths, *c_array(native.Span, described), PIECE_BYTES)
+
+    def _read_in_python(self, block: int, errno: int = 0) -> None:
+        """A positive `errno` is that of an attempt in C++, which counts as the first."""
+        disk, nbytes, error = self._store.arrays.disks[block], 0, None
+        failure = None
+        if errno > 0 and disk == self._located_on[block]:
+            failure = OSError(errno, os.strerror(errno), str(self._store.extents(block)[0].path))
+        for piece in self._reader.pieces(block, self._pool.memory(block)):
+            if error := self._recovery.attempt(block, piece.read, failure):
+                break
+            nbytes, failure = nbytes + piece.nbytes, None
+        self._finish(block, disk, error, nbytes)
+
+    def _finish(self, block: int, disk: int, error: Exception | None, nbytes: int) -> None:
+        """`nbytes` is what Python has read, if it was not C++ that did."""
+        if self._recovery.finish(block, self._pool.memory(block), disk, error):
+            self._library.tier_forget_sources(self._pool.handle)  # A mirror may have been given up.
+            nbytes = self._store.outline.blocks[block].nbytes
+        self._library.tier_finish(self._pool.handle, block, True, nbytes)

@@ -39,7 +39,7 @@ class Residence:
         """Limit the host tier, as far as the plan permits. Hot blocks stay until `let_go`."""
         with self.tiers.lock:
             self.allowed_bytes = min(max(nbytes, self.placement.least_bytes), self.placement.host_limit_bytes)
-            self.tiers.host.set_limit(max(self.allowed_bytes, self._floor_bytes))
+            self.tiers.ledger.limit_blocks(max(self.allowed_bytes, self._floor_bytes))
 
     def load(self, progress: Progress) -> None:
         """Load and pin the hot blocks. If the machine runs short meanwhile, they are left to be streamed."""
@@ -47,9 +47,10 @@ class Residence:
         count = self._reporter(placement.device_hot + placement.host_hot, progress)
 
         def keep(_: None, blocks: Sequence[int]) -> None:
+            assert tiers.device_pool
             for block in blocks:
                 with tiers.lock:
-                    tiers.device.pin(block)
+                    tiers.device_pool.pin(block)
                 count(block)
 
         def report(block: int) -> None:
@@ -58,11 +59,11 @@ class Residence:
             count(block)
 
         self._set_floor(placement.needed_bytes)
-        with tiers.accounts.suspended():  # Loading a block does not count as using it.
-            tiers.fold(placement.device_hot, keep, None)
-        if placement.device_hot:  # The copies that passed through would keep other blocks out of the cache.
-            with tiers.lock:
-                tiers.host.set_limit(0)
+        if placement.device_hot:
+            with tiers.accounts.suspended():  # Loading a block does not count as using it.
+                tiers.fold(placement.device_hot, keep, None)
+            with tiers.lock:  # The copies that passed through would keep other blocks out of the cache.
+                tiers.ledger.limit_blocks(0)
                 self.allow(self.allowed_bytes)
         try:
             tiers.fetch(placement.host_hot, report)
@@ -79,7 +80,7 @@ class Residence:
         pinned = self.placement.host_hot if self.is_loaded else ()
         before = self.tiers.host.committed_bytes
         self.is_loaded, self.tiers.resident = False, frozenset()
-        self._unpin(pinned)
+        self.tiers.host.unpin(pinned)
         self._set_floor(self.placement.least_bytes)
         given = format_size(before - self.tiers.host.committed_bytes)
         log.warning("The cache was not enough, so hot weights stream from disk for now; %s more went back.", given)
@@ -94,17 +95,14 @@ class Residence:
             for slab in tiers.host.slabs.values():
                 slab.unlock()
             # The new plan's hot blocks must not be the victims when the limits come down.
-            staying = [block for block in placement.host_hot if block in tiers.host.slots]
-            for block in staying:
-                tiers.host.pin(block)
+            staying = [block for block in placement.host_hot if tiers.host.pin_if_whole(block)]
             if tiers.device_pool and placement.device:
                 tiers.device_pool.adopt(placement.device)
-            self._unpin(pinned)
+            tiers.host.unpin(pinned)
             self.placement, self.allowed_bytes = placement, placement.host_limit_bytes
-            tiers.ledger.set_limit(budget_bytes)
+            tiers.ledger.set_budget(budget_bytes)
             self._set_floor(placement.needed_bytes)
-            tiers.host.give_back(0)
-            self._unpin(staying)
+            tiers.host.unpin(staying)
 
     def recover(self) -> None:
         """Reset the tiers after an interrupt, which may have come anywhere. Loaded hot blocks are whole, and stay."""
@@ -122,16 +120,16 @@ class Residence:
     def preload(self, order: Iterable[int], progress: Progress) -> None:
         """Fill the cache with as many of these as fit."""
         tiers, waiting, before = self.tiers, self.tiers.missing(order), self.tiers.host.committed_bytes
-        total = min(tiers.host.free_bytes(), sum(tiers.sizes[block] for block in waiting))
+        total = min(tiers.ledger.free_block_bytes, sum(tiers.sizes[block] for block in waiting))
         for start in range(0, len(waiting), PRELOAD_BLOCKS):
             with tiers.lock:  # It is held for a few blocks at a time, so that the watcher gets its turn.
-                room, blocks = tiers.host.free_bytes(), []
+                room, blocks = tiers.ledger.free_block_bytes, []
                 for block in waiting[start : start + PRELOAD_BLOCKS]:
                     if tiers.sizes[block] <= room:
                         blocks.append(block)
                         room -= tiers.sizes[block]
                 tiers.fetch(blocks, lambda block: None)
-                self._unpin(blocks)
+                tiers.host.unpin(blocks)
             progress("preload", tiers.host.committed_bytes - before, total)
         progress("preload", total, total)
         log.info("preloaded %s", format_size(tiers.host.committed_bytes - before))
@@ -140,11 +138,6 @@ class Residence:
         with self.tiers.lock:
             self._floor_bytes = nbytes
             self.allow(self.allowed_bytes)
-
-    def _unpin(self, blocks: Iterable[int]) -> None:
-        with self.tiers.lock:
-            for block in blocks:
-                self.tiers.host.unpin(block)
 
     def _reporter(self, blocks: Sequence[int], progress: Progress) -> Callable[[int], None]:
         done, total = 0, sum(self.tiers.sizes[block] for block in blocks)

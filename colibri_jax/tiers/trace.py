@@ -15,12 +15,13 @@ from typing import Any
 from colibri_jax.errors import SettingsError
 from colibri_jax.machine.disk import drop_cached, process_read_bytes
 from colibri_jax.notation.sizes import KIB, MIB
-from colibri_jax.tiers.reads import Read
+from colibri_jax.tiers.native.library import Event, EventKind
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 CACHED_BYTES = 4 * MIB  # After this much has been written, the file's pages are dropped from the page cache.
+_READ_EVENTS = {EventKind.UNUSED: "unused", EventKind.FILL: "fill"}
 _IDLE = '"req":null,"stage":"idle"'
 
 
@@ -31,16 +32,18 @@ class _Account:
 
 
 class Tracer:
-    """Any thread may note an event. Notes become lines at the end of a pass: between layers, where the weights have
-    emptied the processor's caches, that would take several times as long.
+    """Notes become lines at the end of a pass: between layers, where the weights have emptied the processor's caches,
+    that would take several times as long.
 
     `describe` gives the keys that name a block. `header` opens the trace, and its `store` tells models apart.
 
-    The watcher and the filler only append notes, through `moved` and `read`. All else is for the driving thread.
+    It is for the driving thread. The host pool notes its own events, on whichever thread, and `take_events` fetches
+    those before anything is noted here.
     """
 
     def __init__(self, path: Path, header: Mapping[str, Any], describe: Callable[[int], Mapping[str, Any]]) -> None:
         self.path = path
+        self.take_events: Callable[[], Sequence[Event]] = list
         self._notes: list[tuple[Any, ...]] = []  # Each is a function that gives lines, and its arguments.
         try:
             is_continued = _require_own(path, header["store"])
@@ -78,6 +81,7 @@ class Tracer:
         self._batch = f',"batch":{json.dumps(batch, separators=(",", ":"))}' if len(batch) > 1 else ""
 
     def end_request(self, request: str) -> None:
+        self._catch_up()
         if request == self._request:
             self._turn_to(None)
             self._context = _IDLE
@@ -93,6 +97,7 @@ class Tracer:
         self._flush()
 
     def begin_pass(self, token: int, tokens: int) -> None:
+        self._catch_up()
         if not self._request:
             self.begin_request()
         self._context = (
@@ -106,19 +111,16 @@ class Tracer:
 
     def chosen(self, uses: Mapping[int, int]) -> None:
         """How many of the pass's tokens use each of these blocks. All of them use any other."""
+        self._catch_up()
         self._uses = {**self._uses, **uses}
 
     def resident(self, blocks: Sequence[int], tier: str) -> None:
         if blocks:
+            self._catch_up()
             self._notes.append((self._resident, self._context, tuple(blocks), tier, self._uses))
 
-    def missed(self, read: Read) -> None:
-        self._notes.append((self._missed, self._context, read, self._uses))
-
-    def read(self, event: str, read: Read) -> None:
-        self._notes.append((self._read, self._context, event, read))
-
     def moved(self, event: str, block: int, tier: str) -> None:
+        self._catch_up()
         self._notes.append((self._moved, self._context, event, block, tier))
 
     @contextmanager
@@ -143,18 +145,31 @@ class Tracer:
             self._accounts.setdefault(request, _Account())
         self._request = request
 
+    def _catch_up(self) -> None:
+        if events := self.take_events():
+            self._notes.append((self._pool_events, self._context, events, self._uses))
+
     def _resident(self, context: str, blocks: Sequence[int], tier: str, uses: Mapping[int, int]) -> str:
-        head = f'{{{context},"source":"resident","tier":"{tier}","read_ms":0,"wait_ms":0,"prefetched":false,"uses":'
+        head = _resident_head(context, tier)
         if uses:
             return "".join(f"{head}{uses.get(block, self._tokens)},{self._ending(block)}" for block in blocks)
         return f"{head}{self._tokens},".join(["", *map(self._ending, blocks)])
 
-    def _missed(self, context: str, read: Read, uses: Mapping[int, int]) -> str:
-        how = f'"prefetched":{"true" if read.is_early else "false"},"uses":{uses.get(read.block, self._tokens)}'
-        return f'{{{context},"source":"disk","tier":"disk",{_times(read)},{how},{self._ending(read.block)}'
-
-    def _read(self, context: str, event: str, read: Read) -> str:
-        return f'{{"event":"{event}",{context},"read_bytes":{read.nbytes},{_times(read)},{self._ending(read.block)}'
+    def _pool_events(self, context: str, events: Sequence[Event], chosen: Mapping[int, int]) -> str:
+        lines, hit_head, hit = [], _resident_head(context, "host"), int(EventKind.HIT)
+        for kind, block, stated_uses, is_early, nbytes, read_s, wait_s in events:
+            uses, ending = stated_uses or chosen.get(block, self._tokens), self._ending(block)
+            if kind == hit:
+                lines.append(f"{hit_head}{uses},{ending}")
+            elif kind == EventKind.EVICT:
+                lines.append(self._moved(context, "evict", block, "host"))
+            elif kind == EventKind.MISS:
+                how = f'"prefetched":{"true" if is_early else "false"},"uses":{uses}'
+                lines.append(f'{{{context},"source":"disk","tier":"disk",{_times(read_s, wait_s)},{how},{ending}')
+            else:
+                event = _READ_EVENTS[EventKind(kind)]
+                lines.append(f'{{"event":"{event}",{context},"read_bytes":{nbytes},{_times(read_s, wait_s)},{ending}')
+        return "".join(lines)
 
     def _moved(self, context: str, event: str, block: int, tier: str) -> str:
         return f'{{"event":"{event}",{context},"tier":"{tier}",{self._ending(block)}'
@@ -163,8 +178,8 @@ class Tracer:
         self._notes.append((str, f"{{{_pairs(record)}}}\n"))
 
     def _flush(self) -> None:
-        notes = self._notes[:]  # Another thread may append meanwhile, and its note then waits for the next flush.
-        del self._notes[: len(notes)]
+        self._catch_up()
+        notes, self._notes = self._notes, []
         if self._fd is None:
             return
         data, done = "".join([note[0](*note[1:]) for note in notes]).encode(), 0
@@ -191,8 +206,12 @@ class Tracer:
             os.close(fd)
 
 
-def _times(read: Read) -> str:
-    return f'"read_ms":{1000 * read.read_s:.3f},"wait_ms":{1000 * read.wait_s:.3f}'
+def _resident_head(context: str, tier: str) -> str:
+    return f'{{{context},"source":"resident","tier":"{tier}","read_ms":0,"wait_ms":0,"prefetched":false,"uses":'
+
+
+def _times(read_s: float, wait_s: float) -> str:
+    return f'"read_ms":{1000 * read_s:.3f},"wait_ms":{1000 * wait_s:.3f}'
 
 
 def _pairs(record: Mapping[str, Any]) -> str:

@@ -23,11 +23,14 @@ class Jitted:
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: Any) -> Any:
+        return self.executable(args)(*args)
+
+    def executable(self, args: tuple[Any, ...]) -> jax.stages.Compiled:
         leaves, structure = jax.tree.flatten(args)
         key = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
         if (executable := self._executables.get(key)) is None:
             executable = self._executables[key] = self._obtain(repr((self._function.__name__, key)), args)
-        return executable(*args)
+        return executable
 
     def forget(self) -> None:
         self._executables.clear()
@@ -45,7 +48,7 @@ class Jitted:
 class Fixed:
     """A tree that never changes, as a static argument.
 
-    Dispatch costs by the argument, and a run of layers names a few slabs hundreds of times. So only the distinct
+    Dispatch costs by the argument, and a whole pass names a few slabs hundreds of times. So only the distinct
     JAX arrays are passed, as `operands`; all other leaves are compiled in.
     """
 

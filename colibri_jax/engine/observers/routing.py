@@ -14,6 +14,8 @@ from colibri_jax.tiers.policies import Policy
 HALF_LIFE_TOKENS = 16  # Of an expert's heat. Ranking by it is close to what the default policy keeps.
 REMEMBERED_TOKENS = 4096  # Older records weigh at most this much against a new one.
 
+Layers = list[int] | NDArray[np.intp]
+
 
 class RoutingRecorder:
     """`heat` is the share of recent tokens that chose each expert. Resident layers have it only with `sees_all`."""
@@ -32,24 +34,29 @@ class RoutingRecorder:
             if stage and (tokens := uses.sum() / outline.config.top_k):
                 policy.expect(slice(stage.start, stage.stop), uses / tokens, tokens)
 
-    def observe(self, layer: int, uses: NDArray[np.intp], tokens: int) -> None:
-        """`uses` counts, for each expert, the tokens of this step that chose it."""
-        heat = self.heat[layer]
+    def observe(self, layers: Layers, uses: NDArray[np.integer], tokens: int) -> None:
+        """Of streamed layers. `uses` has a row for each, which counts the step's tokens that chose each expert."""
         if tokens == 1:
-            self._seen.uses[layer] += uses
-            ranks = (heat >= heat[uses > 0, None]).sum(axis=1) - 1  # Of the picked experts; 0 for the hottest.
-            np.add.at(self._seen.ranks, ranks, 1)
+            self._seen.uses[layers] += uses
+            heat = self.heat[layers]
+            rows, picks = np.nonzero(uses)
+            ranks = (heat[rows] >= heat[rows, picks, None]).sum(axis=1) - 1  # Of the picked experts; 0 for the hottest.
+            self._seen.ranks[:] += np.bincount(ranks, minlength=heat.shape[1])
+        self.warm(layers, uses, tokens)
+
+    def warm(self, layers: Layers, uses: NDArray[np.integer], tokens: int) -> None:
+        """The same for the heat alone."""
+        heat = self.heat[layers]
         update_heat(heat, uses / tokens, tokens, HALF_LIFE_TOKENS)
+        self.heat[layers] = heat
 
     def observe_resident(self, picks: Mapping[int, NDArray[np.int32]]) -> None:
         """Each layer's are `[tokens, top_k]`."""
         if picks:
-            heat, stacked = self.heat[list(picks)], np.array(list(picks.values()))
-            tokens, experts = stacked.shape[1], heat.shape[1]
-            cells = stacked + experts * np.arange(len(picks))[:, None, None]  # Indices into the flat `heat`.
-            uses = np.bincount(cells.ravel(), minlength=heat.size).reshape(heat.shape)
-            update_heat(heat, uses / tokens, tokens, HALF_LIFE_TOKENS)
-            self.heat[list(picks)] = heat
+            stacked, experts = np.array(list(picks.values())), self.heat.shape[1]
+            cells = stacked + experts * np.arange(len(picks))[:, None, None]  # Indices into the flat `uses`.
+            uses = np.bincount(cells.ravel(), minlength=len(picks) * experts).reshape(-1, experts)
+            self.warm(list(picks), uses, stacked.shape[1])
 
     def save(self) -> None:
         seen, earlier, config = self._seen, self.earlier, self._store.outline.config

@@ -27,7 +27,11 @@ class Taps:
 
     @property
     def is_set(self) -> bool:
-        return bool(self.after_layer or self.see_hidden or self.see_routing)
+        return bool(self.after_layer or self.see_hidden or self.look_inside_layers)
+
+    @property
+    def look_inside_layers(self) -> bool:
+        return bool(self.see_attended or self.see_routing)
 
     def routed(self, layer: int, routing: Routing, count: int) -> None:
         if self.see_routing:

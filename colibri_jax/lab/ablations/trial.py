@@ -81,14 +81,13 @@ def _measure(model: Model, job: Job) -> Row:
     loading_peak, runtime = peak_rss_bytes(), runtime_of(model)
     if job.conditions.cache == "hot":
         _warm_up(model, job.conditions)
-    runtime.read_latencies_s.clear()
     before, kernel_before, faults_before = model.counters(), process_read_bytes(), _usage().ru_majflt
     waves = list(_waves(model, job))
     answers = [answer for wave in waves for answer in wave]
     after, kernel_after, peak = model.counters(), process_read_bytes(), peak_rss_bytes()
     gaps_ms = 1000 * np.concatenate([np.diff(answer.token_times_s) for answer in answers])
-    reads_ms = 1000 * np.array(runtime.read_latencies_s)
     used, missed, read, reads = (after[k] - before[k] for k in ("used_bytes", "missed_bytes", "read_bytes", "reads"))
+    reads_ms = 1000 * runtime.read_latencies_s(reads).astype(np.float64)
     gpu = [stats["peak_bytes_in_use"] for device in jax.local_devices() if (stats := device.memory_stats())]
     figures |= {
         "load_s": answers[0].load_s,

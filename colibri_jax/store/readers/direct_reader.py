@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from colibri_jax.machine.disk import drop_cached
 from colibri_jax.notation.sizes import MIB, round_up
@@ -21,6 +22,16 @@ PIECE_BYTES = 8 * MIB  # Each one costs a thread switch and the GIL, and cannot 
 
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _F_NOCACHE: int | None = getattr(fcntl, "F_NOCACHE", None)
+
+
+class Span(NamedTuple):
+    """An extent as a direct read takes it: from the page boundary before it, to be read in whole pages."""
+
+    extent: Extent
+    file_offset: int
+    slot_offset: int
+    needed_bytes: int  # Up to the extent's end, where the file may end too.
+    is_direct: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,22 +102,27 @@ class DirectReader:
                 path.parent,
             )
 
+    def spans(self, index: int) -> list[Span]:
+        extents, spans = self._extents(index), []
+        for extent, data_offset in zip(extents, lay_out(extents).data_offsets, strict=True):
+            padding = extent.offset % ALIGNMENT
+            starts = extent.offset - padding, data_offset - padding
+            spans.append(Span(extent, *starts, padding + extent.length, self.direct))
+        return spans
+
     def pieces(self, index: int, slot: Bytes) -> list[DirectPiece]:
-        extents = self._extents(index)
-        layout, memory = lay_out(extents), slot.data
+        slot_bytes, memory = lay_out(self._extents(index)).nbytes, slot.data
         # The kernel would answer a misaligned slot with EINVAL, which reads as the file system's refusal.
-        if len(memory) < layout.nbytes or slot.ctypes.data % ALIGNMENT:
-            raise ValueError(f"Block {index} needs a slot of {layout.nbytes} bytes, aligned to {ALIGNMENT}.")
+        if len(memory) < slot_bytes or slot.ctypes.data % ALIGNMENT:
+            raise ValueError(f"Block {index} needs a slot of {slot_bytes} bytes, aligned to {ALIGNMENT}.")
         pieces = []
-        for extent, data_offset in zip(extents, layout.data_offsets, strict=True):
-            padding = extent.offset % ALIGNMENT  # A direct read starts at the page boundary before the extent.
-            needed = padding + extent.length
-            span = memory[data_offset - padding : round_up(data_offset + extent.length, ALIGNMENT)]
+        for extent, file_offset, slot_offset, needed, _ in self.spans(index):
+            pages = memory[slot_offset : slot_offset + round_up(needed, ALIGNMENT)]
             count = -(-needed // PIECE_BYTES)  # The fewest pieces, of about equal size.
             step = round_up(-(-needed // count), ALIGNMENT)
             for start in range(0, needed, step):
-                offset, target = extent.offset - padding + start, span[start : start + step]
-                pieces.append(DirectPiece(self, extent, offset, target, min(step, needed - start)))
+                target = pages[start : start + step]
+                pieces.append(DirectPiece(self, extent, file_offset + start, target, min(step, needed - start)))
         return pieces
 
 

@@ -44,22 +44,27 @@ class Recovery:
         self._has_copies = bool(store.mirrors or store.origin)
         self._verified_on: dict[int, int] = {}  # The disk on which each block's checksum has matched.
 
-    def attempt(self, index: int, action: Callable[[], None]) -> Exception | None:
-        """Run one step of a block's read, again if that may help. Returns its error, which `finish` takes."""
-        for attempt in range(1, ATTEMPTS + 1):
+    def attempt(self, index: int, action: Callable[[], None], failure: OSError | None = None) -> Exception | None:
+        """Run one step of a block's read, again if that may help. Returns its error, which `finish` takes.
+
+        `failure` is that of a first attempt, if the caller has made one.
+        """
+        for attempt in range(2 if failure else 1, ATTEMPTS + 1):
+            if failure:
+                if self._has_copies:  # Another copy is a better bet than another attempt.
+                    return failure
+                time.sleep(RETRY_PAUSE_S * (attempt - 1))
             try:
                 action()
             except OSError as error:
-                if self._has_copies:  # Another copy is a better bet than another attempt.
-                    return error
                 failure = error
-                time.sleep(RETRY_PAUSE_S * attempt)
             except Exception as error:
                 return error
             else:
-                if attempt > 1:
+                if failure:
                     log.warning("Reading %s took %d attempts: %s", self._label(index), attempt, failure)
                 return None
+        assert failure
         return StoreError(
             f"Cannot read {self._label(index)} from {failure.filename}: {failure.strerror} ({ATTEMPTS} attempts). "
             f"Check the disk; if the file is damaged or gone, {self._store.cure(index)}"

@@ -12,7 +12,7 @@ from colibri_jax.errors import SettingsError
 from colibri_jax.notation.sizes import round_up
 from colibri_jax.store.blocks import ALIGNMENT
 from colibri_jax.store.extents import Bytes, Extent, lay_out
-from colibri_jax.store.readers.direct_reader import DirectPiece, DirectReader
+from colibri_jax.store.readers.direct_reader import DirectPiece, DirectReader, Span
 from colibri_jax.store.store import Store
 
 _MAP_FIXED = 0x10
@@ -60,6 +60,9 @@ class MappedReader:
                 f"The mmap reader needs pages of {ALIGNMENT} bytes to run in place. Use the direct one."
             )
         self._store, self._hot, self._direct = store, hot, DirectReader(store.extents)
+
+    def spans(self, index: int) -> list[Span]:
+        return self._direct.spans(index) if index in self._hot else []
 
     def pieces(self, index: int, slot: Bytes) -> Sequence[DirectPiece | MappedPiece]:
         if index in self._hot:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from colibri_jax.store.extents import Bytes
-from colibri_jax.store.readers.direct_reader import DirectReader
+from colibri_jax.store.readers.direct_reader import DirectReader, Span
 from colibri_jax.store.readers.mapped_reader import MappedReader
 from colibri_jax.store.readers.tensorstore_reader import TensorStoreReader
 from colibri_jax.store.store import Store
@@ -27,6 +27,9 @@ class Reader(Protocol):
 
     def pieces(self, index: int, slot: Bytes) -> Sequence[Piece]:
         """The reads that together fill `slot`, which is writable and 4096-aligned, with block `index`."""
+
+    def spans(self, index: int) -> list[Span]:
+        """The same as plain reads of files, which C++ can make. Empty if it takes more than that."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,9 @@ class CacheReader:
     def pieces(self, index: int, slot: Bytes) -> Sequence[Piece]:
         pieces = self.local.pieces(index, slot)
         return [FetchPiece(self.store, index, pieces)] if self.store.is_unfetched(index) else pieces
+
+    def spans(self, index: int) -> list[Span]:
+        return [] if self.store.is_unfetched(index) else self.local.spans(index)
 
 
 def open_reader(name: str, store: Store, hot: Container[int] = ()) -> Reader:

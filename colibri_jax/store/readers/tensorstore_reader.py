@@ -12,6 +12,7 @@ from colibri_jax.store.arrays import as_os_error
 from colibri_jax.store.extents import Bytes, Extent
 from colibri_jax.store.files import forget
 from colibri_jax.store.manifest import damaged
+from colibri_jax.store.readers.direct_reader import Span
 from colibri_jax.store.store import Store
 
 
@@ -76,6 +77,9 @@ class TensorStoreReader:
                     self._arrays(disk)
         except OSError as error:
             raise damaged(store.path, f"Cannot read {error.filename}: {error.strerror}") from error
+
+    def spans(self, index: int) -> list[Span]:
+        return []
 
     def pieces(self, index: int, slot: Bytes) -> Sequence[TensorStorePiece | RangePiece]:
         import tensorstore as ts

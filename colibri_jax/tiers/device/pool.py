@@ -45,8 +45,8 @@ class DevicePool:
     enough gets a cache slot, and the block that loses one joins the ring. Ring slots and cache slots are rows of the
     same slab that are only counted differently, so neither block is copied.
 
-    Only the driving thread changes it, with `Tiers.lock` held. `heat` is that thread's alone, and needs no lock. Other
-    holders of the lock read `slots` and `is_kept`, and any thread may read `present` and `committed_bytes`.
+    Only the driving thread changes it, with `Tiers.lock` held. `heat` is that thread's alone, and needs no lock. Any
+    thread may look a block up in `slots`, and read `present` and `committed_bytes`.
     """
 
     def __init__(

@@ -43,8 +43,8 @@ class DeviceTier:
 
     def _demote(self, block: int) -> None:
         """Copy a victim of the device to the host, if the host lacks it and has room or something of less worth."""
-        self._accounts.evicted(block, "device")
-        if block not in self._host.slots and self._host.claim(block, below=self._policy.worth[block]):
+        self._accounts.evicted_from_device(block)
+        if self._host.claim(block, most_worth=self._policy.worth[block]):
             np.copyto(self._host.memory(block), self.pool.memory(block))
-            self._host.unpin(block)
+            self._host.unpin([block])
             self._accounts.demoted(block)

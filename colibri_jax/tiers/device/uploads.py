@@ -22,9 +22,10 @@ class Uploads:
         """Start uploading a block that the host has whole. False if there is no room for it now."""
         nbytes = sum(self._sizes[each] for each in (block, *self.running))
         # The pin comes first, because a block that the device evicts may in turn evict one from the host.
-        self._host.pin(block)
+        if not self._host.pin_if_whole(block):
+            return False
         if nbytes > self._device.placement.upload_bytes or not self._device.claim(block):
-            self._host.unpin(block)
+            self._host.unpin([block])
             return False
         self.running[block] = self._device.start_upload(self._host.memory(block))
         return True
@@ -34,7 +35,7 @@ class Uploads:
         landing = {block: self.running.pop(block) for block in list(blocks)}
         self._device.land(landing)
         for block in landing:
-            self._host.unpin(block)
+            self._host.unpin([block])
             self._device.unpin(block)
             self._on_land(block)
 

@@ -1,0 +1,199 @@
+"""A layer, and a whole pass, as pure functions: a family's arithmetic, and the leases of its weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from colibri_jax.engine.jit.compiling import Fixed
+from colibri_jax.kernels.operands import PLAIN_ROUTER, Batch, Experts, Matrix, Router, Routing, Rows
+from colibri_jax.kernels.ops import Ops
+from colibri_jax.models.family import (
+    Carry,
+    ExpertSpec,
+    Family,
+    LayerOutput,
+    LayerSpec,
+    ModelConfig,
+    Params,
+    Routed,
+    StateArrays,
+)
+from colibri_jax.tiers.native import in_step
+from colibri_jax.tiers.native.in_step import Ticket
+
+MASK = "expert_mask"  # Among a layer's params: the experts that a user has taken out.
+
+
+class ResidentLayer(NamedTuple):
+    spec: LayerSpec
+    params: Params
+    experts: Sequence[Experts]
+
+
+class LeasedLayer(NamedTuple):
+    """Its places name blocks in place of slots, so it is the same at every budget."""
+
+    spec: LayerSpec
+    trunk: Params
+    dense: dict[str, Matrix]
+    experts: Sequence[Experts]
+    dense_stage: Any
+    expert_stage: Any
+    next_router: Params | None  # The next layer's trunk arrays, if its experts are to be prefetched.
+
+
+class WholeModel(NamedTuple):
+    layers: Sequence[ResidentLayer] | Sequence[LeasedLayer]
+    trunk: Params  # Of no layer.
+    output: Sequence[Rows]
+    output_stages: Sequence[Any] = ()  # One for each of those, if they are leased.
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Wanted:
+    """Whether a resident pass is to return its routers' picks."""
+
+    picks: bool
+
+
+@dataclass(frozen=True)
+class _Masking:
+    """Ops under which a router never picks the masked experts."""
+
+    ops: Ops
+    mask: Array
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.ops, name)
+
+    def route(
+        self, scores: Array, top_k: int, count: Array, router: Router = PLAIN_ROUTER, bias: Array | None = None
+    ) -> Routing:
+        lowest = jnp.finfo(scores.dtype).min
+        if bias is not None:  # A group's two best are added, and must not overflow.
+            return self.ops.route(scores, top_k, count, router, jnp.where(self.mask, lowest / 4, bias))
+        return self.ops.route(jnp.where(self.mask[None], lowest, scores), top_k, count, router)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """`outputs` is `[tokens, top_k, width]`: one buffer, which each routed layer fills again."""
+
+    ops: Ops
+    family: Family[Any]
+    config: ModelConfig
+
+    def before_experts(
+        self,
+        spec: LayerSpec,
+        params: Params,
+        carry: Carry,
+        state: StateArrays,
+        batch: Batch,
+        next_router: Params | None = None,
+    ) -> tuple[LayerOutput, Array | None]:
+        """With the next layer's trunk arrays, it also gives what that layer's router picks for this carry."""
+        output = self.family.before_experts(self._ops_for(params), self.config, spec, params, carry, state, batch)
+        # The barrier keeps XLA from fusing the layer with what comes after it, which would change its rounding.
+        output = jax.lax.optimization_barrier(output)
+        return output, self._guess(next_router, output.carry, batch)
+
+    def experts(self, outputs: Array, spec: ExpertSpec, x: Array, picks: Array, groups: Sequence[Experts]) -> Array:
+        for experts in groups:
+            outputs = jax.lax.optimization_barrier(self.ops.experts(outputs, x, picks, experts, spec.clamp))
+        return outputs
+
+    def after_experts(self, carry: Carry, routed: Routed, outputs: Array) -> Carry:
+        return self.family.after_experts(self.ops, self.config, carry, routed, outputs)
+
+    def head(self, params: Params, carry: Carry, matrix: Matrix, count: Array) -> Array:
+        return self.family.head(self.ops, self.config, params, carry, matrix, count)
+
+    def resident_layer(
+        self, layer: ResidentLayer, carry: Carry, state: StateArrays, outputs: Array, batch: Batch
+    ) -> tuple[Carry, StateArrays, Array, Routing | None]:
+        (carry, state, routed), _ = self.before_experts(layer.spec, layer.params, carry, state, batch)
+        if routed is None:
+            return carry, state, outputs, None
+        assert layer.spec.experts
+        outputs = self.experts(outputs, layer.spec.experts, routed.x, routed.routing.experts, layer.experts)
+        return self.after_experts(carry, routed, outputs), state, outputs, routed.routing
+
+    def leased_layer(
+        self, layer: LeasedLayer, carry: Carry, state: StateArrays, outputs: Array, batch: Batch, ticket: Ticket
+    ) -> tuple[Carry, StateArrays, Array, Ticket]:
+        """The same arithmetic, on blocks wherever they are. It holds none of them afterwards."""
+        rows, structure = jax.tree.flatten(layer.dense, is_leaf=lambda node: isinstance(node, Rows))
+        ticket, places, guess_count = in_step.lease_all(ticket, layer.dense_stage, [each.place for each in rows], carry)
+        dense = jax.tree.unflatten(structure, [replace(each, place=at) for each, at in zip(rows, places, strict=True)])
+        batch = batch._replace(real_tokens=ticket.count)
+        output, _ = self.before_experts(layer.spec, {**layer.trunk, **dense}, carry, state, batch)
+        carry, state, routed = output
+        if routed is None:
+            return carry, state, outputs, in_step.release(ticket, after=output)
+
+        def compute(outputs: Array, places: Sequence[Array]) -> Array:
+            assert layer.spec.experts
+            arrived = [replace(group, places=at) for group, at in zip(layer.experts, places, strict=True)]
+            return self.experts(outputs, layer.spec.experts, routed.x, picks, arrived)
+
+        picks, wanted = routed.routing.experts, [group.places for group in layer.experts]
+        guesses = self._guess(layer.next_router, carry, batch._replace(real_tokens=guess_count))
+        ticket, outputs = in_step.fold_picked(
+            ticket, layer.expert_stage, picks, guesses, wanted, output, compute, outputs
+        )
+        return self.after_experts(carry, routed, outputs), state, outputs, ticket
+
+    def resident_pass(
+        self,
+        fixed: Fixed,
+        operands: Sequence[Array],
+        carry: Carry,
+        states: list[StateArrays],
+        batch: Batch,
+        wanted: Wanted,
+    ) -> tuple[list[StateArrays], list[Array], list[Array | None]]:
+        """All layers and the head. Gives the states, the logits by block, and each layer's picks."""
+        model: WholeModel = fixed.tree(operands)
+        compute = jax.jit(lambda *args: self.resident_layer(*args))  # Traced once for each kind of layer.
+        outputs, picks = self.expert_outputs(batch), []
+        for index, layer in enumerate(model.layers):
+            carry, states[index], outputs, routing = compute(layer, carry, states[index], outputs, batch)
+            picks.append(routing.experts if routing and wanted.picks else None)
+        return states, [self.head(model.trunk, carry, (rows,), batch.real_tokens) for rows in model.output], picks
+
+    def leased_pass(
+        self,
+        fixed: Fixed,
+        operands: Sequence[Array],
+        carry: Carry,
+        states: list[StateArrays],
+        batch: Batch,
+        walk: Array,
+    ) -> tuple[list[StateArrays], list[Array]]:
+        model: WholeModel = fixed.tree(operands)
+        compute = jax.jit(lambda *args: self.leased_layer(*args))
+        outputs, ticket = self.expert_outputs(batch), Ticket(walk, batch.real_tokens)
+        for index, layer in enumerate(model.layers):
+            carry, states[index], outputs, ticket = compute(layer, carry, states[index], outputs, batch, ticket)
+        logits: list[Array] = []
+        for rows, stage in zip(model.output, model.output_stages, strict=True):
+            ticket, (place,), _ = in_step.lease_all(ticket, stage, [rows.place], logits[-1] if logits else carry)
+            logits.append(self.head(model.trunk, carry, (replace(rows, place=place),), ticket.count))
+        return states, logits
+
+    def expert_outputs(self, batch: Batch) -> Array:
+        return self.ops.zeros((len(batch.positions), self.config.top_k, self.config.width), jnp.float32)
+
+    def _guess(self, router: Params | None, carry: Carry, batch: Batch) -> Array | None:
+        if router is None or self.family.route is None:
+            return None
+        return self.family.route(self._ops_for(router), self.config, router, carry, batch).routing.experts
+
+    def _ops_for(self, params: Params) -> Any:
+        return _Masking(self.ops, params[MASK]) if MASK in params else self.ops

@@ -1,0 +1,152 @@
+"""Take a pass through layers that lease their own blocks, with no Python between attention, reads and experts."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from colibri_jax.engine.cache import StateCache
+from colibri_jax.engine.caller import Caller
+from colibri_jax.engine.feeds import Pass
+from colibri_jax.engine.jit.compiling import Fixed, Jitted
+from colibri_jax.engine.jit.functions import Functions
+from colibri_jax.engine.jit.layers import LeasedLayer, WholeModel
+from colibri_jax.engine.lookahead import DENSE_STAGES_AHEAD, Lookahead
+from colibri_jax.engine.observers.usage import Usage
+from colibri_jax.engine.weights import Weights
+from colibri_jax.store.outline import Outline
+from colibri_jax.tiers.native.in_step import Ticket
+from colibri_jax.tiers.tiers import Tiers
+from colibri_jax.tiers.walk import Stage, Walk
+
+T = TypeVar("T")
+
+AfterLayer = Callable[[int], None]
+
+
+@dataclass
+class Walker:
+    """Hot blocks are leased too, and are hits. So they may be let go at any moment, and nothing is compiled again."""
+
+    outline: Outline
+    functions: Functions
+    weights: Weights
+    cache: StateCache
+    tiers: Tiers
+    walk: Walk
+    lookahead: Lookahead
+    usage: Usage
+    caller: Caller
+    _resident: frozenset[int] | None = field(default=None, init=False)  # As the walk last heard.
+
+    def forget_weights(self) -> None:
+        """When the trunk has changed."""
+        self.functions.leased_pass.forget()
+        for name in ("_layers", "_whole_model"):
+            vars(self).pop(name, None)
+
+    @contextmanager
+    def walking(self, count: int) -> Iterator[None]:
+        """Around the calls of a pass of so many tokens."""
+        if self._resident is not self.tiers.resident:
+            self.walk.set_stages(self._stages(), DENSE_STAGES_AHEAD if self.lookahead.prefetches else 0)
+            self._resident = self.tiers.resident
+        with self.walk.walking():
+            yield
+        self.usage.walked(self.walk.uses, count)
+
+    def layer(self, layer: int, current: Pass, after_layer: AfterLayer) -> None:
+        def keep(results: Any) -> None:
+            current.carry, self.cache.arrays[layer], current.expert_outputs, _ = results
+
+        batch, state = current.batch, self.cache.arrays[layer]
+        arguments = self._layers[layer], current.carry, state, current.expert_outputs, batch
+        ticket = Ticket(self._address, batch.real_tokens)
+        self._call(self.functions.leased_layer, (*arguments, ticket), keep, after_layer)
+
+    def whole_pass(self, current: Pass, after_layer: AfterLayer) -> list[Array]:
+        """Gives the logits of each block of the output matrix."""
+
+        def keep(results: Any) -> None:
+            self.cache.arrays[:], _ = results
+
+        model = self._whole_model
+        arguments = model, model.operands, current.carry, list(self.cache.arrays), current.batch, self._address
+        with self.walking(current.count):
+            _, logits = self._call(self.functions.leased_pass, arguments, keep, after_layer)
+        return logits
+
+    def _call(self, jitted: Jitted, arguments: tuple[Any, ...], keep: Callable[[Any], None], after: AfterLayer) -> Any:
+        """While it runs, `after` is told the last layer that is done. `keep` gets the results even if that raises."""
+        executable = jitted.executable(arguments)
+        running = self.caller.start(lambda: jax.block_until_ready(executable(*arguments)))
+        try:
+            results = self.caller.wait(running, lambda: after(self._layer_of_stage[self.walk.stage] - 1))
+        except BaseException:
+            self.walk.stop()
+            keep(self.caller.wait(running))
+            raise
+        keep(results)
+        self.walk.check()
+        return results
+
+    def _stages(self) -> list[Stage]:
+        resident = self.tiers.resident
+        return [
+            Stage(blocks, self.usage.position(layer, is_routed), is_routed, resident.issuperset(blocks))
+            for layer, blocks, is_routed in self._stops
+        ]
+
+    @cached_property
+    def _stops(self) -> list[tuple[int, range, bool]]:
+        """Each stage's layer, its blocks, and whether they are routed. Each output block is one, after the layers."""
+        stages, stops = self.outline.stages, []
+        for layer, (dense, experts) in enumerate(zip(stages.dense, stages.experts, strict=True)):
+            stops.append((layer, dense, False))
+            if experts:
+                stops.append((layer, experts, True))
+        return stops + [(len(stages.dense), range(block, block + 1), False) for block in stages.output]
+
+    @cached_property
+    def _layer_of_stage(self) -> list[int]:
+        return [layer for layer, _, _ in self._stops]
+
+    @cached_property
+    def _stage_at(self) -> dict[int, Any]:
+        """The stages' numbers, by their first block."""
+        return {blocks.start: np.int32(number) for number, (_, blocks, _) in enumerate(self._stops)}
+
+    @cached_property
+    def _address(self) -> Array:
+        return jax.device_put(self.walk.address, self.tiers.cpu)
+
+    @cached_property
+    def _layers(self) -> list[LeasedLayer]:
+        stages, weights = self.outline.stages, self.weights
+        return [
+            LeasedLayer(
+                spec=spec,
+                trunk=dict(weights.trunk[layer]),
+                dense=weights.dense_to_lease(layer),
+                experts=weights.experts_to_lease(layer),
+                dense_stage=self._stage_at[dense.start],
+                expert_stage=self._stage_at[experts.start] if experts else None,
+                next_router=dict(weights.trunk[layer + 1])
+                if experts and self.lookahead.wants_picks(layer + 1)
+                else None,
+            )
+            for layer, (spec, dense, experts) in enumerate(
+                zip(self.outline.layers, stages.dense, stages.experts, strict=True)
+            )
+        ]
+
+    @cached_property
+    def _whole_model(self) -> Fixed:
+        output = self.outline.stages.output
+        rows, stages = list(map(self.weights.rows_to_lease, output)), [self._stage_at[block] for block in output]
+        return Fixed(WholeModel(self._layers, dict(self.weights.trunk[None]), rows, stages))

@@ -1,0 +1,77 @@
+"""Leases within a jitted function.
+
+XLA may run calls in any order that their operands allow. So each lease takes the `Ticket` that the last one gave, and
+as `after` whatever was computed from the blocks that it lets go.
+
+A failed read or a cancellation makes the ticket's count zero, and kernels then have no tokens to compute. An error from
+a handler would lose the KV cache's donated arrays.
+
+`wanted` is a list of arrays whose rows each start with a block's index. A lease gives them back as *places*, with the
+block's slot there instead.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+
+_COUNT, _FLAG = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.bool_)
+
+
+class Ticket(NamedTuple):
+    walk: Array  # `Walk.address`. It is an operand, since an attribute would be compiled in.
+    count: Array  # Of the step's real tokens.
+
+
+def lease_all(ticket: Ticket, stage: Array, wanted: Sequence[Array], after: Any) -> tuple[Ticket, list[Array], Array]:
+    """Hold all of a stage's blocks until the next lease. Also gives the count of tokens to guess picks for.
+
+    That is zero if the routed stage after the next lacks no block.
+    """
+    count, guess_count, *places = _call("lease_all", _COUNT, [*ticket, stage], wanted, after)
+    return ticket._replace(count=count), places, guess_count
+
+
+def fold_picked(
+    ticket: Ticket,
+    stage: Array,
+    picks: Array,
+    guesses: Array | None,
+    wanted: Sequence[Array],
+    after: Any,
+    step: Callable[[T, Sequence[Array]], T],
+    state: T,
+) -> tuple[Ticket, T]:
+    """As `Tiers.fold`: call `step` on the picked blocks as they arrive. The slot of any other block is -1.
+
+    `picks` and `guesses` are `[tokens, top_k]` indices into this stage and into the next routed one.
+    """
+    no_guesses = np.empty((0, picks.shape[1]), np.int32)
+    operands = [*ticket, stage, picks, no_guesses if guesses is None else guesses]
+    count, has_blocks, *places = _call("lease_picked", _FLAG, operands, wanted, after)
+
+    def compute_and_lease_more(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, count, places, state = loop
+        state = step(state, places)
+        count, has_blocks, *places = _call("lease_more", _FLAG, [ticket.walk, count], wanted, state)
+        return has_blocks, count, places, state
+
+    loop = has_blocks, count, places, state
+    _, count, _, state = jax.lax.while_loop(lambda loop: loop[0], compute_and_lease_more, loop)
+    return ticket._replace(count=count), state
+
+
+def release(ticket: Ticket, after: Any) -> Ticket:
+    """Let go of the blocks that `lease_all` holds."""
+    count, _ = _call("lease_more", _FLAG, ticket, [], after)
+    return ticket._replace(count=count)
+
+
+def _call(name: str, second_result: Any, operands: Sequence[Any], wanted: Sequence[Array], after: Any) -> Any:
+    places = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in wanted]
+    call = jax.ffi.ffi_call(f"colibri_{name}", [_COUNT, second_result, *places])
+    return call(*operands, *wanted, *jax.tree.leaves(after))
