@@ -210,7 +210,8 @@ class Engine:
         fuses_layers = self.backend.fuses_layers and outline.shard.total == 1
         self._walker = None
         if tiers.walk and fuses_layers and (prefetcher is None or type(prefetcher) is Prefetcher):
-            self._walker = Walker(outline, functions, weights, cache, tiers, tiers.walk, lookahead, usage, self._caller)
+            parts = outline, functions, weights, cache, tiers, tiers.walk, lookahead, usage, self._caller
+            self._walker = Walker(*parts, may_fetch=self.store.caches_url)
         self._stepper = Stepper(
             outline, functions, cache, vocabulary, weights, self._layers, self._walker, fuses_layers, usage, self.taps
         )

@@ -20,7 +20,8 @@ from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.taps import Taps
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
-from colibri_jax.models.family import LayerOutput
+from colibri_jax.kernels.operands import Batch
+from colibri_jax.models.family import Carry, LayerOutput
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
 
@@ -49,14 +50,14 @@ class LayerRunner:
         else:
             self._streamed_layer(layer, current)
 
-    def resident_pass(self, current: Pass) -> list[Array]:
+    def resident_pass(self, carry: Carry, batch: Batch) -> list[Array]:
         """Gives the logits of each block of the output matrix."""
         model = self._whole_model = self._whole_model or Fixed(self.weights.whole_model())
         arrays, wanted = self.cache.arrays, Wanted(self.usage.wants_picks)
-        arrays[:], logits, picks = self.functions.resident_pass(
-            model, model.operands, current.carry, list(arrays), current.batch, wanted
-        )
-        self.usage.resident_layers(range(len(arrays)), picks, current.count)
+        arguments = model, model.operands, carry, list(arrays), batch, wanted
+        executable = self.functions.resident_pass.executable(arguments, key=(len(batch.positions), wanted))
+        arrays[:], logits, picks = executable(*arguments)
+        self.usage.resident_layers(range(len(arrays)), picks, int(batch.real_tokens))
         self.usage.resident_output()
         return logits
 
@@ -91,7 +92,7 @@ class LayerRunner:
             self.usage.resident_dense(layer)
             return compute(None, dense)
         self.usage.streamed_dense(layer, current.count)
-        ahead = [*self.tiers.host.prefetching(stages.experts[layer]), *self.lookahead.certain_after(layer)]
+        ahead = [*self.tiers.prefetching(stages.experts[layer]), *self.lookahead.certain_after(layer)]
         no_result: Any = None
         return self.tiers.fold(dense, compute, no_result, together=True, ahead=ahead)
 

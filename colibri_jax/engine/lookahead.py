@@ -20,8 +20,9 @@ class Lookahead:
 
     def __init__(self, stages: Stages, tiers: Tiers, prefetcher: Prefetcher | None) -> None:
         self._stages, self._tiers, self._prefetcher = stages, tiers, prefetcher
-        # The stages that every pass uses whole and that may be on disk, by layer. The output matrix follows the last.
-        self._cold_stages: list[tuple[int, range]] = []
+        # The blocks that every pass uses and that may be on disk, in order. The output matrix follows the last layer.
+        self._certain = [*stages.dense, stages.output]
+        self._cold_blocks = self._cold_layers = np.empty(0, np.int32)
 
     @property
     def prefetches(self) -> bool:
@@ -29,8 +30,9 @@ class Lookahead:
 
     def refresh(self) -> None:
         """When the resident blocks have changed."""
-        certain = enumerate([*self._stages.dense, self._stages.output])
-        self._cold_stages = [(layer, stage) for layer, stage in certain if not self._tiers.resident.issuperset(stage)]
+        cold = [layer for layer, stage in enumerate(self._certain) if not self._tiers.resident.issuperset(stage)]
+        self._cold_blocks = np.array([block for layer in cold for block in self._certain[layer]], np.int32)
+        self._cold_layers = np.array([layer for layer in cold for _ in self._certain[layer]], np.int32)
 
     def wants_picks(self, layer: int) -> bool:
         """Whether it has a use for what this layer's router picks one layer early."""
@@ -39,18 +41,13 @@ class Lookahead:
 
     def certain_after(self, layer: int) -> list[int]:
         """The blocks that are sure to be used after this layer, on into the next pass."""
-        blocks: list[int] = []
-        if self._prefetcher is None:
-            return blocks
-        stage_count = 0
-        for _, stage in sorted(self._cold_stages, key=lambda entry: entry[0] <= layer):  # Later layers first.
-            # A block that the host has must still be uploaded to a device.
-            if self._tiers.device_pool or self._tiers.missing(stage):
-                blocks += stage
-                stage_count += 1
-            if stage_count == DENSE_STAGES_AHEAD:
-                break
-        return blocks
+        if self._prefetcher is None or not len(self._cold_blocks):
+            return []
+        layers = self._cold_layers
+        if not self._tiers.device_pool:  # With one, a block that the host has must still be uploaded.
+            layers = layers[self._tiers.host.is_missing(self._cold_blocks)]
+        soonest = sorted(dict.fromkeys(layers.tolist()), key=lambda each: each <= layer)[:DENSE_STAGES_AHEAD]
+        return [block for each in soonest for block in self._certain[each]]
 
     def after_routing(self, layer: int, picks: Picks, next_picks: Picks | None) -> list[int]:
         """The certain blocks, and the experts that the next layer is likely to pick."""

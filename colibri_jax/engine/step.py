@@ -51,11 +51,11 @@ class Stepper:
         self.usage.begin_pass(lengths_before[feeds[0].sequence], count)
         try:
             tokens, batch = self._batch(feeds, count)
-            batch, vectors, expert_outputs = self.functions.begin(batch)
-            current = Pass(batch, count, self.vocabulary.embed(vectors, tokens), expert_outputs)
             if self._is_one_call(feeds, count):
-                self.vocabulary.hand_out(self._one_call(current, after_layer), feeds)
+                self.vocabulary.hand_out(self._one_call(tokens, batch, after_layer), feeds)
             else:
+                batch, vectors, expert_outputs = self.functions.begin(batch)
+                current = Pass(batch, count, self.vocabulary.embed(vectors, tokens), expert_outputs)
                 self._layer_by_layer(current, tidy_heap, after_layer)
                 self.vocabulary.project(current.carry, feeds, tidy_heap)
             self.cache.commit(lengths_before)
@@ -71,9 +71,10 @@ class Stepper:
         can_fuse = self.fuses_layers and (self.weights.is_all_resident or self.walker is not None)
         return is_short and can_fuse and not self.taps.is_set
 
-    def _one_call(self, current: Pass, after_layer: Callable[[int], None]) -> list[Array]:
-        walker = self._walker_for_pass()
-        logits = walker.whole_pass(current, after_layer) if walker else self.layers.resident_pass(current)
+    def _one_call(self, tokens: NDArray[np.int32], batch: Batch, after_layer: Callable[[int], None]) -> list[Array]:
+        vectors: Any = np.zeros((len(tokens), self.outline.config.width), np.float32)
+        carry, walker = self.vocabulary.embed(vectors, tokens), self._walker_for_pass()
+        logits = walker.whole_pass(carry, batch, after_layer) if walker else self.layers.resident_pass(carry, batch)
         after_layer(self.outline.config.layers - 1)
         return logits
 

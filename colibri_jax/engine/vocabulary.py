@@ -42,7 +42,11 @@ class Vocabulary:
             return vectors
 
         blocks = self.usage.record_embedding(stage, uses, len(real_tokens))
-        vectors = self.tiers.fold(blocks, look_up, vectors, ahead=self.lookahead.certain_after(-1))
+        if self.tiers.resident.issuperset(blocks):
+            self.tiers.accounts.hit(blocks, self.tiers.compute_tier)
+            vectors = jax.block_until_ready(look_up(vectors, blocks))
+        else:
+            vectors = self.tiers.fold(blocks, look_up, vectors, ahead=self.lookahead.certain_after(-1))
         self.usage.embedded(stage, len(real_tokens))
         return self.functions.embed(self.weights.trunk[None], vectors, tokens) if self.functions.embed else vectors
 

@@ -1,30 +1,37 @@
 """Take a pass through layers that lease their own blocks, with no Python between attention, reads and experts."""
 
+import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.stages import Compiled
 
 from colibri_jax.engine.cache import StateCache
 from colibri_jax.engine.caller import Caller
 from colibri_jax.engine.feeds import Pass
-from colibri_jax.engine.jit.compiling import Fixed, Jitted
+from colibri_jax.engine.jit.compiling import Fixed
 from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.jit.layers import LeasedLayer, WholeModel
 from colibri_jax.engine.lookahead import DENSE_STAGES_AHEAD, Lookahead
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
+from colibri_jax.kernels.operands import Batch
+from colibri_jax.models.family import Carry
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.native.in_step import Ticket
 from colibri_jax.tiers.tiers import Tiers
 from colibri_jax.tiers.walk import Stage, Walk
 
-T = TypeVar("T")
+# Handing a call to another thread costs up to a millisecond, as the cores' caches change hands. So after a pass that
+# was as quick as this, the next is made directly, and an interrupt or a cancellation waits for its end.
+QUICK_PASS_S = 0.1
 
 AfterLayer = Callable[[int], None]
 
@@ -42,6 +49,8 @@ class Walker:
     lookahead: Lookahead
     usage: Usage
     caller: Caller
+    may_fetch: bool  # Whether a block may have to come from a server.
+    _last_pass_s: float = field(default=math.inf, init=False)
     _resident: frozenset[int] | None = field(default=None, init=False)  # As the walk last heard.
 
     def forget_weights(self) -> None:
@@ -65,26 +74,33 @@ class Walker:
             current.carry, self.cache.arrays[layer], current.expert_outputs, _ = results
 
         batch, state = current.batch, self.cache.arrays[layer]
-        arguments = self._layers[layer], current.carry, state, current.expert_outputs, batch
         ticket = Ticket(self._address, batch.real_tokens)
-        self._call(self.functions.leased_layer, (*arguments, ticket), keep, after_layer)
+        arguments = self._layers[layer], current.carry, state, current.expert_outputs, batch, ticket
+        self._call(self.functions.leased_layer.executable(arguments), arguments, keep, after_layer)
 
-    def whole_pass(self, current: Pass, after_layer: AfterLayer) -> list[Array]:
+    def whole_pass(self, carry: Carry, batch: Batch, after_layer: AfterLayer) -> list[Array]:
         """Gives the logits of each block of the output matrix."""
 
         def keep(results: Any) -> None:
             self.cache.arrays[:], _ = results
 
         model = self._whole_model
-        arguments = model, model.operands, current.carry, list(self.cache.arrays), current.batch, self._address
-        with self.walking(current.count):
-            _, logits = self._call(self.functions.leased_pass, arguments, keep, after_layer)
+        arguments = model, model.operands, carry, list(self.cache.arrays), batch, self._address
+        executable = self.functions.leased_pass.executable(arguments, key=len(batch.positions))
+        started = time.perf_counter()
+        with self.walking(int(batch.real_tokens)):
+            if self._last_pass_s < QUICK_PASS_S and not self.may_fetch:
+                keep(results := _run(executable, arguments))
+                self.walk.check()
+            else:
+                results = self._call(executable, arguments, keep, after_layer)
+        self._last_pass_s = time.perf_counter() - started
+        _, logits = results
         return logits
 
-    def _call(self, jitted: Jitted, arguments: tuple[Any, ...], keep: Callable[[Any], None], after: AfterLayer) -> Any:
+    def _call(self, executable: Compiled, arguments: Any, keep: Callable[[Any], None], after: AfterLayer) -> Any:
         """While it runs, `after` is told the last layer that is done. `keep` gets the results even if that raises."""
-        executable = jitted.executable(arguments)
-        running = self.caller.start(lambda: jax.block_until_ready(executable(*arguments)))
+        running = self.caller.start(partial(_run, executable, arguments))
         try:
             results = self.caller.wait(running, lambda: after(self._layer_of_stage[self.walk.stage] - 1))
         except BaseException:
@@ -150,3 +166,9 @@ class Walker:
         output = self.outline.stages.output
         rows, stages = list(map(self.weights.rows_to_lease, output)), [self._stage_at[block] for block in output]
         return Fixed(WholeModel(self._layers, dict(self.weights.trunk[None]), rows, stages))
+
+
+def _run(executable: Compiled, arguments: Any) -> Any:
+    results = executable(*arguments)
+    jax.block_until_ready(results[-1])  # A call's results are ready together, and there may be hundreds.
+    return results

@@ -32,6 +32,7 @@ class Weights:
         self._device, self._host, self._specs = device, tiers.host, store.outline.layers
         self._host_biases: dict[int | None, tuple[Any, ...]] = {}
         self.trunk: dict[int | None, dict[str, Any]] = defaultdict(dict)
+        self._first_place = self._put(_place(0, 0))
         arrays = store.read_trunk()
         for path in list(arrays):
             *prefix, name = path.split(".")
@@ -136,7 +137,7 @@ class Weights:
         if array.ndim == 1:
             return self._put(array)
         panels: Any = to_panels(array.view(np.uint8), ENCODINGS["f32"])[None]
-        return self._put((Rows(panels, _place(0, 0), Packing("f32", "panels", *array.shape)),))
+        return (Rows(self._put(panels), self._first_place, Packing("f32", "panels", *array.shape)),)
 
     def _put(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x, self._device), tree)

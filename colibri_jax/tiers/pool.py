@@ -3,12 +3,12 @@
 import ctypes
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from colibri_jax.errors import ColibriError
 from colibri_jax.machine.cuda import Pinner
@@ -88,14 +88,12 @@ class Pool:
     def memory(self, block: int) -> NDArray[np.uint8]:
         return self.slab(block).rows[self.slots[block]]
 
-    def missing(self, blocks: Iterable[int]) -> list[int]:
-        """Those that are absent, or being read, or prefetched and not leased yet."""
-        array, count = c_blocks(blocks)
-        return array[: self._library.tier_keep_missing(self.handle, array, count)]
+    def is_missing(self, blocks: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each is absent, or being read, or prefetched and not leased yet."""
+        return self._ask(self._library.tier_are_missing, blocks)
 
-    def prefetching(self, blocks: Iterable[int]) -> list[int]:
-        array, count = c_blocks(blocks)
-        return array[: self._library.tier_keep_prefetching(self.handle, array, count)]
+    def is_prefetching(self, blocks: ArrayLike) -> NDArray[np.bool_]:
+        return self._ask(self._library.tier_are_prefetching, blocks)
 
     @contextmanager
     def lease(self, blocks: Sequence[int], ahead: Sequence[int] = (), *, only_loads: bool = False) -> Iterator[None]:
@@ -175,6 +173,12 @@ class Pool:
         for slab in self.slabs.values():
             slab.unlock()
         self.keep_only(())
+
+    def _ask(self, function: Callable[..., None], blocks: ArrayLike) -> NDArray[np.bool_]:
+        indices = np.ascontiguousarray(blocks, np.int32)
+        answers = np.empty(len(indices), bool)
+        function(self.handle, indices.ctypes.data, len(indices), answers.ctypes.data)
+        return answers
 
 
 def _pinning_hook(pinner: Pinner) -> "ctypes._CFuncPtr":

@@ -1,7 +1,7 @@
 """The hot blocks: load them, lock them, and let them go when the machine needs their memory."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from colibri_jax.machine.locking import lock_memory
 from colibri_jax.notation.sizes import format_size
@@ -117,7 +117,7 @@ class Residence:
         lock_memory([(slot.ctypes.data, len(slot)) for slot in slots])
         log.info("locked %s of hot weights in RAM", format_size(sum(map(len, slots))))
 
-    def preload(self, order: Iterable[int], progress: Progress) -> None:
+    def preload(self, order: Sequence[int], progress: Progress) -> None:
         """Fill the cache with as many of these as fit."""
         tiers, waiting, before = self.tiers, self.tiers.missing(order), self.tiers.host.committed_bytes
         total = min(tiers.ledger.free_block_bytes, sum(tiers.sizes[block] for block in waiting))

@@ -1,7 +1,8 @@
 """Disk, host and device as one source of blocks."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import TypeVar
 
 import jax
@@ -132,10 +133,14 @@ class Tiers:
         """Have a block in the cache, read when the disk is idle. False if that fails, or would evict another."""
         return not self.sizes[block] or block in self.device.slots or self.host.fill(block)
 
-    def missing(self, blocks: Iterable[int]) -> list[int]:
+    def missing(self, blocks: Sequence[int]) -> list[int]:
         """The blocks that would have to come from disk. That includes those that are being prefetched."""
         on_device = self.device_pool.slots if self.device_pool else ()
-        return [block for block in self.host.missing(blocks) if self.sizes[block] and block not in on_device]
+        not_on_host = compress(blocks, self.host.is_missing(blocks))
+        return [block for block in not_on_host if self.sizes[block] and block not in on_device]
+
+    def prefetching(self, stage: range) -> list[int]:
+        return list(compress(stage, self.host.is_prefetching(stage)))
 
     @property
     def tracer(self) -> Tracer | None:

@@ -25,11 +25,10 @@ class Jitted:
     def __call__(self, *args: Any) -> Any:
         return self.executable(args)(*args)
 
-    def executable(self, args: tuple[Any, ...]) -> jax.stages.Compiled:
-        leaves, structure = jax.tree.flatten(args)
-        key = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
-        if (executable := self._executables.get(key)) is None:
-            executable = self._executables[key] = self._obtain(repr((self._function.__name__, key)), args)
+    def executable(self, args: tuple[Any, ...], key: Hashable = None) -> jax.stages.Compiled:
+        """A caller with hundreds of arguments saves time with a `key` of its own, that tells their shapes apart."""
+        if (executable := self._executables.get(key := key or _signature(args))) is None:
+            executable = self._executables[key] = self._obtain(repr((self._function.__name__, _signature(args))), args)
         return executable
 
     def forget(self) -> None:
@@ -42,6 +41,11 @@ class Jitted:
         if self._on_disk:
             self._on_disk.save(call, executable)
         return executable
+
+
+def _signature(args: tuple[Any, ...]) -> Hashable:
+    leaves, structure = jax.tree.flatten(args)
+    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 @jax.tree_util.register_static

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from colibri_jax.engine.jit.compiling import Fixed
@@ -129,7 +130,9 @@ class Layers:
     ) -> tuple[Carry, StateArrays, Array, Ticket]:
         """The same arithmetic, on blocks wherever they are. It holds none of them afterwards."""
         rows, structure = jax.tree.flatten(layer.dense, is_leaf=lambda node: isinstance(node, Rows))
-        ticket, places, guess_count = in_step.lease_all(ticket, layer.dense_stage, [each.place for each in rows], carry)
+        ticket, places, wants_guesses = in_step.lease_all(
+            ticket, layer.dense_stage, [each.place for each in rows], carry
+        )
         dense = jax.tree.unflatten(structure, [replace(each, place=at) for each, at in zip(rows, places, strict=True)])
         batch = batch._replace(real_tokens=ticket.count)
         output, _ = self.before_experts(layer.spec, {**layer.trunk, **dense}, carry, state, batch)
@@ -143,7 +146,12 @@ class Layers:
             return self.experts(outputs, layer.spec.experts, routed.x, picks, arrived)
 
         picks, wanted = routed.routing.experts, [group.places for group in layer.experts]
-        guesses = self._guess(layer.next_router, carry, batch._replace(real_tokens=guess_count))
+        guesses = None
+        if layer.next_router is not None and self.family.route:
+            no_guesses = np.full(picks.shape, -1, np.int32)
+            guesses = jax.lax.cond(
+                wants_guesses, lambda: self._guess(layer.next_router, carry, batch), lambda: no_guesses
+            )
         ticket, outputs = in_step.fold_picked(
             ticket, layer.expert_stage, picks, guesses, wanted, output, compute, outputs
         )

@@ -60,9 +60,8 @@ class DeviceLease:
 
     def upload_early(self, blocks: Sequence[int]) -> None:
         """Those that the host has whole, as far as the device's ring has room."""
-        missing = set(self._host.missing(blocks))
-        for block in blocks:
-            is_wanted = not (block in missing or block in self._pool.slots or self._stays_on_host(block))
+        for block, is_missing in zip(blocks, self._host.is_missing(blocks), strict=True):
+            is_wanted = not (is_missing or block in self._pool.slots or self._stays_on_host(block))
             if is_wanted and not self._uploads.start(block):
                 return
 

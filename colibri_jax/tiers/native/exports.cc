@@ -45,13 +45,12 @@ COLIBRI_EXPORT void tier_set_worth(Tier* tier, Block first, int32_t count, const
 
 COLIBRI_EXPORT void tier_set_limit(Tier* tier, int64_t nbytes) { tier->set_limit(nbytes); }
 
-// Keeps those of `blocks` that are missing, and gives their number.
-COLIBRI_EXPORT int32_t tier_keep_missing(Tier* tier, Block* blocks, int32_t count) {
-  return std::remove_if(blocks, blocks + count, [&](Block block) { return !tier->is_missing(block); }) - blocks;
+COLIBRI_EXPORT void tier_are_missing(Tier* tier, const Block* blocks, int32_t count, bool* answers) {
+  std::transform(blocks, blocks + count, answers, [&](Block block) { return tier->is_missing(block); });
 }
 
-COLIBRI_EXPORT int32_t tier_keep_prefetching(Tier* tier, Block* blocks, int32_t count) {
-  return std::remove_if(blocks, blocks + count, [&](Block block) { return !tier->is_prefetching(block); }) - blocks;
+COLIBRI_EXPORT void tier_are_prefetching(Tier* tier, const Block* blocks, int32_t count, bool* answers) {
+  std::transform(blocks, blocks + count, answers, [&](Block block) { return tier->is_prefetching(block); });
 }
 
 COLIBRI_EXPORT bool tier_start_fill(Tier* tier, Block block) { return tier->start_fill(block); }

@@ -46,7 +46,7 @@ void fill_places(const Walk& walk, int32_t absent, ffi::RemainingArgs wanted, ff
 ffi::Error no_such_stage() { return ffi::Error::InvalidArgument("a lease names a stage that the walk does not have"); }
 
 ffi::Error lease_all(Address address, Ints count, Ints stage, ffi::RemainingArgs wanted, Out<Ints> new_count,
-                     Out<Ints> guess_count, ffi::RemainingRets places) {
+                     Out<Flag> wants_guesses, ffi::RemainingRets places) {
   Walk& walk = walk_at(address);
   const auto locked = walk.lock();
   int32_t tokens = *count.typed_data();
@@ -54,7 +54,7 @@ ffi::Error lease_all(Address address, Ints count, Ints stage, ffi::RemainingArgs
   if (tokens) walk.lease_all(*stage.typed_data(), tokens);
   if (walk.has_failed()) tokens = 0;
   *new_count->typed_data() = tokens;
-  *guess_count->typed_data() = tokens && walk.wants_guesses() ? tokens : 0;
+  *wants_guesses->typed_data() = tokens && walk.wants_guesses();
   fill_places(walk, 0, wanted, places);  // A product of no tokens reads nothing, but checks that its slot exists.
   return ffi::Error::Success();
 }
@@ -89,7 +89,7 @@ ffi::Error lease_more(Address address, Ints count, ffi::RemainingArgs wanted, Ou
 
 // clang-format off
 COLIBRI_HANDLER(lease_all, .Arg<Address>().Arg<Ints>().Arg<Ints>().RemainingArgs()
-                           .Ret<Ints>().Ret<Ints>().RemainingRets());
+                           .Ret<Ints>().Ret<Flag>().RemainingRets());
 COLIBRI_HANDLER(lease_picked, .Arg<Address>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs()
                               .Ret<Ints>().Ret<Flag>().RemainingRets());
 COLIBRI_HANDLER(lease_more, .Arg<Address>().Arg<Ints>().RemainingArgs().Ret<Ints>().Ret<Flag>().RemainingRets());

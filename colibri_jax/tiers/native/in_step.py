@@ -28,12 +28,9 @@ class Ticket(NamedTuple):
 
 
 def lease_all(ticket: Ticket, stage: Array, wanted: Sequence[Array], after: Any) -> tuple[Ticket, list[Array], Array]:
-    """Hold all of a stage's blocks until the next lease. Also gives the count of tokens to guess picks for.
-
-    That is zero if the routed stage after the next lacks no block.
-    """
-    count, guess_count, *places = _call("lease_all", _COUNT, [*ticket, stage], wanted, after)
-    return ticket._replace(count=count), places, guess_count
+    """Hold all of a stage's blocks until the next lease. Also tells whether the next `fold_picked` wants guesses."""
+    count, wants_guesses, *places = _call("lease_all", [*ticket, stage], wanted, after)
+    return ticket._replace(count=count), places, wants_guesses
 
 
 def fold_picked(
@@ -52,12 +49,12 @@ def fold_picked(
     """
     no_guesses = np.empty((0, picks.shape[1]), np.int32)
     operands = [*ticket, stage, picks, no_guesses if guesses is None else guesses]
-    count, has_blocks, *places = _call("lease_picked", _FLAG, operands, wanted, after)
+    count, has_blocks, *places = _call("lease_picked", operands, wanted, after)
 
     def compute_and_lease_more(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         _, count, places, state = loop
         state = step(state, places)
-        count, has_blocks, *places = _call("lease_more", _FLAG, [ticket.walk, count], wanted, state)
+        count, has_blocks, *places = _call("lease_more", [ticket.walk, count], wanted, state)
         return has_blocks, count, places, state
 
     loop = has_blocks, count, places, state
@@ -67,11 +64,11 @@ def fold_picked(
 
 def release(ticket: Ticket, after: Any) -> Ticket:
     """Let go of the blocks that `lease_all` holds."""
-    count, _ = _call("lease_more", _FLAG, ticket, [], after)
+    count, _ = _call("lease_more", ticket, [], after)
     return ticket._replace(count=count)
 
 
-def _call(name: str, second_result: Any, operands: Sequence[Any], wanted: Sequence[Array], after: Any) -> Any:
+def _call(name: str, operands: Sequence[Any], wanted: Sequence[Array], after: Any) -> Any:
     places = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in wanted]
-    call = jax.ffi.ffi_call(f"colibri_{name}", [_COUNT, second_result, *places])
+    call = jax.ffi.ffi_call(f"colibri_{name}", [_COUNT, _FLAG, *places])
     return call(*operands, *wanted, *jax.tree.leaves(after))
