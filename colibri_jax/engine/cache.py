@@ -1,6 +1,9 @@
 """The state of every sequence: paged KV, and whatever else the layers declare."""
 
 import heapq
+import math
+import mmap
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -14,10 +17,14 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import PromptError
 from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.machine.memory import discard_memory
 from colibri_jax.models.family import StateArrays
 from colibri_jax.models.state import SNAPSHOTS, State
 
 Zeros = Callable[[tuple[int, ...], type], Array]
+
+# So many free pages keep their memory, so that drafts that are rolled back across a page's edge cost no system call.
+SPARE_PAGES = 1
 
 
 class Snapshot(IntEnum):
@@ -44,7 +51,10 @@ class StateCache:
     """`arrays[layer]` is donated to each step, so nothing may keep a reference to it or a view of it.
 
     Only the thread that holds `lock`, which is the engine's turn, may touch `arrays`: the memory watcher waits on them.
-    `draw` is told of memory before it is touched. With `lazy`, that is page by page, as tokens arrive.
+    `draw` is told of memory before it is touched. With `lazy`, that is page by page, as tokens arrive, and the
+    memory of pages that are forgotten goes back to the system, after which `repay` is told.
+
+    A page is *committed* while it may cost memory. It then belongs to one sequence, or is *spare*.
     """
 
     def __init__(
@@ -56,6 +66,7 @@ class StateCache:
         zeros: Zeros,
         copy_row: Callable[[StateArrays, Any, Any], StateArrays],
         draw: Callable[[int], None],
+        repay: Callable[[int], None],
         lazy: bool,
         lock: AbstractContextManager[Any],
     ) -> None:
@@ -64,11 +75,15 @@ class StateCache:
         self.page_table: NDArray[np.int32] = np.zeros((sequences, _pages_for(context)), np.int32)
         self.page_bytes = sum(state.page_bytes(dtype) for state in states)
         self.committed_bytes = 0
-        self._zeros, self._copy_row, self._draw, self._lock = zeros, copy_row, draw, lock
-        self._free_pages = list(range(self.page_table.size))  # A heap, so that touched pages are used again first.
-        self._touched_pages = 0 if lazy else self.page_table.size
+        self._zeros, self._copy_row, self._lock = zeros, copy_row, lock
+        self._draw, self._repay, self._is_lazy = draw, repay, lazy
+        self._recurrent_bytes = sequences * sum(state.sequence_bytes for state in states)
+        self._arrays_by_part_bytes = Counter(
+            math.prod(paged.shape_in(dtype)) * np.dtype(dtype).itemsize for state in states for paged in state.paged
+        )
+        self._spare_pages = [] if lazy else list(range(self.page_table.size))  # A heap, to keep the pages together.
         self._sequences: dict[int, CachedSequence] = {}
-        self._commit(self._touched_pages * self.page_bytes + sequences * sum(state.sequence_bytes for state in states))
+        self._set_committed(np.full(self.page_table.size, not lazy))
         self.arrays = [self._allocate(state) for state in states]
 
     def open(self) -> CachedSequence:
@@ -91,10 +106,7 @@ class StateCache:
         if length > self.context:
             raise PromptError(f"The sequence would have {length} tokens, but the context is {self.context}.")
         while len(sequence.pages) < _pages_for(length):
-            if self._free_pages[0] >= self._touched_pages:
-                self._commit(self.page_bytes)
-                self._touched_pages += 1
-            sequence.pages.append(heapq.heappop(self._free_pages))
+            sequence.pages.append(heapq.heappop(self._spare_pages) if self._spare_pages else self._commit_page())
             self.page_table[sequence.row, len(sequence.pages) - 1] = sequence.pages[-1]
 
     def saves(self, sequence: CachedSequence, count: int) -> NDArray[np.int32]:
@@ -119,18 +131,14 @@ class StateCache:
 
     def rollback(self, sequence: CachedSequence, length: int) -> int:
         """Forget the tokens after `length`, and more if no snapshot is there. Gives the length that is left."""
-        length = self.resumable_length(sequence, length)
-        if self.is_recurrent and 0 < length < len(sequence.tokens):
-            self.copy_recurrent(sequence, length, sequence)
-        self.truncate(sequence, length)
+        length = self._rollback(sequence, length)
+        self._return_spare_pages()
         return length
 
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Forget the tokens after `length` in the paged state alone."""
-        del sequence.tokens[length:]
-        sequence.snapshots = {name: taken_at for name, taken_at in sequence.snapshots.items() if taken_at <= length}
-        while len(sequence.pages) > _pages_for(length):
-            heapq.heappush(self._free_pages, sequence.pages.pop())
+        self._truncate(sequence, length)
+        self._return_spare_pages()
 
     def copy_recurrent(self, source: CachedSequence, length: int, target: CachedSequence) -> None:
         """Give `target` the recurrent state that `source` had at one of its resumable lengths."""
@@ -158,7 +166,7 @@ class StateCache:
                 self.arrays[layer] = self._allocate(self.states[layer])
             lengths = dict.fromkeys(self._sequences.values(), 0) if lost else lengths_before
             for sequence, length in lengths.items():
-                self.rollback(sequence, length)
+                self._rollback(sequence, length)  # The step may still be running, so the next rollback returns pages.
 
     def wait_for_compute(self) -> None:
         """Until no call that was dispatched is running. One that was interrupted may still be reading the slabs."""
@@ -169,9 +177,68 @@ class StateCache:
         with self._lock:
             self.arrays.clear()
 
-    def _commit(self, nbytes: int) -> None:
-        self._draw(nbytes)
-        self.committed_bytes += nbytes
+    def _rollback(self, sequence: CachedSequence, length: int) -> int:
+        length = self.resumable_length(sequence, length)
+        if self.is_recurrent and 0 < length < len(sequence.tokens):
+            self.copy_recurrent(sequence, length, sequence)
+        self._truncate(sequence, length)
+        return length
+
+    def _truncate(self, sequence: CachedSequence, length: int) -> None:
+        del sequence.tokens[length:]
+        sequence.snapshots = {name: taken_at for name, taken_at in sequence.snapshots.items() if taken_at <= length}
+        while len(sequence.pages) > _pages_for(length):
+            heapq.heappush(self._spare_pages, sequence.pages.pop())
+
+    def _commit_page(self) -> int:
+        """The lowest that is not committed."""
+        is_committed, page = self._is_committed.copy(), int(self._is_committed.argmin())
+        is_committed[page] = True
+        self._set_committed(is_committed)
+        return page
+
+    def _return_spare_pages(self) -> None:
+        """Give back the memory of all but the lowest few. If the system refuses, they stay spare and paid for."""
+        if not self._is_lazy or len(self._spare_pages) <= SPARE_PAGES:
+            return
+        spare, is_committed = sorted(self._spare_pages), self._is_committed.copy()
+        is_committed[spare[SPARE_PAGES:]] = False
+        # Whole gaps, since a page that was returned earlier may share a page of the system with one of these.
+        gaps = [gap for gap in _gaps(is_committed) if self._is_committed[gap.start : gap.stop].any()]
+        with self._lock:
+            if self.arrays and self._discard(gaps):
+                self._spare_pages = spare[:SPARE_PAGES]
+                self._set_committed(is_committed)
+
+    def _discard(self, gaps: Sequence[range]) -> bool:
+        self.wait_for_compute()  # A call in flight may write to these pages, and would commit them again.
+        for state, arrays in zip(self.states, self.arrays, strict=True):
+            for array in arrays[: len(state.paged)]:
+                if array.is_deleted():
+                    continue
+                address, part_bytes = array.unsafe_buffer_pointer(), array.nbytes // len(array)
+                if not all(discard_memory(address + gap.start * part_bytes, len(gap) * part_bytes) for gap in gaps):
+                    return False
+        return True
+
+    def _set_committed(self, is_committed: NDArray[np.bool_]) -> None:
+        """Draw or repay the difference. If there is no room for it, nothing changes."""
+        nbytes = self._recurrent_bytes + int(is_committed.sum()) * self.page_bytes + self._edge_bytes(is_committed)
+        added_bytes = nbytes - self.committed_bytes
+        if added_bytes > 0:
+            self._draw(added_bytes)
+        self._is_committed, self.committed_bytes = is_committed, nbytes
+        if added_bytes < 0:
+            self._repay(-added_bytes)
+
+    def _edge_bytes(self, is_committed: NDArray[np.bool_]) -> int:
+        """The most that gaps below a committed page still cost: in each array, a page of the system at either end."""
+        return sum(
+            arrays * min(len(gap) * part_bytes, 2 * mmap.PAGESIZE)
+            for gap in _gaps(is_committed)
+            if gap.stop < len(is_committed)
+            for part_bytes, arrays in self._arrays_by_part_bytes.items()
+        )
 
     def _due(self, sequence: CachedSequence, start: int, stop: int) -> dict[Snapshot, int]:
         """One token saves to one row, so of two snapshots that are due at one length only the first is taken."""
@@ -186,6 +253,12 @@ class StateCache:
         paged = [self._zeros((pages, *kind.shape_in(self.dtype)), self.dtype) for kind in state.paged]
         recurrent = [self._zeros((rows, *shape), np.float32) for shape in state.recurrent]
         return (*paged, *recurrent)
+
+
+def _gaps(is_committed: NDArray[np.bool_]) -> list[range]:
+    """The runs of pages that are not committed."""
+    edges = np.flatnonzero(np.diff(is_committed, prepend=True, append=True))
+    return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
 
 def _pages_for(tokens: int) -> int:

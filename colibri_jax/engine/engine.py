@@ -188,6 +188,7 @@ class Engine:
             zeros=functions.zeros,
             copy_row=functions.copy_row,
             draw=self._draw_kv,
+            repay=self._repay_kv,
             lazy=self.backend.commits_lazily,
             lock=self.turn.lock,
         )
@@ -213,6 +214,10 @@ class Engine:
     def _draw_kv(self, nbytes: int) -> None:
         if not self.plan.gpu_bytes:
             self.tiers.draw("KV cache", nbytes)
+
+    def _repay_kv(self, nbytes: int) -> None:
+        if not self.plan.gpu_bytes:
+            self.tiers.repay("KV cache", nbytes)
 
     @contextmanager
     def _computing(self, tokens: int) -> Iterator[Callable[[], None]]:

@@ -23,6 +23,9 @@ from colibri_jax.text.tokens import shared_length
 
 log = logging.getLogger(__name__)
 
+# While weights are streamed, an idle sequence gives up its pages once other jobs have taken so many steps.
+IDLE_STEPS = 512
+
 
 def open_prefix_cache(store: Store, plan: Plan, settings: Settings, spills: bool) -> PrefixCache | None:
     """In the `sessions` folder, or with `spills` in a temporary one."""
@@ -53,6 +56,11 @@ class Sequences:
     """An idle sequence keeps its tokens until another job needs it, and they then go to the prefix cache on disk.
 
     One that outlasts the process gets each page as soon as it is full, and the last before the job's end is told.
+
+    While weights are streamed, its pages cost other jobs reads. So after `IDLE_STEPS` of their steps it goes to disk
+    unasked, and is emptied. If the disk cannot take it, it stays for one more step for each of its tokens: by then,
+    keeping it has cost about as much as computing it again would.
+
     All of this belongs to the scheduler's thread.
     """
 
@@ -60,6 +68,9 @@ class Sequences:
         self._engine, self._prefix_cache = engine, prefix_cache
         self.all = [engine.cache.open() for _ in range(engine.plan.batch_size)]
         self.idle = list(self.all)  # The longest idle first.
+        self._steps = 0  # One for each job in each pass.
+        self._idle_since = dict.fromkeys(self.all, 0)
+        self._memory_only: set[CachedSequence] = set()  # Idle ones that the prefix cache did not take whole.
 
     @property
     def reuses(self) -> bool:
@@ -108,8 +119,13 @@ class Sequences:
         in_full_pages = len(sequence.tokens) // PAGE_TOKENS * PAGE_TOKENS
         if self.prefix_cache and self.prefix_cache.is_persistent and before < in_full_pages:
             self._save(sequence, in_full_pages)
+        self._steps += 1
+        if self._engine.plan.cold_bytes and (overdue := next(filter(self._is_overdue, self.idle), None)):
+            self._retire(overdue)
 
     def give_back(self, sequence: CachedSequence) -> None:
+        self._idle_since[sequence] = self._steps
+        self._memory_only.discard(sequence)
         self.idle.append(sequence)
         if self.prefix_cache and self.prefix_cache.is_persistent:
             self._save(sequence, len(sequence.tokens))
@@ -145,6 +161,21 @@ class Sequences:
                 raise
             cache.copy_recurrent(source, length, sequence)
         return True
+
+    def _is_overdue(self, sequence: CachedSequence) -> bool:
+        patience = IDLE_STEPS + (len(sequence.tokens) if sequence in self._memory_only else 0)
+        return bool(sequence.pages) and self._steps - self._idle_since[sequence] >= patience
+
+    def _retire(self, sequence: CachedSequence) -> None:
+        """Write one page at each call, so that no answer stalls, and empty the sequence after the last."""
+        if self.reuses and sequence not in self._memory_only:
+            if not self._save(sequence, len(sequence.tokens), pause=lambda: True):
+                return
+            stored = self.prefix_cache.find(sequence.tokens) if self.prefix_cache else []
+            if sum(page.shared for page in stored) < len(sequence.tokens):
+                self._memory_only.add(sequence)
+                return
+        self._engine.cache.rollback(sequence, 0)
 
     def _cheapest_to_take(self, tokens: Sequence[int]) -> CachedSequence:
         """The one whose conversation these tokens continue, or else an empty one, or else the longest idle."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import re
 import resource
 import sys
@@ -14,7 +15,7 @@ import psutil
 from colibri_jax.errors import MachineError
 from colibri_jax.machine.cgroup import Group, memory_limits
 from colibri_jax.machine.mounts import ROOT
-from colibri_jax.notation.sizes import KIB, format_size
+from colibri_jax.notation.sizes import KIB, format_size, round_up
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,22 @@ def trim_heap() -> None:
 @functools.cache
 def _malloc_trim() -> Callable[[ctypes.c_size_t], int] | None:
     return getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def discard_memory(address: int, nbytes: int) -> bool:
+    """Hand the whole pages within a span of private memory back to the system. They then read as zeros.
+
+    False if the system keeps them: it does if they are locked, and only Linux promises not to.
+    """
+    if sys.platform != "linux":
+        return False
+    start, stop = round_up(address, mmap.PAGESIZE), (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    return start >= stop or not _madvise()(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+
+
+@functools.cache
+def _madvise() -> Callable[[ctypes.c_void_p, ctypes.c_size_t, int], int]:
+    return ctypes.CDLL(None).madvise
 
 
 def proc_bytes(path: Path, key: str) -> int:

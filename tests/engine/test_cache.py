@@ -1,50 +1,137 @@
+import ctypes
+import mmap
+import sys
 import threading
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colibri_jax.engine.cache import Snapshot, StateCache
-from colibri_jax.errors import PromptError
+import colibri_jax
+from colibri_jax.engine import cache as cache_module
+from colibri_jax.engine.cache import SPARE_PAGES, Snapshot, StateCache
+from colibri_jax.errors import BudgetError, PromptError
+from colibri_jax.machine.memory import anonymous_rss_bytes
 from colibri_jax.models.state import State, kv_state, latent_state
 
 KV = kv_state(kv_heads=1, head_width=2)
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux takes pages back.")
 
 
 def copy_row(arrays, source, target):
     return tuple(array.at[target].set(array[source]) for array in arrays)
 
 
-def make_cache(*states, drawn=None):
+def make_cache(*states, drawn=None, context=200, lazy=True):
+    drawn = [] if drawn is None else drawn
     return StateCache(
         states,
         3,
-        200,
+        context,
         np.float32,
         jnp.zeros,
         copy_row,
-        ([] if drawn is None else drawn).append,
-        lazy=True,
+        drawn.append,
+        lambda nbytes: drawn.append(-nbytes),
+        lazy=lazy,
         lock=threading.RLock(),
     )
 
 
-@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 200)), max_size=25))
-def test_sequences_never_share_a_page_and_only_the_most_pages_held_are_paid_for(lengths):
-    drawn, most = [], 0
-    cache = make_cache(KV, latent_state(3), drawn=drawn)
+def memory_of(array):
+    """Writable, and with no reference to the array, as a kernel has it."""
+    values = (ctypes.c_float * array.size).from_address(array.block_until_ready().unsafe_buffer_pointer())
+    return np.frombuffer(values, np.float32).reshape(len(array), -1)
+
+
+@linux_only
+@settings(deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 600)), max_size=25))
+def test_sequences_keep_their_own_pages_and_whatever_memory_is_not_returned_is_paid_for(lengths):
+    """A page's parts here are smaller than a page of the system, larger, and no multiple of it."""
+    drawn = []
+    cache = make_cache(KV, latent_state(3, 50), drawn=drawn, context=600)
+    memories = [memory_of(array) for arrays in cache.arrays for array in arrays]
     sequences = [cache.open() for _ in range(3)]
     for index, length in lengths:
         held = sequences[index]
         if length < len(held.tokens):
             cache.rollback(held, length)
+        kept = len(held.pages)
         cache.extend(held, [7] * (length - len(held.tokens)))
         pages = [page for each in sequences for page in cache.page_table[each.row, : -(-len(each.tokens) // 64)]]
         assert len(set(pages)) == len(pages)
-        most = max(most, len(pages))
-    assert sum(drawn) == most * 64 * (2 + 2 + 3) * 4
+        for memory in memories:
+            memory[held.pages[kept:]] = 1 + index
+            assert all((memory[each.pages] == 1 + each.row).all() for each in sequences)
+        written_bytes = sum(4 * np.count_nonzero(memory) for memory in memories)
+        ends_bytes = len(memories) * 2 * mmap.PAGESIZE  # Past the last page in use, and at the array's own end.
+        assert written_bytes - ends_bytes <= sum(drawn) == cache.committed_bytes <= 30 * cache.page_bytes
+    for held in sequences:
+        cache.close(held)
+    assert sum(drawn) <= SPARE_PAGES * cache.page_bytes + len(memories) * 2 * mmap.PAGESIZE
+
+
+def test_drafts_that_are_rolled_back_across_an_edge_draw_its_page_once():
+    cache = make_cache(KV, drawn=(drawn := []))
+    cache.extend(held := cache.open(), [7] * 126)
+    for _ in range(5):
+        cache.extend(held, [7] * 8)
+        cache.rollback(held, 127)
+    assert drawn == [64 * (2 + 2) * 4] * 3
+
+
+@pytest.mark.parametrize("lazy", [True, False], ids=["the system refuses", "committed from the start"])
+def test_memory_that_stays_is_not_repaid_or_drawn_again(monkeypatch, lazy):
+    monkeypatch.setattr(cache_module, "discard_memory", lambda address, nbytes: not lazy)
+    cache = make_cache(KV, drawn=(drawn := []), lazy=lazy)
+    cache.extend(held := cache.open(), [7] * 200)
+    before = list(drawn)
+    cache.rollback(held, 0)
+    cache.extend(held, [7] * 200)
+    assert drawn == before
+
+
+def test_a_page_that_the_budget_refuses_is_not_taken():
+    def refuse(nbytes):
+        raise BudgetError("No room.")
+
+    cache = make_cache(KV)
+    cache._draw, held = refuse, cache.open()
+    for _ in range(2):
+        with pytest.raises(BudgetError):
+            cache.extend(held, [7])
+    assert (held.pages, cache.committed_bytes) == ([], 0)
+
+
+@linux_only
+def test_the_process_shrinks_by_what_is_repaid():
+    cache = make_cache(kv_state(8, 64), kv_state(8, 64), drawn=(drawn := []), context=4096)
+    cache.extend(held := cache.open(), [7] * 4096)
+    for array in (*cache.arrays[0], *cache.arrays[1]):
+        memory_of(array)[: len(held.pages)] = 1
+        memory_of(array)[len(held.pages) :] = 0  # Unlike the kernels' zeros, these were never lazy.
+    cache.rollback(held, 4096 - 3 * 64)  # Which returns the untouched pages too.
+    before_bytes, drawn[:] = anonymous_rss_bytes(), []
+    cache.rollback(held, 0)
+    assert -sum(drawn) == 61 * cache.page_bytes == pytest.approx(before_bytes - anonymous_rss_bytes(), rel=0.05)
+
+
+@linux_only
+@pytest.mark.parametrize("kv_dtype", ["q8", "f32"])
+def test_a_long_request_leaves_the_ledger_and_later_answers_as_they_were(moe, kv_dtype):
+    options, long_prompt = {"max_tokens": 8, "ignore_eos": True}, [3 + token % 50 for token in range(240)]
+    with colibri_jax.load(moe, hot_layers=0, kv_dtype=kv_dtype, context=256) as model:
+        cache, accounts = model._engine.cache, model._engine.tiers.ledger.accounts
+        answers, pages = [], []
+        for prompt in [[1, 2], long_prompt] * 2:
+            answers.append(model.generate(prompt, **options).logprobs)
+            pages.append(accounts["KV cache"] / cache.page_bytes)
+            assert accounts["KV cache"] == cache.committed_bytes
+    assert (pages, answers[2:]) == ([1, 4, 1, 4], answers[:2])
 
 
 def test_recurrent_state_is_rolled_back_for_one_sequence_alone():

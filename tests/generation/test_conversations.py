@@ -6,6 +6,10 @@ import pytest
 
 import colibri_jax
 from colibri_jax import PromptError, RecordError
+from colibri_jax.api.loading import open_model
+from colibri_jax.generation import sequences
+from colibri_jax.settings.configuration import configure
+from colibri_jax.store.progress import silent
 from colibri_jax.store.records.history import read_history
 from tests.generation.test_scheduler import OPTIONS, ids
 from tests.store.probes import ROOT
@@ -30,6 +34,31 @@ def test_a_conversation_that_lost_its_place_in_memory_comes_back_from_disk(moe, 
     with colibri_jax.load(moe, sessions=tmp_path) as model:
         first, _, again = (model.generate(ids(seed, 100), **OPTIONS) for seed in (0, 1, 0))
     assert (again.cached_tokens, again.logprobs) == (99, first.logprobs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "is_emptied", "cached_tokens"),
+    [
+        pytest.param({"hot_layers": 0}, 10, False, 139, id="not idle for long"),
+        pytest.param({"hot_layers": 0}, 40, True, 139, id="moves to disk"),
+        pytest.param({"hot_layers": 0, "sessions_size": "4K"}, 40, False, 139, id="stays while the disk has no room"),
+        pytest.param({"hot_layers": 0, "sessions_size": 0}, 40, False, 139, id="stays longer without a disk"),
+        pytest.param({"hot_layers": 0, "sessions_size": 0}, 190, True, 0, id="but not for good"),
+        pytest.param({}, 190, False, 139, id="stays where no weight wants its room"),
+    ],
+)
+def test_an_idle_conversation_gives_way_to_streamed_weights(
+    moe, monkeypatch, settings, steps, is_emptied, cached_tokens
+):
+    monkeypatch.setattr(sequences, "IDLE_STEPS", 20)
+    configuration = configure({"model": moe, "batch_size": 2, "speculation": False, **settings}, "a test")
+    with open_model(configuration, silent, whole_process=False, serves=True) as model:
+        first = model.generate(ids(0, 140), **OPTIONS)
+        (idle,) = (each for each in model._scheduler.sequences.all if each.tokens)
+        model.generate(ids(1, 5), max_tokens=steps, ignore_eos=True)
+        assert (not idle.pages) == is_emptied
+        again = model.generate(ids(0, 140), **OPTIONS)
+    assert (again.cached_tokens, again.logprobs) == (cached_tokens, first.logprobs)
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-5], lambda b: b"", lambda b: b[:9000] + b"\xff\x7f" + b[9002:]])
