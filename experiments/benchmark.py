@@ -1,107 +1,91 @@
-"""colibri_jax beside llama.cpp: same file, prompt, context, threads and memory limit.
+"""colibri_jax beside llama.cpp, with the same file, prompt, context, threads and memory limit; and beside itself.
 
-python -m experiments.benchmark --moe granite.gguf --wide granite-x8.gguf --dense smol.gguf --peer llama.cpp/build/bin
+python -m experiments.benchmark --moe granite.gguf --wide granite-x8.gguf --dense smol.gguf \\
+    --peer llama.cpp/build/bin --out docs/results.json
 
-Each run is a fresh process with the model out of the page cache and no heat profile. The two take turns, and the
-median counts. llama.cpp gets the best of several sets of flags; colibri_jax gets its defaults. A further run without
-speculation gives the share of the bound and the hit rate.
+Each run is a fresh process with the model out of the page cache and no heat profile. The two sides take turns, and the
+median counts. llama.cpp gets the best of several sets of flags; colibri_jax gets its defaults. Further runs without
+speculation give the share of the bound and the hit rate. experiments.chart makes a chart and a table of the results.
 """
 
 import argparse
+import platform
 import re
-import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
-from statistics import median
 
-from colibri_jax.generation.answer import Completion
-from colibri_jax.lab.bench import measure_bound
-from colibri_jax.lab.traces.replay import Belady, hit_rates, recording_of
-from colibri_jax.lab.traces.trace_file import read_trace_file
-from colibri_jax.machine.cpu import thread_count
+import psutil
+
+from colibri_jax.machine.cpu import cpu_name, thread_count
 from colibri_jax.notation.sizes import GIB
 from colibri_jax.store.locate import locate
-from experiments import harness
-from experiments.rows import PROSE, ROWS, Row
-
-HEADER = "row", "tok/s", "llama.cpp", "ratio", "no speculation", "share of bound", "hit rate", "Belady's", "its flags"
-
-
-def peer_rate(peer: Path, model: Path, row: Row, prompt: str, flags: Sequence[str]) -> float:
-    harness.evict(model)
-    command = [peer / "llama-completion", "-m", model, "-t", thread_count(), "-c", row.context, "-n", row.tokens]
-    command += "--temp", row.temperature, "--top-k", 0, "--top-p", 1, "--min-p", 0, "--seed", 1
-    done = harness.run([*command, "--ignore-eos", "-no-cnv", "-p", prompt, *flags], row.limit_bytes)
-    if done.returncode == -signal.SIGKILL and flags != row.peer_flags[0]:  # These need more than the limit.
-        return 0
-    line = "prompt eval" if row.tokens == 1 else "  eval"
-    if not (found := re.search(rf"{line} time =.*?([\d.]+) tokens per second", done.stderr)):
-        sys.exit(f"llama-completion ended with status {done.returncode}:\n{done.stderr[-2000:]}")
-    return float(found[1])
+from experiments import harness, table
+from experiments.measuring import MEASURES, Sitting
+from experiments.random_moe import write_model
+from experiments.results import VERSION, Machine, Result, Results, read_results, write_results
+from experiments.rows import DEEP_EXPERTS, DEEP_LAYERS, ROWS, Row
 
 
-def own_run(model: Path, row: Row, prompt: str, *flags: object) -> Completion:
-    harness.evict(model)
-    command = "run", model, "--raw", "--prompt", prompt, "--context", row.context, "--max-tokens", row.tokens
-    command += "--temperature", row.temperature, "--seed", 1
-    return Completion(**harness.colibri(*command, "--ignore-eos", *flags, limit_bytes=row.limit_bytes))
+def this_machine() -> Machine:
+    """A virtual machine's processor may have a vague name, so its family and model follow."""
+    name = re.sub(r"^(\d+) (\d+) (.*)", r"\3 (family \1, model \2)", cpu_name())
+    memory_gib = round(psutil.virtual_memory().total / GIB)
+    return Machine(name, thread_count(), memory_gib, platform.python_version(), version("jax"))
 
 
-def measure(name: str, model: Path, peer: Path, draft: str | None, repeats: int, trace: Path) -> list[str]:
-    row, store = ROWS[name], locate(model).open()
-    prompt = row.prompt if isinstance(row.prompt, str) else harness.text_of(model, row.prompt)
-    best, flags = max((peer_rate(peer, model, row, prompt, flags), flags) for flags in row.peer_flags)
-    ours, theirs, plain, shares = [], [best], [], []
-    for _ in range(repeats):
-        run = own_run(model, row, prompt, *["--draft", draft] * row.with_draft)
-        ours.append(run.decode_tok_s or run.prefill_tok_s)
-        if run.decode_tok_s:
-            trace.unlink(missing_ok=True)
-            tracing = ["--trace", trace] * bool(run.decode_missed_bytes)
-            answer, run = run.token_ids, own_run(model, row, prompt, "--no-speculation", *tracing)
-            if run.token_ids != answer:
-                sys.exit(f"Speculation changed the answer of {name}.")
-            plain.append(run.decode_tok_s)
-            shares.append(run.decode_tok_s / measure_bound(run, store, thread_count(), GIB).bound_tok_s)
-        elif run.disk_read_bytes > store.outline.block_bytes:
-            sys.exit(f"{name} read {run.disk_read_bytes} bytes, and the model has {store.outline.block_bytes}.")
-        if len(theirs) < repeats:
-            theirs.append(peer_rate(peer, model, row, prompt, flags))
-    cells = [name, f"{median(ours):.4g}", f"{median(theirs):.3g}", f"{median(ours) / median(theirs):.2f}x"]
-    cells += [f"{median(plain):.3g}", f"{median(shares):.0%}"] if plain else ["", ""]
-    if run.decode_missed_bytes:
-        best = best_hit_rate(model, row, trace, run.decode_used_bytes / (row.tokens - 1))
-        cells += [f"{1 - run.decode_missed_bytes / run.decode_used_bytes:.0%}", f"{best:.0%}"]
-    return [*cells, *[""] * (len(HEADER) - len(cells) - 1), f"`{' '.join(flags)}`"]
+def this_commit() -> str:
+    """Marked if code differs from it. The manual may, since the results go there."""
+    git = "git", "-C", Path(__file__).parent.parent
+    try:
+        commit = harness.run([*git, "rev-parse", "--short", "HEAD"]).stdout.strip()
+        changes = harness.run([*git, "status", "--porcelain", "colibri_jax", "experiments", "setup.py"]).stdout
+    except FileNotFoundError:
+        return "unknown"
+    return f"{commit or 'unknown'}{'-dirty' if changes else ''}"
 
 
-def best_hit_rate(model: Path, row: Row, trace: Path, used_bytes: float) -> float:
-    """Belady's, on the same tokens, given all the memory that the limit leaves for weights while decoding."""
-    plan = harness.colibri("plan", model, "--context", row.context, limit_bytes=row.limit_bytes)
-    recording = recording_of(read_trace_file(trace))
-    # For each token. The rest of what it uses is always hot.
-    recorded_bytes = sum(recording.sizes[v.blocks].sum() for v in recording.visits if v.is_counted) / (row.tokens - 1)
-    capacity = plan["budget_bytes"] - plan["runtime_bytes"] - plan["trunk_bytes"] - (used_bytes - recorded_bytes)
-    (rate,) = hit_rates(recording, Belady(recording), [capacity])
-    return 1 - (1 - rate) * recorded_bytes / used_bytes
+def peer_version(peer: Path) -> str:
+    done = harness.run([peer / "llama-completion", "--version"])
+    found = re.search(r"version:.*?\b([0-9a-f]{7,40})\b\)", done.stdout + done.stderr)
+    return found[1] if found else "of an unknown version"
 
 
-def first_token_s(model: Path) -> float:
-    """From the start of the process to its first byte of output."""
-    harness.evict(model)
-    command, started = [*harness.COLIBRI, "run", model, "--prompt", PROSE, "--max-tokens", "8"], time.perf_counter()
-    with subprocess.Popen([*command, "--quiet"], stdout=subprocess.PIPE) as process:
-        process.stdout.read(1)
-        elapsed = time.perf_counter() - started
-        process.communicate()
-    return elapsed
+def measure(row: Row, given: argparse.Namespace) -> Result:
+    commit, date, started = this_commit(), datetime.now(UTC).isoformat(timespec="seconds"), time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        if row.model == "deep":  # As a store, which goes with the folder.
+            source = write_model(Path(folder, "deep.gguf"), DEEP_LAYERS, DEEP_EXPERTS)
+            model = locate(source, Path(folder)).open().path
+        else:
+            source = model = getattr(given, row.model)
+        MEASURES[row.kind](sitting := Sitting(row, model, given.peer, given.draft, given.repeats))
+        return Result(
+            commit=commit,
+            date=date,
+            took_s=round(time.perf_counter() - started, 1),
+            model=source.name,
+            model_bytes=source.stat().st_size,
+            limit_bytes=row.limit_bytes,
+            tokens=row.tokens,
+            unit="s" if row.kind == "start" else "tok/s",
+            peer_version=peer_version(given.peer) if row.kind == "peer" else None,
+            target=row.target,
+            runs=sitting.runs,
+        )
 
 
-def main() -> None:
+def lacking_flags(row: Row, given: argparse.Namespace) -> list[str]:
+    needed = {row.model: row.model != "deep", "peer": row.kind == "peer", "draft": row.with_draft}
+    return [f"--{name}" for name, is_needed in needed.items() if is_needed and not getattr(given, name)]
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--moe", type=Path, help="A small MoE model, as GGUF.")
     parser.add_argument("--wide", type=Path, help="An MoE model of about 6 GB.")
@@ -109,17 +93,57 @@ def main() -> None:
     parser.add_argument("--draft", help="A small model with the dense one's tokenizer.")
     parser.add_argument("--huge", type=Path, help="An MoE model that is larger than this machine's memory.")
     parser.add_argument("--shaped", type=Path, help="Qwen3-30B-A3B's shape, from experiments.shapes.")
-    parser.add_argument("--peer", type=Path, required=True, help="The folder that holds llama-completion.")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--peer", type=Path, help="The folder that holds llama-completion.")
+    parser.add_argument("--out", type=Path, help="The JSON file of results, which is saved after each row.")
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        choices=ROWS,
+        metavar="ROW",
+        help=f"Measure these, and keep the others in --out. Default: those with a target. Of {', '.join(ROWS)}.",
+    )
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
-    names = [name for name in given.rows if given.draft or not ROWS[name].with_draft]
-    models = {name: model for name in names if (model := getattr(given, ROWS[name].model))}
-    with tempfile.TemporaryDirectory() as folder:
-        how = given.peer, given.draft, given.repeats, Path(folder, "trace.jsonl")
-        harness.print_table(HEADER, (measure(*each, *how) for each in models.items()))
-    if given.moe:
-        print(f"\nStart to first token: {median(first_token_s(given.moe) for _ in range(given.repeats)):.1f} s")
+    if given.repeats < 1:
+        parser.error("--repeats must be at least 1.")
+    paths = [given.moe, given.wide, given.dense, given.huge, given.shaped, given.out and given.out.parent]
+    for path in filter(None, [*paths, given.peer and given.peer / "llama-completion"]):
+        if not path.exists():
+            parser.error(f"{path} does not exist.")
+    for name in given.rows or ():
+        if lacking := lacking_flags(ROWS[name], given):
+            parser.error(f"{name} needs {' and '.join(lacking)}.")
+    return given
+
+
+def main() -> None:
+    given, machine = parse_arguments(), this_machine()
+    rows: dict[str, Result] = {}
+    if given.rows and given.out and given.out.exists():
+        if (earlier := read_results(given.out)).machine != machine:
+            sys.exit(f"{given.out} is of {earlier.machine}, and this is {machine}. Leave out --rows, or change --out.")
+        rows = earlier.rows
+    names = given.rows or [name for name, row in ROWS.items() if row.target]
+    for name in names:
+        if lacking := lacking_flags(ROWS[name], given):
+            print(f"{name} is left out, for want of {' and '.join(lacking)}.", file=sys.stderr)
+    failed: list[str] = []
+
+    def lines() -> Iterator[list[str]]:
+        for name in (name for name in names if not lacking_flags(ROWS[name], given)):
+            try:
+                rows[name] = measure(ROWS[name], given)
+            except (Exception, SystemExit):  # The other rows are still worth having.
+                traceback.print_exc()
+                failed.append(name)
+                continue
+            if given.out:
+                write_results(given.out, Results(VERSION, machine, {each: rows[each] for each in ROWS if each in rows}))
+            yield table.cells(name, rows[name])
+
+    harness.print_table(table.HEADER, lines())
+    if failed:
+        sys.exit(f"Some rows failed. Measure them with --rows {' '.join(failed)}")
 
 
 if __name__ == "__main__":

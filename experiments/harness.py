@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from colibri_jax.lab.prose import prose
 from colibri_jax.machine.confine import confined
+from colibri_jax.machine.disk import user_cache_dir
 from colibri_jax.store.files import forget, forget_tree
 from colibri_jax.store.locate import locate
 from colibri_jax.store.records.routing import routing_path
@@ -25,6 +26,12 @@ def evict(model: Path) -> None:
     forget_tree(store := locate(model).open().path)
     routing_path(store).unlink(missing_ok=True)
     forget(model)
+
+
+def last_compiled_ns() -> int:
+    """When any process last added to the compiled functions on disk."""
+    folder = user_cache_dir().with_name("colibri_jax_compiled")
+    return folder.stat().st_mtime_ns if folder.exists() else 0
 
 
 def run(command: Sequence[object], limit_bytes: int | None = None) -> subprocess.CompletedProcess[str]:

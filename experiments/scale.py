@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import gguf
 import jax
 import numpy as np
 
@@ -29,52 +28,15 @@ from colibri_jax.tiers.policies import Frequency
 from colibri_jax.tiers.pool import Pool
 from colibri_jax.tiers.slab import Slab
 from experiments.harness import print_table
+from experiments.random_moe import TOP_K, VOCABULARY, write_model
 
 T = TypeVar("T")
 
-WIDTH, HIDDEN_WIDTH, VOCABULARY, TOP_K = 64, 32, 256, 8
 PROMPT_TOKENS, ANSWER_TOKENS = 64, 24
 HEADER = [
     *("blocks", "manifest", "import, s", "open, ms", "plan, s", "load, s"),
     *("decoding, ms a token", "cache decisions, ms a token", "replay, ms a token"),
 ]
-
-
-def write_model(path: Path, layers: int, experts: int) -> Path:
-    """Every other layer has larger experts, as in most GGUF mixes."""
-    writer, random = gguf.GGUFWriter(path, "granitemoe"), np.random.default_rng(0)
-    writer.add_block_count(layers)
-    writer.add_context_length(256)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(HIDDEN_WIDTH)
-    writer.add_head_count(2)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_expert_count(experts)
-    writer.add_expert_used_count(TOP_K)
-    for add in (writer.add_attention_scale, writer.add_embedding_scale, writer.add_logit_scale):
-        add(1.0)
-    writer.add_residual_scale(0.1)
-
-    def matrix(name: str, *shape: int, encoding: str = "Q8_0") -> None:
-        kind, values = gguf.GGMLQuantizationType[encoding], random.standard_normal(shape, np.float32) / shape[-1] ** 0.5
-        writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
-
-    matrix("token_embd", VOCABULARY, WIDTH)
-    writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
-    for layer in range(layers):
-        for name in ("attn_norm", "ffn_norm"):
-            writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(WIDTH, np.float32))
-        for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
-            matrix(f"blk.{layer}.{name}", WIDTH, WIDTH)
-        matrix(f"blk.{layer}.ffn_gate_inp", experts, WIDTH, encoding="F32")
-        for name in ("gate", "up"):
-            matrix(f"blk.{layer}.ffn_{name}_exps", experts, HIDDEN_WIDTH, WIDTH)
-        matrix(f"blk.{layer}.ffn_down_exps", experts, WIDTH, HIDDEN_WIDTH, encoding=("Q8_0", "F16")[layer % 2])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def timed(action: Callable[[], T]) -> tuple[T, float]:

@@ -16,7 +16,7 @@ from statistics import median
 from colibri_jax.store.files import forget_tree
 from experiments.client import Client, serving
 from experiments.harness import evict, print_table, text_of
-from experiments.rows import PROSE, ROWS
+from experiments.rows import PROSE, ROWS, Row
 
 PROMPTS = (
     PROSE,
@@ -24,7 +24,7 @@ PROMPTS = (
     "Pour faire une bonne soupe à l'oignon, il faut d'abord",
     "The patient presented with fever and a persistent cough, and the doctor",
 )
-TOKENS = 48
+TOKENS = ROWS["four-streams"].tokens
 CONVERSATION_TOKENS = 4000
 
 
@@ -43,15 +43,19 @@ def total_rates(client: Client, streams: int) -> tuple[float, float]:
     return len(PROMPTS) * (TOKENS - 1) / decoding_s, len(PROMPTS) * TOKENS / (time.perf_counter() - started)
 
 
-def batching(models: dict[str, Path], repeats: int) -> Iterator[Sequence[object]]:
+def fresh_total_rates(model: Path, row: Row, streams: int) -> tuple[float, float]:
     """The one stream has a server that is planned for one, and so more memory for weights."""
+    evict(model)
+    flags = "--context", row.context, "--batch-size", streams, "--no-speculation"
+    with serving(model, *flags, limit_bytes=row.limit_bytes) as client:
+        return total_rates(client, streams)
+
+
+def batching(models: dict[str, Path], repeats: int) -> Iterator[Sequence[object]]:
     for name in "dense-cold", "moe-half":
         row, rates = ROWS[name], {1: [], 4: []}
         for streams in [1, 4] * repeats:
-            evict(model := models[row.model])
-            flags = "--context", row.context, "--batch-size", streams, "--no-speculation"
-            with serving(model, *flags, limit_bytes=row.limit_bytes) as client:
-                rates[streams].append(total_rates(client, streams))
+            rates[streams].append(fresh_total_rates(models[row.model], row, streams))
         (one, one_whole), (four, four_whole) = (map(median, zip(*each, strict=True)) for each in rates.values())
         yield name, f"{one:.2f}", f"{four:.2f}", f"{four / one:.2f}x", f"{four_whole / one_whole:.2f}x"
 
