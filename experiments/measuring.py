@@ -1,5 +1,6 @@
 """How each kind of row is measured. Every run is a fresh process, with the model out of the page cache."""
 
+import os
 import re
 import signal
 import subprocess
@@ -122,8 +123,11 @@ def streams(sitting: Sitting) -> None:
 
 
 def start(sitting: Sitting) -> None:
+    """A warm start follows another, which leaves compiled functions and Python's bytecode."""
+    measure = partial(first_token_s, sitting.model, sitting.prompt, sitting.row.tokens)
+    sitting.runs.append(Run(OWN, measure(), left_out="first start"))
     for _ in range(sitting.repeats):
-        sitting.add_warm(lambda: Run(OWN, first_token_s(sitting.model, sitting.prompt, sitting.row.tokens)))
+        sitting.add_warm(lambda: Run(OWN, measure()))
 
 
 MEASURES = {"peer": beside_peer, "all-hits": all_hits, "streams": streams, "start": start}
@@ -133,8 +137,10 @@ def first_token_s(model: Path, prompt: str, tokens: int) -> float:
     """From the start of the process to its first byte of output."""
     harness.evict(model)
     command = [*harness.COLIBRI, "run", str(model), "--prompt", prompt, "--max-tokens", str(tokens), "--quiet"]
+    # An installed package has its bytecode. With this variable, a checkout would be compiled at every start.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         assert process.stdout
         process.stdout.read(1)
         elapsed_s = time.perf_counter() - started
