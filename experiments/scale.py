@@ -9,7 +9,6 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,10 +22,8 @@ from colibri_jax.store.locate import locate
 from colibri_jax.store.manifest import MANIFEST
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.store import Store
-from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.policies import Frequency
 from colibri_jax.tiers.pool import Pool
-from colibri_jax.tiers.slab import Slab
 from experiments.harness import print_table
 from experiments.random_moe import TOP_K, VOCABULARY, write_model
 
@@ -48,19 +45,17 @@ def decider(outline: Outline) -> Callable[[], None]:
     """An answer's worth of the policy and the pool alone, with a full cache and experts chosen at random."""
     sizes, limit, random = outline.sizes.tolist(), outline.block_bytes // 4, np.random.default_rng(0)
     policy = Frequency(len(sizes))
-    pool = Pool(
-        partial(Slab, cpu=jax.devices("cpu")[0]), sizes, Ledger(limit), limit, lambda: policy.worth, lambda block: None
-    )
+    pool = Pool(sizes, jax.devices("cpu")[0])
+    pool.set_limit(limit)
 
     def visit(stage: range, now: float, count: int) -> None:
         chosen, shares = random.permutation(len(stage))[:count], np.zeros(len(stage))
         shares[chosen] = 1
-        policy.record(slice(stage.start, stage.stop), shares, 1, now)
-        pool.rerank()
-        for block in (blocks := (stage.start + chosen).tolist()):
-            pool.pin(block) if block in pool.slots else pool.claim(block)
-        for block in blocks:
-            pool.unpin(block)
+        policy.record(span := slice(stage.start, stage.stop), shares, 1, now)
+        pool.set_worth(stage.start, policy.worth[span])
+        pool.unpin(
+            [block for block in (stage.start + chosen).tolist() if pool.pin_if_whole(block) or pool.claim(block)]
+        )
 
     def run(tokens: range, count: int) -> None:
         for token in tokens:

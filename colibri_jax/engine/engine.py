@@ -92,7 +92,7 @@ class Engine:
                 self.tiering.residence.preload(preload_order(outline, self.routing.earlier), progress)
             self.tiers.tracer = tracer
             self._is_built = True  # Until now, the watcher has left the turn alone.
-            if not plan.cold_bytes and plan.shares == 1:
+            if plan.shares == 1:
                 self._warm_up()
             self._closing = closing.pop_all()
         self._reported_totals = self.tiers.totals
@@ -270,11 +270,17 @@ class Engine:
 
     def _warm_up(self) -> None:
         """Compile the decoding steps, with and without drafts, so that an answer does not stall part of the way."""
-        sequence, plan = self.cache.open(), self.plan
-        has_room_for_drafts = min(plan.context, plan.chunk_tokens) > 2
+        has_room_for_drafts = min(self.plan.context, self.plan.chunk_tokens) > 2
         drafts = self.settings.speculation and self.backend.is_batch_invariant and has_room_for_drafts
+        counts = (1, 2) if drafts else (1,)
+        if self.plan.cold_bytes:
+            with self.turn.take(), jax.default_device(self.device):
+                for count in counts:
+                    self._stepper.compile(count)
+            return
+        sequence = self.cache.open()
         with self.tiers.tracer.muted() if self.tiers.tracer else nullcontext():
-            for count in (1, 2) if drafts else (1,):
+            for count in counts:
                 logits = np.empty((count, self.outline.config.vocabulary), np.float32)
                 self.step([Feed(sequence, [0] * count, logits)])
         self.cache.close(sequence)

@@ -65,6 +65,13 @@ class Stepper:
         finally:
             self.usage.end_pass()
 
+    def compile(self, count: int) -> None:
+        """Have a streamed step of so many tokens ready, and read nothing for it."""
+        if walker := self._walker_for_pass():
+            tokens, batch = self._batch([], count)
+            vectors: Any = np.zeros((len(tokens), self.outline.config.width), np.float32)
+            walker.prepare(self.vocabulary.first_carry(vectors, tokens), batch)
+
     def _is_one_call(self, feeds: Sequence[Feed], count: int) -> bool:
         """A longer step has no use for the lower overhead, and gives memory back between its layers."""
         is_short = count <= ONE_CALL_TOKENS and any(len(feed.readout.rows) for feed in feeds)

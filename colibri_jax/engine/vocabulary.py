@@ -48,6 +48,9 @@ class Vocabulary:
         else:
             vectors = self.tiers.fold(blocks, look_up, vectors, ahead=self.lookahead.certain_after(-1))
         self.usage.embedded(stage, len(real_tokens))
+        return self.first_carry(vectors, tokens)
+
+    def first_carry(self, vectors: Array, tokens: NDArray[np.int32]) -> Carry:
         return self.functions.embed(self.weights.trunk[None], vectors, tokens) if self.functions.embed else vectors
 
     def project(self, carry: Carry, feeds: Sequence[Feed], tidy_heap: Callable[[], None]) -> None:

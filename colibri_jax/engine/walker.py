@@ -78,15 +78,19 @@ class Walker:
         arguments = self._layers[layer], current.carry, state, current.expert_outputs, batch, ticket
         self._call(self.functions.leased_layer.executable(arguments), arguments, keep, after_layer)
 
+    def prepare(self, carry: Carry, batch: Batch) -> tuple[Compiled, tuple[Any, ...]]:
+        """The compiled pass for this many tokens, and its arguments."""
+        model = self._whole_model
+        arguments = model, model.operands, carry, list(self.cache.arrays), batch, self._address
+        return self.functions.leased_pass.executable(arguments, key=len(batch.positions)), arguments
+
     def whole_pass(self, carry: Carry, batch: Batch, after_layer: AfterLayer) -> list[Array]:
         """Gives the logits of each block of the output matrix."""
 
         def keep(results: Any) -> None:
             self.cache.arrays[:], _ = results
 
-        model = self._whole_model
-        arguments = model, model.operands, carry, list(self.cache.arrays), batch, self._address
-        executable = self.functions.leased_pass.executable(arguments, key=len(batch.positions))
+        executable, arguments = self.prepare(carry, batch)
         started = time.perf_counter()
         with self.walking(int(batch.real_tokens)):
             if self._last_pass_s < QUICK_PASS_S and not self.may_fetch:

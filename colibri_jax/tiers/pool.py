@@ -181,6 +181,6 @@ class Pool:
         return answers
 
 
-def _pinning_hook(pinner: Pinner) -> "ctypes._CFuncPtr":
+def _pinning_hook(pinner: Pinner) -> object:
     """A slot that stayed pinned would have the GPU go on reading the pages that it has given up."""
     return SlotHook(lambda address, nbytes: pinner.pin(address, nbytes) if nbytes else pinner.unpin(address))

@@ -50,7 +50,7 @@ def test_the_arrays_and_the_operands_are_touched_only_within_the_turn(recurrent,
     with colibri_jax.load(recurrent, batch_size=2) as model:
         engine, prompt = model._engine, ids(0, 100)
         arrays = watch(monkeypatch, engine, StateCache, "arrays")
-        operands = watch(monkeypatch, engine, Weights, "resident_experts")
+        operands = watch(monkeypatch, engine, Weights, "resident_layers")
         first = model.generate(prompt, **OPTIONS)
         assert model.generate(prompt, **OPTIONS).cached_tokens  # Rolls back to a snapshot, which donates the arrays.
         model.generate_many([prompt + ids(1, 5), prompt + ids(2, 5)], **OPTIONS)  # Copies pages between sequences.

@@ -9,30 +9,17 @@ import numpy as np
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.store.progress import silent
 from colibri_jax.store.readers.registry import open_reader
-from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import DevicePlacement, Placement
 from colibri_jax.tiers.policies import Lru
-from colibri_jax.tiers.reads import ReadQueue
 from colibri_jax.tiers.residence import Residence
 from colibri_jax.tiers.tiers import Tiers
 
 BLOCKS = 37
 
 
-@contextlib.contextmanager
-def open_tiers(
-    store,
-    slots,
-    device_slots=0,
-    hot=(),
-    before_read=lambda block: None,
-    policy=Lru,
-    threads=3,
-    cache_slots=1,
-    pinner=None,
-):
-    """Room for `slots` of the largest block beside the hot ones. A read spoils its slot first, as a slow disk may."""
-    direct, sizes = open_reader("direct", store), [block.nbytes for block in store.outline.blocks]
+def hooked_reader(store, before_read):
+    """It reads in Python, and spoils the slot first, as a slow disk may."""
+    direct = open_reader("direct", store)
 
     def pieces(block, slot):
         def read():
@@ -41,20 +28,23 @@ def open_tiers(
             for piece in direct.pieces(block, slot):
                 piece.read()
 
-        return [SimpleNamespace(nbytes=sizes[block], read=read)]
+        return [SimpleNamespace(nbytes=len(slot), read=read)]
 
+    return SimpleNamespace(pieces=pieces, spans=lambda block: [], description="hooked")
+
+
+@contextlib.contextmanager
+def open_tiers(
+    store, slots, device_slots=0, hot=(), before_read=None, policy=Lru, threads=3, cache_slots=1, pinner=None
+):
+    """Room for `slots` of the largest block beside the hot ones. Without `before_read`, the reads are in C++."""
+    sizes = [block.nbytes for block in store.outline.blocks]
     host, ring = slots * max(sizes) + sum(sizes[block] for block in hot), dict.fromkeys(sizes, device_slots)
     device = DevicePlacement((), ring, dict.fromkeys(sizes, cache_slots), 2 * max(sizes)) if device_slots else None
-    placement = Placement(tuple(hot), host, device)
-    tiers = Tiers(
-        sizes,
-        ReadQueue(store, SimpleNamespace(pieces=pieces), threads),
-        placement,
-        policy(BLOCKS),
-        Ledger(host),
-        jax.devices("cpu")[0],
-        choose_backend(None).device_slab,
-        pinner,
+    placement, cpu = Placement(tuple(hot), host, device), jax.devices("cpu")[0]
+    tiers = Tiers(sizes, placement, host, policy(BLOCKS), cpu, choose_backend(None).device_slab, pinner)
+    tiers.start_reading(
+        store, hooked_reader(store, before_read) if before_read else open_reader("direct", store), threads
     )
     try:
         Residence(tiers, placement).load(silent)

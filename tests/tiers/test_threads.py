@@ -14,11 +14,10 @@ from colibri_jax.machine.memory import Available
 from colibri_jax.notation.sizes import GIB
 from colibri_jax.store.progress import silent
 from colibri_jax.tiers import pressure
+from colibri_jax.tiers.device.lease import DeviceLease
 from colibri_jax.tiers.device.pool import DevicePool
 from colibri_jax.tiers.device.uploads import Uploads
 from colibri_jax.tiers.filler import Filler
-from colibri_jax.tiers.leasing.lease import Leasing
-from colibri_jax.tiers.leasing.prefetches import Prefetches
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.placement import DevicePlacement, Placement
 from colibri_jax.tiers.policies import Heat, Lru
@@ -29,13 +28,12 @@ from tests.tiers.rig import BLOCKS, open_tiers, use
 
 DRIVER, WATCHER, FILLER, READER = "MainThread", "colibri-watch", "colibri-fill", "colibri-read"
 MUTATORS = {
-    Pool: ["pin", "unpin", "rerank", "claim", "drop", "give_back", "set_limit", "keep_only", "close"],
-    Ledger: ["draw", "repay", "set_limit", "settle"],
+    Ledger: ["draw", "repay", "settle", "set_budget", "limit_blocks"],
     DevicePool: ["adopt", "keep_only", "claim", "land", "pin", "unpin", "used", "drop", "close"],
     Uploads: ["start", "land", "forget"],
-    Leasing: ["begin", "begin_on_host", "advance", "unblock", "release", "end"],
-    Prefetches: ["read", "upload", "fill", "narrow_to", "abandon", "sweep", "give_up_some", "forget"],
+    DeviceLease: ["begin", "advance", "upload_early", "land", "make_room", "release", "end"],
 }
+POOL_METHODS = ["lease", "take", "rest", "keep_only", "fill"]
 
 
 class Call(NamedTuple):
@@ -76,9 +74,11 @@ def run_steps(tiers, store, note, between_steps):
 def calls(request, store):
     """Every kind of call that was made while leases, the filler and a pressure that comes and goes ran together."""
     has_device, calls, tiers = request.param == "a device tier", set(), None
+    earlier_threads = set(threading.enumerate()) - {threading.current_thread()}
 
     def note(owner, method):
-        if tiers:
+        # Another test may have left a model open, whose watcher sees the same patches.
+        if tiers and threading.current_thread() not in earlier_threads:
             calls.add(Call(owner, method, threading.current_thread().name, tiers.lock._is_owned()))
 
     def noting(owner, method):
@@ -100,7 +100,7 @@ def calls(request, store):
 
     free_bytes = itertools.cycle([0, *[64 * GIB] * 5])
     with pytest.MonkeyPatch.context() as patch:
-        for owner, methods in {**MUTATORS, Lru: ["record"], Heat: ["record"]}.items():
+        for owner, methods in {**MUTATORS, Pool: POOL_METHODS, Lru: ["record"], Heat: ["record"]}.items():
             for method in methods:
                 patch.setattr(owner, method, noting(owner, method))
         patch.setattr(pressure, "headroom", lambda groups: Available(next(free_bytes), "a test"))
@@ -108,14 +108,14 @@ def calls(request, store):
         patch.setattr(pressure, "CALM_S", 0)
         with open_tiers(store, 8, 2 * has_device, before_read=lambda _: note("disk", "read")) as tiers:
             placement = placement_for(tiers.sizes, has_device)
-            residence = Residence(tiers, Placement((), tiers.ledger.limit_bytes))
+            residence = Residence(tiers, Placement((), tiers.ledger.budget_bytes))
             residence.adopt(placement, placement.host_limit_bytes)
             residence.load(silent)
             filler = Filler(tiers, range(BLOCKS))
             filler.thread.join()  # The cache is now full, so the watcher has something to take back.
             watcher = Watcher(Pressure(residence, 0), lambda: None)
             try:
-                wait_for(lambda: has_happened(Ledger, "repay", WATCHER))
+                wait_for(lambda: has_happened(Ledger, "limit_blocks", WATCHER))
                 run_steps(tiers, store, note, restart_filler)
                 filler.stop()
                 residence.recover()
@@ -127,11 +127,10 @@ def calls(request, store):
     return calls
 
 
-def test_the_pools_and_the_ledger_change_only_under_the_lock(calls):
+def test_the_device_tier_and_the_ledger_change_only_under_the_lock(calls):
     changes = [call for call in calls if call.owner in MUTATORS]
     assert [call for call in changes if not call.has_lock] == []
-    for owner in (Pool, Ledger):
-        assert {call.thread for call in changes if call.owner is owner} == {DRIVER, WATCHER, FILLER}
+    assert {call.thread for call in changes if call.owner is Ledger} == {DRIVER, WATCHER}
 
 
 def test_only_the_driving_thread_calls_a_policy(calls):
@@ -139,9 +138,9 @@ def test_only_the_driving_thread_calls_a_policy(calls):
 
 
 def test_only_the_driving_thread_leases_prefetches_and_changes_the_device(calls):
-    assert {call.thread for call in calls if call.owner in (Leasing, DevicePool, Uploads)} == {DRIVER}
-    by_others = {(call.method, call.thread) for call in calls if call.owner is Prefetches and call.thread != DRIVER}
-    assert by_others == {("fill", FILLER), ("sweep", FILLER)}
+    assert {call.thread for call in calls if call.owner in (DeviceLease, DevicePool, Uploads)} <= {DRIVER}
+    expected = {(method, FILLER if method == "fill" else DRIVER) for method in POOL_METHODS}
+    assert {(call.method, call.thread) for call in calls if call.owner is Pool} == expected
 
 
 def test_compute_and_reads_run_without_the_lock(calls):

@@ -12,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colibri_jax.errors import BudgetError, StoreError
+from colibri_jax.store.readers.failover import Recovery
+from colibri_jax.tiers import reads
 from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.policies import POLICIES
 from tests.tiers.rig import BLOCKS, open_tiers, use
@@ -25,15 +27,17 @@ some_blocks = st.lists(st.integers(0, BLOCKS - 1), unique=True, max_size=8)
     device_slots=st.integers(0, 3),
     hot=some_blocks,
     policy=st.sampled_from(list(POLICIES.values())),
+    is_slow=st.booleans(),
 )
-def test_a_lease_always_sees_the_right_bytes_within_the_limit(store, steps, slots, device_slots, hot, policy):
+def test_a_lease_always_sees_the_right_bytes_within_the_limit(store, steps, slots, device_slots, hot, policy, is_slow):
     pauses = random.Random(0)
-    with open_tiers(store, slots, device_slots, hot, lambda _: time.sleep(pauses.random() / 2000), policy) as tiers:
+    pause = (lambda _: time.sleep(pauses.random() / 2000)) if is_slow else None
+    with open_tiers(store, slots, device_slots, hot, pause, policy) as tiers:
         for blocks, ahead in steps:
             tiers.record(range(BLOCKS), 0.5, np.isin(np.arange(BLOCKS), blocks).astype(float), 1)
             assert sorted(use(tiers, store, blocks, ahead)) == sorted(blocks)
             held = sum(store.outline.blocks[block].nbytes for block in tiers.host.slots)
-            assert held <= tiers.host.committed_bytes <= tiers.ledger.limit_bytes
+            assert held <= tiers.host.committed_bytes <= tiers.ledger.budget_bytes
         assert tiers.host.slots.keys() >= set(hot)
 
 
@@ -106,8 +110,8 @@ def test_a_block_that_leaves_the_device_goes_to_the_host_and_not_back_to_disk(st
     with open_tiers(store, 1, device_slots=1, before_read=reads.append) as tiers:
         visit(tiers, store, 2)
         visit(tiers, store, 3, times=10)
-        tiers.host.set_limit(0)
-        tiers.host.set_limit(tiers.ledger.limit_bytes)
+        tiers.ledger.limit_blocks(0)
+        tiers.ledger.limit_blocks(tiers.ledger.budget_bytes)
         assert (tiers.device.is_kept[3], tiers.missing([2, 3]), list(tiers.host.slots)) == (True, [], [])
         visit(tiers, store, 4)
         visit(tiers, store, 2)
@@ -172,9 +176,38 @@ def test_leases_see_the_right_bytes_while_the_filler_runs(store, steps, slots):
             filler.stop()
 
 
-def test_the_filler_leaves_a_block_alone_that_a_lease_is_about_to_read(store, monkeypatch):
-    with open_tiers(store, 4) as tiers:
-        advance = tiers._leasing.advance
-        monkeypatch.setattr(tiers._leasing, "advance", lambda lease: tiers.offer(3) and advance(lease))
+def test_the_filler_leaves_a_block_alone_that_a_lease_is_about_to_read(store):
+    with open_tiers(store, 1) as tiers, tiers.host.lease([0, 10]):
+        assert tiers.sizes[0] == max(tiers.sizes)
+        tiers.host.unpin(first := tiers.host.take())
+        tiers.ledger.limit_blocks(0)
+        tiers.ledger.limit_blocks(tiers.ledger.budget_bytes)
+        assert not tiers.offer(10)
+        assert first + tiers.host.take() == [0, 10]
+
+
+def test_a_read_in_cpp_that_fails_once_is_made_again_and_told(store, caplog, monkeypatch):
+    path = store.extents(3)[0].path
+    hidden, attempt = path.with_name("hidden"), Recovery.attempt
+
+    def mend_first(*arguments):
+        if hidden.exists():
+            hidden.rename(path)
+        return attempt(*arguments)
+
+    monkeypatch.setattr(Recovery, "attempt", mend_first)
+    with open_tiers(store, 2) as tiers:
+        path.rename(hidden)
         assert use(tiers, store, [3]) == [3]
-        assert tiers.host.committed_bytes == tiers.sizes[3]
+    assert "took 2 attempts: [Errno 2]" in caplog.text
+
+
+def test_a_block_in_many_pieces_is_whole_and_only_its_first_read_goes_through_python(store, monkeypatch):
+    verified, verify = [], store.verify
+    monkeypatch.setattr(reads, "PIECE_BYTES", 4096)
+    monkeypatch.setattr(store, "verify", lambda block, data: verified.append(block) or verify(block, data))
+    with open_tiers(store, 1) as tiers:
+        for block in [0, 10] * 3:
+            assert use(tiers, store, [block]) == [block]
+        assert tiers.read_bytes == 3 * (tiers.sizes[0] + tiers.sizes[10]) > 6 * 4096
+    assert verified == [0, 10]

@@ -134,7 +134,7 @@ class Layers:
             ticket, layer.dense_stage, [each.place for each in rows], carry
         )
         dense = jax.tree.unflatten(structure, [replace(each, place=at) for each, at in zip(rows, places, strict=True)])
-        batch = batch._replace(real_tokens=ticket.count)
+        batch = batch._replace(real_tokens=ticket.real_tokens)
         output, _ = self.before_experts(layer.spec, {**layer.trunk, **dense}, carry, state, batch)
         carry, state, routed = output
         if routed is None:
@@ -192,7 +192,7 @@ class Layers:
         logits: list[Array] = []
         for rows, stage in zip(model.output, model.output_stages, strict=True):
             ticket, (place,), _ = in_step.lease_all(ticket, stage, [rows.place], logits[-1] if logits else carry)
-            logits.append(self.head(model.trunk, carry, (replace(rows, place=place),), ticket.count))
+            logits.append(self.head(model.trunk, carry, (replace(rows, place=place),), ticket.real_tokens))
         return states, logits
 
     def expert_outputs(self, batch: Batch) -> Array:

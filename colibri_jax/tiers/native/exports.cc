@@ -36,7 +36,9 @@ COLIBRI_EXPORT bool tier_reset(Tier* tier, const Block* hot, int32_t count, doub
 }
 
 COLIBRI_EXPORT bool tier_pin_if_whole(Tier* tier, Block block) { return tier->pin_if_whole(block); }
-COLIBRI_EXPORT void tier_unpin(Tier* tier, const Block* blocks, int32_t count) { tier->unpin({blocks, blocks + count}); }
+COLIBRI_EXPORT void tier_unpin(Tier* tier, const Block* blocks, int32_t count) {
+  tier->unpin({blocks, blocks + count});
+}
 COLIBRI_EXPORT bool tier_claim(Tier* tier, Block block, double most_worth) { return tier->claim(block, most_worth); }
 
 COLIBRI_EXPORT void tier_set_worth(Tier* tier, Block first, int32_t count, const double* worth) {
@@ -82,7 +84,9 @@ COLIBRI_EXPORT void tier_finish(Tier* tier, Block block, bool is_whole, int64_t 
   tier->finish(block, is_whole, nbytes);
 }
 
-COLIBRI_EXPORT Walk* walk_new(Tier* tier, const Policy* policy, int32_t* uses) { return new Walk(*tier, *policy, uses); }
+COLIBRI_EXPORT Walk* walk_new(Tier* tier, const Policy* policy, int32_t* uses) {
+  return new Walk(*tier, *policy, uses);
+}
 COLIBRI_EXPORT void walk_delete(Walk* walk) { delete walk; }
 
 COLIBRI_EXPORT void walk_set_stages(Walk* walk, const Stage* stages, int32_t count, int32_t certain_ahead) {

@@ -4,7 +4,7 @@
 #include "walk.h"
 #include "xla/ffi/api/ffi.h"
 
-#define COLIBRI_HANDLER(name, ...)                                                                       \
+#define COLIBRI_HANDLER(name, ...)                                                                     \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* colibri_##name(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(colibri_##name, name, ffi::Ffi::Bind() __VA_ARGS__)
 

@@ -3,7 +3,7 @@
 XLA may run calls in any order that their operands allow. So each lease takes the `Ticket` that the last one gave, and
 as `after` whatever was computed from the blocks that it lets go.
 
-A failed read or a cancellation makes the ticket's count zero, and kernels then have no tokens to compute. An error from
+A failed read or a cancellation makes the ticket's `real_tokens` zero, and kernels then have no tokens to compute. An error from
 a handler would lose the KV cache's donated arrays.
 
 `wanted` is a list of arrays whose rows each start with a block's index. A lease gives them back as *places*, with the
@@ -24,13 +24,13 @@ _COUNT, _FLAG = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.
 
 class Ticket(NamedTuple):
     walk: Array  # `Walk.address`. It is an operand, since an attribute would be compiled in.
-    count: Array  # Of the step's real tokens.
+    real_tokens: Array
 
 
 def lease_all(ticket: Ticket, stage: Array, wanted: Sequence[Array], after: Any) -> tuple[Ticket, list[Array], Array]:
     """Hold all of a stage's blocks until the next lease. Also tells whether the next `fold_picked` wants guesses."""
     count, wants_guesses, *places = _call("lease_all", [*ticket, stage], wanted, after)
-    return ticket._replace(count=count), places, wants_guesses
+    return ticket._replace(real_tokens=count), places, wants_guesses
 
 
 def fold_picked(
@@ -59,13 +59,13 @@ def fold_picked(
 
     loop = has_blocks, count, places, state
     _, count, _, state = jax.lax.while_loop(lambda loop: loop[0], compute_and_lease_more, loop)
-    return ticket._replace(count=count), state
+    return ticket._replace(real_tokens=count), state
 
 
 def release(ticket: Ticket, after: Any) -> Ticket:
     """Let go of the blocks that `lease_all` holds."""
     count, _ = _call("lease_more", ticket, [], after)
-    return ticket._replace(count=count)
+    return ticket._replace(real_tokens=count)
 
 
 def _call(name: str, operands: Sequence[Any], wanted: Sequence[Array], after: Any) -> Any:

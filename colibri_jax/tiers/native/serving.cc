@@ -91,7 +91,7 @@ void Tier::end_read(Block block, bool is_whole) {
       let_go(block, EventKind::kUnused);
       break;
     case Owner::kPrefetch:
-      if (is_whole) return;  // Nobody waits for it.
+      if (is_whole) return;      // Nobody waits for it.
       remove_from(prefetches_);  // A lease that needs it will read it again, and report what goes wrong.
       let_go(block, EventKind::kUnused);
       break;

@@ -86,8 +86,11 @@ bool Tier::reset(const Blocks& hot, double timeout_s) {
   Lock lock(mutex_);
   drop_lease();
   disown_prefetches();
-  if (filling_) disown(*std::exchange(filling_, std::nullopt));
-  if (!read_ended_.wait_for(lock, seconds(timeout_s), [&] { return !disowned_count_; })) return false;
+  const auto is_quiet = [&] {
+    if (filling_) disown(*std::exchange(filling_, std::nullopt));  // The filler may have started another meanwhile.
+    return !disowned_count_;
+  };
+  if (!read_ended_.wait_for(lock, seconds(timeout_s), is_quiet)) return false;
   table_.keep_only(hot);
   reads_.forget_sources();
   is_stopped_ = false;
@@ -290,7 +293,8 @@ void Tier::let_go(Block block, EventKind kind) {
 void Tier::note_read(EventKind kind, Block block) {
   const Read& read = reads_[block];
   const State& state = states_[block];
-  accounts_.note({kind, block, state.tokens, read.is_early, read.nbytes, read.ended_at - read.started_at, state.wait_s});
+  accounts_.note(
+      {kind, block, state.tokens, read.is_early, read.nbytes, read.ended_at - read.started_at, state.wait_s});
 }
 
 }  // namespace colibri
