@@ -11,6 +11,7 @@ import numpy as np
 from colibri_jax.errors import SettingsError
 from colibri_jax.settings import plugins
 from colibri_jax.tiers.heat import Vector, update_heat
+from colibri_jax.tiers.successors import Successors
 
 
 class Policy:
@@ -39,8 +40,9 @@ class Lru(Policy):
 class Frequency(Policy):
     """Evicts the block whose next use is expected last.
 
-    Its chance of use on a visit is a blend of its recent and its lasting frequency, and it cannot be used before
-    its stage comes round again. So a dense model, where every chance is one, gives up the layer it has just run.
+    Its chance of use on a visit is a blend of its recent and its lasting frequency, moved towards what followed
+    similar tokens. It cannot be used before its stage comes round again. So a dense model, where every chance is one,
+    gives up the layer it has just run.
     """
 
     HALF_LIVES = np.array([[0.5], [24.0]])  # In tokens.
@@ -51,12 +53,16 @@ class Frequency(Policy):
         self.worth = np.full(blocks, -np.inf)
         self.recent_uses = np.zeros((2, blocks))
         self.recent_visits = np.zeros((2, blocks))
+        self.successors = Successors(blocks)
 
     def record(self, stage: slice, shares: Vector, tokens: float, now: float) -> None:
         uses, visits = self.recent_uses[:, stage], self.recent_visits[:, stage]
         update_heat(uses, shares, tokens, self.HALF_LIVES)
         update_heat(visits, 1.0, tokens, self.HALF_LIVES)
-        self.worth[stage] = -(now + 1 / (self.BLEND @ (uses / visits) + self.LEAST_CHANCE))
+        chances, is_used = self.BLEND @ (uses / visits), shares > 0
+        if tokens == 1 and 0 < np.count_nonzero(is_used) < len(is_used):
+            chances = self.successors.predict(stage, is_used, chances)
+        self.worth[stage] = -(now + 1 / (chances + self.LEAST_CHANCE))
 
     def expect(self, stage: slice, shares: Vector, tokens: float) -> None:
         self.record(stage, shares, tokens, 0.0)

@@ -70,5 +70,6 @@ def _arrays_of(policy: Policy) -> PolicyArrays:
     if isinstance(policy, Frequency):
         arrays.uses, arrays.visits = policy.recent_uses.ctypes.data, policy.recent_visits.ctypes.data
         arrays.half_lives[:], arrays.blend[:] = policy.HALF_LIVES.ravel().tolist(), policy.BLEND.tolist()
+        arrays.history, arrays.likeness = policy.successors.history.ctypes.data, policy.successors.likeness.ctypes.data
         arrays.least_chance = policy.LEAST_CHANCE
     return arrays

@@ -136,7 +136,7 @@ def test_every_function_of_a_model_lowers_for_cuda(tmp_path, model_type, gpu, mo
         functions.copy_row(arrays, np.int32(0), np.int32(0))
         functions.merge(*[np.zeros((1, 2, 8), np.float32)] * 2, np.ones((1, 2), bool))
     jitted = {each._function.__name__ for each in vars(functions).values() if isinstance(each, compiling.Jitted)}
-    assert jitted - lowered == {"_resident_run"}  # Only the C++ kernels fuse layers.
+    assert jitted - lowered == {"leased_layer", "leased_pass", "resident_pass"}  # For the C++ kernels alone.
 
 
 def test_every_encoding_and_the_slabs_copies_lower_for_cuda():

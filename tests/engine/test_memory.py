@@ -2,6 +2,7 @@
 
 import json
 import linecache
+import re
 import resource
 import shutil
 import sys
@@ -218,27 +219,43 @@ def test_a_load_backs_off_when_the_machine_runs_short(moe, machine, caplog):
         assert ask(model).logprobs == wanted
 
 
-@pytest.mark.parametrize("settings", [{"hot_layer_limit": "40%"}, {"hot_layers": 1, "device_memory": "100K"}], ids=str)
-def test_ctrl_c_on_any_line_of_the_tiers_changes_no_later_answer(moe, settings):
-    def interrupt_after(lines):
+@pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [
+        ({"hot_layer_limit": "40%"}, PROMPT),
+        ({"hot_layer_limit": "40%"}, PROMPT[:3]),
+        ({"hot_layers": 1, "device_memory": "100K"}, PROMPT),
+    ],
+    ids=["a call for each layer", "one call", "a device tier"],
+)
+def test_ctrl_c_on_any_line_of_the_tiers_changes_no_later_answer(moe, settings, tokens):
+    def lines_run(interrupt_at=0):
+        count = 0
+
         def trace(frame, event, argument):
-            nonlocal lines
+            nonlocal count
             # Not on a `with` line, where CPython itself lets no signal in between its body and its exit.
             if event == "line" and "with " not in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
-                lines -= 1
-                if lines == 0:
+                count += 1
+                if count == interrupt_at:
                     raise KeyboardInterrupt
             return trace
 
-        return lambda frame, *_: trace if "colibri_jax/tiers/" in frame.f_code.co_filename else None
+        traced = re.compile(r"colibri_jax/(tiers/|engine/(walker|caller))")
+        sys.settrace(lambda frame, *_: trace if traced.search(frame.f_code.co_filename) else None)
+        try:
+            model.logits(tokens[::-1])
+        finally:
+            sys.settrace(None)
+        return count
 
     with colibri_jax.load(moe, **settings) as model:
-        wanted = model.logits(PROMPT)
-        for lines in range(1, 1200, 7):
-            with pytest.raises(KeyboardInterrupt):
-                sys.settrace(interrupt_after(lines))
-                try:
-                    model.logits(PROMPT[::-1])
-                finally:
-                    sys.settrace(None)
-            assert (model.logits(PROMPT) == wanted).all()
+        wanted, interrupted_count = model.logits(tokens), 0
+        total = lines_run()
+        for line in (lines := range(1, total, total // 150 + 1)):
+            try:
+                lines_run(interrupt_at=line)
+            except KeyboardInterrupt:
+                interrupted_count += 1
+            assert (model.logits(tokens) == wanted).all()
+    assert interrupted_count > len(lines) / 2 > 10  # The number of lines varies with the timing of reads.

@@ -132,8 +132,8 @@ int run_passes(Rig& rig, Dice dice) {
       int32_t picks[kTopK], guesses[kTopK];
       for (int rank = 0; rank < kTopK; ++rank) picks[rank] = dice.below(kExperts), guesses[rank] = dice.below(kExperts);
       stage.is_routed ? walk.lease_picked(index, {picks, 1, kTopK}, {guesses, 1, kTopK}) : walk.lease_all(index, 1);
-      int had = 0;
-      for (; walk.holds_blocks(); walk.lease_more()) had += check_held(rig, walk, stage);
+      int had = check_held(rig, walk, stage);
+      for (; walk.has_more(); had += check_held(rig, walk, stage)) walk.lease_more();
       const int wanted = stage.size - std::count(&uses[stage.first], &uses[stage.first] + stage.size, 0);
       require(walk.status() != Taken::kNoRoom, "a lease found no room");
       require(had == wanted || walk.has_failed(), "a lease ended without all of its blocks");

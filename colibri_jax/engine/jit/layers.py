@@ -128,10 +128,10 @@ class Layers:
     def leased_layer(
         self, layer: LeasedLayer, carry: Carry, state: StateArrays, outputs: Array, batch: Batch, ticket: Ticket
     ) -> tuple[Carry, StateArrays, Array, Ticket]:
-        """The same arithmetic, on blocks wherever they are. It holds none of them afterwards."""
+        """The same arithmetic, on blocks wherever they are."""
         rows, structure = jax.tree.flatten(layer.dense, is_leaf=lambda node: isinstance(node, Rows))
         ticket, places, wants_guesses = in_step.lease_all(
-            ticket, layer.dense_stage, [each.place for each in rows], carry
+            ticket, layer.dense_stage, [each.place for each in rows], (carry, outputs)
         )
         dense = jax.tree.unflatten(structure, [replace(each, place=at) for each, at in zip(rows, places, strict=True)])
         batch = batch._replace(real_tokens=ticket.real_tokens)
@@ -191,7 +191,7 @@ class Layers:
             carry, states[index], outputs, ticket = compute(layer, carry, states[index], outputs, batch, ticket)
         logits: list[Array] = []
         for rows, stage in zip(model.output, model.output_stages, strict=True):
-            ticket, (place,), _ = in_step.lease_all(ticket, stage, [rows.place], logits[-1] if logits else carry)
+            ticket, (place,), _ = in_step.lease_all(ticket, stage, [rows.place], logits[-1:] or (carry, outputs))
             logits.append(self.head(model.trunk, carry, (replace(rows, place=place),), ticket.real_tokens))
         return states, logits
 

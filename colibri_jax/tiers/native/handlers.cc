@@ -60,29 +60,29 @@ ffi::Error lease_all(Address address, Ints count, Ints stage, ffi::RemainingArgs
 }
 
 ffi::Error give_picked(const Walk& walk, int32_t tokens, ffi::RemainingArgs wanted, Out<Ints> new_count,
-                       Out<Flag> has_blocks, ffi::RemainingRets places) {
+                       Out<Flag> has_more, ffi::RemainingRets places) {
   *new_count->typed_data() = walk.has_failed() ? 0 : tokens;
-  *has_blocks->typed_data() = tokens && walk.holds_blocks();
+  *has_more->typed_data() = tokens && walk.has_more();
   fill_places(walk, kNoSlot, wanted, places);
   return ffi::Error::Success();
 }
 
 ffi::Error lease_picked(Address address, Ints count, Ints stage, Ints picks, Ints guesses, ffi::RemainingArgs wanted,
-                        Out<Ints> new_count, Out<Flag> has_blocks, ffi::RemainingRets places) {
+                        Out<Ints> new_count, Out<Flag> has_more, ffi::RemainingRets places) {
   Walk& walk = walk_at(address);
   const auto locked = walk.lock();
   const int32_t tokens = *count.typed_data();
   if (!walk.is_stage(*stage.typed_data())) return no_such_stage();
   if (tokens) walk.lease_picked(*stage.typed_data(), picks_in(picks, tokens), picks_in(guesses, tokens));
-  return give_picked(walk, tokens, wanted, new_count, has_blocks, places);
+  return give_picked(walk, tokens, wanted, new_count, has_more, places);
 }
 
-ffi::Error lease_more(Address address, Ints count, ffi::RemainingArgs wanted, Out<Ints> new_count, Out<Flag> has_blocks,
+ffi::Error lease_more(Address address, Ints count, ffi::RemainingArgs wanted, Out<Ints> new_count, Out<Flag> has_more,
                       ffi::RemainingRets places) {
   Walk& walk = walk_at(address);
   const auto locked = walk.lock();
   walk.lease_more();
-  return give_picked(walk, *count.typed_data(), wanted, new_count, has_blocks, places);
+  return give_picked(walk, *count.typed_data(), wanted, new_count, has_more, places);
 }
 
 }  // namespace

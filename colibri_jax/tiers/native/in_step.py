@@ -45,20 +45,21 @@ def fold_picked(
 ) -> tuple[Ticket, T]:
     """As `Tiers.fold`: call `step` on the picked blocks as they arrive. The slot of any other block is -1.
 
-    `picks` and `guesses` are `[tokens, top_k]` indices into this stage and into the next routed one.
+    `picks` and `guesses` are `[tokens, top_k]` indices into this stage and into the next routed one. The last to
+    arrive are held until the next lease.
     """
     no_guesses = np.empty((0, picks.shape[1]), np.int32)
     operands = [*ticket, stage, picks, no_guesses if guesses is None else guesses]
-    count, has_blocks, *places = _call("lease_picked", operands, wanted, after)
+    count, has_more, *places = _call("lease_picked", operands, wanted, after)
 
-    def compute_and_lease_more(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, count, places, state = loop
-        state = step(state, places)
-        count, has_blocks, *places = _call("lease_more", [ticket.walk, count], wanted, state)
-        return has_blocks, count, places, state
+    def lease_more_and_compute(loop: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
+        _, count, state = loop
+        count, has_more, *places = _call("lease_more", [ticket.walk, count], wanted, state)
+        return has_more, count, step(state, places)
 
-    loop = has_blocks, count, places, state
-    _, count, _, state = jax.lax.while_loop(lambda loop: loop[0], compute_and_lease_more, loop)
+    # The first turn stands outside the loop, so a layer that misses nothing never enters it.
+    loop = has_more, count, step(state, places)
+    _, count, state = jax.lax.while_loop(lambda loop: loop[0], lease_more_and_compute, loop)
     return ticket._replace(real_tokens=count), state
 
 

@@ -83,7 +83,7 @@ class Stage(ctypes.Structure):
 class PolicyArrays(ctypes.Structure):
     _fields_ = (
         ("blocks", c_int32),
-        *_fields(c_void_p, "worth uses visits"),
+        *_fields(c_void_p, "worth uses visits history likeness"),
         *_fields(c_double * HORIZONS, "half_lives blend"),
         ("least_chance", c_double),
     )

@@ -102,10 +102,11 @@ void Walk::visit(int32_t index, int32_t tokens) {
   stage_ = index;
   const Stage& stage = stages_[index];
   if (!stage.is_hot) {
-    policy_.record(stage.first, stage.size, uses_ + stage.first, tokens, pass_number_ + stage.position);
+    policy_.record({stage.first, stage.size, uses_ + stage.first, tokens, pass_number_ + stage.position});
     tier_.set_worth(stage.first, stage.size, policy_.worth + stage.first);
   }
   wanted_.clear();
+  taken_count_ = 0;
   for (Block block = stage.first; block < stage.first + stage.size; ++block) {
     if (uses_[block]) wanted_.push_back({block, uses_[block]});
   }
@@ -133,6 +134,7 @@ void Walk::take(bool together) {
   do status_ = tier_.take(held_, together, kLongWaitS);
   while (status_ == Taken::kNotYet);
   for (Block block : held_) is_held_[block] = true;
+  taken_count_ += held_.size();
 }
 
 void Walk::release() {

@@ -51,7 +51,8 @@ class Walk {
   void lease_picked(int32_t stage, Picks picks, Picks guesses);
   void lease_more();
 
-  bool holds_blocks() const { return !held_.empty(); }
+  // Whether the lease has blocks that it has yet to hold.
+  bool has_more() const { return !has_failed() && taken_count_ < wanted_.size(); }
   // `kNoSlot` unless the block is held.
   int32_t slot(Block block) const;
   // Whether the routed stage after the next one lacks any block. If not, nothing is gained by guessing its picks.
@@ -77,6 +78,7 @@ class Walk {
   Blocks held_, ahead_, guessed_;
   int32_t guessed_stage_ = -1;
   std::vector<Use> wanted_;
+  size_t taken_count_ = 0;
   std::vector<uint8_t> is_held_ = std::vector<uint8_t>(tier_.block_count());
 };
 
