@@ -72,6 +72,12 @@ COLIBRI_INLINE void accumulate(F32 (&sums)[Rows][Vectors], const float* const* f
   }
 }
 
+// Few rows take more vectors at once, or each sum would wait for its own last addition.
+template <int Rows>
+constexpr int kRowVectors =
+    2 * Rows <= kAttentionRows && 2 * kAttentionVectors * kLanes <= kPageTokens ? 2 * kAttentionVectors
+                                                                                : kAttentionVectors;
+
 // The positions that any row of a tile sees, from the start of a page.
 struct Span {
   int first, end, padded;
@@ -86,21 +92,23 @@ COLIBRI_INLINE const Cached* page_at(const AttentionTile& tile, const void* head
 
 template <int Rows, typename Cached>
 void score(const AttentionTile& tile, Span span) {
-  for (int position = span.first; position < span.end; position += kAttentionVectors * kLanes) {
-    const int within = position % kPageTokens;
-    F32 sums[Rows][kAttentionVectors] = {};
+  constexpr int kVectors = kRowVectors<Rows>;
+  for (int position = span.first; position < span.end; position += kVectors * kLanes) {
+    const int within = position % kPageTokens, next_page = position - within + kPageTokens;
+    F32 sums[Rows][kVectors] = {};
     const Cached* keys = page_at<Cached>(tile, tile.keys, span, position) + within;
-    accumulate(sums, tile.queries, tile.head_width, keys, kPageTokens, kLanes,
-               page_at<Cached>(tile, tile.keys, span, position + kPageTokens) + within);
+    const Cached* upcoming = next_page < span.end ? page_at<Cached>(tile, tile.keys, span, next_page)
+                                                  : page_at<Cached>(tile, tile.values, span, span.first);
+    accumulate(sums, tile.queries, tile.head_width, keys, kPageTokens, kLanes, upcoming + within);
     if constexpr (kExtra<Cached>) {
-      COLIBRI_UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
+      COLIBRI_UNROLL for (int v = 0; v < kVectors; ++v) {
         const F32 scales = key_scales(keys + tile.head_width * kPageTokens + v * kLanes);
         COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) sums[row][v] *= scales;
       }
     }
     COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) {
       float* scores = tile.scores + row * span.padded + position - span.first;
-      COLIBRI_UNROLL for (int v = 0; v < kAttentionVectors; ++v) store(scores + v * kLanes, sums[row][v] * tile.scale);
+      COLIBRI_UNROLL for (int v = 0; v < kVectors; ++v) store(scores + v * kLanes, sums[row][v] * tile.scale);
     }
   }
 }
@@ -169,8 +177,8 @@ void attend_rows(const AttentionTile& tile) {
   }
   if constexpr (kExtra<Cached>) scale_weights<Rows>(tile, span);
   int column = 0;
-  for (; column + kAttentionVectors * kLanes <= tile.head_width; column += kAttentionVectors * kLanes) {
-    weigh_values<Rows, kAttentionVectors, Cached>(tile, span, totals, column, kLanes);
+  for (; column + kRowVectors<Rows> * kLanes <= tile.head_width; column += kRowVectors<Rows> * kLanes) {
+    weigh_values<Rows, kRowVectors<Rows>, Cached>(tile, span, totals, column, kLanes);
   }
   for (; column < tile.head_width; column += kLanes) {
     weigh_values<Rows, 1, Cached>(tile, span, totals, column, tile.head_width - column);
