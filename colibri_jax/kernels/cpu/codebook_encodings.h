@@ -17,7 +17,7 @@ struct Coded : Integers<Type, Weights, Bits, Scales, Points ? 1 : 2> {
   }
 
   static COLIBRI_INLINE void set_scale(Decoded& run, int part, F32 scale) {
-    run.scale[part] = scale, run.offset[part] = scale * float{kRaise};
+    run.scalings[part] = centred(scale, kRaise);
   }
 
   // Sixteen bytes from `offset` on, whose low nibbles are the first half of the run.
@@ -120,7 +120,7 @@ struct Grid : Coded<Type, 256, Bits, Scales, Points> {
   }
 };
 
-#define COLIBRI_SIGNS(expression) [&](int octet) __attribute__((always_inline)) { return expression; }
+#define COLIBRI_SIGNS(expression) [&](int octet) COLIBRI_INLINE_LAMBDA { return expression; }
 
 struct IQ3_XXS : Grid<18, 7, 1, 256> {
   static constexpr Field kFields[2] = {{1, 2}, {24, 4}};

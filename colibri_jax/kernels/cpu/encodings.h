@@ -10,7 +10,7 @@ struct Group {
   int first_row;
   const Codebook* codebook = nullptr;
 
-  COLIBRI_INLINE U32 word(int offset) const { return load<U32>(bytes + offset * kPanelRows + first_row * 4); }
+  COLIBRI_INLINE U32 word(size_t offset) const { return load<U32>(bytes + offset * kPanelRows + first_row * 4); }
   COLIBRI_INLINE U16 halfword(int offset) const { return load<U16>(bytes + offset * kPanelRows + first_row * 2); }
   COLIBRI_INLINE F32 half(int offset) const { return from_half(halfword(offset)); }
   COLIBRI_INLINE I8 byte(int offset) const { return load<I8>(bytes + offset * kPanelRows + first_row); }
@@ -21,11 +21,22 @@ struct Group {
   }
 };
 
-// One run of weights: each is `scale * byte - offset`. An encoding has one scale for the run or one for each half.
+// Each weight of a run is `scale * byte - offset`. An encoding has one of these for the run or one for each half.
+struct Scaling {
+  F32 scale, offset;
+
+  // Copied vector by vector. GCC copies a whole struct in 16-byte pieces, which stalls the loads that follow.
+  Scaling() = default;
+  COLIBRI_INLINE Scaling(F32 scale, F32 offset) : scale(scale), offset(offset) {}
+  COLIBRI_INLINE Scaling(const Scaling& other) : scale(other.scale), offset(other.offset) {}
+  COLIBRI_INLINE void operator=(const Scaling& other) { scale = other.scale, offset = other.offset; }
+};
+
+COLIBRI_INLINE Scaling centred(F32 scale, float zero) { return {scale, scale * zero}; }
+
 struct Decoded {
   U32 words[kRun / 4];
-  F32 scale[2];
-  F32 offset[2];
+  Scaling scalings[2];
 };
 
 // In each byte of `words`, the `bits` bits from `shift` on.
@@ -42,6 +53,9 @@ COLIBRI_INLINE U32 high_bits_of(U32 words, int shift, int bits) {
   return (shift < 4 ? words << (4 - shift) : words >> (shift - 4)) & 0x10101010u * ((1 << bits) - 1);
 }
 
+// An encoding gives `word(group, index, i)` and `scaling(group, index, part)` for run `index` of a group. One with a
+// codebook gives `decode(group, index, run)` instead, since its words share their work.
+//
 // The decoder is compiled into the loops for up to `DirectTokens` tokens. Larger tiles take unpacked panels, whose
 // loops many encodings share, which keeps the library small and quick to build.
 template <int Type, int Weights, int Bits, int Scales = 1, int DirectTokens = kTileTokens>
@@ -55,145 +69,131 @@ struct Integers {
 struct Q8_0 : Integers<8, 32, 8> {
   static constexpr Field kFields[2] = {{1, 2}, {8, 4}};
 
-  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
-    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) run.words[i] = group.word(2 + 4 * i) ^ (kOffset ? 0x80808080u : 0);
-    run.scale[0] = group.half(0);
-    run.offset[0] = run.scale[0] * 128;
+  static COLIBRI_INLINE U32 word(Group group, size_t, int i) {
+    return group.word(2 + 4 * i) ^ (kOffset ? 0x80808080u : 0);
   }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return centred(group.half(0), 128); }
 };
 
 // Sixteen bytes from `offset` on, whose low nibbles are the first half of the run.
-COLIBRI_INLINE void decode_nibbles(Group group, int offset, Decoded& run) {
-  COLIBRI_UNROLL for (int i = 0; i < 8; ++i) run.words[i] = bits_of(group.word(offset + i % 4 * 4), i / 4 * 4, 4);
+COLIBRI_INLINE U32 nibble_word(Group group, int offset, int i) {
+  return bits_of(group.word(offset + i % 4 * 4), i / 4 * 4, 4);
 }
 
 // A word with the fifth bit of each weight, and then the nibbles.
-COLIBRI_INLINE void decode_five_bits(Group group, int offset, Decoded& run) {
-  decode_nibbles(group, offset + 4, run);
-  COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
-    run.words[i] |= times(group.bits(offset, 4 * i, 4), 0x02040810u) & 0x10101010u;  // Bit n goes to bit 4 of byte n.
-  }
+COLIBRI_INLINE U32 five_bit_word(Group group, int offset, int i) {
+  const U32 fifth = times(group.bits(offset, 4 * i, 4), 0x02040810u) & 0x10101010u;  // Bit n goes to bit 4 of byte n.
+  return nibble_word(group, offset + 4, i) | fifth;
 }
 
 struct Q4_0 : Integers<2, 32, 4> {
   static constexpr Field kFields[2] = {{1, 2}, {4, 4}};
 
-  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
-    decode_nibbles(group, 2, run);
-    run.scale[0] = group.half(0);
-    run.offset[0] = run.scale[0] * 8;
-  }
+  static COLIBRI_INLINE U32 word(Group group, size_t, int i) { return nibble_word(group, 2, i); }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return centred(group.half(0), 8); }
 };
 
 struct Q5_0 : Integers<6, 32, 5> {
   static constexpr Field kFields[2] = {{1, 2}, {5, 4}};
 
-  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
-    decode_five_bits(group, 2, run);
-    run.scale[0] = group.half(0);
-    run.offset[0] = run.scale[0] * 16;
-  }
+  static COLIBRI_INLINE U32 word(Group group, size_t, int i) { return five_bit_word(group, 2, i); }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return centred(group.half(0), 16); }
 };
 
 struct Q4_1 : Integers<3, 32, 4, 1, 2> {
   static constexpr Field kFields[2] = {{2, 2}, {4, 4}};
 
-  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
-    decode_nibbles(group, 4, run);
-    run.scale[0] = group.half(0);
-    run.offset[0] = -group.half(2);
-  }
+  static COLIBRI_INLINE U32 word(Group group, size_t, int i) { return nibble_word(group, 4, i); }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return {group.half(0), -group.half(2)}; }
 };
 
 struct Q5_1 : Integers<7, 32, 5, 1, 2> {
   static constexpr Field kFields[2] = {{2, 2}, {5, 4}};
 
-  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
-    decode_five_bits(group, 4, run);
-    run.scale[0] = group.half(0);
-    run.offset[0] = -group.half(2);
-  }
+  static COLIBRI_INLINE U32 word(Group group, size_t, int i) { return five_bit_word(group, 4, i); }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return {group.half(0), -group.half(2)}; }
 };
 
 struct Q2_K : Integers<10, 256, 2, 2, 2> {
   static constexpr Field kFields[2] = {{20, 4}, {2, 2}};
 
-  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
-    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
-      run.words[i] = bits_of(group.word(16 + index / 4 * 32 + 4 * i), index % 4 * 2, 2);
-    }
-    COLIBRI_UNROLL for (int part = 0; part < 2; ++part) {
-      const int first = 16 * index + 8 * part;
-      run.scale[part] = group.half(80) * to_float((I32)group.bits(0, first, 4));
-      run.offset[part] = group.half(82) * to_float((I32)group.bits(0, first + 4, 4));
-    }
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    return bits_of(group.word(16 + index / 4 * 32 + 4 * i), index % 4 * 2, 2);
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t index, int part) {
+    const int first = 16 * index + 8 * part;
+    return {group.half(80) * to_float((I32)group.bits(0, first, 4)),
+            group.half(82) * to_float((I32)group.bits(0, first + 4, 4))};
   }
 };
 
 struct Q3_K : Integers<11, 256, 3, 2, 2> {
   static constexpr Field kFields[2] = {{27, 4}, {1, 2}};
 
-  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
-    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
-      const U32 low = bits_of(group.word(32 + index / 4 * 32 + 4 * i), index % 4 * 2, 2);
-      run.words[i] = low | bits_of(group.word(4 * i), index, 1) << 2;
-    }
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    const U32 low = bits_of(group.word(32 + index / 4 * 32 + 4 * i), index % 4 * 2, 2);
+    return low | bits_of(group.word(4 * i), index, 1) << 2;
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t index, int part) {
     const U32 low = bits_of(group.word(96 + index / 2 % 2 * 4), index / 4 * 4, 4);
     const U32 four = low | bits_of(group.word(104), index / 2 * 2, 2) << 4;
-    COLIBRI_UNROLL for (int part = 0; part < 2; ++part) {
-      run.scale[part] = group.half(108) * to_float((I32)(four >> (index % 2 * 16 + part * 8) & 63) - 32);
-      run.offset[part] = run.scale[part] * 4;
-    }
+    const int shift = index % 2 * 16 + part * 8;
+    return centred(group.half(108) * to_float((I32)(four >> shift & 63) - 32), 4);
   }
 };
 
-// Q4_K's and Q5_K's 6-bit scale and minimum of run `index`.
-COLIBRI_INLINE void decode_scale_and_minimum(Group group, int index, Decoded& run) {
-  COLIBRI_UNROLL for (int which = 0; which < 2; ++which) {
-    const U32 own = group.word(4 + 4 * which);
-    const U32 four = index < 4 ? bits_of(own, 0, 6) : bits_of(group.word(12), 4 * which, 4) | high_bits_of(own, 6, 2);
-    (which ? run.offset : run.scale)[0] = group.half(2 * which) * to_float((I32)(four >> index % 4 * 8 & 63));
-  }
+// Q4_K's and Q5_K's 6-bit scale (0) or minimum (1) of run `index`, times its factor.
+COLIBRI_INLINE F32 six_bit_step(Group group, int index, int which) {
+  const U32 own = group.word(4 + 4 * which);
+  const U32 four = index < 4 ? bits_of(own, 0, 6) : bits_of(group.word(12), 4 * which, 4) | high_bits_of(own, 6, 2);
+  return group.half(2 * which) * to_float((I32)(four >> index % 4 * 8 & 255));
 }
 
 struct Q4_K : Integers<12, 256, 4> {
   static constexpr Field kFields[2] = {{2, 2}, {35, 4}};
 
-  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
-    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
-      run.words[i] = bits_of(group.word(16 + index / 2 * 32 + 4 * i), index % 2 * 4, 4);
-    }
-    decode_scale_and_minimum(group, index, run);
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    return bits_of(group.word(16 + index / 2 * 32 + 4 * i), index % 2 * 4, 4);
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t index, int) {
+    return {six_bit_step(group, index, 0), six_bit_step(group, index, 1)};
   }
 };
 
 struct Q5_K : Integers<13, 256, 5> {
   static constexpr Field kFields[2] = {{2, 2}, {43, 4}};
 
-  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
-    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
-      const U32 low = bits_of(group.word(48 + index / 2 * 32 + 4 * i), index % 2 * 4, 4);
-      run.words[i] = low | high_bits_of(group.word(16 + 4 * i), index, 1);
-    }
-    decode_scale_and_minimum(group, index, run);
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    const U32 low = bits_of(group.word(48 + index / 2 * 32 + 4 * i), index % 2 * 4, 4);
+    return low | high_bits_of(group.word(16 + 4 * i), index, 1);
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t index, int) {
+    return {six_bit_step(group, index, 0), six_bit_step(group, index, 1)};
   }
 };
 
 struct Q6_K : Integers<14, 256, 6, 2> {
   static constexpr Field kFields[2] = {{52, 4}, {1, 2}};
 
-  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
-    const int half = index / 4, quarter = index % 4;
-    COLIBRI_UNROLL for (int i = 0; i < 8; ++i) {
-      const U32 low = bits_of(group.word(64 * half + quarter % 2 * 32 + 4 * i), quarter / 2 * 4, 4);
-      run.words[i] = low | high_bits_of(group.word(128 + 32 * half + 4 * i), 2 * quarter, 2);
-    }
-    COLIBRI_UNROLL for (int part = 0; part < 2; ++part) {
-      const int byte = 2 * index + part;
-      const I32 scale = (I32)(group.word(192 + byte / 4 * 4) << (24 - byte % 4 * 8)) >> 24;
-      run.scale[part] = group.half(208) * to_float(scale);
-      run.offset[part] = run.scale[part] * 32;
-    }
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    const size_t half = index / 4, quarter = index % 4;
+    const U32 low = bits_of(group.word(64 * half + quarter % 2 * 32 + 4 * i), quarter / 2 * 4, 4);
+    return low | high_bits_of(group.word(128 + 32 * half + 4 * i), 2 * quarter, 2);
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t index, int part) {
+    const int byte = 2 * index + part;
+    const I32 step = (I32)(group.word(192 + byte / 4 * 4) << (24 - byte % 4 * 8)) >> 24;
+    return centred(group.half(208) * to_float(step), 32);
   }
 };
 
@@ -202,23 +202,31 @@ template <int Bits, int Scales>
 struct Unpacked : Integers<-1, kRun, Bits, Scales> {
   static constexpr Field kFields[2] = {{kRun / 4, 4}, {2 * Scales, 4}};
 
-  static COLIBRI_INLINE void decode(Group group, int, Decoded& run) {
-    COLIBRI_UNROLL for (int i = 0; i < kRun / 4; ++i) run.words[i] = group.word(4 * i);
-    COLIBRI_UNROLL for (int part = 0; part < Scales; ++part) {
-      run.scale[part] = (F32)group.word(kRun + 8 * part);
-      run.offset[part] = (F32)group.word(kRun + 8 * part + 4);
-    }
+  static COLIBRI_INLINE U32 word(Group group, size_t, int i) { return group.word(4 * i); }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int part) {
+    return {(F32)group.word(kRun + 8 * part), (F32)group.word(kRun + 8 * part + 4)};
   }
 
   static COLIBRI_INLINE void encode(const Decoded& run, uint8_t* group, int first_row) {
     const auto at = [&](int offset) { return group + offset * kPanelRows + first_row * 4; };
     COLIBRI_UNROLL for (int i = 0; i < kRun / 4; ++i) store(at(4 * i), run.words[i]);
     COLIBRI_UNROLL for (int part = 0; part < Scales; ++part) {
-      store(at(kRun + 8 * part), run.scale[part]);
-      store(at(kRun + 8 * part + 4), run.offset[part]);
+      store(at(kRun + 8 * part), run.scalings[part].scale);
+      store(at(kRun + 8 * part + 4), run.scalings[part].offset);
     }
   }
 };
+
+template <typename E>
+COLIBRI_INLINE void decode_run(Group group, size_t index, Decoded& run) {
+  if constexpr (E::kCodebookBytes > 0) {
+    E::decode(group, index, run);
+  } else {
+    COLIBRI_UNROLL for (int i = 0; i < kRun / 4; ++i) run.words[i] = E::word(group, index, i);
+    COLIBRI_UNROLL for (int part = 0; part < E::kScales; ++part) run.scalings[part] = E::scaling(group, index, part);
+  }
+}
 
 template <int Type, int Bytes>
 struct Floats {

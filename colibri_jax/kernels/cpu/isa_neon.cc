@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kTileTokens = 4;
 constexpr int kAttentionVectors = 4;
+constexpr int kDotVectors = 1;
 constexpr bool kSignedBytes = true;
 
 COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return vfmaq_f32(sum, a, b); }
@@ -29,8 +30,10 @@ COLIBRI_INLINE void store_bytes(int8_t* to, I32 value) {
 
 COLIBRI_INLINE U32 pick_bytes(Bytes16 table, U32 codes) { return (U32)vqtbl1q_u8(table, (uint8x16_t)codes); }
 
-template <int Bits, int Words, int Tokens>
-COLIBRI_INLINE void dot(const U32* weights, const QuantizedRun* runs, int first_word, I32* sums) {
+template <int Bits, int Words, int Tokens, typename WordAt>
+COLIBRI_INLINE void dot(WordAt word_at, const QuantizedRun* runs, int first_word, I32 (*sums)[Tokens]) {
+  U32 weights[kRun / 4];
+  COLIBRI_UNROLL for (int word = first_word; word < first_word + Words; ++word) weights[word] = word_at(0, word);
   COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
     int32x4_t sum = vdupq_n_s32(0);
     COLIBRI_UNROLL for (int word = first_word; word < first_word + Words; word += 4) {
@@ -40,7 +43,7 @@ COLIBRI_INLINE void dot(const U32* weights, const QuantizedRun* runs, int first_
       sum = vdotq_laneq_s32(sum, (int8x16_t)weights[word + 2], activations, 2);
       sum = vdotq_laneq_s32(sum, (int8x16_t)weights[word + 3], activations, 3);
     }
-    sums[t] = sum;
+    sums[0][t] = sum;
   }
 }
 

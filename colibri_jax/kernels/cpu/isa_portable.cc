@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kTileTokens = 2;
 constexpr int kAttentionVectors = 2;
+constexpr int kDotVectors = 1;
 constexpr bool kSignedBytes = true;
 
 COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return a * b + sum; }
@@ -52,14 +53,16 @@ __attribute__((noinline)) U32 pick_bytes(Bytes16 table, U32 codes) {
 COLIBRI_INLINE I16 even_bytes(U32 words) { return (I16)(words << 8) >> 8; }
 COLIBRI_INLINE I16 odd_bytes(U32 words) { return (I16)words >> 8; }
 
-template <int Bits, int Words, int Tokens>
-COLIBRI_INLINE void dot(const U32* weights, const QuantizedRun* runs, int first_word, I32* sums) {
+template <int Bits, int Words, int Tokens, typename WordAt>
+COLIBRI_INLINE void dot(WordAt word_at, const QuantizedRun* runs, int first_word, I32 (*sums)[Tokens]) {
+  U32 weights[kRun / 4];
+  COLIBRI_UNROLL for (int word = first_word; word < first_word + Words; ++word) weights[word] = word_at(0, word);
   COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
-    sums[t] = I32{};
+    sums[0][t] = I32{};
     COLIBRI_UNROLL for (int word = first_word; word < first_word + Words; ++word) {
       const U32 x = U32{} + load<uint32_t>(runs[t].values + 4 * word), w = weights[word];
       const U32 pairs = (U32)(even_bytes(w) * even_bytes(x) + odd_bytes(w) * odd_bytes(x));
-      sums[t] += ((I32)(pairs << 16) >> 16) + ((I32)pairs >> 16);
+      sums[0][t] += ((I32)(pairs << 16) >> 16) + ((I32)pairs >> 16);
     }
   }
 }

@@ -60,11 +60,11 @@ struct Codec {
   Field fields[2];     // As in formats/encoding.py.
   int codebook_bytes;  // From its levels on. Zero if it has none.
   int run_bytes;
-  // Turn up to kRun activations into the run that `multiply` takes.
-  void (*pack)(const float* values, int count, void* run);
+  // Turn a token's activations into the runs that `multiply` takes, `stride` runs apart.
+  void (*pack)(const float* values, int64_t count, void* first_run, int stride);
   // The first `rows` outputs of one panel for one tile of tokens, whose runs are laid out [run][token].
   void (*multiply)(Panel panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch,
-                   RowsOf<float> out);
+                   const RowsOf<float>& out);
   void (*decode_row)(Panel panel, int64_t columns, int row, float* out);
   // Null, or for many tokens: decode a panel into at most kUnpackedBytes for each column, and multiply that.
   void (*unpack)(Panel panel, int64_t columns, uint8_t* out);

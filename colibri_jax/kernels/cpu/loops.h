@@ -2,7 +2,8 @@
 //
 //   kTileTokens, kAttentionVectors   how much work its registers hold
 //   kSignedBytes                     whether `dot` wants 8-bit weights signed, or else unsigned
-//   dot<Bits, Words, Tokens>         for each token, each lane's sum of weight bytes times activation bytes
+//   kDotVectors                      how many vectors of a panel `dot` takes at once
+//   dot<Bits, Words, Tokens>         for each vector and token, each lane's sum of weight bytes times activation bytes
 //   pick_bytes(table, codes)         for each byte, which is below 16, that byte of the table
 //   look_up<Points>(points, pair)    for both 16-bit indices in each lane, that point
 //   multiply_add, widen, from_half, to_half, largest_lane, sum_of_lanes, store_bytes

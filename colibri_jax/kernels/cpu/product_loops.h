@@ -1,6 +1,8 @@
 // A panel of weights times a tile of tokens. One token is the matrix-vector product; more share the decoding.
 #pragma once
 
+#include <type_traits>
+
 namespace colibri {
 namespace {
 
@@ -11,9 +13,13 @@ template <typename E>
 constexpr int kGroupBytes =
     kPanelRows * (E::kFields[0].count * E::kFields[0].unit_bytes + E::kFields[1].count * E::kFields[1].unit_bytes);
 
-// A grid's decoder is so long that unrolling gains nothing.
 template <typename E>
-constexpr int kUnrolledRuns = E::kWeights > kRun&& E::kDirectTokens > 1 ? 2 : 1;
+constexpr int kRuns = E::kWeights / kRun;  // In a group.
+
+// Unrolling makes the decoder's shifts constants. It gains nothing where the loop is long already, as with a grid's
+// decoder or many tokens, and a whole group at once streams a fifth slower from memory.
+template <typename E, int Tokens>
+constexpr int kUnrolledRuns = kRuns<E> == 1 || E::kDirectTokens == 1 || Tokens > 2 ? 1 : 2;
 
 // Into the second-level cache, which can wait for more lines at once than the first.
 template <int Bytes>
@@ -21,11 +27,14 @@ COLIBRI_INLINE void prefetch_ahead(const uint8_t* from) {
   COLIBRI_UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
 }
 
-void pack_floats(const float* values, int count, void* run) { __builtin_memcpy(run, values, count * sizeof(float)); }
+void pack_floats(const float* values, int64_t count, void* first_run, int stride) {
+  auto* run = static_cast<FloatRun*>(first_run);
+  for (; count >= kRun; count -= kRun, values += kRun, run += stride) __builtin_memcpy(run, values, sizeof *run);
+  if (count) __builtin_memcpy(run, values, count * sizeof(float));
+}
 
-void pack_integers(const float* values, int, void* target) {
+COLIBRI_INLINE void quantize(const float* __restrict values, QuantizedRun* run) {
   constexpr int kVectors = kRun / kLanes;
-  auto* run = static_cast<QuantizedRun*>(target);
   F32 peaks{}, halves[2] = {};
   for (int v = 0; v < kVectors; ++v) peaks = larger(peaks, magnitude(load<F32>(values + v * kLanes)));
   const float peak = largest_lane(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
@@ -41,47 +50,111 @@ void pack_integers(const float* values, int, void* target) {
   run->half_sums[1] = run->scale * second;
 }
 
+void pack_integers(const float* values, int64_t count, void* first_run, int stride) {
+  auto* run = static_cast<QuantizedRun*>(first_run);
+  for (int64_t done = 0; done < count; done += kRun, run += stride) quantize(values + done, run);
+}
+
+COLIBRI_INLINE float* row_of(const RowsOf<float>& out, int token) {
+  return out.base + (out.picks ? out.picks[token] : token) * out.stride;
+}
+
 template <int Tokens>
-COLIBRI_INLINE void store_sums(const F32 (&sums)[kPanelVectors][Tokens], int rows, RowsOf<float> out) {
+COLIBRI_INLINE void store_sums(const F32 (&sums)[kPanelVectors][Tokens], int rows, const RowsOf<float>& out) {
   COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
-    float* row = out.base + (out.picks ? out.picks[t] : t) * out.stride;
+    float* row = row_of(out, t);
     COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) store_first(row + v * kLanes, sums[v][t], rows - v * kLanes);
   }
 }
 
-template <typename E, int Tokens>
-COLIBRI_INLINE void add_run(Group group, int index, const QuantizedRun* runs, F32* sums) {
+// `word_at(v, i)` and `scaling_at(v, part)` give the weights of each of kDotVectors vectors.
+template <typename E, int Tokens, typename WordAt, typename ScalingAt>
+COLIBRI_INLINE void add_run(WordAt word_at, ScalingAt scaling_at, const QuantizedRun* runs, F32 (*sums)[Tokens]) {
   constexpr int kWords = kRun / 4 / E::kScales;
-  Decoded weights;
-  E::decode(group, index, weights);
   COLIBRI_UNROLL for (int part = 0; part < E::kScales; ++part) {
-    I32 dots[Tokens];
-    dot<E::kBits, kWords, Tokens>(weights.words, runs, part * kWords, dots);
+    I32 dots[kDotVectors][Tokens];
+    dot<E::kBits, kWords, Tokens>(word_at, runs, part * kWords, dots);
     COLIBRI_UNROLL for (int t = 0; t < Tokens; ++t) {
       const float sum = E::kScales == 1 ? runs[t].sum : runs[t].half_sums[part];
-      if (E::kOffset) sums[t] = multiply_add(-weights.offset[part], splat(sum), sums[t]);
-      sums[t] = multiply_add(to_float(dots[t]), weights.scale[part] * runs[t].scale, sums[t]);
+      COLIBRI_UNROLL for (int v = 0; v < kDotVectors; ++v) {
+        const Scaling scaling = scaling_at(v, part);
+        if (E::kOffset) sums[v][t] = multiply_add(-scaling.offset, splat(sum), sums[v][t]);
+        sums[v][t] = multiply_add(to_float(dots[v][t]), scaling.scale * runs[t].scale, sums[v][t]);
+      }
     }
   }
 }
 
+// One group of a panel, decoded word by word as the products need it, so that no word waits on the stack.
+template <typename E, int Tokens>
+class PlainGroup {
+  // The runs' scalings share most of their decoding, so doing them all first saves instructions. That does not pay
+  // for one token, which waits for memory, nor with two scalings for each run.
+  static constexpr bool kScalesFirst = kRuns<E> > 1 && E::kScales == 1 && Tokens > 1;
+
+ public:
+  COLIBRI_INLINE explicit PlainGroup(Panel group) : bytes_(group.bytes) {
+    if constexpr (kScalesFirst) {
+      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        COLIBRI_UNROLL for (int index = 0; index < kRuns<E>; ++index) scalings_[index][v] =
+            E::scaling(vector(v), index, 0);
+      }
+    }
+  }
+
+  COLIBRI_INLINE void add(size_t index, int first, const QuantizedRun* runs, F32 (*sums)[Tokens]) const {
+    const uint8_t* bytes = bytes_;
+    asm volatile("" : "+r"(bytes));  // Or the compiler keeps the words that two runs share, on the stack.
+    const auto word_at = [&](int v, int i)
+                             COLIBRI_INLINE_LAMBDA { return E::word({bytes, (first + v) * kLanes}, index, i); };
+    const auto scaling_at = [&](int v, int part) COLIBRI_INLINE_LAMBDA {
+      return kScalesFirst ? scalings_[index][first + v] : E::scaling(vector(first + v), index, part);
+    };
+    add_run<E, Tokens>(word_at, scaling_at, runs, sums);
+  }
+
+ private:
+  COLIBRI_INLINE Group vector(int v) const { return {bytes_, v * kLanes}; }
+
+  const uint8_t* bytes_;
+  Scaling scalings_[kRuns<E>][kPanelVectors];
+};
+
+// The same for an encoding with a codebook, which is decoded a run at a time.
+template <typename E>
+struct CodedGroup {
+  Panel group;
+
+  template <int Tokens>
+  COLIBRI_INLINE void add(size_t index, int first, const QuantizedRun* runs, F32 (*sums)[Tokens]) const {
+    Decoded decoded[kDotVectors];
+    COLIBRI_UNROLL for (int v = 0; v < kDotVectors; ++v) {
+      E::decode({group.bytes, (first + v) * kLanes, group.codebook}, index, decoded[v]);
+    }
+    const auto word_at = [&](int v, int i) COLIBRI_INLINE_LAMBDA { return decoded[v].words[i]; };
+    const auto scaling_at = [&](int v, int part) COLIBRI_INLINE_LAMBDA { return decoded[v].scalings[part]; };
+    add_run<E, Tokens>(word_at, scaling_at, runs, sums);
+  }
+};
+
 template <typename E, int Tokens>
 void integer_tile(const uint8_t* panel, const Codebook* codebook, int64_t columns, int rows, const QuantizedRun* runs,
-                  bool prefetch, RowsOf<float> out) {
-  constexpr int kRuns = E::kWeights / kRun, kRunBytes = kGroupBytes<E> / kRuns;
+                  bool prefetch, const RowsOf<float>& out) {
+  constexpr int kRunBytes = kGroupBytes<E> / kRuns<E>;
   F32 sums[kPanelVectors][Tokens] = {};
   for (int64_t column = 0; column < columns; column += E::kWeights, panel += kGroupBytes<E>) {
-    const auto add = [&](int index) __attribute__((always_inline)) {
+    const std::conditional_t<E::kCodebookBytes == 0, PlainGroup<E, Tokens>, CodedGroup<E>> group{
+        Panel{panel, codebook}};
+    const auto add = [&](size_t index) COLIBRI_INLINE_LAMBDA {
       if (prefetch) prefetch_ahead<kRunBytes>(panel + index * kRunBytes);
-      COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      COLIBRI_UNROLL for (int first = 0; first < kPanelVectors; first += kDotVectors) {
         asm("" : "+r"(runs));  // Or the compiler keeps the last vector's activations, on the stack.
-        add_run<E, Tokens>({panel, v * kLanes, codebook}, index, runs, sums[v]);
+        group.add(index, first, runs, sums + first);
       }
       runs += Tokens;
     };
-    // Unrolling makes the decoder's shifts constants, but a whole group at once streams a fifth slower from memory.
-    constexpr int kStep = Tokens <= 2 ? kUnrolledRuns<E> : 1;
-    _Pragma("GCC unroll 1") for (unsigned step = 0; step < kRuns / kStep; ++step) {
+    constexpr int kStep = kUnrolledRuns<E, Tokens>;
+    _Pragma("GCC unroll 1") for (size_t step = 0; step < kRuns<E> / kStep; ++step) {
       COLIBRI_UNROLL for (int index = 0; index < kStep; ++index) add(step * kStep + index);
     }
   }
@@ -101,7 +174,7 @@ COLIBRI_INLINE void add_column(const FloatRun* runs, int index, F32 (&sums)[kPan
 
 template <typename E, int Tokens>
 void float_tile(const uint8_t* panel, int64_t columns, int rows, const FloatRun* runs, bool prefetch,
-                RowsOf<float> out) {
+                const RowsOf<float>& out) {
   F32 sums[kPanelVectors][Tokens] = {};
   for (int64_t column = 0; column < columns; column += kRun, runs += Tokens) {
     const int count = columns - column < kRun ? columns - column : kRun;
@@ -115,7 +188,7 @@ void float_tile(const uint8_t* panel, int64_t columns, int rows, const FloatRun*
 
 template <typename E, int Tokens>
 void scaled_float_tile(const uint8_t* panel, int64_t columns, int rows, const FloatRun* runs, bool prefetch,
-                       RowsOf<float> out) {
+                       const RowsOf<float>& out) {
   F32 sums[kPanelVectors][Tokens] = {};
   for (int64_t column = 0; column < columns; column += E::kWeights, panel += kGroupBytes<E>) {
     for (unsigned first = 0; first < E::kWeights; first += kRun, runs += Tokens) {
@@ -130,7 +203,10 @@ void scaled_float_tile(const uint8_t* panel, int64_t columns, int rows, const Fl
 }
 
 template <typename E>
-void multiply(Panel panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch, RowsOf<float> out) {
+void multiply(Panel panel, int64_t columns, int rows, const void* runs, int tokens, bool prefetch,
+              const RowsOf<float>& out) {
+  // A store that misses the cache holds up those of the next tile.
+  for (int t = 0; t < tokens; ++t) __builtin_prefetch(row_of(out, t), 1);
   with_size<E::kDirectTokens>(tokens, [&](auto size) {
     constexpr int kTokens = decltype(size)::value;
     if constexpr (E::kWeights == 1) {
@@ -154,14 +230,14 @@ void decode_row(Panel panel, int64_t columns, int row, float* out) {
     } else if constexpr (E::kIsFloat) {
       for (int i = 0; i < E::kWeights; ++i) *out++ = E::decode(group, i / 2, i % 2)[lane];
     } else {
-      _Pragma("GCC unroll 1") for (int index = 0; index < E::kWeights / kRun; ++index) {
+      _Pragma("GCC unroll 1") for (int index = 0; index < kRuns<E>; ++index) {
         Decoded run;
-        E::decode(group, index, run);
+        decode_run<E>(group, index, run);
         _Pragma("GCC unroll 1") for (int i = 0; i < kRun; ++i) {
           const int part = i * E::kScales / kRun;
           const uint8_t byte = run.words[i / 4][lane] >> i % 4 * 8;
-          const float scale = run.scale[part][lane];
-          *out++ = E::kOffset ? scale * byte - run.offset[part][lane] : scale * static_cast<int8_t>(byte);
+          const float scale = run.scalings[part].scale[lane];
+          *out++ = E::kOffset ? scale * byte - run.scalings[part].offset[lane] : scale * static_cast<int8_t>(byte);
         }
       }
     }
@@ -170,16 +246,16 @@ void decode_row(Panel panel, int64_t columns, int row, float* out) {
 
 template <typename E, typename To>
 void unpack(Panel panel, int64_t columns, uint8_t* out) {
-  constexpr int kRuns = E::kWeights / kRun, kRunBytes = kGroupBytes<E> / kRuns;
-  constexpr int kStep = E::kDirectTokens > 2 ? kRuns : kUnrolledRuns<E>;
+  constexpr int kRunBytes = kGroupBytes<E> / kRuns<E>;
+  constexpr int kStep = E::kDirectTokens > 2 ? kRuns<E> : kUnrolledRuns<E, 2>;
   for (int64_t column = 0; column < columns; column += E::kWeights, panel.bytes += kGroupBytes<E>) {
-    _Pragma("GCC unroll 1") for (unsigned step = 0; step < kRuns / kStep; ++step) {
+    _Pragma("GCC unroll 1") for (unsigned step = 0; step < kRuns<E> / kStep; ++step) {
       COLIBRI_UNROLL for (int i = 0; i < kStep; ++i, out += kGroupBytes<To>) {
         const int index = step * kStep + i;
         prefetch_ahead<kRunBytes>(panel.bytes + index * kRunBytes);
         COLIBRI_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           Decoded run;
-          E::decode({panel.bytes, v * kLanes, panel.codebook}, index, run);
+          decode_run<E>({panel.bytes, v * kLanes, panel.codebook}, index, run);
           To::encode(run, out, v * kLanes);
         }
       }

@@ -53,13 +53,11 @@ struct Operand {
   void pack(int64_t token, int64_t first_run, const float* values, int64_t count) const {
     const int64_t first = token / tile_tokens * tile_tokens, size = std::min(tile_tokens, tokens - first);
     uint8_t* run = bytes + (first * runs() + first_run * size + token - first) * codec->run_bytes;
-    for (int64_t done = 0; done < count; done += kRun, run += size * codec->run_bytes) {
-      codec->pack(values + done, std::min<int64_t>(kRun, count - done), run);
-    }
+    codec->pack(values, count, run, size);
   }
 
   // One panel's outputs, written from column `column` of `out`.
-  void multiply(const Matrix& matrix, int64_t panel, RowsOf<float> out, int64_t column) const {
+  void multiply(const Matrix& matrix, int64_t panel, const RowsOf<float>& out, int64_t column) const {
     const bool unpacks = matrix.codec->unpack && tokens > matrix.codec->direct_tokens;
     const Panel weights = unpacks ? unpacked_panel_of(matrix, panel) : panel_of(matrix, panel);
     const auto multiply_tile = unpacks ? matrix.codec->multiply_unpacked : matrix.codec->multiply;
@@ -152,14 +150,14 @@ void run_shares(Team& team, const float* x, const std::vector<Share>& shares, fl
   const int64_t panels = divide_up(width, kPanelRows);
   team.for_each(count * panels, [&](int64_t index) {
     const Share& share = shares[index / panels];
-    const RowsOf<float> out{outputs, width, share.expert->outputs.data() + share.first};
-    operands[index / panels * stride].multiply(share.expert->down, index % panels, out, index % panels * kPanelRows);
-  });
-  for (const Share& share : shares) {
-    for (int64_t token = share.first; token < share.first + share.count; ++token) {
-      add_bias(share.expert->biases[2], 0, width, outputs + share.expert->outputs[token] * width);
+    const int32_t* rows = share.expert->outputs.data() + share.first;
+    const int64_t panel = index % panels, column = panel * kPanelRows;
+    operands[index / panels * stride].multiply(share.expert->down, panel, {outputs, width, rows}, column);
+    const float* bias = share.expert->biases[2];
+    for (int64_t token = 0; bias && token < share.count; ++token) {
+      add_bias(bias, column, std::min<int64_t>(kPanelRows, width - column), outputs + rows[token] * width + column);
     }
-  }
+  });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "kernel_set.h"
 
 #define COLIBRI_INLINE inline __attribute__((always_inline))
+#define COLIBRI_INLINE_LAMBDA __attribute__((always_inline))
 #define COLIBRI_UNROLL _Pragma("GCC unroll 16")
 
 namespace colibri {
