@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -33,6 +33,7 @@ from colibri_jax.tiers.walk import Stage, Walk
 # was as quick as this, the next is made directly, and an interrupt or a cancellation waits for its end.
 QUICK_PASS_S = 0.1
 
+T = TypeVar("T")
 AfterLayer = Callable[[int], None]
 
 
@@ -65,18 +66,26 @@ class Walker:
         if self._resident is not self.tiers.resident:
             self.walk.set_stages(self._stages(), DENSE_STAGES_AHEAD if self.lookahead.prefetches else 0)
             self._resident = self.tiers.resident
-        with self.walk.walking():
+        try:
+            self.walk.begin()
             yield
+        finally:
+            self.walk.end()  # A call that is still running computes no further layer.
+            self.caller.wait_until_idle()
         self.usage.walked(self.walk.uses, count)
 
     def layer(self, layer: int, current: Pass, after_layer: AfterLayer) -> None:
-        def keep(results: Any) -> None:
-            current.carry, self.cache.arrays[layer], current.expert_outputs, _ = results
-
-        batch, state = current.batch, self.cache.arrays[layer]
+        batch, arrays = current.batch, self.cache.arrays
         ticket = Ticket(self._address, batch.real_tokens)
-        arguments = self._layers[layer], current.carry, state, current.expert_outputs, batch, ticket
-        self._call(self.functions.leased_layer.executable(arguments), arguments, keep, after_layer)
+        arguments = self._layers[layer], current.carry, arrays[layer], current.expert_outputs, batch, ticket
+        executable = self.functions.leased_layer.executable(arguments)
+
+        def compute() -> None:
+            current.carry, arrays[layer], current.expert_outputs, _ = executable(*arguments)
+            jax.block_until_ready(current.carry)
+
+        self._on_other_thread(compute, after_layer)
+        self.walk.check()
 
     def prepare(self, carry: Carry, batch: Batch) -> tuple[Compiled, tuple[Any, ...]]:
         """The compiled pass for this many tokens, and its arguments."""
@@ -86,34 +95,22 @@ class Walker:
 
     def whole_pass(self, carry: Carry, batch: Batch, after_layer: AfterLayer) -> list[Array]:
         """Gives the logits of each block of the output matrix."""
-
-        def keep(results: Any) -> None:
-            self.cache.arrays[:], _ = results
-
         executable, arguments = self.prepare(carry, batch)
-        started = time.perf_counter()
+        arrays, started = self.cache.arrays, time.perf_counter()
+
+        def compute() -> list[Array]:
+            arrays[:], logits = executable(*arguments)
+            return jax.block_until_ready(logits)
+
         with self.walking(int(batch.real_tokens)):
-            if self._last_pass_s < QUICK_PASS_S and not self.may_fetch:
-                keep(results := _run(executable, arguments))
-                self.walk.check()
-            else:
-                results = self._call(executable, arguments, keep, after_layer)
+            is_quick = self._last_pass_s < QUICK_PASS_S and not self.may_fetch
+            logits = compute() if is_quick else self._on_other_thread(compute, after_layer)
+            self.walk.check()
         self._last_pass_s = time.perf_counter() - started
-        _, logits = results
         return logits
 
-    def _call(self, executable: Compiled, arguments: Any, keep: Callable[[Any], None], after: AfterLayer) -> Any:
-        """While it runs, `after` is told the last layer that is done. `keep` gets the results even if that raises."""
-        running = self.caller.start(partial(_run, executable, arguments))
-        try:
-            results = self.caller.wait(running, lambda: after(self._layer_of_stage[self.walk.stage] - 1))
-        except BaseException:
-            self.walk.stop()
-            keep(self.caller.wait(running))
-            raise
-        keep(results)
-        self.walk.check()
-        return results
+    def _on_other_thread(self, compute: Callable[[], T], after_layer: AfterLayer) -> T:
+        return self.caller.call(compute, meanwhile=lambda: after_layer(self._layer_of_stage[self.walk.stage] - 1))
 
     def _stages(self) -> list[Stage]:
         resident = self.tiers.resident
@@ -170,9 +167,3 @@ class Walker:
         output = self.outline.stages.output
         rows, stages = list(map(self.weights.rows_to_lease, output)), [self._stage_at[block] for block in output]
         return Fixed(WholeModel(self._layers, dict(self.weights.trunk[None]), rows, stages))
-
-
-def _run(executable: Compiled, arguments: Any) -> Any:
-    results = executable(*arguments)
-    jax.block_until_ready(results[-1])  # A call's results are ready together, and there may be hundreds.
-    return results

@@ -4,7 +4,6 @@ import ctypes
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 
 import jax
 import numpy as np
@@ -95,14 +94,13 @@ class Pool:
     def is_prefetching(self, blocks: ArrayLike) -> NDArray[np.bool_]:
         return self._ask(self._library.tier_are_prefetching, blocks)
 
-    @contextmanager
-    def lease(self, blocks: Sequence[int], ahead: Sequence[int] = (), *, only_loads: bool = False) -> Iterator[None]:
+    def begin_lease(self, blocks: Sequence[int], ahead: Sequence[int] = (), *, only_loads: bool = False) -> None:
         """Pin those that are here and start reading the others, for `take`. Then prefetch `ahead`, soonest first."""
-        try:
-            self._library.tier_begin_lease(self.handle, *c_blocks(blocks), *c_blocks(ahead), only_loads)
-            yield
-        finally:
-            self._library.tier_end_lease(self.handle)
+        self._library.tier_begin_lease(self.handle, *c_blocks(blocks), *c_blocks(ahead), only_loads)
+
+    def end_lease(self) -> None:
+        """Let go of whatever was not taken."""
+        self._library.tier_end_lease(self.handle)
 
     def take(self, *, together: bool = False, waits: bool = True) -> list[int]:
         """The leased blocks that have arrived, or with `together` all. None at the end. The caller unpins them."""

@@ -107,25 +107,30 @@ class Tiers:
         ahead = [block for block in ahead if self.sizes[block]]
         if self._device_tier:
             return self._fold_on_device(self._device_tier, blocks, step, state, together, ahead, on_host)
-        with self.host.lease(blocks, ahead):
+        arrived: list[int] = []
+        try:
+            self.host.begin_lease(blocks, ahead)
             while arrived := self.host.take(together=together):
-                try:
-                    state = jax.block_until_ready(step(state, arrived))
-                finally:
-                    self.host.unpin(arrived)
-        return state
+                state = jax.block_until_ready(step(state, arrived))
+                used, arrived = arrived, []
+                self.host.unpin(used)
+            return state
+        finally:
+            self.host.unpin(arrived)
+            self.host.end_lease()
 
     def fetch(self, blocks: Sequence[int], report: Callable[[int], None]) -> None:
         """Bring blocks into the host tier and leave them pinned there, reporting each. There must be room."""
         pinned: list[int] = []
         try:
             self.rest()
-            with self.host.lease(blocks, only_loads=True):
-                while arrived := self.host.take():
-                    pinned += arrived
-                    for block in arrived:
-                        report(block)
+            self.host.begin_lease(blocks, only_loads=True)
+            while arrived := self.host.take():
+                pinned += arrived
+                for block in arrived:
+                    report(block)
         except BaseException:
+            self.host.end_lease()
             self.host.unpin(pinned)
             raise
 
@@ -188,6 +193,8 @@ class Tiers:
 
     def keep_only(self, device_hot: Sequence[int], host_hot: Sequence[int]) -> None:
         """Forget every cached block and lease. An interrupt may have left a slot that was claimed and never filled."""
+        if self.walk:
+            self.walk.end()
         with self.lock:
             if self._device_tier:
                 self._device_tier.keep_only(device_hot)
@@ -222,31 +229,32 @@ class Tiers:
         try:
             with self.lock:
                 from_host = lease.begin(blocks, ahead, self.accounts)
-            with self.host.lease(from_host, [block for block in ahead if block not in tier.pool.slots]):
-                while True:
+            self.host.begin_lease(from_host, [block for block in ahead if block not in tier.pool.slots])
+            while True:
+                with self.lock:
+                    lease.advance()
+                    arrived_count = len(lease.ready) + len(lease.for_host)
+                    if arrived_count == remaining_count:
+                        lease.upload_early(ahead)
+                    if not remaining_count:
+                        return state
+                    can_compute = arrived_count >= (remaining_count if together else 1)
+                    if not can_compute and lease.land():
+                        continue
+                if can_compute:
+                    if lease.ready:
+                        state = step(state, lease.ready)
+                    if on_host and lease.for_host:
+                        on_host(lease.for_host)
+                    jax.block_until_ready(state)
+                    remaining_count -= arrived_count
                     with self.lock:
-                        lease.advance()
-                        arrived_count = len(lease.ready) + len(lease.for_host)
-                        if arrived_count == remaining_count:
-                            lease.upload_early(ahead)
-                        if not remaining_count:
-                            return state
-                        can_compute = arrived_count >= (remaining_count if together else 1)
-                        if not can_compute and lease.land():
-                            continue
-                    if can_compute:
-                        if lease.ready:
-                            state = step(state, lease.ready)
-                        if on_host and lease.for_host:
-                            on_host(lease.for_host)
-                        jax.block_until_ready(state)
-                        remaining_count -= arrived_count
-                        with self.lock:
-                            lease.release()
-                            self.rerank()
-                    elif not lease.wait():
-                        with self.lock:
-                            lease.make_room()
+                        lease.release()
+                        self.rerank()
+                elif not lease.wait():
+                    with self.lock:
+                        lease.make_room()
         finally:
+            self.host.end_lease()
             with self.lock:
                 lease.end()

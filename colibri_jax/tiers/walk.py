@@ -1,8 +1,7 @@
 """A pass whose jitted functions lease their own blocks, as Python sees it from outside."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,25 +38,20 @@ class Walk:
         described = (native.Stage(s.blocks.start, len(s.blocks), s.position, s.is_routed, s.is_hot) for s in stages)
         self._library.walk_set_stages(self._handle, *c_array(native.Stage, described), certain_ahead)
 
-    @contextmanager
-    def walking(self) -> Iterator[None]:
-        """Around the jitted calls of one pass, which must all have ended when it is left."""
-        try:
-            self._clock.advance(self._stages[0].position)
-            self._library.walk_begin(self._handle, self._clock.pass_count)
-            yield
-        finally:
+    def begin(self) -> None:
+        self._clock.advance(self._stages[0].position)
+        self._library.walk_begin(self._handle, self._clock.pass_count)
+
+    def end(self) -> None:
+        """Let go of all blocks. If a call is still running, its remaining kernels get no tokens."""
+        self._library.walk_end(self._handle)
+        if self._stages:
             self._clock.position = self._stages[self.stage].position
-            self._library.walk_end(self._handle)
 
     @property
     def stage(self) -> int:
         """The one that the running call has come to."""
         return self._library.walk_stage(self._handle)
-
-    def stop(self) -> None:
-        """Have the running call compute no further layer."""
-        self._library.tier_stop(self._pool.handle)
 
     def check(self) -> None:
         """After a call: raise whatever made it stop early."""

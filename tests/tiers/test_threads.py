@@ -33,7 +33,7 @@ MUTATORS = {
     Uploads: ["start", "land", "forget"],
     DeviceLease: ["begin", "advance", "upload_early", "land", "make_room", "release", "end"],
 }
-POOL_METHODS = ["lease", "take", "rest", "keep_only", "fill"]
+POOL_METHODS = ["begin_lease", "take", "rest", "keep_only", "fill"]
 
 
 class Call(NamedTuple):

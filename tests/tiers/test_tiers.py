@@ -177,7 +177,8 @@ def test_leases_see_the_right_bytes_while_the_filler_runs(store, steps, slots):
 
 
 def test_the_filler_leaves_a_block_alone_that_a_lease_is_about_to_read(store):
-    with open_tiers(store, 1) as tiers, tiers.host.lease([0, 10]):
+    with open_tiers(store, 1) as tiers:
+        tiers.host.begin_lease([0, 10])
         assert tiers.sizes[0] == max(tiers.sizes)
         tiers.host.unpin(first := tiers.host.take())
         tiers.ledger.limit_blocks(0)

@@ -57,7 +57,6 @@ COLIBRI_EXPORT void tier_are_prefetching(Tier* tier, const Block* blocks, int32_
 
 COLIBRI_EXPORT bool tier_start_fill(Tier* tier, Block block) { return tier->start_fill(block); }
 COLIBRI_EXPORT bool tier_wait_for_fill(Tier* tier, double timeout_s) { return tier->wait_for_fill(timeout_s); }
-COLIBRI_EXPORT void tier_stop(Tier* tier) { tier->stop(true); }
 
 COLIBRI_EXPORT void tier_set_accounts(Tier* tier, bool is_counting, bool is_tracing) {
   tier->set_accounts(is_counting, is_tracing);

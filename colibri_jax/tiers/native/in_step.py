@@ -3,8 +3,8 @@
 XLA may run calls in any order that their operands allow. So each lease takes the `Ticket` that the last one gave, and
 as `after` whatever was computed from the blocks that it lets go.
 
-A failed read or a cancellation makes the ticket's `real_tokens` zero, and kernels then have no tokens to compute. An error from
-a handler would lose the KV cache's donated arrays.
+A failed read or a cancellation makes the ticket's `real_tokens` zero, and kernels then have no tokens to compute.
+An error from a handler would lose the KV cache's donated arrays.
 
 `wanted` is a list of arrays whose rows each start with a block's index. A lease gives them back as *places*, with the
 block's slot there instead.

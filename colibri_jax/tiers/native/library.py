@@ -111,7 +111,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tier_are_prefetching": (None, _SELF, c_void_p, c_int32, c_void_p),
     "tier_start_fill": (c_bool, _SELF, _BLOCK),
     "tier_wait_for_fill": (c_bool, _SELF, c_double),
-    "tier_stop": (None, _SELF),
     "tier_set_accounts": (None, _SELF, c_bool, c_bool),
     "tier_take_events": (c_int32, _SELF, c_void_p, c_int32),
     "tier_forget_sources": (None, _SELF),
