@@ -213,7 +213,7 @@ def _draft(store: Store, plan: Plan, settings: Settings) -> Engine:
     """Whole in memory, which the model's plan has set aside."""
     shared = {name: getattr(settings, name) for name in ("kernels", "kv_dtype", "pin", "compile_cache")}
     context = min(plan.context, store.outline.config.max_context)
-    own = Settings(tiering=False, context=context, chunk_tokens=SMALL_CHUNK, **shared)
+    own = Settings(tiering=False, context=context, chunk_tokens=SMALL_CHUNK, speculation=False, **shared)
     log.info("draft %s, in %s", store.outline.name, format_size(plan.draft_bytes))
     own_plan = plan_for(store.outline, Machine(1 << 60, "", 0, plan.threads), own)
     return Engine(store, own_plan, own, silent, *compute_devices(None, 1), watch=False)

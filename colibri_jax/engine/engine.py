@@ -148,6 +148,9 @@ class Engine:
         with self.turn.take():
             self._stop_work()
             self.plan, self.settings = plan, settings
+            if (one_call := layout_of(plan).one_call) != self._stepper.one_call:
+                self._stepper.one_call = one_call
+                self.functions.leased_pass.forget()
             self.tiering.adopt(plan)
             self._refresh()
         trim_heap()
@@ -209,12 +212,22 @@ class Engine:
         )
         vocabulary = Vocabulary(outline, functions, weights, tiers, lookahead, usage)
         fuses_layers = self.backend.fuses_layers and outline.shard.total == 1
+        functions.resident_pass.while_compiling = functions.leased_pass.while_compiling = self._compiling_a_pass
         self._walker = None
         if tiers.walk and fuses_layers and (prefetcher is None or type(prefetcher) is Prefetcher):
             parts = outline, functions, weights, cache, tiers, tiers.walk, lookahead, usage, self._caller
             self._walker = Walker(*parts, may_fetch=self.store.caches_url)
         self._stepper = Stepper(
-            outline, functions, cache, vocabulary, weights, self._layers, self._walker, fuses_layers, usage, self.taps
+            outline,
+            functions,
+            cache,
+            vocabulary,
+            weights,
+            self._layers,
+            self._walker,
+            usage,
+            self.taps,
+            layout_of(plan).one_call,
         )
         self._refresh()
 
@@ -234,6 +247,16 @@ class Engine:
             self.tiers.repay("KV cache", nbytes)
 
     @contextmanager
+    def _compiling_a_pass(self) -> Iterator[None]:
+        nbytes = self._stepper.one_call.compiling_bytes
+        self.tiers.draw("compiling", nbytes)
+        try:
+            yield
+        finally:
+            trim_heap()
+            self.tiers.repay("compiling", nbytes)
+
+    @contextmanager
     def _computing(self, tokens: int) -> Iterator[Callable[[], None]]:
         with self.turn.take(), jax.default_device(self.device):
             if self.tiering.should_load:
@@ -247,6 +270,7 @@ class Engine:
         self._stop_work()
         self.tiering.residence.recover()
         self._scratch.recover()
+        self.tiers.repay("compiling", self.tiers.ledger.accounts["compiling"])
         self._refresh()
 
     def _stop_work(self) -> None:

@@ -21,13 +21,12 @@ from colibri_jax.engine.walker import Walker
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.rope import rotation
-from colibri_jax.plan.footprint import MOST_DRAFT_TOKENS, bucket
+from colibri_jax.plan.footprint import bucket
+from colibri_jax.plan.one_call import OneCall
 from colibri_jax.store.outline import Outline
 
-ONE_CALL_TOKENS = 1 + MOST_DRAFT_TOKENS
 
-
-@dataclass(frozen=True)
+@dataclass
 class Stepper:
     outline: Outline
     functions: Functions
@@ -36,9 +35,9 @@ class Stepper:
     weights: Weights
     layers: LayerRunner
     walker: Walker | None  # None where only Python can lease.
-    fuses_layers: bool
     usage: Usage
     taps: Taps
+    one_call: OneCall
 
     def step(self, feeds: Sequence[Feed], tidy_heap: Callable[[], None], after_layer: Callable[[int], None]) -> None:
         """If this fails or `after_layer` raises, the sequences are left as they were, or else empty.
@@ -67,16 +66,17 @@ class Stepper:
 
     def compile(self, count: int) -> None:
         """Have a streamed step of so many tokens ready, and read nothing for it."""
-        if walker := self._walker_for_pass():
+        if count <= self.one_call.most_tokens and (walker := self._walker_for_pass()):
             tokens, batch = self._batch([], count)
             vectors: Any = np.zeros((len(tokens), self.outline.config.width), np.float32)
             walker.prepare(self.vocabulary.first_carry(vectors, tokens), batch)
 
     def _is_one_call(self, feeds: Sequence[Feed], count: int) -> bool:
         """A longer step has no use for the lower overhead, and gives memory back between its layers."""
-        is_short = count <= ONE_CALL_TOKENS and any(len(feed.readout.rows) for feed in feeds)
-        can_fuse = self.fuses_layers and (self.weights.is_all_resident or self.walker is not None)
-        return is_short and can_fuse and not self.taps.is_set
+        # Under memory pressure a resident model is streamed, and there is no room then to compile it again.
+        is_as_planned = self.one_call.is_leased != self.weights.is_all_resident
+        wants_logits = any(len(feed.readout.rows) for feed in feeds)
+        return count <= self.one_call.most_tokens and is_as_planned and wants_logits and not self.taps.is_set
 
     def _one_call(self, tokens: NDArray[np.int32], batch: Batch, after_layer: Callable[[int], None]) -> list[Array]:
         vectors: Any = np.zeros((len(tokens), self.outline.config.width), np.float32)

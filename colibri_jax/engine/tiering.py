@@ -76,6 +76,7 @@ class Tiering:
         """Turn to another plan. Blocks that both keep in memory are not read again."""
         layout = layout_of(plan)
         with self.tiers.lock:
+            self.tiers.ledger.settle("runtime", plan.runtime_bytes + plan.draft_bytes)
             self.tiers.ledger.settle("devices", layout.device_charge_bytes)
         self.residence.adopt(layout.placement, plan.budget_bytes)
         self.pressure.reserve_bytes = plan.reserve_bytes

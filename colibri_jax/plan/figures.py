@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.notation.sizes import format_size, whole_mib
+from colibri_jax.plan.one_call import OneCall
 from colibri_jax.plan.results import Advice, Speed
 from colibri_jax.store.outline import ExpertShard
 from colibri_jax.tiers.placement import Placement
@@ -19,6 +20,7 @@ class Layout:
     host_backend: Backend  # The one by which the host's scratch is sized. Beside a GPU it is the CPU's.
     placement: Placement
     shard: ExpertShard
+    one_call: OneCall
     device_kept_bytes: int  # `device_bytes` less its ring.
     device_charge_bytes: int  # What the device tier takes of the budget.
     stated_reserve_bytes: int

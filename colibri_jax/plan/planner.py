@@ -7,13 +7,14 @@ from typing import NamedTuple
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.registry import choose_backend
-from colibri_jax.notation.sizes import GIB, MIB
+from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions
 from colibri_jax.plan.device_split import DeviceSplit, plan_device
 from colibri_jax.plan.devices import for_gpu
 from colibri_jax.plan.figures import Layout
 from colibri_jax.plan.machine import Machine
+from colibri_jax.plan.one_call import OneCall, choices
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.speed import Splits, predict_speed
 from colibri_jax.plan.split import Split, Splitter
@@ -22,6 +23,8 @@ from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import ExpertShard, Outline
 from colibri_jax.store.records.routing import RoutingRecord
 from colibri_jax.tiers.placement import Placement
+from colibri_jax.tiers.policies import POLICIES
+from colibri_jax.tiers.prefetchers import PREFETCHERS
 
 DEFAULT_CONTEXT = 4096
 RESIDENT_CHUNK = 512  # With no reads to share among tokens, a longer chunk gains nothing.
@@ -132,10 +135,15 @@ def _plan_shard(
     affordable = [size for size in chunks if scratch(size) - scratch(chunks[0]) <= (spare if resident else spare // 3)]
     chunk = max(size for size in affordable if not resident or size <= max(RESIDENT_CHUNK, chunks[0]))
 
-    split = splitter.split(room - scratch(chunk))
+    calls = _one_call_choices(outline, backend, settings, sides, room - scratch(chunk))
+    one_call = next(call for call in calls if call.peak_bytes <= _spare_bytes(splitter, room - scratch(chunk)))
+    split = splitter.split(room - scratch(chunk) - one_call.kept_bytes)
     lacking = device.passing_bytes - splitter.size(split.hot) - split.ring_bytes - split.cache_bytes
     split = replace(split, ring_bytes=split.ring_bytes + max(lacking, 0))
     preloads_nothing = settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes
+    warnings = [_NOTHING_TO_PRELOAD] if preloads_nothing else []
+    if one_call != calls[0]:
+        warnings.append(_no_room_for(calls[0], one_call))
     hot, layers, stages = {*split.hot, *device.hot, range(0)}, range(outline.config.layers), outline.stages
     plan = Plan(
         model=outline.name,
@@ -144,7 +152,7 @@ def _plan_shard(
         budget_bytes=budget,
         budget_origin=machine.origin if settings.memory is None else "the memory setting",
         least_budget_bytes=least_budget - elsewhere + sum(each.least_budget_bytes for each in others),
-        runtime_bytes=runtime,
+        runtime_bytes=runtime + one_call.kept_bytes,
         draft_bytes=draft,
         trunk_bytes=outline.trunk_bytes,
         kv_bytes=kv,
@@ -162,7 +170,7 @@ def _plan_shard(
         chunk_tokens=chunk,
         kv_dtype=kv_dtype,
         threads=threads,
-        warnings=(_NOTHING_TO_PRELOAD,) if preloads_nothing else (),
+        warnings=tuple(warnings),
         gpu_bytes=device.gpu_bytes,
         gpu_budget_bytes=device.gpu_budget_bytes,
         other_devices_bytes=elsewhere,
@@ -171,6 +179,7 @@ def _plan_shard(
             host_backend=host_backend,
             placement=_place(splitter, split, settings, device),
             shard=outline.shard,
+            one_call=one_call,
             device_kept_bytes=device.hot_bytes + device.cache_slot_bytes,
             device_charge_bytes=device.charge_bytes,
             stated_reserve_bytes=settings.reserve or 0,
@@ -178,6 +187,33 @@ def _plan_shard(
         _other_devices=others,
     )
     return plan, Splits(splitter, split, device)
+
+
+def _one_call_choices(
+    outline: Outline, backend: Backend, settings: Settings, sides: _Sides, room: int
+) -> list[OneCall]:
+    hot, stages = {*sides.splitter.split(room).hot, *sides.device.hot}, outline.stages
+    is_leased = not hot.issuperset(stage for stage in (*stages.dense, *stages.experts, stages.output) if stage)
+    is_built_in = settings.policy in list(POLICIES) and settings.prefetcher in list(PREFETCHERS)
+    can_lease = is_built_in and not sides.device.slab_bytes
+    if not backend.fuses_layers or outline.shard.total > 1 or (is_leased and not can_lease):
+        return [OneCall()]
+    return choices(outline, is_leased, has_batches=settings.speculation or settings.batch_size > 1)
+
+
+def _spare_bytes(splitter: Splitter, room: int) -> int:
+    """What the weights leave of their room, and half of a cache that has no set size."""
+    split = splitter.split(room)
+    unused = room - splitter.size(split.hot) - split.ring_bytes - split.cache_bytes
+    return max(unused, 0) + (0 if splitter.is_capped else split.cache_bytes // 2)
+
+
+def _no_room_for(wanted: OneCall, chosen: OneCall) -> str:
+    steps = "A step of several tokens" if chosen.most_tokens else "Each step"
+    return (
+        f"{steps} takes a call for each layer, which is a little slower: compiling it as one needs "
+        f"{format_size(wanted.peak_bytes)} that the weights can spare."
+    )
 
 
 def affordable_batch(outline: Outline, machine: Machine, settings: Settings) -> int:

@@ -27,7 +27,7 @@ from tests.serve.running import until
 from tests.tiers.rig import hooked_reader
 
 PROMPT = list(range(10, 40))
-QUIET = {"speculation": False, "heat_profile": False, "prefix_reuse": False}
+QUIET = {"speculation": False, "heat_profile": False, "prefix_reuse": False, "batch_size": 2}
 
 
 class InPython(colibri_jax.Prefetcher):

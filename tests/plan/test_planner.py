@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -9,10 +10,11 @@ from colibri_jax.errors import SettingsError
 from colibri_jax.notation.sizes import GIB, KIB, MIB
 from colibri_jax.plan.devices import Gpu
 from colibri_jax.plan.figures import layout_of
-from colibri_jax.plan.machine import probe_machine
+from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings.schema import Settings
+from colibri_jax.store.locate import locate
 from tests.plan.outlines import DENSE, MACHINE, MOE, outlines
 
 any_settings = st.builds(
@@ -149,3 +151,25 @@ def test_the_memory_that_a_refusal_names_is_the_least_that_works(reserve):
     mib = int(refused.reason.split()[-1].removesuffix("M"))
     verdicts = [plan_for(DENSE, MACHINE, Settings(memory=n * MIB, reserve=reserve)).verdict for n in (mib - 1, mib)]
     assert verdicts == ["too-small", "tiered"]
+
+
+@pytest.mark.parametrize("speculation", [False, True])
+def test_a_deep_model_is_compiled_as_one_call_only_where_the_weights_can_spare_the_memory(tmp_path, speculation):
+    shape = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 61, "num_local_experts": 64}
+    config = {"model_type": "granitemoe", "dtype": "bfloat16", "vocab_size": 4096, "num_attention_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config | shape | {"num_experts_per_tok": 4}))
+    outline, settings = locate(tmp_path).outline, Settings(context=256, speculation=speculation)
+
+    def planned(memory):
+        return plan_for(outline, Machine(1 << 40, "a test", 0, 2), replace(settings, memory=memory))
+
+    least = planned(1 << 39).least_budget_bytes
+    tight, roomy = planned(least), planned(least + (2 << 30))
+    assert (layout_of(tight).one_call.most_tokens, layout_of(roomy).one_call.most_tokens) == (
+        0,
+        16 if speculation else 1,
+    )
+    assert ("a call for each layer" in tight.warnings[0], roomy.warnings) == (True, ())
+    assert roomy.runtime_bytes - tight.runtime_bytes == layout_of(roomy).one_call.kept_bytes > 20 << 20
+    assert roomy.cache_bytes > layout_of(roomy).one_call.compiling_bytes
+    assert all(plan.predicted_peak_bytes <= plan.budget_bytes for plan in (tight, roomy))

@@ -1,6 +1,7 @@
 """`jax.jit` for a process that must stay small and start quickly."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], on_disk: Executables | None, **options: Any) -> None:
         self._function, self._on_disk, self._options = function, on_disk, options
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
+        self.while_compiling: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def __call__(self, *args: Any) -> Any:
         return self.executable(args)(*args)
@@ -28,7 +30,9 @@ class Jitted:
     def executable(self, args: tuple[Any, ...], key: Hashable = None) -> jax.stages.Compiled:
         """A caller with hundreds of arguments saves time with a `key` of its own, that tells their shapes apart."""
         if (executable := self._executables.get(key := key or _signature(args))) is None:
-            executable = self._executables[key] = self._obtain(repr((self._function.__name__, _signature(args))), args)
+            with self.while_compiling():
+                executable = self._obtain(repr((self._function.__name__, _signature(args))), args)
+            self._executables[key] = executable
         return executable
 
     def forget(self) -> None:
