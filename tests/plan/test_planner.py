@@ -158,7 +158,7 @@ def test_a_deep_model_is_compiled_as_one_call_only_where_the_weights_can_spare_t
     shape = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 61, "num_local_experts": 64}
     config = {"model_type": "granitemoe", "dtype": "bfloat16", "vocab_size": 4096, "num_attention_heads": 8}
     (tmp_path / "config.json").write_text(json.dumps(config | shape | {"num_experts_per_tok": 4}))
-    outline, settings = locate(tmp_path).outline, Settings(context=256, speculation=speculation)
+    outline, settings = locate(tmp_path, to_plan=True).outline, Settings(context=256, speculation=speculation)
 
     def planned(memory):
         return plan_for(outline, Machine(1 << 40, "a test", 0, 2), replace(settings, memory=memory))
