@@ -122,6 +122,15 @@ def disk(monkeypatch):
     Disk.gate.set()
 
 
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c_interrupts")
 @pytest.mark.parametrize("tokens", [[3], PROMPT], ids=["decoding", "a prompt"])
 @pytest.mark.parametrize("error", [CancelledError, KeyboardInterrupt])
 def test_a_pass_that_waits_for_the_disk_can_be_ended_and_the_next_is_right(moe, disk, tokens, error):
