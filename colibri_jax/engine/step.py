@@ -68,19 +68,18 @@ class Stepper:
         """Have a streamed step of so many tokens ready, and read nothing for it."""
         if count <= self.one_call.most_tokens and (walker := self._walker_for_pass()):
             tokens, batch = self._batch([], count)
-            vectors: Any = np.zeros((len(tokens), self.outline.config.width), np.float32)
-            walker.prepare(self.vocabulary.first_carry(vectors, tokens), batch)
+            walker.prepare(self.vocabulary.first_carry(self._zero_vectors(tokens), tokens), batch)
 
     def _is_one_call(self, feeds: Sequence[Feed], count: int) -> bool:
         """A longer step has no use for the lower overhead, and gives memory back between its layers."""
+        if count > self.one_call.most_tokens or self.taps.is_set:
+            return False
         # Under memory pressure a resident model is streamed, and there is no room then to compile it again.
         is_as_planned = self.one_call.is_leased != self.weights.is_all_resident
-        wants_logits = any(len(feed.readout.rows) for feed in feeds)
-        return count <= self.one_call.most_tokens and is_as_planned and wants_logits and not self.taps.is_set
+        return is_as_planned and any(len(feed.readout.rows) for feed in feeds)
 
     def _one_call(self, tokens: NDArray[np.int32], batch: Batch, after_layer: Callable[[int], None]) -> list[Array]:
-        vectors: Any = np.zeros((len(tokens), self.outline.config.width), np.float32)
-        carry, walker = self.vocabulary.embed(vectors, tokens), self._walker_for_pass()
+        carry, walker = self.vocabulary.embed(self._zero_vectors(tokens), tokens), self._walker_for_pass()
         logits = walker.whole_pass(carry, batch, after_layer) if walker else self.layers.resident_pass(carry, batch)
         after_layer(self.outline.config.layers - 1)
         return logits
@@ -98,6 +97,10 @@ class Stepper:
                     jax.block_until_ready(current.carry)
                     tidy_heap()
                 after_layer(layer)
+
+    def _zero_vectors(self, tokens: NDArray[np.int32]) -> Any:
+        """The buffer for the tokens' rows of the embedding. From NumPy, it takes no call of its own."""
+        return np.zeros((len(tokens), self.outline.config.width), np.float32)
 
     def _walker_for_pass(self) -> Walker | None:
         return None if self.weights.is_all_resident or self.taps.look_inside_layers else self.walker

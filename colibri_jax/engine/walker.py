@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -35,6 +35,12 @@ QUICK_PASS_S = 0.1
 
 T = TypeVar("T")
 AfterLayer = Callable[[int], None]
+
+
+class _Stop(NamedTuple):
+    layer: int
+    blocks: range
+    is_routed: bool = False
 
 
 @dataclass
@@ -110,7 +116,7 @@ class Walker:
         return logits
 
     def _on_other_thread(self, compute: Callable[[], T], after_layer: AfterLayer) -> T:
-        return self.caller.call(compute, meanwhile=lambda: after_layer(self._layer_of_stage[self.walk.stage] - 1))
+        return self.caller.call(compute, meanwhile=lambda: after_layer(self._stops[self.walk.stage].layer - 1))
 
     def _stages(self) -> list[Stage]:
         resident = self.tiers.resident
@@ -120,23 +126,19 @@ class Walker:
         ]
 
     @cached_property
-    def _stops(self) -> list[tuple[int, range, bool]]:
-        """Each stage's layer, its blocks, and whether they are routed. Each output block is one, after the layers."""
+    def _stops(self) -> list[_Stop]:
+        """The walk's stages, in order. Each output block is one, after the layers."""
         stages, stops = self.outline.stages, []
         for layer, (dense, experts) in enumerate(zip(stages.dense, stages.experts, strict=True)):
-            stops.append((layer, dense, False))
+            stops.append(_Stop(layer, dense))
             if experts:
-                stops.append((layer, experts, True))
-        return stops + [(len(stages.dense), range(block, block + 1), False) for block in stages.output]
-
-    @cached_property
-    def _layer_of_stage(self) -> list[int]:
-        return [layer for layer, _, _ in self._stops]
+                stops.append(_Stop(layer, experts, is_routed=True))
+        return stops + [_Stop(len(stages.dense), range(block, block + 1)) for block in stages.output]
 
     @cached_property
     def _stage_at(self) -> dict[int, Any]:
         """The stages' numbers, by their first block."""
-        return {blocks.start: np.int32(number) for number, (_, blocks, _) in enumerate(self._stops)}
+        return {stop.blocks.start: np.int32(number) for number, stop in enumerate(self._stops)}
 
     @cached_property
     def _address(self) -> Array:

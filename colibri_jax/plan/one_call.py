@@ -6,8 +6,8 @@ from colibri_jax.notation.sizes import KIB, MIB
 from colibri_jax.plan.footprint import BUCKETS
 from colibri_jax.store.outline import Outline
 
-# What one program keeps, with a margin. These were measured on five families of 24 to 61 layers, compiled anew and
-# loaded from disk.
+# What one program keeps, with a margin. These were measured on five models of four families and 24 to 61 layers,
+# compiled anew and loaded from disk.
 WEIGHT_BYTES = 46 * KIB  # For each dense matrix and trunk array, which stand for the number of kernels.
 LEASE_BYTES, ROUTED_LEASE_BYTES = 70 * KIB, 520 * KIB  # For each layer that leases its dense blocks, and its experts.
 COMPILING_SHARE = 1.3  # Making or loading a program takes so much of that again, for a moment.

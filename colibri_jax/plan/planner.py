@@ -135,9 +135,12 @@ def _plan_shard(
     affordable = [size for size in chunks if scratch(size) - scratch(chunks[0]) <= (spare if resident else spare // 3)]
     chunk = max(size for size in affordable if not resident or size <= max(RESIDENT_CHUNK, chunks[0]))
 
-    calls = _one_call_choices(outline, backend, settings, sides, room - scratch(chunk))
-    one_call = next(call for call in calls if call.peak_bytes <= _spare_bytes(splitter, room - scratch(chunk)))
-    split = splitter.split(room - scratch(chunk) - one_call.kept_bytes)
+    split = splitter.split(room_for_weights := room - scratch(chunk))
+    calls = _one_call_choices(outline, backend, settings, split, device)
+    spare = _spare_bytes(splitter, split, room_for_weights)
+    one_call = next(call for call in calls if call.peak_bytes <= spare)
+    if one_call.kept_bytes:
+        split = splitter.split(room_for_weights - one_call.kept_bytes)
     lacking = device.passing_bytes - splitter.size(split.hot) - split.ring_bytes - split.cache_bytes
     split = replace(split, ring_bytes=split.ring_bytes + max(lacking, 0))
     preloads_nothing = settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes
@@ -190,20 +193,19 @@ def _plan_shard(
 
 
 def _one_call_choices(
-    outline: Outline, backend: Backend, settings: Settings, sides: _Sides, room: int
+    outline: Outline, backend: Backend, settings: Settings, split: Split, device: DeviceSplit
 ) -> list[OneCall]:
-    hot, stages = {*sides.splitter.split(room).hot, *sides.device.hot}, outline.stages
+    hot, stages = {*split.hot, *device.hot}, outline.stages
     is_leased = not hot.issuperset(stage for stage in (*stages.dense, *stages.experts, stages.output) if stage)
     is_built_in = settings.policy in list(POLICIES) and settings.prefetcher in list(PREFETCHERS)
-    can_lease = is_built_in and not sides.device.slab_bytes
+    can_lease = is_built_in and not device.slab_bytes
     if not backend.fuses_layers or outline.shard.total > 1 or (is_leased and not can_lease):
         return [OneCall()]
     return choices(outline, is_leased, has_batches=settings.speculation or settings.batch_size > 1)
 
 
-def _spare_bytes(splitter: Splitter, room: int) -> int:
+def _spare_bytes(splitter: Splitter, split: Split, room: int) -> int:
     """What the weights leave of their room, and half of a cache that has no set size."""
-    split = splitter.split(room)
     unused = room - splitter.size(split.hot) - split.ring_bytes - split.cache_bytes
     return max(unused, 0) + (0 if splitter.is_capped else split.cache_bytes // 2)
 

@@ -213,7 +213,7 @@ class Tiers:
     def _land_uploads(self) -> None:
         """Early uploads hold pins in the host tier."""
         if self._device_tier:
-            self._device_tier.uploads.land(self._device_tier.uploads.running)
+            self._device_tier.uploads.land_all()
 
     def _fold_on_device(
         self,

@@ -73,7 +73,7 @@ class DeviceLease:
                 self._pool.pin(block)
             self.ready, self._uploading = self.ready + self._uploading, []
             return True
-        return bool(self._staged) and self._land_early_uploads()
+        return bool(self._staged) and self._uploads.land_all()
 
     def wait(self) -> bool:
         """For a block from the disk. False if none can come."""
@@ -85,7 +85,7 @@ class DeviceLease:
 
     def make_room(self) -> None:
         """Early uploads hold slots in both tiers."""
-        if not self._land_early_uploads():
+        if not self._uploads.land_all():
             raise NoRoomError("The plan's read ring is too small for one lease.")
 
     def release(self) -> None:
@@ -105,8 +105,3 @@ class DeviceLease:
 
     def _stays_on_host(self, block: int) -> bool:
         return self._computes_on_host and not self._pool.deserves_cache_slot(block)
-
-    def _land_early_uploads(self) -> bool:
-        has_any = bool(self._uploads.running)
-        self._uploads.land(self._uploads.running)
-        return has_any

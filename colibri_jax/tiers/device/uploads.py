@@ -39,6 +39,12 @@ class Uploads:
             self._device.unpin(block)
             self._on_land(block)
 
+    def land_all(self) -> bool:
+        """Uploads hold slots in both tiers, so this makes room. False if none was running."""
+        has_any = bool(self.running)
+        self.land(self.running)
+        return has_any
+
     def forget(self) -> None:
         """Drop every upload, and leave the pins to the caller, which is about to reset the pools."""
         for upload in self.running.values():
