@@ -21,7 +21,7 @@ def test_large_blocks_get_a_shallow_queue():
     def depths(block_bytes):
         return disk_probes.useful_depths(SimpleNamespace(outline=SimpleNamespace(sizes=[block_bytes])))
 
-    assert [depths(size << 20) for size in (1, 3, 7, 64)] == [[1, 2, 4, 8, 16], [1, 2, 4], [1, 2], [1, 2]]
+    assert [depths(size << 20) for size in (1, 2, 7, 64)] == [[1, 2, 4, 8], [1, 2, 4], [1, 2], [1, 2]]
     assert disk_probes.best_depth({1: 4.0, 2: 3.9}) == 2
 
 

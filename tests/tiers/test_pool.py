@@ -13,7 +13,7 @@ from colibri_jax.tiers.native.library import EventKind
 from colibri_jax.tiers.pool import Pool
 
 SIZES = 4096, 8192, 12288
-SAME_SIZE_VICTIM_DIVISOR = 8
+SAME_SIZE_VICTIM_DIVISOR = 2
 MOST_BLOCKS = 48
 
 
@@ -110,7 +110,7 @@ def test_the_table_keeps_and_evicts_what_the_plain_one_does(sizes, slots, steps)
     assert [event[:2] for event in pool.take_events()] == [(EventKind.EVICT, block) for block in plain.evicted]
 
 
-def test_a_victim_of_the_wanted_size_is_preferred_only_if_it_is_nearly_the_least_worthy():
+def test_a_victim_of_the_wanted_size_is_preferred_only_if_it_is_in_the_less_worthy_half():
     def victim(small_rank):
         sizes = [8192] * 16 + [4096, 4096]
         pool = Pool(sizes, jax.devices("cpu")[0])
@@ -121,4 +121,4 @@ def test_a_victim_of_the_wanted_size_is_preferred_only_if_it_is_nearly_the_least
             pool.unpin([block])
         return set(range(18)) - set(pool.slots)
 
-    assert (victim(2), victim(3)) == ({16}, {0})
+    assert (victim(8), victim(9)) == ({16}, {0})

@@ -18,7 +18,7 @@ from colibri_jax.store.files import no_read_ahead
 
 log = logging.getLogger(__name__)
 
-PIECE_BYTES = 8 * MIB  # Each one costs system calls, and cannot be cancelled once it has started.
+PIECE_BYTES = 4 * MIB  # Each one costs system calls, and cannot be cancelled once it has started.
 
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _F_NOCACHE: int | None = getattr(fcntl, "F_NOCACHE", None)

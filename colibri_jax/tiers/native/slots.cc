@@ -7,9 +7,10 @@
 namespace colibri {
 namespace {
 
-// Reusing a slot is cheaper than freeing one and faulting another in. So a victim of the wanted size is preferred if
-// few slots of other sizes are worth less: this share of the unpinned blocks, and no more than the second number.
-constexpr int32_t kSameSizeVictimDivisor = 8, kMostPassedOver = 256;
+// Freeing a slot and faulting another in costs more than a read, and splits the huge pages at its ends, which slows
+// every later read there. So a victim of the wanted size is preferred unless many slots of other sizes are worth less:
+// this share of the unpinned blocks, or the second number.
+constexpr int32_t kSameSizeVictimDivisor = 2, kMostPassedOver = 2048;
 constexpr double kMostWorth = std::numeric_limits<double>::max();
 
 // The advice is given slot by slot, so that a huge page never covers memory that the ledger does not know of.
