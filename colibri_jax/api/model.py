@@ -89,7 +89,7 @@ class Model:
         tokens, _ = self._prompts.for_answer(prompt, raw, max(map(len, ids.values())))
         weighing = Weighing(self._prompts, tokens, ids)
         self._finish([weighing])
-        return weighing.decision()
+        return runtime_of(self).decision(weighing)
 
     def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
         """The token ids that `generate` would give the model for this prompt."""

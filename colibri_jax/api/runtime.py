@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.generation.answer import Answer, Completion
+from colibri_jax.generation.decision import Decision, Weighing
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.plan import Plan
@@ -42,6 +43,9 @@ class Runtime:
 
     def completion(self, answer: Answer) -> Completion:
         return answer.completion(self.scheduler.engine, self.load_s)
+
+    def decision(self, weighing: Weighing) -> Decision:
+        return weighing.decision(self.scheduler.engine.settings.prefer_cached)
 
     def fill_cache(self) -> None:
         """Start filling what is free of the block cache, behind whatever else runs."""

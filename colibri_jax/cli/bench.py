@@ -30,6 +30,8 @@ def _as_text(report: Report) -> str:
     decode_note = f"{report.generated_tokens} tokens"
     if report.guessed_tokens:
         decode_note += f"; {report.accepted_tokens} of {report.guessed_tokens} drafts right"
+    if report.prefer_cached:
+        decode_note += f"; prefer_cached = {report.prefer_cached:g}"
     rows = [
         ("load", f"{report.load_s:.2f} s", ""),
         ("first token", f"{report.first_ttft_s:.2f} s", "first request"),

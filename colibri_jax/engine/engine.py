@@ -86,7 +86,7 @@ class Engine:
                 closing.callback(Watcher(self.tiering.pressure, self._after_memory_check).stop)
             self.tiering.load()
             self._build(prefetcher if settings.prefetch else None, heat)
-            if layout.shard.is_lead:
+            if layout.shard.is_lead and not settings.prefer_cached:  # The record is of the model's own routing.
                 closing.callback(self.routing.save)
             if settings.preload:
                 self.tiering.residence.preload(preload_order(outline, self.routing.earlier), progress)
@@ -110,12 +110,12 @@ class Engine:
         with self._computing(sum(len(feed.tokens) for feed in feeds)) as tidy_heap:
             self._stepper.step(feeds, tidy_heap, between_layers)
 
-    def feed(self, feeds: Sequence[Feed], report: Callable[[float], None]) -> None:
+    def feed(self, feeds: Sequence[Feed], report: Callable[[float], None], chunk_tokens: int | None = None) -> None:
         """Compute any number of tokens, chunk by chunk.
 
         `report` is told after each layer how many tokens' work is done, and may raise to cancel.
         """
-        layers, chunk_tokens = self.outline.config.layers, self.plan.chunk_tokens
+        layers, chunk_tokens = self.outline.config.layers, chunk_tokens or self.plan.chunk_tokens
         for number, chunk in enumerate(in_chunks(feeds, chunk_tokens)):
             tokens = sum(len(feed.tokens) for feed in chunk)
 
@@ -208,7 +208,16 @@ class Engine:
         self._usage = usage = Usage(outline, tiers, self.routing)
         self._experts = ExpertRunner(outline, functions, host_functions, weights, tiers, lookahead, usage)
         self._layers = LayerRunner(
-            outline, functions, weights, cache, tiers, self._experts, lookahead, usage, self.taps
+            outline,
+            functions,
+            weights,
+            cache,
+            tiers,
+            self._experts,
+            lookahead,
+            usage,
+            self.taps,
+            settings.prefer_cached,
         )
         vocabulary = Vocabulary(outline, functions, weights, tiers, lookahead, usage)
         fuses_layers = self.backend.fuses_layers and outline.shard.total == 1
@@ -216,7 +225,7 @@ class Engine:
         self._walker = None
         if tiers.walk and fuses_layers and (prefetcher is None or type(prefetcher) is Prefetcher):
             parts = outline, functions, weights, cache, tiers, tiers.walk, lookahead, usage, self._caller
-            self._walker = Walker(*parts, may_fetch=self.store.caches_url)
+            self._walker = Walker(*parts, settings.prefer_cached, may_fetch=self.store.caches_url)
         self._stepper = Stepper(
             outline,
             functions,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from colibri_jax.engine.cache import StateCache
@@ -16,12 +17,13 @@ from colibri_jax.engine.feeds import Pass
 from colibri_jax.engine.jit.compiling import Fixed
 from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.jit.layers import Wanted
+from colibri_jax.engine.jit.steering import PREFERENCE, Preference
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.taps import Taps
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
-from colibri_jax.models.family import Carry, LayerOutput
+from colibri_jax.models.family import Carry, LayerOutput, Params
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
 
@@ -37,6 +39,7 @@ class LayerRunner:
     lookahead: Lookahead
     usage: Usage
     taps: Taps
+    prefer_cached: float
     _whole_model: Fixed | None = None
 
     def forget_weights(self) -> None:
@@ -77,10 +80,11 @@ class LayerRunner:
         """Also gives what the next layer's router picks for these tokens, if its experts are to be prefetched."""
         stages, following = self.outline.stages, layer + 1
         prefetches = self.lookahead.wants_picks(following) and not self.weights.is_resident(following)
-        next_router = self.weights.trunk[following] if prefetches else None
+        next_router = self._with_preference(following, self.weights.trunk[following]) if prefetches else None
 
         def compute(_: object, leased: Sequence[int]) -> tuple[LayerOutput, Array | None]:
-            spec, params, state = self.outline.layers[layer], self.weights.layer(layer), self.cache.arrays[layer]
+            spec, state = self.outline.layers[layer], self.cache.arrays[layer]
+            params = self._with_preference(layer, self.weights.layer(layer))
             output, next_picks = self.functions.before_experts(
                 spec, params, current.carry, state, current.batch, next_router
             )
@@ -95,6 +99,11 @@ class LayerRunner:
         ahead = [*self.tiers.prefetching(stages.experts[layer]), *self.lookahead.certain_after(layer)]
         no_result: Any = None
         return self.tiers.fold(dense, compute, no_result, together=True, ahead=ahead)
+
+    def _with_preference(self, layer: int, params: Params) -> Params:
+        if not (self.prefer_cached and (experts := self.outline.stages.experts[layer])):
+            return params
+        return {**params, PREFERENCE: Preference(self.tiers.are_at_hand(experts), np.float32(self.prefer_cached))}
 
     def _resident_layer(self, layer: int, current: Pass) -> None:
         arrays = self.cache.arrays

@@ -18,12 +18,13 @@ from colibri_jax.engine.caller import Caller
 from colibri_jax.engine.feeds import Pass
 from colibri_jax.engine.jit.compiling import Fixed
 from colibri_jax.engine.jit.functions import Functions
-from colibri_jax.engine.jit.layers import LeasedLayer, WholeModel
+from colibri_jax.engine.jit.layers import LeasedLayer, LeasedPreference, WholeModel
+from colibri_jax.engine.jit.steering import PREFERENCE
 from colibri_jax.engine.lookahead import DENSE_STAGES_AHEAD, Lookahead
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
-from colibri_jax.models.family import Carry
+from colibri_jax.models.family import Carry, Params
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.native.in_step import Ticket
 from colibri_jax.tiers.tiers import Tiers
@@ -56,6 +57,7 @@ class Walker:
     lookahead: Lookahead
     usage: Usage
     caller: Caller
+    prefer_cached: float
     may_fetch: bool  # Whether a block may have to come from a server.
     _last_pass_s: float = field(default=math.inf, init=False)
     _resident: frozenset[int] | None = field(default=None, init=False)  # As the walk last heard.
@@ -118,6 +120,12 @@ class Walker:
     def _on_other_thread(self, compute: Callable[[], T], after_layer: AfterLayer) -> T:
         return self.caller.call(compute, meanwhile=lambda: after_layer(self._stops[self.walk.stage].layer - 1))
 
+    def _trunk(self, layer: int) -> Params:
+        trunk: dict[str, Any] = dict(self.weights.trunk[layer])
+        if self.prefer_cached and (experts := self.outline.stages.experts[layer]):
+            trunk[PREFERENCE] = LeasedPreference(np.array(experts, np.int32), np.float32(self.prefer_cached))
+        return trunk
+
     def _stages(self) -> list[Stage]:
         resident = self.tiers.resident
         return [
@@ -150,14 +158,12 @@ class Walker:
         return [
             LeasedLayer(
                 spec=spec,
-                trunk=dict(weights.trunk[layer]),
+                trunk=self._trunk(layer),
                 dense=weights.dense_to_lease(layer),
                 experts=weights.experts_to_lease(layer),
                 dense_stage=self._stage_at[dense.start],
                 expert_stage=self._stage_at[experts.start] if experts else None,
-                next_router=dict(weights.trunk[layer + 1])
-                if experts and self.lookahead.wants_picks(layer + 1)
-                else None,
+                next_router=self._trunk(layer + 1) if experts and self.lookahead.wants_picks(layer + 1) else None,
             )
             for layer, (spec, dense, experts) in enumerate(
                 zip(self.outline.layers, stages.dense, stages.experts, strict=True)

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.engine.jit.layers import MASK, ResidentLayer, WholeModel
+from colibri_jax.engine.jit.layers import ResidentLayer, WholeModel
+from colibri_jax.engine.jit.steering import MASK
 from colibri_jax.formats.packing import Packing, to_panels
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows

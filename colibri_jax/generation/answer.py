@@ -46,6 +46,7 @@ class Completion:
     token_times_s: list[float] = field(default_factory=list)  # From the request's start to each token.
     altered: bool = False  # Whether `Model.intervene` changed the model for it.
     dropped_messages: int = 0  # The oldest of the conversation, which `overflow = window` left out.
+    prefer_cached: float = 0.0  # That setting. Above zero, the routers were swayed by what was in memory.
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -183,6 +184,7 @@ class Answer(Job):
             token_times_s=times,
             altered=engine.is_altered,
             dropped_messages=self.dropped_messages,
+            prefer_cached=engine.settings.prefer_cached,
         )
 
     def _pick(self, logits: Logits, at: float) -> int:

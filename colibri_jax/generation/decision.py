@@ -28,6 +28,7 @@ class Decision:
     total_s: float
     disk_read_bytes: int
     hit_rate: float
+    prefer_cached: float = 0.0  # As in a `Completion`.
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -85,7 +86,7 @@ class Weighing(Job):
         self._take_branch(kept + 1)
         return len(self.prompt) + kept
 
-    def decision(self) -> Decision:
+    def decision(self, prefer_cached: float = 0.0) -> Decision:
         """Once it has ended. A choice that begins a longer one does not get the longer one's share too."""
         logprobs = {choice: float(each.sum()) for choice, each in self._logprobs.items()}
         peak = max(logprobs.values())
@@ -103,6 +104,7 @@ class Weighing(Job):
             total_s=self.ended.at - self.asked_at,
             disk_read_bytes=self.ended.read_bytes - self.began.read_bytes,
             hit_rate=self.ended.hit_rate_since(self.began),
+            prefer_cached=prefer_cached,
         )
 
     def _take_branch(self, first_depth: int) -> None:

@@ -102,4 +102,6 @@ class Scorer:
     def _feed(self, feeds: Sequence[Feed]) -> None:
         report = partial(self.progress, "prefill")
         total = sum(len(feed.tokens) for feed in feeds)
-        self.engine.feed(feeds, lambda done: report(int(done), total))
+        # Token by token, these show what `prefer_cached` does to decoding.
+        chunk_tokens = 1 if self.engine.settings.prefer_cached else None
+        self.engine.feed(feeds, lambda done: report(int(done), total), chunk_tokens)

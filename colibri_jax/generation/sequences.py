@@ -40,7 +40,10 @@ def open_prefix_cache(store: Store, plan: Plan, settings: Settings, spills: bool
         return None
     manifest, rope = store.manifest, store.outline.config.rope
     has_long_rope = bool(rope.long_frequencies) and plan.context > rope.short_context
-    subject = checksum(json.dumps([manifest.digest, manifest.block_checksums, plan.kv_dtype, has_long_rope]).encode())
+    causes = [manifest.digest, manifest.block_checksums, plan.kv_dtype, has_long_rope]
+    if settings.prefer_cached:  # An exact run must never resume from its pages.
+        causes.append(settings.prefer_cached)
+    subject = checksum(json.dumps(causes).encode())
     sizes = kv_bytes(store.outline, PAGE_TOKENS, plan.kv_dtype), settings.sessions_size
     if settings.sessions:
         return PrefixCache(expand(settings.sessions).absolute(), subject, *sizes)

@@ -10,6 +10,8 @@ from colibri_jax.formats.packing import Packing
 
 PAGE_TOKENS = 64
 SCALE_BYTES = 4  # In an 8-bit cache, each key and value ends with its scale, a float32.
+PICKS_PER_KEPT_PICK = 4  # Handicaps leave one in so many of a token's picks as they are, and the best one always.
+OUT_OF_THE_RUNNING = -1e30  # A merit below this is that of an expert that is masked, or whose group is dropped.
 
 Activations = Float[Array, "tokens width"]
 Count = Int[Array, ""]

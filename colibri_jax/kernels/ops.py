@@ -127,8 +127,13 @@ class Ops(Protocol):
         count: Count,
         router: Router = PLAIN_ROUTER,
         bias: Array | None = None,
+        handicaps: Float[Array, " experts"] | None = None,
     ) -> Routing:
-        """Pick each token's experts, the lower index on a tie."""
+        """Pick each token's experts, the lower index on a tie.
+
+        A handicap lowers an expert's merit by that share of the spread from the token's worst to its best. It sways
+        all picks but the best few, and neither their order nor their weights.
+        """
 
     def experts(
         self,

@@ -1,5 +1,6 @@
 """The operations of `kernels.ops.Ops` in plain JAX: what the C++ is tested against, and what any device can run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from colibri_jax.formats.packing import Packing, dequantize
-from colibri_jax.kernels.operands import PLAIN_ROUTER, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
+from colibri_jax.kernels.operands import (
+    OUT_OF_THE_RUNNING,
+    PICKS_PER_KEPT_PICK,
+    PLAIN_ROUTER,
+    Clamp,
+    Experts,
+    Heads,
+    Matrix,
+    Router,
+    Routing,
+    Rows,
+)
 from colibri_jax.kernels.reference_states import EXACT, StateOps
 
 TILE_TOKENS = 32
@@ -69,13 +81,20 @@ class JaxOps(StateOps):
         return x + scale * y
 
     def route(
-        self, scores: Array, top_k: int, count: Array, router: Router = PLAIN_ROUTER, bias: Array | None = None
+        self,
+        scores: Array,
+        top_k: int,
+        count: Array,
+        router: Router = PLAIN_ROUTER,
+        bias: Array | None = None,
+        handicaps: Array | None = None,
     ) -> Routing:
         if bias is None:
-            best, experts = jax.lax.top_k(scores, top_k)
+            experts = _pick(scores, top_k, handicaps)
+            best = jnp.take_along_axis(scores, experts, axis=1)
             weights = jnp.exp(best - jax.nn.logsumexp(best if router.normalizes else scores, axis=1, keepdims=True))
         else:
-            _, experts = jax.lax.top_k(_in_best_groups(jax.nn.sigmoid(scores) + bias[None], router), top_k)
+            experts = _pick(_in_best_groups(jax.nn.sigmoid(scores) + bias[None], router), top_k, handicaps)
             weights = jax.nn.sigmoid(jnp.take_along_axis(scores, experts, axis=1))
             weights /= weights.sum(axis=1, keepdims=True) + 1e-20 if router.normalizes else 1
         real = (jnp.arange(len(scores)) < count)[:, None]
@@ -134,6 +153,20 @@ def one_expert(x: Array, matrices: Sequence[Array], biases: Sequence[Array], cla
 def product_by_head(x: Array, weights: Array, heads: int) -> Array:
     runs = weights.reshape(heads, -1, weights.shape[1])
     return jnp.einsum("thi,hoi->tho", x.reshape(len(x), heads, -1), runs, precision=EXACT).reshape(len(x), -1)
+
+
+def _pick(merits: Array, top_k: int, handicaps: Array | None) -> Array:
+    best, experts = jax.lax.top_k(merits, top_k)
+    if handicaps is None:
+        return experts
+
+    def is_among(experts: Array) -> Array:
+        return jax.nn.one_hot(experts, merits.shape[1], dtype=bool).any(axis=1)
+
+    spread = best[:, :1] - jnp.where(merits > OUT_OF_THE_RUNNING, merits, best[:, :1]).min(axis=1, keepdims=True)
+    is_kept = is_among(experts[:, : math.ceil(top_k / PICKS_PER_KEPT_PICK)])
+    _, experts = jax.lax.top_k(jnp.where(is_kept, jnp.inf, merits - handicaps[None] * spread), top_k)
+    return jax.lax.top_k(jnp.where(is_among(experts), merits, -jnp.inf), top_k)[1]
 
 
 def _in_best_groups(merits: Array, router: Router) -> Array:

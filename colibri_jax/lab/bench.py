@@ -59,6 +59,7 @@ class Report:
     bound: str
     bound_tok_s: float
     share_of_bound: float
+    prefer_cached: float = 0.0
 
 
 def bench(configuration: Configuration, workload: Workload, progress: Progress) -> Report:
@@ -97,6 +98,7 @@ def bench(configuration: Configuration, workload: Workload, progress: Progress) 
         disk_read_bytes=second.disk_read_bytes,
         hit_rate=second.hit_rate,
         share_of_bound=second.decode_tok_s / bound.bound_tok_s,
+        prefer_cached=second.prefer_cached,
         **vars(bound),
     )
 

@@ -58,6 +58,8 @@ def shards_of(outline: Outline, settings: Settings) -> list[ExpertShard]:
             f"{total} hosts or devices are to share the experts of {outline.name}, which has "
             f"{outline.config.experts or 'none'} in a layer. Use fewer."
         )
+    if total > 1 and settings.prefer_cached:
+        raise SettingsError("prefer_cached needs one host and one device: a router cannot see the others' memory.")
     require_host_index(settings)
     return [ExpertShard(settings.host_index * settings.devices + device, total) for device in range(settings.devices)]
 
@@ -265,6 +267,13 @@ def _notices(outline: Outline, machine: Machine, settings: Settings) -> Iterator
         yield "With host_compute, an answer's last bits depend on where its experts happened to be."
     elif settings.host_compute:
         yield "host_compute has no effect without a GPU."
+    if settings.prefer_cached and outline.config.top_k > 1:
+        yield (
+            f"prefer_cached = {settings.prefer_cached:g} trades accuracy for speed: answers depend on which experts "
+            "happen to be in memory. The predicted speed leaves out its gain."
+        )
+    elif settings.prefer_cached:
+        yield "prefer_cached has no effect unless a token picks several experts."
     if settings.coordinator and settings.num_hosts == 1:
         yield "coordinator has no effect without num_hosts."
     if settings.gpu_memory and not machine.gpu:

@@ -153,7 +153,7 @@ class App:
         head = {"id": name, "object": "decision", "model": self._service.builder.name}
 
         def make() -> dict[str, Any]:
-            return head | job.decision().to_json() | {"dropped_messages": dropped}
+            return head | self._service.runtime.decision(job).to_json() | {"dropped_messages": dropped}
 
         return Reply(self._service, self._pace, self._metrics, name, [job], make)
 

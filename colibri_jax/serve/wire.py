@@ -58,7 +58,11 @@ class Writer(ABC):
             "disk_read_bytes": last.ended.read_bytes - min(answer.began.read_bytes for answer in answers),
             "hit_rate": first.hit_rate,
         }
-        return {"timings": timings, "dropped_messages": self.order.dropped_messages}
+        return {
+            "timings": timings,
+            "dropped_messages": self.order.dropped_messages,
+            "prefer_cached": first.prefer_cached,
+        }
 
     def prompt_counts(self, completions: Sequence[Completion]) -> tuple[int, int]:
         """The prompts' tokens, and the cached ones. A prompt counts once, however many answers it has."""

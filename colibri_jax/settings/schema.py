@@ -86,6 +86,9 @@ class Settings:
     )
     prefetch: bool = setting(True, switch, "Read blocks ahead of their use.")
     prefetcher: Plugin = setting("lookahead", plugin("lookahead"), "What to prefetch: lookahead, or module:Class.")
+    prefer_cached: float = setting(
+        0.0, number(0, 1), "Pick cached experts over slightly better ones, such as 0.2. Trades accuracy for speed."
+    )
     prefix_reuse: bool = setting(True, switch, "Keep the KV cache of what a prompt shares with earlier ones.")
     sessions: Path | None = setting(None, folder, "Keep conversations' KV cache in this folder, across restarts.")
     sessions_size: int = setting(4 * GIB, size, "The most KV cache to keep on disk. Default: 4G; 0 for none.")

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.store.readers.registry import Reader
@@ -146,6 +147,10 @@ class Tiers:
 
     def prefetching(self, stage: range) -> list[int]:
         return list(compress(stage, self.host.is_prefetching(stage)))
+
+    def are_at_hand(self, stage: range) -> NDArray[np.bool_]:
+        """Whether each block is in memory, or on its way there."""
+        return ~np.isin(stage, self.missing(stage)) | self.host.is_prefetching(stage)
 
     @property
     def tracer(self) -> Tracer | None:

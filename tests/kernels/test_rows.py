@@ -6,6 +6,7 @@ import pytest
 from colibri_jax.errors import MachineError
 from colibri_jax.kernels.cpu.library import instruction_sets
 from colibri_jax.kernels.cpu.ops import CpuOps
+from colibri_jax.kernels.operands import Router
 from colibri_jax.kernels.reference import JaxOps
 
 RNG = np.random.default_rng(0)
@@ -16,6 +17,7 @@ def normal(*shape):
 
 
 WEIGHT = normal(102)
+HANDICAPS, GROUPED = np.float32(0.3) * (normal(36) > 0), Router(is_sigmoid=True, groups=4, kept_groups=2)
 OPERATIONS = {
     "rms_norm": (lambda ops, x: ops.rms_norm(x, WEIGHT, 1e-5), [(102,)]),
     "swiglu": (lambda ops, gate, up: ops.swiglu(gate * 32, up), [(101,), (101,)]),
@@ -24,6 +26,11 @@ OPERATIONS = {
     "rotate halves": (lambda ops, *arrays: ops.rotate(*arrays, False), [(66,), (22,), (2, 11)]),
     "rotate neighbours": (lambda ops, *arrays: ops.rotate(*arrays, True), [(66,), (22,), (2, 11)]),
     "route, with ties": (lambda ops, scores: ops.route((scores * 4).round() + 9, 5, np.int32(390)), [(37,)]),
+    "route, with handicaps": (lambda ops, scores: ops.route(scores, 5, np.int32(390), handicaps=HANDICAPS), [(36,)]),
+    "route, with handicaps and groups": (
+        lambda ops, scores: ops.route(scores, 5, np.int32(390), GROUPED, WEIGHT[:36] / 8, HANDICAPS),
+        [(36,)],
+    ),
 }
 
 
@@ -41,6 +48,15 @@ def test_row_operations_match_the_reference_and_ignore_batch_mates(name, isa):
     for ours, reference, alone in zip(*results, strict=True):
         np.testing.assert_allclose(ours, reference, rtol=1e-5, atol=1e-6)
         np.testing.assert_array_equal(alone, ours[7:8])
+
+
+@pytest.mark.parametrize("ops", [CpuOps("portable", 1), JaxOps()], ids=["cpu", "jax"])
+@pytest.mark.parametrize(("handicap", "picks"), [(0, [1, 2, 3]), (0.05, [1, 2, 3]), (0.15, [1, 2, 4]), (1, [1, 4, 5])])
+def test_a_handicap_gives_close_picks_away_and_never_the_best(ops, handicap, picks):
+    scores = np.float32([[np.finfo(np.float32).min, 10, 9, 6, 5, 0]])  # The first is masked, so the spread is 10.
+    routing = ops.route(scores, 3, np.int32(1), handicaps=np.float32([0, 1, 1, 1, 0, 0]) * np.float32(handicap))
+    assert routing.experts.tolist() == [picks]
+    np.testing.assert_allclose(routing.weights, jax.nn.softmax(scores[:, picks]), rtol=1e-5)
 
 
 def test_zeros_cost_no_memory_until_written():

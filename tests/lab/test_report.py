@@ -75,6 +75,8 @@ def test_a_ladder_gives_its_slope_its_first_failure_and_what_dominates(tmp_path)
 def test_another_output_is_an_alarm_only_if_placement_caused_it(tmp_path):
     (tmp_path / "kv").mkdir()
     assert not made_up(tmp_path / "kv", {"kv_dtype": ["q8"]}, [{}, {"hash": "1"}]).output_changed
+    (tmp_path / "trade").mkdir()
+    assert not made_up(tmp_path / "trade", {"prefer_cached": [0.1]}, [{}, {"hash": ["0", "1", "2"]}]).output_changed
     made_up(tmp_path, {"policy": ["lru"]}, [{}, {"hash": ["0", "0", "1"]}])
     out, err = colibri("report", tmp_path, status=3)
     assert "OUTPUT CHANGED" in out.splitlines()[0] and "OUTPUT CHANGED" in err

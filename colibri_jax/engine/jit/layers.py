@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from colibri_jax.engine.jit.compiling import Fixed
-from colibri_jax.kernels.operands import PLAIN_ROUTER, Batch, Experts, Matrix, Router, Routing, Rows
+from colibri_jax.engine.jit.steering import PREFERENCE, Preference, steered
+from colibri_jax.kernels.operands import Batch, Experts, Matrix, Routing, Rows
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import (
     Carry,
@@ -26,13 +27,18 @@ from colibri_jax.models.family import (
 from colibri_jax.tiers.native import in_step
 from colibri_jax.tiers.native.in_step import Ticket
 
-MASK = "expert_mask"  # Among a layer's params: the experts that a user has taken out.
-
 
 class ResidentLayer(NamedTuple):
     spec: LayerSpec
     params: Params
     experts: Sequence[Experts]
+
+
+class LeasedPreference(NamedTuple):
+    """What makes a `Preference`, once the tier has been asked."""
+
+    expert_blocks: Any
+    handicap: Any
 
 
 class LeasedLayer(NamedTuple):
@@ -63,25 +69,6 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class _Masking:
-    """Ops under which a router never picks the masked experts."""
-
-    ops: Ops
-    mask: Array
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.ops, name)
-
-    def route(
-        self, scores: Array, top_k: int, count: Array, router: Router = PLAIN_ROUTER, bias: Array | None = None
-    ) -> Routing:
-        lowest = jnp.finfo(scores.dtype).min
-        if bias is not None:  # A group's two best are added, and must not overflow.
-            return self.ops.route(scores, top_k, count, router, jnp.where(self.mask, lowest / 4, bias))
-        return self.ops.route(jnp.where(self.mask[None], lowest, scores), top_k, count, router)
-
-
-@dataclass(frozen=True)
 class Layers:
     """`outputs` is `[tokens, top_k, width]`: one buffer, which each routed layer fills again."""
 
@@ -99,7 +86,7 @@ class Layers:
         next_router: Params | None = None,
     ) -> tuple[LayerOutput, Array | None]:
         """With the next layer's trunk arrays, it also gives what that layer's router picks for this carry."""
-        output = self.family.before_experts(self._ops_for(params), self.config, spec, params, carry, state, batch)
+        output = self.family.before_experts(steered(self.ops, params), self.config, spec, params, carry, state, batch)
         # The barrier keeps XLA from fusing the layer with what comes after it, which would change its rounding.
         output = jax.lax.optimization_barrier(output)
         return output, self._guess(next_router, output.carry, batch)
@@ -135,7 +122,9 @@ class Layers:
         )
         dense = jax.tree.unflatten(structure, [replace(each, place=at) for each, at in zip(rows, places, strict=True)])
         batch = batch._replace(real_tokens=ticket.real_tokens)
-        output, _ = self.before_experts(layer.spec, {**layer.trunk, **dense}, carry, state, batch)
+        output, _ = self.before_experts(
+            layer.spec, {**_with_preference(layer.trunk, ticket), **dense}, carry, state, batch
+        )
         carry, state, routed = output
         if routed is None:
             return carry, state, outputs, in_step.release(ticket, after=output)
@@ -148,10 +137,8 @@ class Layers:
         picks, wanted = routed.routing.experts, [group.places for group in layer.experts]
         guesses = None
         if layer.next_router is not None and self.family.route:
-            no_guesses = np.full(picks.shape, -1, np.int32)
-            guesses = jax.lax.cond(
-                wants_guesses, lambda: self._guess(layer.next_router, carry, batch), lambda: no_guesses
-            )
+            next_router, no_guesses = _with_preference(layer.next_router, ticket), np.full(picks.shape, -1, np.int32)
+            guesses = jax.lax.cond(wants_guesses, lambda: self._guess(next_router, carry, batch), lambda: no_guesses)
         ticket, outputs = in_step.fold_picked(
             ticket, layer.expert_stage, picks, guesses, wanted, output, compute, outputs
         )
@@ -201,7 +188,11 @@ class Layers:
     def _guess(self, router: Params | None, carry: Carry, batch: Batch) -> Array | None:
         if router is None or self.family.route is None:
             return None
-        return self.family.route(self._ops_for(router), self.config, router, carry, batch).routing.experts
+        return self.family.route(steered(self.ops, router), self.config, router, carry, batch).routing.experts
 
-    def _ops_for(self, params: Params) -> Any:
-        return _Masking(self.ops, params[MASK]) if MASK in params else self.ops
+
+def _with_preference(trunk: Params, ticket: Ticket) -> Params:
+    if PREFERENCE not in trunk:
+        return trunk
+    expert_blocks, handicap = trunk[PREFERENCE]
+    return {**trunk, PREFERENCE: Preference(in_step.are_at_hand(ticket, expert_blocks), handicap)}

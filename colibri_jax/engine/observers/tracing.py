@@ -28,4 +28,6 @@ def open_tracer(store: Store, plan: Plan, settings: Settings) -> Tracer | None:
         "budget_bytes": plan.budget_bytes,
         "hot_layers": plan.hot_layers,
     }
+    if settings.prefer_cached:
+        header["prefer_cached"] = settings.prefer_cached
     return Tracer(expand(settings.trace), header, describe)

@@ -9,7 +9,9 @@
 namespace colibri {
 namespace {
 
-constexpr int64_t kTaskValues = 16384;  // Less than this is not worth another thread.
+constexpr int64_t kTaskValues = 16384;    // Less than this is not worth another thread.
+constexpr int64_t kPicksPerKeptPick = 4;  // These two are as in operands.py.
+constexpr float kOutOfTheRunning = -1e30f;
 
 template <typename Task>
 ffi::Error for_each_row(int32_t isa, int32_t threads, const Floats& rows, const Task& task) {
@@ -142,9 +144,24 @@ void drop_groups(std::vector<float>& merits, int64_t groups, int64_t kept) {
   for (int64_t rank = kept; rank < groups; ++rank) std::fill_n(&merits[order[rank] * size], size, -INFINITY);
 }
 
+// Change `best` as `Ops.route` says of handicaps.
+void apply_handicaps(const float* merits, const float* handicaps, int64_t width, int64_t top_k, int32_t* best) {
+  float worst = merits[best[0]];
+  for (int64_t expert = 0; expert < width; ++expert) {
+    if (merits[expert] > kOutOfTheRunning) worst = std::min(worst, merits[expert]);
+  }
+  const float spread = merits[best[0]] - worst;
+  std::vector<float> lowered(width), of_picked(width, -INFINITY);
+  for (int64_t expert = 0; expert < width; ++expert) lowered[expert] = merits[expert] - handicaps[expert] * spread;
+  for (int64_t rank = 0; rank < divide_up(top_k, kPicksPerKeptPick); ++rank) lowered[best[rank]] = INFINITY;
+  pick_best(lowered.data(), width, top_k, best);
+  for (int64_t rank = 0; rank < top_k; ++rank) of_picked[best[rank]] = merits[best[rank]];
+  pick_best(of_picked.data(), width, top_k, best);
+}
+
 // With a bias, the scores go through a sigmoid, and without, a softmax.
 ffi::Error route(int32_t isa, int32_t threads, bool normalizes, float scale, int32_t groups, int32_t kept_groups,
-                 Floats scores, Floats bias, Ints count, Out<Ints> experts, Out<Floats> weights) {
+                 Floats scores, Floats bias, Floats handicaps, Ints count, Out<Ints> experts, Out<Floats> weights) {
   const int64_t top_k = dimension(*experts, 1), tokens = real_tokens(count, scores);
   return for_each_row(isa, threads, scores, [&](int64_t row, int64_t width) {
     const float* own = scores.typed_data() + row * width;
@@ -153,17 +170,21 @@ ffi::Error route(int32_t isa, int32_t threads, bool normalizes, float scale, int
     std::fill_n(best, top_k, -1);
     std::fill_n(shares, top_k, 0.0f);
     if (row >= tokens) return;
+    const auto pick = [&](const float* merits) {
+      pick_best(merits, width, top_k, best);
+      if (handicaps.element_count()) apply_handicaps(merits, handicaps.typed_data(), width, top_k, best);
+    };
     float total = 0;
     if (bias.element_count()) {
       std::vector<float> merits(width);
       for (int64_t expert = 0; expert < width; ++expert)
         merits[expert] = sigmoid(own[expert]) + bias.typed_data()[expert];
       if (kept_groups < groups) drop_groups(merits, groups, kept_groups);
-      pick_best(merits.data(), width, top_k, best);
+      pick(merits.data());
       for (int64_t rank = 0; rank < top_k; ++rank) total += shares[rank] = sigmoid(own[best[rank]]);
       total = normalizes ? total + 1e-20f : 1;
     } else {
-      pick_best(own, width, top_k, best);
+      pick(own);
       for (int64_t rank = 0; rank < top_k; ++rank) total += shares[rank] = std::exp(own[best[rank]] - own[best[0]]);
       if (!normalizes) {
         total = 0;
@@ -189,7 +210,7 @@ COLIBRI_HANDLER(add_bias, add_bias, .Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(gate, gate, .Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(route, route,
                 .Attr<bool>("normalizes").Attr<float>("scale").Attr<int32_t>("groups").Attr<int32_t>("kept_groups")
-                .Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Ints>().Ret<Floats>());
+                .Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Ints>().Ret<Floats>());
 // clang-format on
 
 }  // namespace colibri

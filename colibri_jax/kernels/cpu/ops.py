@@ -130,12 +130,19 @@ class CpuOps:
         return self._call("add_scaled", x, x, y, scale=np.float32(scale))
 
     def route(
-        self, scores: Array, top_k: int, count: Array, router: Router = PLAIN_ROUTER, bias: Array | None = None
+        self,
+        scores: Array,
+        top_k: int,
+        count: Array,
+        router: Router = PLAIN_ROUTER,
+        bias: Array | None = None,
+        handicaps: Array | None = None,
     ) -> Routing:
         results = [jax.ShapeDtypeStruct((len(scores), top_k), dtype) for dtype in (np.int32, np.float32)]
         how: Any = {"normalizes": router.normalizes, "scale": np.float32(router.scale)}
         how |= {"groups": np.int32(router.groups), "kept_groups": np.int32(router.kept_groups)}
-        return Routing(*self._call("route", results, scores, _NONE if bias is None else bias, count, **how))
+        optional = [_NONE if each is None else each for each in (bias, handicaps)]
+        return Routing(*self._call("route", results, scores, *optional, count, **how))
 
     def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, clamp: Clamp | None = None) -> Array:
         operands = outputs, x, chosen, experts.slab, experts.places, *experts.biases

@@ -18,6 +18,8 @@ TOKEN = "mean_token_ms"
 def changed_outputs(results: Sequence[Result]) -> list[str]:
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
+        if result.variant.settings.get("prefer_cached"):  # Its answer is meant to depend on what was cached.
+            continue
         for output in dict.fromkeys(str(row.output_hash) for row in result.good):
             groups[answer_key(result.variant)][output].append(result.name)
     return [

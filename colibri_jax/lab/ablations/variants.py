@@ -12,7 +12,16 @@ from colibri_jax.notation.sizes import exact_size
 from colibri_jax.settings.schema import Settings
 
 # These have no effect once everything is loaded.
-_TIERING = ("hot_layers", "hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy")
+_TIERING = (
+    "hot_layers",
+    "hot_layer_limit",
+    "cache_size",
+    "preload",
+    "prefetch",
+    "prefetcher",
+    "policy",
+    "prefer_cached",
+)
 _ROOM = ("memory", "reserve", "memory_limit", "device_memory", "gpu_memory", "gpu_layers", "reader", "pin")
 # A variant is compared with a baseline that has the same of these.
 _WORKLOAD = ("cache", "prompt_tokens", "max_tokens", "rounds", "concurrency", "raw", "temperature", "seed")
@@ -44,7 +53,7 @@ def variants_of(spec: Spec) -> list[Variant]:
 def answer_key(variant: Variant) -> str:
     """Everything that may affect the output. Variants with equal keys must give the same output."""
     settings, conditions = variant.settings, variant.conditions
-    keys = ["device", "host_compute", "kernels", "kv_dtype", "quantize", "context"]
+    keys = ["device", "host_compute", "prefer_cached", "kernels", "kv_dtype", "quantize", "context"]
     kernels = GPU_KERNELS if settings.get("device") == "gpu" else settings.get("kernels")
     if not choose_backend(kernels).is_batch_invariant:
         keys.append("chunk_tokens")

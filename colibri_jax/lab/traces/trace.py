@@ -118,6 +118,7 @@ class Trace:
     def to_json(self) -> dict[str, Any]:
         return {
             "model": self._file.start.model,
+            "prefer_cached": self._file.start.prefer_cached or 0.0,
             **{key: getattr(self, key) for key in ("verdict", "reason", "next_steps", "worst_layers", "total")},
             "origins": trace_figures.origins(self._file),
             "events": self._file.events,
@@ -139,7 +140,9 @@ class Trace:
     @property
     def _headline(self) -> str:
         verdicts = {"resident": "all resident", "paying": "tiering is paying", "not-paying": "tiering is not paying"}
-        return f"{self._file.start.model or self._file.path.name}: {verdicts[self.verdict]} ({self.reason})"
+        start = self._file.start
+        trade = f", with prefer_cached = {start.prefer_cached:g}" if start.prefer_cached else ""
+        return f"{start.model or self._file.path.name}{trade}: {verdicts[self.verdict]} ({self.reason})"
 
     def _sections(self) -> Iterator[Section]:
         if self.next_steps:

@@ -64,6 +64,7 @@ class Line(msgspec.Struct, gc=False):
     decode_ms: _Time | None = None
     kernel_read_bytes: _Bytes | None = None
     version: int | None = None
+    prefer_cached: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     model: str | None = None
     experts: Annotated[int, msgspec.Meta(ge=0, le=4096)] | None = None
 

@@ -85,6 +85,15 @@ ffi::Error lease_more(Address address, Ints count, ffi::RemainingArgs wanted, Ou
   return give_picked(walk, *count.typed_data(), wanted, new_count, has_more, places);
 }
 
+// The count is there to order the call.
+ffi::Error are_at_hand(Address address, Ints, Ints blocks, Out<Flag> answers) {
+  Walk& walk = walk_at(address);
+  const auto locked = walk.lock();
+  std::transform(blocks.typed_data(), blocks.typed_data() + blocks.element_count(), answers->typed_data(),
+                 [&](Block block) { return walk.is_at_hand(block); });
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 // clang-format off
@@ -93,6 +102,7 @@ COLIBRI_HANDLER(lease_all, .Arg<Address>().Arg<Ints>().Arg<Ints>().RemainingArgs
 COLIBRI_HANDLER(lease_picked, .Arg<Address>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs()
                               .Ret<Ints>().Ret<Flag>().RemainingRets());
 COLIBRI_HANDLER(lease_more, .Arg<Address>().Arg<Ints>().RemainingArgs().Ret<Ints>().Ret<Flag>().RemainingRets());
+COLIBRI_HANDLER(are_at_hand, .Arg<Address>().Arg<Ints>().Arg<Ints>().Ret<Flag>());
 // clang-format on
 
 }  // namespace colibri

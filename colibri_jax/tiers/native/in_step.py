@@ -69,6 +69,11 @@ def release(ticket: Ticket, after: Any) -> Ticket:
     return ticket._replace(real_tokens=count)
 
 
+def are_at_hand(ticket: Ticket, blocks: Array) -> Array:
+    """As `Tiers.are_at_hand`, since the lease that gave this ticket."""
+    return jax.ffi.ffi_call("colibri_are_at_hand", jax.ShapeDtypeStruct(blocks.shape, np.bool_))(*ticket, blocks)
+
+
 def _call(name: str, operands: Sequence[Any], wanted: Sequence[Array], after: Any) -> Any:
     places = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in wanted]
     call = jax.ffi.ffi_call(f"colibri_{name}", [_COUNT, _FLAG, *places])

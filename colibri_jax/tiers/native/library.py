@@ -127,7 +127,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "walk_status": (c_int32, _SELF),
     "walk_stage": (c_int32, _SELF),
 }
-_HANDLERS = ("lease_all", "lease_picked", "lease_more")
+_HANDLERS = ("lease_all", "lease_picked", "lease_more", "are_at_hand")
 
 
 @functools.cache

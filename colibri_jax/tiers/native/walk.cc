@@ -78,6 +78,10 @@ int32_t Walk::slot(Block block) const {
   return block >= 0 && block < tier_.block_count() && is_held_[block] ? tier_.slot(block) : kNoSlot;
 }
 
+bool Walk::is_at_hand(Block block) const {
+  return block >= 0 && block < tier_.block_count() && (!tier_.is_missing(block) || tier_.is_prefetching(block));
+}
+
 bool Walk::wants_guesses() const {
   const int32_t guessed = next_routed(next_routed(stage_));
   return is_stage(guessed) && lacks_blocks(stages_[guessed]);

@@ -55,6 +55,8 @@ class Walk {
   bool has_more() const { return !has_failed() && taken_count_ < wanted_.size(); }
   // `kNoSlot` unless the block is held.
   int32_t slot(Block block) const;
+  // Whether a lease of this block would start no read.
+  bool is_at_hand(Block block) const;
   // Whether the routed stage after the next one lacks any block. If not, nothing is gained by guessing its picks.
   bool wants_guesses() const;
 
