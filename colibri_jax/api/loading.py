@@ -143,12 +143,12 @@ def _prepare(
     compute_devices(gpu, settings.devices)
     located = locate_with(configuration.model, settings)
     draft = None if settings.host_index else locate_draft(settings, located.outline)
-    extra_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
-    extra_bytes += located.fetch_bytes
+    request_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
+    fetch_bytes, draft_outline = located.fetch_bytes, draft.outline if draft else None
 
     def with_extras(probed: Machine) -> Machine:
-        process_bytes = probed.process_bytes + extra_bytes
-        return replace(probed, gpu=gpu, draft=draft.outline if draft else None, process_bytes=process_bytes)
+        process_bytes = probed.process_bytes + request_bytes + fetch_bytes
+        return replace(probed, gpu=gpu, draft=draft_outline, process_bytes=process_bytes, server_bytes=request_bytes)
 
     machine = with_extras(machine)
     if imports := [each for each in (located, draft) if each and each.import_bytes]:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import json
 import logging
 from dataclasses import replace
@@ -24,6 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--write-config", "--write_config", metavar="FILE", type=Path, help="Save this plan's settings for --config."
     )
+    parser.add_argument("--serve", action="store_true", help="Plan for `colibri serve`, which needs more memory.")
     add_fields(parser, WhatIf, "what if")
     add_model_flags(parser)
 
@@ -31,7 +33,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     gc.disable()  # A large model's outline is very many objects and no garbage, and this process ends soon.
     configuration = configuration_of(arguments)
-    plan = survey(configuration, WhatIf(**parse_fields(WhatIf, given(arguments, WhatIf))), whole_process=True)
+    if arguments.serve:
+        importlib.import_module("colibri_jax.cli.serve")  # For its size, too.
+    what_if = WhatIf(**parse_fields(WhatIf, given(arguments, WhatIf)))
+    plan = survey(configuration, what_if, whole_process=True, serves=arguments.serve)
     print(json.dumps(plan.to_json()) if arguments.json else plan)
     if arguments.write_config:
         if plan.verdict == "too-small" or SUPPOSED_GPU in plan.warnings:

@@ -101,7 +101,8 @@ def _tiers(plan: Figures) -> Section:
 
 def _predictions(plan: Figures) -> Section:
     unknown = [("speed", "unknown", "`colibri plan` measures this machine")]
-    rows = [("peak memory", format_size(plan.predicted_peak_bytes), "with the context full")]
+    usual = f"at most; usually {format_size(plan.usual_peak_bytes)} with the context full"
+    rows = [("peak memory", format_size(plan.predicted_peak_bytes), usual)]
     return Section("Predicted", "<><", rows + (_speed_rows(plan.speed) if plan.speed else unknown))
 
 

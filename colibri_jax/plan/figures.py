@@ -24,6 +24,8 @@ class Layout:
     device_kept_bytes: int  # `device_bytes` less its ring.
     device_charge_bytes: int  # What the device tier takes of the budget.
     stated_reserve_bytes: int
+    lendable_cache_bytes: int  # A cache of a set size lends nothing.
+    unused_bytes: int  # The margins that a usual run leaves alone.
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,7 +99,14 @@ class Figures:
 
     @property
     def predicted_peak_bytes(self) -> int:
-        return self._working_bytes + self.ring_bytes + self.host_bytes
+        """A pass is compiled while loading, when the KV cache and the scratch are still empty."""
+        still_empty_bytes = self.kv_bytes + self.scratch_bytes + self.ring_bytes + self._layout.lendable_cache_bytes
+        compiling_bytes = max(self._layout.one_call.compiling_bytes - still_empty_bytes, 0)
+        return self._working_bytes + self.ring_bytes + self.host_bytes + compiling_bytes
+
+    @property
+    def usual_peak_bytes(self) -> int:
+        return self.predicted_peak_bytes - self._layout.unused_bytes
 
     @property
     def predicted_decode_tok_s(self) -> float | None:

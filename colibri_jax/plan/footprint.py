@@ -19,6 +19,7 @@ HEAD_TOKENS = 64  # The output matrix takes at most this many tokens at a time.
 
 # Measured peaks over a run that compiles every bucket, with a margin: XLA's compiler, the executables and the heap.
 COMPILER_BYTES = 76 * MIB
+LONG_BUCKET_BYTES = 4 * MIB  # For the executables of each bucket beyond `SMALL_CHUNK`.
 GPU_RUNTIME_BYTES = 768 * MIB  # Of the host, for the libraries that a GPU loads as it runs. Not measured.
 TOKENIZER_BYTES_PER_JSON_BYTE = 6
 TOKENIZING_BYTES = 512  # For each token of a prompt.
@@ -58,6 +59,10 @@ def runtime_bytes(outline: Outline, backend: Backend, settings: Settings, contex
         total += paging_bytes(outline, settings)
     total += BUFFERED_READS * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
     return total + backend.runtime_bytes(outline.workload, outline.encodings, context)
+
+
+def long_bucket_bytes(chunk_tokens: int) -> int:
+    return LONG_BUCKET_BYTES * sum(SMALL_CHUNK < size <= bucket(chunk_tokens) for size in BUCKETS)
 
 
 def paging_bytes(outline: Outline, settings: Settings) -> int:

@@ -1,7 +1,7 @@
 """What the planner needs to know of a machine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from colibri_jax.machine.disk import Disk
 from colibri_jax.machine.memory import anonymous_rss_bytes, available_memory, rss_bytes
 from colibri_jax.notation.sizes import MIB, round_up
 from colibri_jax.plan.devices import Gpu
+from colibri_jax.plan.fit import Fit
 from colibri_jax.store.outline import Outline
 
 PROCESS_STEP_BYTES = 8 * MIB  # A process's size is rounded up to this, so that its jitter seldom reaches the plan.
@@ -52,6 +53,8 @@ class Machine:
     link: Link = Link()
     draft: Outline | None = None  # A second model, which the process is to hold whole.
     rounding_bytes: int = 0  # The part of `process_bytes` that is not held, and that a tight budget may take back.
+    server_bytes: int = 0  # The part of it that a server sets aside for requests.
+    fit: Fit = field(default_factory=Fit)
 
 
 def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:

@@ -11,7 +11,7 @@ from colibri_jax.store.outline import Outline
 WEIGHT_BYTES = 46 * KIB  # For each dense matrix and trunk array, which stand for the number of kernels.
 LEASE_BYTES, ROUTED_LEASE_BYTES = 70 * KIB, 520 * KIB  # For each layer that leases its dense blocks, and its experts.
 COMPILING_SHARE = 1.3  # Making or loading a program takes so much of that again, for a moment.
-INCLUDED_BYTES = 24 * MIB  # `footprint.COMPILER_BYTES` has this much for them.
+INCLUDED_BYTES = 16 * MIB  # `footprint.COMPILER_BYTES` has this much for them.
 
 
 @dataclass(frozen=True)

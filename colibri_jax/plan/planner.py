@@ -14,6 +14,7 @@ from colibri_jax.plan.device_split import DeviceSplit, plan_device
 from colibri_jax.plan.devices import for_gpu
 from colibri_jax.plan.figures import Layout
 from colibri_jax.plan.machine import Machine
+from colibri_jax.plan.margins import unused_bytes
 from colibri_jax.plan.one_call import OneCall, choices
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.speed import Splits, predict_speed
@@ -110,16 +111,19 @@ def _plan_shard(
     def scratch(tokens: int) -> int:
         return footprint.scratch_bytes(outline, host_backend, settings, context, tokens)
 
+    def for_chunks(tokens: int) -> int:
+        return scratch(tokens) + footprint.long_bucket_bytes(tokens)
+
     fixed = runtime + draft + outline.trunk_bytes + elsewhere
 
     def with_device(room_bytes: int) -> _Sides:
         device = plan_device(outline, backend, machine.gpu, settings, context, kv, room_bytes)
         splitter = Splitter(outline, settings, device.hot)
         all_fixed = fixed + device.charge_bytes + (0 if device.gpu_bytes else kv)
-        least = all_fixed + scratch(chunks[0]) + max(splitter.least_bytes(), device.passing_bytes)
+        least = all_fixed + for_chunks(chunks[0]) + max(splitter.least_bytes(), device.passing_bytes)
         return _Sides(device, splitter, all_fixed, least)
 
-    sides = with_device(budget - fixed - scratch(chunks[0]))
+    sides = with_device(budget - fixed - for_chunks(chunks[0]))
     least_budget = sides.least_bytes
     if machine.gpu and machine.gpu.is_unified:  # What the device takes changes what the host needs.
         smallest = with_device(0)
@@ -131,13 +135,15 @@ def _plan_shard(
     room = max(budget, least) - fixed
 
     # A long chunk reads each cold block for many tokens at once. It may take a third of what the weights can spare.
-    resident = splitter.split(room - scratch(chunks[0])).ring_bytes == 0
+    resident = splitter.split(room - for_chunks(chunks[0])).ring_bytes == 0
     held = max(splitter.total_bytes if resident else splitter.least_bytes(), device.passing_bytes)
-    spare = room - scratch(chunks[0]) - held
-    affordable = [size for size in chunks if scratch(size) - scratch(chunks[0]) <= (spare if resident else spare // 3)]
+    spare = room - for_chunks(chunks[0]) - held
+    affordable = [
+        size for size in chunks if for_chunks(size) - for_chunks(chunks[0]) <= (spare if resident else spare // 3)
+    ]
     chunk = max(size for size in affordable if not resident or size <= max(RESIDENT_CHUNK, chunks[0]))
 
-    split = splitter.split(room_for_weights := room - scratch(chunk))
+    split = splitter.split(room_for_weights := room - for_chunks(chunk))
     calls = _one_call_choices(outline, backend, settings, split, device)
     spare = _spare_bytes(splitter, split, room_for_weights)
     one_call = next(call for call in calls if call.peak_bytes <= spare)
@@ -149,6 +155,7 @@ def _plan_shard(
     warnings = [_NOTHING_TO_PRELOAD] if preloads_nothing else []
     if one_call != calls[0]:
         warnings.append(_no_room_for(calls[0], one_call))
+    growing_bytes = split.ring_bytes + split.cache_bytes if split.ring_bytes and not splitter.is_capped else 0
     hot, layers, stages = {*split.hot, *device.hot, range(0)}, range(outline.config.layers), outline.stages
     plan = Plan(
         model=outline.name,
@@ -157,7 +164,7 @@ def _plan_shard(
         budget_bytes=budget,
         budget_origin=machine.origin if settings.memory is None else "the memory setting",
         least_budget_bytes=least_budget - elsewhere + sum(each.least_budget_bytes for each in others),
-        runtime_bytes=runtime + one_call.kept_bytes,
+        runtime_bytes=runtime + one_call.kept_bytes + footprint.long_bucket_bytes(chunk),
         draft_bytes=draft,
         trunk_bytes=outline.trunk_bytes,
         kv_bytes=kv,
@@ -188,6 +195,8 @@ def _plan_shard(
             device_kept_bytes=device.hot_bytes + device.cache_slot_bytes,
             device_charge_bytes=device.charge_bytes,
             stated_reserve_bytes=settings.reserve or 0,
+            lendable_cache_bytes=split.cache_bytes if growing_bytes else 0,
+            unused_bytes=unused_bytes(outline, machine, one_call, growing_bytes, scratch(chunk), scratch(1)),
         ),
         _other_devices=others,
     )

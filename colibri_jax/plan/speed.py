@@ -10,6 +10,7 @@ import numpy as np
 from colibri_jax.plan import footprint
 from colibri_jax.plan.device_split import DeviceSplit
 from colibri_jax.plan.figures import layout_of
+from colibri_jax.plan.fit import PYTHON_STEPS_S, Fit
 from colibri_jax.plan.machine import Link, Machine, Rates
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.results import Speed
@@ -26,19 +27,11 @@ PROMPT_TOKENS = 512
 PRIOR_EXPONENTS = (1, 2, 3)
 LEAST_RECORDED_TOKENS = 32
 
-# These are fitted to the runs of experiments/planner.py. The times are for a processor with this pace, and scale.
-PYTHON_STEPS_S = 12.5e6
-RESIDENT_LAYER_S = 120e-6  # What a layer takes besides its products: small kernels, and starting and joining threads.
-STREAMED_LAYER_S = 500e-6  # The same with Python between the kernels.
-READ_S = 260e-6  # The processor's time for one cold block, whatever its size.
-# When blocks of several sizes pass through a small cache, slots are seldom reused and their pages are faulted in anew.
-CRAMPED_READ_S, FAULT_BYTES_S = 450e-6, 20e9
+# These are single measurements, for the pace of `PYTHON_STEPS_S`.
+PYTHON_LAYER_S = 500e-6  # What Python between the kernels adds to a layer.
+PYTHON_READ_S = 200e-6  # And to a read.
 EXCHANGE_S = 3.5e-3  # For a layer's two collectives, as they take over loopback.
-COMPILE_S = 0.25  # For a step's size, unless loading has done it.
-UNWARMED = 0.5  # The share of the experts' cache that a first answer has yet to fill.
-PROMPT_EFFICIENCY = 0.75  # Of a whole model, against one product whose weights are in the processor's cache.
-# The share of the shorter of reading and computing that does not hide behind the longer. Experts are known too late.
-DENSE_STALL, ROUTED_STALL = 0.5, 0.7
+COMPILE_S = 0.25  # For a prompt's size of step.
 
 HitCurve = Callable[[float], float]
 
@@ -61,7 +54,7 @@ def predict_speed(
 ) -> Speed:
     rates = machine.rates
     assert rates
-    model = _Model(outline, plan, *splits, settings, rates, machine.link)
+    model = _Model(outline, plan, *splits, settings, rates, machine.link, machine.fit)
     curves, origin = _hit_curves(outline, routing)
     low, usual, high = (model.decode(min(EARLY_TOKENS, plan.context), curve, is_first=True) for curve in curves)
     tokens = min(PROMPT_TOKENS, plan.context)
@@ -111,6 +104,7 @@ class _Model:
     settings: Settings
     rates: Rates
     link: Link
+    fit: Fit
 
     def __post_init__(self) -> None:
         config, stages, rates = self.outline.config, self.outline.stages, self.rates
@@ -129,9 +123,11 @@ class _Model:
         self.cold_dense_bytes, self.cold_expert_bytes = self._dense_and_experts(self.split.hot)
         self.hosted_dense_bytes, self.hosted_expert_bytes = self._dense_and_experts(())
         self.cold_block_bytes = float(self.outline.sizes[(stages.experts[-1] or stages.dense[-1])[0]])
-        resident = self.plan.hot_layers if shards == 1 else 0
         self.slowness = PYTHON_STEPS_S / rates.python_steps_s
-        self.overhead_s = self.slowness * (resident * RESIDENT_LAYER_S + (config.layers - resident) * STREAMED_LAYER_S)
+        is_one_call = layout_of(self.plan).one_call.most_tokens > 0
+        python_layers = 0 if is_one_call else config.layers - (self.plan.hot_layers if shards == 1 else 0)
+        self.overhead_s = self.slowness * (config.layers * self.fit.layer_s + python_layers * PYTHON_LAYER_S)
+        self.read_s = self.slowness * (self.fit.read_s + (0 if is_one_call else PYTHON_READ_S))
         attending = sum(bool(state.paged) for state in self.outline.states)
         self.pair_s = attending * self.outline.workload.attention_products / rates.prompt_products_s["f16"]
 
@@ -145,23 +141,18 @@ class _Model:
         hits = hit_curve(min(max(cache - self.cold_dense_bytes, 0) / max(self.cold_expert_bytes, 1), 1))
         disk_bytes = max(self.cold_dense_bytes - cache, 0) + (1 - hits) * self.chosen * self.cold_expert_bytes
         if is_first:
-            unwarmed = UNWARMED * min(max(cache - self.cold_dense_bytes, 0), self.cold_expert_bytes)
+            unwarmed = self.fit.unwarmed_share * min(max(cache - self.cold_dense_bytes, 0), self.cold_expert_bytes)
             disk_bytes = min(disk_bytes + unwarmed / EARLY_TOKENS, self.used_bytes)
         memory_s = (self.used_bytes + kv_bytes) / self.rates.memory_bytes_s
-        compute_s = self.decode_s + kv_bytes / self.rates.memory_bytes_s + depth * self.pair_s + self.overhead_s
+        attention_s = max(kv_bytes / self.rates.memory_bytes_s, depth * self.pair_s) / self.fit.attention_efficiency
+        compute_s = self.decode_s / self.fit.product_efficiency + attention_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
         cached_share = max(self.device.cache_slot_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
         upload_s = self._upload_s((1 - hit_curve(min(cached_share, 1))) * self.chosen)
         seconds, bound = self._overlap(compute_s + upload_s, "uploads" if upload_s > compute_s else inner, disk_bytes)
         network_s = self._network_s(1)
         seconds, bound = seconds + network_s, "the network" if network_s > seconds else bound
-        reads = disk_bytes / self.cold_block_bytes
-        is_short = cache + self.plan.ring_bytes < self.splitter.full_ring(self.split.hot)
-        is_cramped = self.cold_dense_bytes and (self.cold_expert_bytes or is_short)
-        fixed_s = reads * CRAMPED_READ_S + disk_bytes / FAULT_BYTES_S if is_cramped else reads * READ_S
-        if is_first and self.plan.cold_bytes:
-            fixed_s += COMPILE_S / EARLY_TOKENS
-        return Step(seconds + self.slowness * fixed_s, bound, disk_bytes, hits)
+        return Step(seconds, bound, disk_bytes, hits)
 
     def prefill(self, tokens: int) -> Step:
         """From an empty cache."""
@@ -169,7 +160,7 @@ class _Model:
         passes = math.ceil(tokens / chunk)
         touched = self.cold_dense_bytes + (1 - (1 - self.chosen) ** chunk) * self.cold_expert_bytes
         disk_bytes = touched + (passes - 1) * max(touched - self.plan.cache_bytes, 0)
-        products_s = (tokens * self.prompt_s + tokens**2 / 2 * self.pair_s) / PROMPT_EFFICIENCY
+        products_s = (tokens * self.prompt_s + tokens**2 / 2 * self.pair_s) / self.fit.prompt_efficiency
         compute_s = products_s + passes * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
         compute_s += passes * self._upload_s(1 - (1 - self.chosen) ** chunk)
         seconds, bound = self._overlap(compute_s, "compute", disk_bytes)
@@ -214,6 +205,10 @@ class _Model:
         return cache + plan.ring_bytes / 2 if self.cold_expert_bytes else max(cache - self.cold_block_bytes, 0)
 
     def _overlap(self, compute_s: float, inner: str, disk_bytes: float) -> tuple[float, str]:
-        disk_s = disk_bytes / self.rates.disk_bytes_s
-        stall = ROUTED_STALL if self.cold_expert_bytes else DENSE_STALL if self.settings.prefetch else 1
-        return max(compute_s, disk_s) + stall * min(compute_s, disk_s), "disk" if disk_s > compute_s else inner
+        fit, rates = self.fit, self.rates
+        reads = disk_bytes / self.cold_block_bytes
+        disk_s = disk_bytes / (fit.disk_efficiency * rates.disk_bytes_s) + reads * fit.request_s
+        bound = "disk" if disk_s > compute_s else inner
+        compute_s += disk_bytes * fit.read_slowdown / rates.memory_bytes_s + reads * self.read_s
+        order = fit.overlap if self.cold_expert_bytes or self.settings.prefetch else 1
+        return (compute_s**order + disk_s**order) ** (1 / order), bound

@@ -13,10 +13,11 @@ from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.devices import find_gpu, for_gpu
 from colibri_jax.plan.figures import memory_flag
+from colibri_jax.plan.footprint import server_bytes
 from colibri_jax.plan.machine import Link, Machine, probe_machine
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.plan import Plan
-from colibri_jax.plan.planner import plan_for
+from colibri_jax.plan.planner import affordable_batch, plan_for
 from colibri_jax.settings.configuration import Configuration, ModelName, configure
 from colibri_jax.settings.fields import expand, number, parse_fields, setting, size, switch, whole
 from colibri_jax.settings.schema import Settings
@@ -69,7 +70,7 @@ def make_plan(model: ModelName | None = None, **keywords: Any) -> Plan:
     return survey(configuration, WhatIf(**parse_fields(WhatIf, what_if)), whole_process=False)
 
 
-def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -> Plan:
+def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, serves: bool = False) -> Plan:
     settings = replace(configuration.settings, num_hosts=what_if.hosts or configuration.settings.num_hosts)
     gpu = find_gpu(settings, whole_process, to_plan=True)
     settings = for_gpu(settings, gpu if gpu and gpu.devices else None)
@@ -77,10 +78,14 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool) -
     machine = replace(probe_machine(whole_process), gpu=gpu, link=link)
     located = locate_with(configuration.model, settings, to_plan=True)
     outline, disk = located.outline, describe_disk(located.weights_path)
-    machine = replace(machine, process_bytes=machine.process_bytes + located.fetch_bytes)
+    request_bytes = server_bytes(outline, settings, configuration.serving.max_body) if serves else 0
+    process_bytes = machine.process_bytes + request_bytes + located.fetch_bytes
+    machine = replace(machine, process_bytes=process_bytes, server_bytes=request_bytes)
     draft = locate_draft(settings, outline, to_plan=True)
     machine = replace(machine, disk=disk, draft=draft.outline if draft else None)
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.
+    if serves and "batch_size" not in configuration.named:
+        settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
     smaller = smaller_models(outline)
     encodings = {encoding for each in (outline, *smaller.values()) for encoding in each.encodings}
     rates = RateBook(what_if.remeasure).measured(located.spread(), encodings, machine, settings, what_if.disk_rate)

@@ -72,6 +72,15 @@ def test_plan_prints_json_and_imports_nothing(dense, tmp_path):
     assert not (tmp_path / "cold").exists()
 
 
+def test_a_plan_for_the_server_counts_its_batch_and_its_requests(moe):
+    alone, served = (
+        json.loads(colibri("plan", moe, "--memory", "2G", "--json", *more)[0]) for more in ([], ["--serve"])
+    )
+    assert (alone["batch_size"], served["batch_size"]) == (1, 4)
+    assert served["predicted_peak_bytes"] - alone["predicted_peak_bytes"] > 72 << 20
+    assert alone["usual_peak_bytes"] < served["usual_peak_bytes"] < served["predicted_peak_bytes"] - (60 << 20)
+
+
 def test_chat_keeps_its_history_and_outlives_a_prompt_that_is_too_long(dense):
     out, err = colibri("chat", dense, "--max-tokens", 4, stdin=b"one\n" + b"x" * 300 + b"\ntwo\n/clear\none\n")
     with colibri_jax.load(dense) as model:

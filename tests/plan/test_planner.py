@@ -170,6 +170,8 @@ def test_a_deep_model_is_compiled_as_one_call_only_where_the_weights_can_spare_t
         16 if speculation else 1,
     )
     assert ("a call for each layer" in tight.warnings[0], roomy.warnings) == (True, ())
-    assert roomy.runtime_bytes - tight.runtime_bytes == layout_of(roomy).one_call.kept_bytes > 20 << 20
+    assert roomy.runtime_bytes - tight.runtime_bytes >= layout_of(roomy).one_call.kept_bytes > 20 << 20
     assert roomy.cache_bytes > layout_of(roomy).one_call.compiling_bytes
     assert all(plan.predicted_peak_bytes <= plan.budget_bytes for plan in (tight, roomy))
+    uncached = plan_for(outline, Machine(1 << 40, "a test", 0, 2), replace(settings, hot_layers=0, chunk_tokens=16))
+    assert uncached.predicted_peak_bytes >= uncached.runtime_bytes + layout_of(uncached).one_call.compiling_bytes
