@@ -65,7 +65,9 @@ def memory_ratios(case: Case, fit: Fit) -> list[float]:
     return [case.plan(fit).usual_peak_bytes / case.peak_bytes]
 
 
-def refit(fit: Fit, names: Sequence[str], cases: Sequence[Case], ratios: Callable[[Case, Fit], list[float]]) -> Fit:
+def refit(
+    fit: Fit, names: Sequence[str], cases: Sequence[Case], ratios: Callable[[Case, Fit], list[float]], weight: float
+) -> Fit:
     """Least squares of the logarithms, over a factor on each of these constants."""
 
     def scaled(log_factors: np.ndarray) -> Fit:
@@ -74,7 +76,6 @@ def refit(fit: Fit, names: Sequence[str], cases: Sequence[Case], ratios: Callabl
 
     def errors(log_factors: np.ndarray) -> np.ndarray:
         found = np.log([ratio for case in cases for ratio in ratios(case, scaled(log_factors))])
-        weight = 1 if ratios is speed_ratios else MOST_SPEED_ERROR / MOST_MEMORY_ERROR
         return np.concatenate([weight * found, PRIOR_WEIGHT * log_factors])
 
     most = [-np.log(getattr(fit, name)) if name.endswith("_share") else np.inf for name in names]
@@ -86,7 +87,8 @@ def refit(fit: Fit, names: Sequence[str], cases: Sequence[Case], ratios: Callabl
 def fitted(cases: Sequence[Case]) -> Fit:
     of_memory = [name for name in asdict(Fit()) if name.startswith("unused_")]
     of_speed = [name for name in asdict(Fit()) if name not in of_memory]
-    return refit(refit(PRIOR, of_speed, cases, speed_ratios), of_memory, cases, memory_ratios)
+    fit = refit(PRIOR, of_speed, cases, speed_ratios, weight=1)
+    return refit(fit, of_memory, cases, memory_ratios, weight=MOST_SPEED_ERROR / MOST_MEMORY_ERROR)
 
 
 def cells(case: Case, fit: Fit) -> list[object]:

@@ -147,8 +147,7 @@ def _prepare(
     fetch_bytes, draft_outline = located.fetch_bytes, draft.outline if draft else None
 
     def with_extras(probed: Machine) -> Machine:
-        process_bytes = probed.process_bytes + request_bytes + fetch_bytes
-        return replace(probed, gpu=gpu, draft=draft_outline, process_bytes=process_bytes, server_bytes=request_bytes)
+        return replace(probed.setting_aside(request_bytes, fetch_bytes), gpu=gpu, draft=draft_outline)
 
     machine = with_extras(machine)
     if imports := [each for each in (located, draft) if each and each.import_bytes]:

@@ -86,7 +86,7 @@ class Weighing(Job):
         self._take_branch(kept + 1)
         return len(self.prompt) + kept
 
-    def decision(self, prefer_cached: float = 0.0) -> Decision:
+    def decision(self, prefer_cached: float) -> Decision:
         """Once it has ended. A choice that begins a longer one does not get the longer one's share too."""
         logprobs = {choice: float(each.sum()) for choice, each in self._logprobs.items()}
         peak = max(logprobs.values())

@@ -1,7 +1,7 @@
 """What the planner needs to know of a machine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -55,6 +55,10 @@ class Machine:
     rounding_bytes: int = 0  # The part of `process_bytes` that is not held, and that a tight budget may take back.
     server_bytes: int = 0  # The part of it that a server sets aside for requests.
     fit: Fit = field(default_factory=Fit)
+
+    def setting_aside(self, server_bytes: int, fetch_bytes: int) -> "Machine":
+        """With room for a server's requests, and for blocks on their way from a remote store."""
+        return replace(self, process_bytes=self.process_bytes + server_bytes + fetch_bytes, server_bytes=server_bytes)
 
 
 def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:

@@ -27,7 +27,7 @@ PROMPT_TOKENS = 512
 PRIOR_EXPONENTS = (1, 2, 3)
 LEAST_RECORDED_TOKENS = 32
 
-# These are single measurements, for the pace of `PYTHON_STEPS_S`.
+# These are estimates, which the fit leaves alone. The processor's are for the pace of `PYTHON_STEPS_S`.
 PYTHON_LAYER_S = 500e-6  # What Python between the kernels adds to a layer.
 PYTHON_READ_S = 200e-6  # And to a read.
 EXCHANGE_S = 3.5e-3  # For a layer's two collectives, as they take over loopback.

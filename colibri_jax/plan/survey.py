@@ -79,8 +79,7 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     located = locate_with(configuration.model, settings, to_plan=True)
     outline, disk = located.outline, describe_disk(located.weights_path)
     request_bytes = server_bytes(outline, settings, configuration.serving.max_body) if serves else 0
-    process_bytes = machine.process_bytes + request_bytes + located.fetch_bytes
-    machine = replace(machine, process_bytes=process_bytes, server_bytes=request_bytes)
+    machine = machine.setting_aside(request_bytes, located.fetch_bytes)
     draft = locate_draft(settings, outline, to_plan=True)
     machine = replace(machine, disk=disk, draft=draft.outline if draft else None)
     plan_for(outline, machine, settings)  # Settings that cannot be met are refused before the probes.

@@ -157,7 +157,7 @@ def test_a_prompt_is_scored_in_chunks_with_the_likeliest_tokens_at_each_place(al
 def test_choices_get_the_log_probabilities_of_their_tokens(alone, batched, choices):
     job = Weighing(batched._prompts, prompt := ids(70, 20), {str(each): list(each) for each in choices})
     batched._finish([job])
-    decision, expected = job.decision(), [float(each.sum()) for each in alone.logprobs(prompt, choices)]
+    decision, expected = job.decision(0.0), [float(each.sum()) for each in alone.logprobs(prompt, choices)]
     np.testing.assert_allclose(list(decision.logprobs.values()), expected, atol=1e-4)
     assert sum(decision.probabilities.values()) == pytest.approx(1)
 

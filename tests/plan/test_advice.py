@@ -17,7 +17,7 @@ from colibri_jax.plan import make_plan
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.devices import Gpu
 from colibri_jax.plan.figures import layout_of
-from colibri_jax.plan.fit import PYTHON_STEPS_S
+from colibri_jax.plan.fit import PYTHON_STEPS_S, Fit
 from colibri_jax.plan.machine import Link, Rates
 from colibri_jax.plan.measure import probes
 from colibri_jax.settings.schema import Settings
@@ -46,12 +46,13 @@ def test_a_slow_processor_costs_most_where_many_small_blocks_are_read():
         slow = replace(fast, machine=replace(fast.machine, rates=replace(RATES, python_steps_s=2e6)))
         return 1 / slow.plan().predicted_decode_tok_s - 1 / fast.plan().predicted_decode_tok_s
 
-    assert slowdown(MOE, hot_layers=0, cache_size="64M") > 2 * slowdown(MOE) > 0
+    assert slowdown(MOE, hot_layers=0, cache_size="64M") > 4 * slowdown(MOE) > 0
 
 
 def test_cold_layers_on_a_slow_disk_run_at_the_disks_rate_and_are_called_slow():
     plan = case(DENSE, disk_bytes_s=1e8, hot_layers=4).plan()
-    assert plan.predicted_decode_tok_s == pytest.approx(1e8 / (20 * plan.layer_bytes[0]), rel=0.1)
+    usable_bytes_s = 1e8 * Fit().disk_efficiency
+    assert plan.predicted_decode_tok_s == pytest.approx(usable_bytes_s / (20 * plan.layer_bytes[0]), rel=0.01)
     assert plan.verdict == "slow"
     assert "bound by disk" in plan.reason
 

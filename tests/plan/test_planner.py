@@ -10,6 +10,7 @@ from colibri_jax.errors import SettingsError
 from colibri_jax.notation.sizes import GIB, KIB, MIB
 from colibri_jax.plan.devices import Gpu
 from colibri_jax.plan.figures import layout_of
+from colibri_jax.plan.footprint import long_bucket_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import plan_for
@@ -170,7 +171,10 @@ def test_a_deep_model_is_compiled_as_one_call_only_where_the_weights_can_spare_t
         16 if speculation else 1,
     )
     assert ("a call for each layer" in tight.warnings[0], roomy.warnings) == (True, ())
-    assert roomy.runtime_bytes - tight.runtime_bytes >= layout_of(roomy).one_call.kept_bytes > 20 << 20
+    for_longer_chunks = long_bucket_bytes(roomy.chunk_tokens) - long_bucket_bytes(tight.chunk_tokens)
+    assert (
+        roomy.runtime_bytes - tight.runtime_bytes - for_longer_chunks == layout_of(roomy).one_call.kept_bytes > 20 << 20
+    )
     assert roomy.cache_bytes > layout_of(roomy).one_call.compiling_bytes
     assert all(plan.predicted_peak_bytes <= plan.budget_bytes for plan in (tight, roomy))
     uncached = plan_for(outline, Machine(1 << 40, "a test", 0, 2), replace(settings, hot_layers=0, chunk_tokens=16))
