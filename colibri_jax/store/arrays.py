@@ -21,7 +21,7 @@ class BlockArrays:
 
     def __init__(self, roots: Sequence[Path], digest: str, blocks: Sequence[Block], disks: list[int]) -> None:
         # With the digest in the path, a process whose store is imported anew under it meets a missing file,
-        # and never another model's bytes in a block that it has already verified.
+        # and never another model's bytes, which it would report as damage.
         self.roots, self.folders = list(roots), [root / f"blocks-{digest}" for root in roots]
         self.folder, self.disks = self.folders[0], disks
         self.counts = Counter[int]()  # Rows, by block size.

@@ -16,7 +16,7 @@ from colibri_jax.notation.sizes import round_up
 from colibri_jax.store.blocks import ALIGNMENT
 
 Bytes = NDArray[np.uint8]
-FileState = tuple[int, int, int]  # Inode, size and modification time.
+FileState = tuple[int, int]  # Size and modification time. Not the inode number, which FAT and exFAT do not keep.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Extent:
     path: Path
     offset: int
     length: int
-    # Set for a GGUF that runs in place. A block is verified only once, so each read checks that the file is unchanged.
+    # Set for a GGUF that runs in place. Each read checks it, to tell a file that was changed from a damaged disk.
     state: FileState | None = None
 
     def require_unchanged(self, fd: int | None = None) -> None:
@@ -35,7 +35,7 @@ class Extent:
 
 
 def file_state(status: os.stat_result) -> FileState:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns
 
 
 class SlotLayout(NamedTuple):

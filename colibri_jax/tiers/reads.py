@@ -1,7 +1,7 @@
 """The threads that fill slots from disk.
 
-They wait and read in C++, without the GIL. They come back to Python to learn where a block lies, to verify it the first
-time, after a failure, and for a reader that has no spans.
+They wait and read in C++, without the GIL. They come back to Python to learn where a block lies, to verify it after
+each read, after a failure, and for a reader that has no spans.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from colibri_jax.tiers.native import library as native
 from colibri_jax.tiers.native.library import KEPT_LATENCIES, Errand, Task, c_array
 from colibri_jax.tiers.pool import Pool
 
-_ANY_FILE = 0, -1, 0  # In place of the state of a file that may change.
+_ANY_FILE = -1, 0  # In place of the state of a file that may change.
 
 
 class Readers:

@@ -79,7 +79,7 @@ void read_blocks(Rig& rig, Dice dice) {
       tier.decline(block);
     } else {
       auto source = std::make_shared<Source>(kAlignment);
-      source->add((rig.path(block) + (dice.one_in(8) ? "?" : "")).c_str(), {0, 0, rig.sizes[block], 0, -1, 0, false});
+      source->add((rig.path(block) + (dice.one_in(8) ? "?" : "")).c_str(), {0, 0, rig.sizes[block], -1, 0, false});
       tier.locate(block, source);
     }
     if (dice.one_in(20)) tier.forget_sources();

@@ -203,7 +203,7 @@ def test_a_read_in_cpp_that_fails_once_is_made_again_and_told(store, caplog, mon
     assert "took 2 attempts: [Errno 2]" in caplog.text
 
 
-def test_a_block_in_many_pieces_is_whole_and_only_its_first_read_goes_through_python(store, monkeypatch):
+def test_a_block_in_many_pieces_is_whole_and_each_of_its_reads_is_verified(store, monkeypatch):
     verified, verify = [], store.verify
     monkeypatch.setattr(reads, "PIECE_BYTES", 4096)
     monkeypatch.setattr(store, "verify", lambda block, data: verified.append(block) or verify(block, data))
@@ -211,4 +211,4 @@ def test_a_block_in_many_pieces_is_whole_and_only_its_first_read_goes_through_py
         for block in [0, 10] * 3:
             assert use(tiers, store, [block]) == [block]
         assert tiers.read_bytes == 3 * (tiers.sizes[0] + tiers.sizes[10]) > 6 * 4096
-    assert verified == [0, 10]
+    assert verified == [0, 10] * 3

@@ -15,11 +15,11 @@ MOST_FAULTS = 4  # A mirror with this many is left alone, since a dying disk can
 
 
 class Mirrors:
-    """A block keeps to one mirror until that fails, so that it is verified once and cached once.
+    """A block keeps to one mirror until that fails, so that it is cached once.
 
     `disks` gives each block's mirror, and is the same list as the store's `arrays.disks`. Any thread may read it. The
     thread that recovers a block writes that block's entry, and `_retire` writes many, under the lock that guards the
-    fault counts. A race between them is harmless: each mirror has every block, and a block is verified on each disk.
+    fault counts. A race between them is harmless: each mirror has every block, and every read is verified.
     """
 
     def __init__(self, paths: Sequence[Path], rates: Sequence[float], blocks: Sequence[Block]) -> None:

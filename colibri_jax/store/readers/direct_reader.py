@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from colibri_jax.machine.disk import drop_cached
-from colibri_jax.notation.sizes import MIB, round_up
+from colibri_jax.notation.sizes import KIB, MIB, round_up
 from colibri_jax.store.blocks import ALIGNMENT
 from colibri_jax.store.extents import Bytes, Extent, aligned_zeros, lay_out
 from colibri_jax.store.files import no_read_ahead
@@ -19,6 +19,7 @@ from colibri_jax.store.files import no_read_ahead
 log = logging.getLogger(__name__)
 
 PIECE_BYTES = 4 * MIB  # Each one costs system calls, and cannot be cancelled once it has started.
+COMPRESSED_BYTES = 128 * KIB  # btrfs compresses runs of this length, and caches all of one when a part is read.
 
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _F_NOCACHE: int | None = getattr(fcntl, "F_NOCACHE", None)
@@ -60,8 +61,7 @@ class DirectPiece:
         # Opening costs microseconds, and a model has more files than a process may hold open.
         fd = os.open(self.extent.path, os.O_RDONLY | (_O_DIRECT if direct else 0))
         try:
-            if not direct:
-                _avoid_cache(fd)
+            _avoid_cache(fd)  # Compressed btrfs, and ext4 with data=journal, accept O_DIRECT and cache all the same.
             done = 0
             while done < self.needed_bytes:
                 count = os.preadv(fd, [self.target[done:]], self.offset + done)
@@ -72,8 +72,8 @@ class DirectPiece:
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.extent.path)) from None
         finally:
-            if not direct:
-                drop_cached(fd, self.offset, self.nbytes)
+            start = self.offset - self.offset % COMPRESSED_BYTES
+            drop_cached(fd, start, round_up(self.offset + self.nbytes, COMPRESSED_BYTES) - start)
             os.close(fd)
 
 

@@ -35,14 +35,12 @@ def read_block(store: Store, reader: Reader, index: int, slot: Bytes) -> None:
 class Recovery:
     """For a caller that schedules the pieces itself: it runs each through `attempt`, then the block through `finish`.
 
-    Any number of threads may call it. It needs no lock, because only the thread that finishes a block's read touches
-    that block's entry in `_verified_on`.
+    Any number of threads may call it. Every read is verified, since a disk can damage a block at any time.
     """
 
     def __init__(self, store: Store, reader: Reader) -> None:
         self._store, self._reader = store, reader
         self._has_copies = bool(store.mirrors or store.origin)
-        self._verified_on: dict[int, int] = {}  # The disk on which each block's checksum has matched.
 
     def attempt(self, index: int, action: Callable[[], None], failure: OSError | None = None) -> Exception | None:
         """Run one step of a block's read, again if that may help. Returns its error, which `finish` takes.
@@ -76,24 +74,19 @@ class Recovery:
         The pieces were read from `disk`, and `error` is that of one that failed.
         """
         if error is None:
-            # All three, because the block may have moved to another mirror just as its pieces were made.
-            if self._verified_on.get(index) == disk == self._store.arrays.disks[index]:
-                return False
-            error = self._verify(index, slot, disk)
+            error = self._verify(index, slot)
         if error is None:
             return False
         if not self._has_copies:
             raise error
-        self._verified_on.pop(index, None)
         _read_another_copy(self._store, self._reader, index, slot, disk, error)
         return True
 
-    def _verify(self, index: int, slot: Bytes, disk: int) -> Exception | None:
+    def _verify(self, index: int, slot: Bytes) -> Exception | None:
         """A bad checksum may come from the transfer and not from the disk, so the only copy is read once more."""
 
         def verify() -> None:
             self._store.verify(index, slot.data)
-            self._verified_on[index] = disk
 
         def read_again() -> None:
             for piece in self._reader.pieces(index, slot):

@@ -19,11 +19,14 @@ void avoid_cache(int fd) { fcntl(fd, F_NOCACHE, 1); }
 void drop_cached(int, const Piece&) {}
 #else
 constexpr int kDirect = O_DIRECT;
+constexpr int64_t kCompressedBytes = 128 << 10;  // As store/readers/direct_reader.py.
 timespec modified(const struct stat& status) { return status.st_mtim; }
 // Pages that the kernel reads ahead lie outside the range that is dropped afterwards.
 void avoid_cache(int fd) { posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM); }
 void drop_cached(int fd, const Piece& piece) {
-  posix_fadvise(fd, piece.span.file_offset, piece.nbytes(), POSIX_FADV_DONTNEED);
+  const int64_t start = piece.span.file_offset / kCompressedBytes * kCompressedBytes;
+  const int64_t end = divide_up(piece.span.file_offset + piece.nbytes(), kCompressedBytes) * kCompressedBytes;
+  posix_fadvise(fd, start, end - start, POSIX_FADV_DONTNEED);
 }
 #endif
 
@@ -34,7 +37,7 @@ bool is_unchanged(int fd, const Span& span) {
   struct stat status;
   if (fstat(fd, &status)) return false;
   const int64_t modified_ns = modified(status).tv_sec * int64_t{1'000'000'000} + modified(status).tv_nsec;
-  return status.st_ino == span.inode && status.st_size == span.file_bytes && modified_ns == span.modified_ns;
+  return status.st_size == span.file_bytes && modified_ns == span.modified_ns;
 }
 
 int read_open_file(int fd, const Piece& piece, uint8_t* slot) {
@@ -81,9 +84,10 @@ int read_piece(const Piece& piece, uint8_t* slot) {
   // Opening costs microseconds, and a model has more files than a process may hold open.
   const int fd = open(piece.path.c_str(), O_RDONLY | O_CLOEXEC | (piece.span.is_direct ? kDirect : 0));
   if (fd < 0) return last_error();
-  if (!piece.span.is_direct) avoid_cache(fd);
+  // Even with O_DIRECT: compressed btrfs, and ext4 with data=journal, accept it and cache all the same.
+  avoid_cache(fd);
   const int error = read_open_file(fd, piece, slot);
-  if (!piece.span.is_direct) drop_cached(fd, piece);
+  drop_cached(fd, piece);
   close(fd);
   return error;
 }

@@ -14,7 +14,6 @@ struct Span {
   int64_t file_offset, slot_offset;
   int64_t needed_bytes;  // The file may end between these and the end of their last page.
   // For a file that must not have changed. Otherwise the size is negative.
-  uint64_t inode;
   int64_t file_bytes, modified_ns;
   bool is_direct;
 };

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Iterable
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -66,7 +66,6 @@ class SlabMemory(ctypes.Structure):
 class Span(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "file_offset slot_offset needed_bytes"),
-        ("inode", c_uint64),
         *_fields(c_int64, "file_bytes modified_ns"),
         ("is_direct", c_bool),
     )

@@ -10,7 +10,7 @@ bool has_work(const std::deque<Block>& queue) { return !queue.empty(); }
 }  // namespace
 
 void ReadQueue::start(Block block, Need need) {
-  reads_[block] = {places_[block].source};
+  reads_[block] = {sources_[block]};
   reads_[block].is_early = need != Need::kNow;
   resume(block, need);
 }
@@ -58,22 +58,14 @@ void ReadQueue::end_piece(Block block, int64_t nbytes, int error) {
 
 void ReadQueue::take_back(Block block, std::shared_ptr<const Source> source) {
   Read& read = reads_[block];
-  places_[block] = {source};
+  sources_[block] = source;
   read.source = std::move(source);
   read.is_with_python = false;
   read.is_queued = !read.is_paused;
   if (read.is_queued) queue_of(block).push_front(block);
 }
 
-bool ReadQueue::is_verified(Block block) const {
-  return places_[block].is_verified && places_[block].source == reads_[block].source;
-}
-
-void ReadQueue::set_verified(Block block) {
-  if (places_[block].source == reads_[block].source) places_[block].is_verified = true;
-}
-
-void ReadQueue::forget_sources() { std::fill(places_.begin(), places_.end(), Place{}); }
+void ReadQueue::forget_sources() { std::fill(sources_.begin(), sources_.end(), nullptr); }
 
 void ReadQueue::dequeue(Block block) {
   if (!reads_[block].is_queued) return;

@@ -42,7 +42,7 @@ struct Job {
 // It has no lock of its own, and starts no thread.
 class ReadQueue {
  public:
-  explicit ReadQueue(int32_t blocks) : reads_(blocks), places_(blocks) {}
+  explicit ReadQueue(int32_t blocks) : reads_(blocks), sources_(blocks) {}
 
   Read& operator[](Block block) { return reads_[block]; }
 
@@ -57,23 +57,15 @@ class ReadQueue {
   // Take a read back from Python, before the others of its need. With a source, it is read from there from now on.
   void take_back(Block block, std::shared_ptr<const Source> source);
 
-  // A block is verified the first time that it is read from a source.
-  bool is_verified(Block block) const;
-  void set_verified(Block block);
   // Python is asked again where each block lies. Reads that have begun keep their sources.
   void forget_sources();
 
  private:
-  struct Place {
-    std::shared_ptr<const Source> source;
-    bool is_verified = false;
-  };
-
   std::deque<Block>& queue_of(Block block) { return queues_[static_cast<int>(reads_[block].need)]; }
   void dequeue(Block block);
 
   std::vector<Read> reads_;
-  std::vector<Place> places_;
+  std::vector<std::shared_ptr<const Source>> sources_;
   std::deque<Block> queues_[static_cast<int>(Need::kCount)];
 };
 

@@ -24,8 +24,6 @@ Errand Tier::serve() {
     if (read.running_pieces || read.is_queued) continue;
     if (read.has_unstarted_work() || (read.error && read.is_paused)) {
       end_read(block, false);
-    } else if (!read.error && reads_.is_verified(block)) {
-      end_read(block, true);
     } else {
       read.is_with_python = true;
       return {read.error ? Task::kRecover : Task::kVerify, block, read.error};
@@ -55,8 +53,6 @@ void Tier::finish(Block block, bool is_whole, int64_t nbytes) {
     accounts_.totals.read_bytes += nbytes - read.nbytes;
     read.nbytes = nbytes;
     read.ended_at = now_s();
-  } else if (is_whole) {
-    reads_.set_verified(block);
   }
   end_read(block, is_whole);
 }
