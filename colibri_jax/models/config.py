@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from colibri_jax.errors import ModelError
 from colibri_jax.kernels.operands import PLAIN_ROUTER, Clamp, Router
 from colibri_jax.models import mixture
 from colibri_jax.models.delta import Delta
@@ -115,7 +116,7 @@ def read_config(config_class: type[T], values: Mapping[str, Any]) -> T:
             raise ValueError(f"this family's config has no {name:.80}")
     try:
         return msgspec.convert(values, config_class)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, ModelError) as error:
         raise ValueError(f"in its config, {error}") from error
 
 

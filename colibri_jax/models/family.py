@@ -21,6 +21,7 @@ from colibri_jax.models.weights import Weight
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
+MAX_ALL_EXPERTS = 1 << 17  # Planning takes time and memory for each.
 
 EXPERT_PARTS = ("gate", "up", "down")  # The names of an expert's matrices.
 EXPERT_BIASES = tuple(f"expert_{part}_bias" for part in EXPERT_PARTS)  # Trunk arrays of a layer, if they have biases.
@@ -56,6 +57,10 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise ModelError(f"The model picks {self.top_k} experts for each token but has only {self.experts}.")
+        if self.layers * self.experts > MAX_ALL_EXPERTS:
+            raise ModelError(
+                f"The model has {self.layers} layers of {self.experts} experts; the limit is {MAX_ALL_EXPERTS} in all."
+            )
 
 
 @jax.tree_util.register_static

@@ -1,6 +1,6 @@
 """A source's description of its model, read with checks."""
 
-import math
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -76,4 +76,4 @@ def require(fields: Fields, key: str, supported: Collection[Any]) -> None:
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < math.inf
+    return type(value) in (int, float) and 0 < value <= sys.float_info.max

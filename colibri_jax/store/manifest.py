@@ -8,10 +8,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.formats.packing import Packing
 from colibri_jax.models.config import config_json, read_config
 from colibri_jax.models.registry import find_family
+from colibri_jax.notation.json_text import parse_json
+from colibri_jax.notation.sizes import MIB
 from colibri_jax.store.blocks import ALIGNMENT, Block, Part
 from colibri_jax.store.disks.spread import Stripes
 from colibri_jax.store.files import checksum, read_file, write_file
@@ -22,6 +26,8 @@ VERSION = 1
 IN_PLACE_VERSION = 2  # Only a store with blocks in place has it, so that older releases open all others.
 STRIPED_VERSION = 3  # Likewise.
 MANIFEST, TOKENIZER, TRUNK = "manifest.json", "tokenizer.json", "trunk"
+
+MANIFEST_MEMORY_BYTES = 384 * MIB  # Enough for a model with the most experts.
 
 # The first line holds the checksum of all that follows it, in every version.
 _FIRST_LINE = '{{"colibri_jax_store": "{}",\n'
@@ -116,14 +122,14 @@ def parse_manifest(data: bytes, where: str, cure: str) -> Manifest:
     if first_line + newline != _FIRST_LINE.format(checksum(body)).encode():
         raise StoreError(f"{where}/{MANIFEST} does not match its checksum. The store is damaged: {cure}")
     try:
-        values = json.loads(b"{" + body)
+        values = parse_json(b"{" + body, MANIFEST_MEMORY_BYTES, has_paths=True)
         if values["version"] not in (VERSION, IN_PLACE_VERSION, STRIPED_VERSION):
             raise StoreError(
                 f"{where} is a store of format version {values['version']!r:.20}; this release reads up to "
                 f"{STRIPED_VERSION}. Upgrade colibri_jax, or import the model again into another folder."
             )
         return _manifest(values, where)
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, msgspec.ValidationError) as error:
         raise StoreError(f"{where}/{MANIFEST} is malformed ({error!r:.200}). The store is damaged: {cure}") from error
 
 
@@ -157,12 +163,12 @@ def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
     family = find_family(values["family"], "safetensors", where)
     config = read_config(family.config_class, values["config"])
     return Manifest(
-        source=Identity(**values["source"]),
+        source=msgspec.convert(values["source"], Identity),
         digest=values["digest"],
-        outline=Outline(values["name"], family, config, blocks, trunk, values["tokenizer_bytes"]),
-        block_checksums=tuple(values["block_checksums"]),
+        outline=Outline(msgspec.convert(values["name"], str), family, config, blocks, trunk, values["tokenizer_bytes"]),
+        block_checksums=msgspec.convert(values["block_checksums"], tuple[str, ...]),
         trunk_checksums=values["trunk_checksums"],
-        text=values["text"] and TextEntry(**values["text"]),
+        text=msgspec.convert(values["text"], TextEntry | None),
         places=_places(blocks, **values["places"]) if any(in_place for *_, in_place in layouts) else None,
         stripes=_stripes(blocks, **values["stripes"]) if values["version"] == STRIPED_VERSION else None,
     )
@@ -189,7 +195,7 @@ def _places(blocks: tuple[Block, ...], files: list[str], starts: list[list[int]]
 
 
 def _layout(nbytes: int, parts: list[dict[str, Any]], in_place: bool = False) -> _Layout:
-    parsed = tuple(Part(**{**part, "packing": Packing(**part["packing"])}) for part in parts)
+    parsed = tuple(Part(**{**part, "packing": msgspec.convert(part["packing"], Packing)}) for part in parts)
     inside = all(0 <= part.offset < part.offset + part.packing.nbytes <= nbytes for part in parsed)
     if (
         type(nbytes) is not int

@@ -1,6 +1,8 @@
 """The header parsers agree with the formats' own packages, and damage never gets past them as a crash."""
 
+import json
 import struct
+import tracemalloc
 from contextlib import suppress
 
 import gguf
@@ -9,10 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from colibri_jax.errors import ModelError
+from colibri_jax.notation.json_text import HEADER_MEMORY_BYTES, parse_json
 from colibri_jax.store.locate import locate
 from colibri_jax.store.sources.from_safetensors import read_safetensors
 from colibri_jax.store.sources.gguf_header import read_gguf
 from colibri_jax.store.sources.source import read_floats
+from experiments.hostile_inputs import COSTLY_MODELS
 from tests import tiny
 
 
@@ -79,3 +83,26 @@ def test_any_flipped_header_byte_is_refused_or_harmless_to_the_parser(victim, ra
     damaged[offset] ^= mask
     with suppress(ModelError):
         assert locate_with(damaged).outline.blocks
+
+
+@pytest.mark.parametrize("name", COSTLY_MODELS)
+def test_a_costly_header_is_refused_before_it_takes_its_memory(tmp_path, name):
+    model = COSTLY_MODELS[name](tmp_path)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ModelError, match=r"of memory|131072 in all"):
+            locate(model, tmp_path / "cold", to_plan=True)
+        assert tracemalloc.get_traced_memory()[1] < HEADER_MEMORY_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("item", ["[]", "[0]", "{}", '{"a":1e3}', '"ab"', '"\\ud83d\\ude00a"', "[[[[1e9]]]]", "1000"])
+def test_the_estimate_of_what_json_takes_is_not_too_low(item):
+    data = f"[{','.join([item] * 5000)}]".encode()
+    tracemalloc.start()
+    json.loads(data)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    with pytest.raises(ValueError, match="could take"):
+        parse_json(data, peak_bytes)

@@ -16,6 +16,7 @@ from colibri_jax.cli.main import main
 from colibri_jax.errors import FetchError, ModelError, StoreError
 from colibri_jax.plan import make_plan
 from colibri_jax.plan.measure import disk_probes
+from colibri_jax.store.consistency import require_consistent
 from colibri_jax.store.download import origin, remote
 from colibri_jax.store.locate import locate
 from colibri_jax.store.readers.registry import READERS
@@ -208,7 +209,7 @@ def test_the_committed_stores_are_served_unless_in_place_or_too_large(server, co
 @pytest.mark.parametrize("family", tiny.FAMILY_SHAPES)
 def test_every_familys_outline_passes_the_checks(family, tmp_path):
     tiny.save_hf(tmp_path, family)
-    remote._check(locate(tmp_path).outline)
+    require_consistent(locate(tmp_path).outline, "", "")
 
 
 @pytest.mark.parametrize(("scheme", "driver"), [("gs", "gcs"), ("s3", "s3")])

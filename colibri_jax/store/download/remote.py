@@ -11,11 +11,10 @@ import numpy as np
 
 from colibri_jax.errors import ColibriError, StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS
-from colibri_jax.notation.sizes import GIB, MIB, format_size
+from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.settings.mixes import canonical_mix
 from colibri_jax.store.arrays import BlockArrays
-from colibri_jax.store.blocks import PART_ALIGNMENT
+from colibri_jax.store.consistency import require_consistent
 from colibri_jax.store.disks.spread import Stripes
 from colibri_jax.store.download.fetching import fetch_file, mismatch
 from colibri_jax.store.download.origin import RANGE_BYTES, Origin
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 
 THREADS = 4
 FETCH_BYTES = 8 * MIB + 3 * THREADS * RANGE_BYTES  # A range is in TensorStore, in Python and in the page cache.
-MOST_MANIFEST_BYTES, MOST_TOKENIZER_BYTES, MOST_BLOCK_BYTES, MOST_TRUNK_BYTES = 64 * MIB, 256 * MIB, 4 * GIB, 4 * GIB
+MOST_MANIFEST_BYTES = 64 * MIB
 
 
 def cache_bytes(outline: Outline) -> int:
@@ -50,10 +49,10 @@ def fetch_manifest(origin: Origin) -> Manifest:
             f"{origin.name} {'runs a GGUF in place' if manifest.places else 'is striped'}, so it has blocks outside "
             "its folder. Serve a store that was imported into one cold_dir, without --in-place."
         )
+    require_consistent(manifest.outline, origin.name, "Check the URL.")
     try:
-        _check(manifest.outline)
         quantize = None if manifest.source.quantize is None else canonical_mix(manifest.source.quantize)
-    except (ColibriError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except ColibriError as error:
         raise StoreError(f"{origin.name}/{MANIFEST} is refused: {error!r:.200}. Check the URL.") from error
     return replace(manifest, source=Identity(origin.name, {}, quantize))
 
@@ -101,35 +100,3 @@ def fetch_all(store: Store, progress: Progress) -> None:
             progress("download", done, needs.total())
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _check(outline: Outline) -> None:
-    """The sizes are bounded, and the blocks and the trunk are those of the model that the config describes."""
-    config = outline.config
-    if not (isinstance(outline.name, str) and outline.name.isprintable() and len(outline.name) <= 256):
-        raise ValueError("its name is not a short line of text")
-    if not all(type(n) is int and n > 0 for shape in outline.trunk.values() for n in shape):
-        raise ValueError("a trunk array has no valid shape")
-    for what, value, most in (
-        ("the tokenizer's size", outline.tokenizer_bytes, MOST_TOKENIZER_BYTES),
-        ("the trunk's size", outline.trunk_bytes, MOST_TRUNK_BYTES),
-        ("a block's size", max(block.nbytes for block in outline.blocks), MOST_BLOCK_BYTES),
-        ("the number of layers", config.layers, MAX_LAYERS),
-        ("the number of experts", config.experts, MAX_EXPERTS),
-    ):
-        if type(value) is not int or not 0 <= value <= most:
-            raise ValueError(f"{what} is not from 0 to {most}")
-    shapes: dict[object, tuple[int, ...]] = dict(outline.trunk.items())
-    for block in outline.blocks:
-        for part in block.parts:
-            key, packing = (block.role, block.layer, block.expert, part.name), part.packing
-            rows, columns = shapes.get(key, (0, packing.columns))
-            if (part.first_row, packing.columns, part.offset % PART_ALIGNMENT) != (rows, columns, 0):
-                raise ValueError(f"the parts of {block.label} do not follow one another")
-            shapes[key] = rows + packing.rows, columns
-    for weight in outline.family.weights(config):
-        name = weight.path if weight.role == "trunk" else (weight.role, weight.layer, weight.expert, weight.name)
-        if shapes.pop(name, None) != weight.shape:
-            raise ValueError(f"{weight.path} does not have the config's shape")
-    if shapes or not outline.stages:
-        raise ValueError("it has weights that its config has not")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from colibri_jax.errors import ModelError, SettingsError
+from colibri_jax.store.consistency import require_consistent
 from colibri_jax.store.disks.cold_folders import Disks, remove_old_stripes
 from colibri_jax.store.importing.building import copy_bytes, copy_into, import_bytes, import_into
 from colibri_jax.store.importing.conversion import plan_conversion
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def locate_store(store: Store, cold: Disks | None, quantize: str | None) -> Located:
+    require_consistent(store.outline, str(store.path), "Import the model again.")
     require_encodings(store.path, store.manifest, quantize)
     if store.original:  # A copy elsewhere would read the same file.
         store.original.require()

@@ -1,5 +1,6 @@
 """A GGUF file, or the parts of a split one, as a source."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
@@ -44,15 +45,16 @@ def gguf_source(
     label: str = "",
 ) -> Source:
     """The other arguments are for files that are not here yet."""
-    files, where = [read_header(path) for path in paths], label or str(paths[0])
-    metadata = files[0].metadata
+    first, where = read_header(paths[0]), label or str(paths[0])
+    metadata = first.metadata
     if (parts := metadata.get("split.count") or 1) != len(paths):
         raise ModelError(
             f"{where} belongs to a model of {parts!r:.20} parts, but its name says {len(paths)}. "
             "Keep the parts in one folder, named like model-00001-of-00003.gguf."
         )
     family = find_family(metadata.get("general.architecture"), "gguf", where)
-    tensors = by_name(tensor for file in files for tensor in file.tensors)
+    later_tensors = (tensor for path in paths[1:] for tensor in read_header(path).tensors)
+    tensors = by_name(itertools.chain(first.tensors, later_tensors))
 
     def read_vector(name: str) -> list[float]:
         tensor = tensors.get(name)

@@ -1,6 +1,5 @@
 """A folder as transformers saves it, as a source."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +10,15 @@ from colibri_jax.machine.disk import drop_cached
 from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import find_family
+from colibri_jax.notation.json_text import HEADER_MEMORY_BYTES, parse_json
 from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.store.sources.schemes.registry import find_scheme
 from colibri_jax.store.sources.source import CONTAINERS, FLOATS, Source, Tensor, by_name, open_source
 from colibri_jax.text.spec import TextSpec
 
 MAX_JSON_BYTES = 100 * MIB  # The format's own limit on a header, applied to config and index as well.
+INDEX_MEMORY_BYTES = 384 * MIB  # An index lists the tensors of all shards.
+MAX_AXES = 16
 TOKENIZER_BYTES_PER_TOKEN = 70  # Of tokenizer.json, about.
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
@@ -155,9 +157,9 @@ def _fields(path: Path) -> Fields:
 
 def _tensor(name: str, entry: Mapping[str, Any], path: Path, start: int, file_bytes: int) -> Tensor:
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
-            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
-        ):
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
+            shape
+        ) <= MAX_AXES and all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)):
             tensor = Tensor(name, encoding_of(dtype), tuple(shape), path, start + begin)
         case _:
             raise _damaged(path, f"the entry of the tensor {name!r:.80} is malformed")
@@ -170,8 +172,8 @@ def _tensor(name: str, entry: Mapping[str, Any], path: Path, start: int, file_by
 
 def _parse_json(data: bytes, path: Path) -> dict[str, Any]:
     try:
-        values = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        values = parse_json(data, INDEX_MEMORY_BYTES if path.name == INDEX else HEADER_MEMORY_BYTES)
+    except ValueError as error:
         raise _damaged(path, f"its JSON does not parse ({error})") from error
     if not isinstance(values, dict):
         raise _damaged(path, "its JSON is not an object")

@@ -5,6 +5,7 @@ The `gguf` package's reader makes an array of every token, which takes seconds a
 
 import os
 import struct
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO
 from colibri_jax.errors import ModelError
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.machine.disk import drop_cached
+from colibri_jax.notation.json_text import HEADER_MEMORY_BYTES
 from colibri_jax.notation.sizes import MIB, format_size, round_up
 from colibri_jax.store.sources.source import Tensor, open_source
 
@@ -19,6 +21,9 @@ MAX_HEADER_BYTES = 128 * MIB
 MAX_ENTRIES = 1 << 22  # Of keys, of tensors, and of the items in one array.
 MAX_AXES = 4
 MAX_NESTING = 4
+# The most memory that each takes once it is parsed, texts apart. An item is a number and its place in a list, twice.
+ITEM_BYTES, KEY_BYTES, TENSOR_BYTES, ARRAY_BYTES = 48, 128, 768, 64
+POINTER_BYTES = 16  # A text's place in a list, and what the allocator rounds it up by.
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -45,7 +50,7 @@ def parse_gguf(file: BinaryIO, path: Path, file_bytes: int, label: str) -> GgufF
     stream = _Stream(file, path, file_bytes, label)
     if (version := stream.number("I")) not in (2, 3):
         raise ModelError(f"{label} has GGUF version {version}; only little-endian versions 2 and 3 are supported.")
-    tensor_count, key_count = stream.count("tensors"), stream.count("keys")
+    tensor_count, key_count = stream.count("tensors", TENSOR_BYTES), stream.count("keys", KEY_BYTES)
     metadata = {stream.string(): stream.value(stream.number("I")) for _ in range(key_count)}
     tensors = [stream.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)
@@ -63,6 +68,7 @@ class _Stream:
     def __init__(self, file: BinaryIO, path: Path, file_bytes: int, label: str) -> None:
         self._file, self._path, self.file_bytes, self._label = file, path, file_bytes, label
         self._left_bytes = min(self.file_bytes, MAX_HEADER_BYTES) - file.tell()
+        self._left_memory_bytes = HEADER_MEMORY_BYTES
 
     def damaged(self, reason: str) -> ModelError:
         return ModelError(f"{self._label} is truncated or damaged: {reason}. Download it again.")
@@ -80,14 +86,27 @@ class _Stream:
     def number(self, code: str) -> Any:
         return self.numbers(code, 1)[0]
 
-    def count(self, what: str) -> int:
+    def require_memory(self, nbytes: int) -> None:
+        if nbytes > self._left_memory_bytes:
+            raise self.damaged(f"its header would take more than {format_size(HEADER_MEMORY_BYTES)} of memory")
+
+    def charge(self, nbytes: int) -> None:
+        self.require_memory(nbytes)
+        self._left_memory_bytes -= nbytes
+
+    def count(self, what: str, each_bytes: int) -> int:
         if (count := self.number("Q")) > MAX_ENTRIES:
             raise self.damaged(f"it claims {count} {what}, and the limit is {MAX_ENTRIES}")
+        self.charge(count * each_bytes)
         return count
 
     def string(self) -> str:
+        if (length := int.from_bytes(self.take(8), "little")) <= self._left_bytes:
+            self.require_memory(7 * length)  # Its bytes, and the text as it widens from two bytes a character to four.
         # Some vocabularies hold a token that is not UTF-8; that is no reason to refuse the weights.
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        text = self.take(length).decode(errors="replace")
+        self._left_memory_bytes -= sys.getsizeof(text)
+        return text
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind == _STRING:
@@ -96,7 +115,9 @@ class _Stream:
             return self.number(_SCALARS[kind])
         if kind != _ARRAY or depth == MAX_NESTING:
             raise self.damaged(f"its header holds a value of type {kind} at depth {depth}")
-        kind, count = self.number("I"), self.count("items in an array")
+        self.charge(ARRAY_BYTES)
+        kind = self.number("I")
+        count = self.count("items in an array", ITEM_BYTES if kind in _SCALARS else POINTER_BYTES)
         if kind in _SCALARS:
             return list(self.numbers(_SCALARS[kind], count))
         return [self.value(kind, depth + 1) for _ in range(count)]

@@ -28,6 +28,8 @@ FLOATS: dict[str, DTypeLike] = {"f32": np.float32, "f16": np.float16, "bf16": ml
 # The types in which quantized safetensors keep their values, and the bytes of each.
 CONTAINERS = {"F8_E4M3": 1, "U8": 1, "I32": 4}
 STAMP_SAMPLES = 4
+MAX_TENSORS = 1 << 20  # In all of a model's files.
+MAX_NAME_CHARACTERS = 256
 
 
 class Assembly(Protocol):
@@ -87,6 +89,11 @@ def open_source(path: Path) -> Iterator[BinaryIO]:
 def by_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
     named: dict[str, Tensor] = {}
     for tensor in tensors:
+        if len(named) >= MAX_TENSORS or len(tensor.name) > MAX_NAME_CHARACTERS:
+            raise ModelError(
+                f"With {tensor.name!r:.80} in {tensor.path}, the model passes a limit: {MAX_TENSORS} tensors, "
+                f"with names of {MAX_NAME_CHARACTERS} characters. Check the files."
+            )
         if (first := named.setdefault(tensor.name, tensor)) is not tensor:
             raise ModelError(
                 f"The tensor {tensor.name} is in {first.path} and again in {tensor.path}. Keep the files of one model."

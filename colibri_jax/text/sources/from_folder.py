@@ -1,5 +1,6 @@
 """The tokenizer, chat template and stop ids of a Hugging Face folder."""
 
+import io
 import json
 import logging
 from collections.abc import Iterator
@@ -7,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from colibri_jax.errors import ModelError
+from colibri_jax.notation.json_text import HEADER_MEMORY_BYTES, parse_json
+from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.text.backend import Json, bos_processor, leading_ids, load_backend
 from colibri_jax.text.marks import ends_of_turn, is_frame
 from colibri_jax.text.sources.from_tiktoken import tokenizer_from_tiktoken
 from colibri_jax.text.spec import TextSpec
 
 log = logging.getLogger(__name__)
+
+MAX_FILE_BYTES = 100 * MIB
+TOKENIZER_MEMORY_BYTES = 768 * MIB  # By `parse_json`'s estimate, which is about twice what a real tokenizer takes.
 
 _OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tekken.json", "tokenizer_config.json")
 
@@ -92,9 +98,10 @@ def _read_json(path: Path) -> Json:
     """Empty if there is no such file."""
     if not _is_listed(path):
         return {}
+    is_tokenizer = path.name == "tokenizer.json"
     try:
-        content = json.loads(_read_text(path))
-    except (ValueError, RecursionError) as error:
+        content = parse_json(_read_bytes(path), TOKENIZER_MEMORY_BYTES if is_tokenizer else HEADER_MEMORY_BYTES)
+    except ValueError as error:
         raise _damaged(path, error) from error
     if not isinstance(content, dict):
         raise _damaged(path, "it does not hold a JSON object")
@@ -103,9 +110,16 @@ def _read_json(path: Path) -> Json:
 
 def _read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(_read_bytes(path)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise _damaged(path, error) from error
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise _damaged(path, f"it is larger than {format_size(MAX_FILE_BYTES)}")
+        return path.read_bytes()
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check the file, or download it again.") from error
 
