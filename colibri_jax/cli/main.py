@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from absl.flags import argparse_flags
 
 from colibri_jax._version import VERSION
 from colibri_jax.errors import ColibriError, MachineError
+from colibri_jax.machine.address_space import out_of_memory, require_room_to_start
 
 COMMANDS = {
     "run": "Answer one prompt.",
@@ -31,8 +33,12 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     gc.disable()  # Until the imports are done. They make little garbage, and much to walk.
+    _escape_what_cannot_be_encoded()
     try:
         return _dispatch(argv) or 0
+    except MemoryError:
+        print(f"colibri: {out_of_memory()}", file=sys.stderr)
+        return 1
     except ColibriError as error:
         print(f"colibri: {error}", file=sys.stderr)
         return 1
@@ -44,6 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     finally:
         gc.enable()
+
+
+def _escape_what_cannot_be_encoded() -> None:
+    """A model may answer in any script, whatever the locale. Input that does not decode is refused as a prompt."""
+    for stream, errors in (sys.stdout, "backslashreplace"), (sys.stdin, "surrogateescape"):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
 
 
 def _dispatch(argv: Sequence[str]) -> int | None:
@@ -59,6 +72,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
             name, help=about, description=about, inherited_absl_flags=None, allow_abbrev=False
         )
         if argv and argv[0] == name:  # Only the chosen command is imported.
+            require_room_to_start()
             module = importlib.import_module(f"colibri_jax.cli.{name}")
             module.add_flags(command)
     arguments = parser.parse_args(argv)

@@ -4,8 +4,11 @@ import argparse
 import dataclasses
 import json
 import logging
+import sys
+from functools import partial
 
 from colibri_jax.cli.flags import add_setting_flags, configuration_of
+from colibri_jax.errors import StoreError
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.store.catalog import Listed, list_stores, remove_store
 from colibri_jax.store.disks.cold_folders import Disks
@@ -16,6 +19,7 @@ log = logging.getLogger(__name__)
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--remove", metavar="NAME", help="Delete this store. Its source is not touched.")
+    parser.add_argument("--yes", action="store_true", help="Do not ask before deleting a model's only copy.")
     parser.add_argument("--recipes", action="store_true", help="List only the models that have a short name.")
     parser.add_argument("--json", action="store_true", help="Print the list as JSON.")
     add_setting_flags(parser, only=("cold_dir", "mirror"))
@@ -24,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     colds = Disks.of(configuration_of(arguments).settings.cold_dir).folders
     if arguments.remove is not None:
-        removed = remove_store(colds, arguments.remove)
+        removed = remove_store(colds, arguments.remove, partial(_confirm, asks=not arguments.yes))
         log.info("Removed %s (%s).", removed.path, format_size(removed.nbytes))
         return
     if arguments.recipes:
@@ -46,6 +50,17 @@ def main(arguments: argparse.Namespace) -> None:
     print(_recipe_table())
 
 
+def _confirm(store: Listed, asks: bool) -> None:
+    """Only a terminal is asked. A script gets the warning alone."""
+    if not store.is_only_copy:
+        return
+    log.warning("%s is gone or lacks files, so this store may be the only copy of %s.", store.source, store.model)
+    if asks and sys.stdin and sys.stdin.isatty():
+        print("Delete it all the same? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise StoreError(f"{store.path} was kept.")
+
+
 def _note(store: Listed) -> str:
     if store.state == "stale":
         return f"{store.source} (in place, but that file has changed or is gone)"
@@ -55,6 +70,8 @@ def _note(store: Listed) -> str:
         return f"{store.source} ({'striped over' if store.stripes else 'mirrored in'} {1 + len(others)} folders)"
     if store.state != "ready":
         return f"({store.state})"
+    if store.is_only_copy:
+        return f"{store.source} (which is gone, so this may be the only copy)"
     return f"{store.source} (in place)" if store.in_place else store.source
 
 

@@ -21,7 +21,7 @@ class Group:
 class MemoryLimit:
     group: Group
     limit_bytes: int
-    used_bytes: int  # what the kernel could not take back: page cache is left out, shared memory is not
+    used_bytes: int  # what the kernel could not take back: its caches are left out, shared memory is not
 
     @property
     def headroom_bytes(self) -> int:
@@ -63,8 +63,9 @@ def _memory_limit(group: Group) -> MemoryLimit | None:
     limit_bytes = min((int(limit) for limit in limits if limit not in ("", "max")), default=_NO_LIMIT)
     if limit_bytes >= _NO_LIMIT:
         return None
-    # Unlike the "cache" and "file" counters, these two lists hold neither shared memory nor locked pages.
-    cache_bytes = sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+    # Unlike the "cache" and "file" counters, the two lists hold neither shared memory nor locked pages. The slab is
+    # cached inodes and directory entries, which only v2 tells from the rest of the kernel's memory.
+    cache_bytes = sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file", "slab_reclaimable"))
     return MemoryLimit(group, limit_bytes, max(0, int((group.folder / usage).read_text()) - cache_bytes))
 
 

@@ -34,7 +34,9 @@ def available_memory(root: Path = ROOT) -> Available:
 def headroom(root: Path = ROOT, groups: Iterable[Group] | None = None) -> Available:
     """`available_memory` for a running model: here zero is a valid answer, and no error."""
     if sys.platform == "linux":
-        available = Available(proc_bytes(root / "proc/meminfo", "MemAvailable"), "MemAvailable")
+        arc_bytes = _shrinkable_arc_bytes(root)
+        origin = "MemAvailable and ZFS's ARC" if arc_bytes else "MemAvailable"
+        available = Available(proc_bytes(root / "proc/meminfo", "MemAvailable") + arc_bytes, origin)
     else:
         available = Available(psutil.virtual_memory().available, "available system memory")
     limit = min(memory_limits(root, groups), key=lambda limit: limit.headroom_bytes, default=None)
@@ -42,6 +44,16 @@ def headroom(root: Path = ROOT, groups: Iterable[Group] | None = None) -> Availa
         origin = f"cgroup v{limit.group.version} limit of {format_size(limit.limit_bytes)}"
         available = Available(limit.headroom_bytes, origin)
     return available
+
+
+def _shrinkable_arc_bytes(root: Path) -> int:
+    """ZFS keeps its cache outside the page cache, so MemAvailable lacks it. It gives way down to `c_min`."""
+    try:
+        text = (root / "proc/spl/kstat/zfs/arcstats").read_text()
+    except OSError:
+        return 0
+    counters = dict(re.findall(r"^(size|c_min)\s+\d+\s+(\d+)$", text, re.MULTILINE))  # Name, type and value.
+    return max(int(counters["size"]) - int(counters["c_min"]), 0) if len(counters) == 2 else 0
 
 
 def rss_bytes(root: Path = ROOT) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 
 from colibri_jax.errors import MachineError
+from colibri_jax.machine.address_space import MappingLimit, mapping_limits
 from colibri_jax.machine.cpu import thread_count
 from colibri_jax.machine.disk import Disk
 from colibri_jax.machine.memory import anonymous_rss_bytes, available_memory, rss_bytes
@@ -54,6 +55,7 @@ class Machine:
     draft: Outline | None = None  # A second model, which the process is to hold whole.
     rounding_bytes: int = 0  # The part of `process_bytes` that is not held, and that a tight budget may take back.
     server_bytes: int = 0  # The part of it that a server sets aside for requests.
+    mapping_limits: tuple[MappingLimit, ...] = ()
     fit: Fit = field(default_factory=Fit)
 
     def setting_aside(self, server_bytes: int, fetch_bytes: int) -> "Machine":
@@ -72,4 +74,5 @@ def probe_machine(whole_process: bool, outside_bytes: int = 0) -> Machine:
         own, process = anonymous_rss_bytes(), round_up(held + PROCESS_JITTER_BYTES, PROCESS_STEP_BYTES)
     else:
         own = process = held = max(held - outside_bytes, 0) if outside_bytes else 0
-    return Machine(available.nbytes + own, available.origin, process, thread_count(), rounding_bytes=process - held)
+    machine = Machine(available.nbytes + own, available.origin, process, thread_count(), rounding_bytes=process - held)
+    return replace(machine, mapping_limits=tuple(mapping_limits()))

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from pathlib import Path
@@ -54,6 +55,9 @@ _SIZES = (
     "sessions_size",
     "max_body",
 )
+# Kubernetes sets these in every pod for each service, so a service named colibri brings COLIBRI_PORT=tcp://...
+_SERVICE_LINK_NAME = re.compile(r"\w+_(SERVICE_HOST|SERVICE_PORT|PORT_\d+_(TCP|UDP|SCTP))(_\w+)?")
+_SERVICE_LINK_VALUE = re.compile(r"(tcp|udp|sctp)://")
 _SERVING = {field.name: field.default for field in dataclasses.fields(Serving)}
 
 
@@ -98,7 +102,11 @@ def configure(given: Mapping[str, Any], where: str, serves: bool = False) -> Con
     config = given.pop("config", None) or os.environ.get(f"{PREFIX}CONFIG")
     from_file = read_config(expand(folder(config))) if config else []
     chosen: dict[str, Choice] = {}
-    for entries in (from_file, _environment(), [Entry(key, value, where) for key, value in given.items()]):
+    typed = [Entry(key, value, where) for key, value in given.items()]
+    replaced = {_KEYS.get(_key(entry)) for entry in typed if entry.value is not None and _key(entry) != "cold_mmap"}
+    unused = replaced if serves else replaced | _SERVING.keys()
+    from_environment = [entry for entry in _environment() if _KEYS[_key(entry)] not in unused or _is_valid(entry)]
+    for entries in (from_file, from_environment, typed):
         chosen |= {name: new for name, new in _choose(entries).items() if not _gives_way(new, chosen.get(name))}
     for name, (value, entry) in chosen.items():
         if value != _SERVING.get(name, getattr(Settings, name, None)) and (name, entry.where) != ("model", where):
@@ -146,6 +154,8 @@ def _environment() -> Iterable[Entry]:
     """Other programs set variables with this prefix too, so only a near miss is an error."""
     known = [f"{PREFIX}{key.upper()}" for key in (*_KEYS, "config") if "." not in key]
     for name, value in sorted(os.environ.items()):
+        if _SERVICE_LINK_NAME.fullmatch(name) or (name.endswith("_PORT") and _SERVICE_LINK_VALUE.match(value)):
+            continue
         if name in known:
             if name != f"{PREFIX}CONFIG":
                 yield Entry(name, value.strip() or None, "the environment")
@@ -154,6 +164,15 @@ def _environment() -> Iterable[Entry]:
             if cure := suggestion(name.removeprefix(PREFIX).upper(), tails, cutoff=0.8):
                 raise SettingsError(f"There is no setting called {name}.{cure.replace('mean ', f'mean {PREFIX}')}")
             log.warning("The environment has %s, which is no setting of colibri_jax and is ignored.", name)
+
+
+def _is_valid(entry: Entry) -> bool:
+    """A variable that a flag replaces, or that is another command's, is no error whatever it holds."""
+    try:
+        _choose([entry])
+    except SettingsError:
+        return False
+    return True
 
 
 def _choose(entries: Iterable[Entry], others: tuple[str, ...] = ()) -> dict[str, Choice]:

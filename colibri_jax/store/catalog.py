@@ -1,6 +1,7 @@
 """The stores in the cold folders."""
 
 import logging
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from colibri_jax.settings.fields import expand, suggestion
 from colibri_jax.store.disks.cold_folders import STRIPE, own_stripes
 from colibri_jax.store.importing.staging import writing
 from colibri_jax.store.locating.places import IN_PLACE
-from colibri_jax.store.manifest import is_store
+from colibri_jax.store.manifest import Identity, is_store
 from colibri_jax.store.recipes import recipes
 from colibri_jax.store.records.routing import routing_path
 from colibri_jax.store.store import Store
@@ -34,6 +35,7 @@ class Listed:
     in_place: bool
     stripes: tuple[Path, ...] = ()
     mirrors: tuple[Path, ...] = ()  # The folders of the same name on the other disks.
+    is_only_copy: bool = False  # Whether a local file that it was imported from is gone.
 
 
 def list_stores(*colds: Path) -> list[Listed]:
@@ -76,8 +78,8 @@ def _list_folder(cold: Path) -> list[Listed]:
         raise StoreError(f"Cannot list {error.filename}: {error.strerror}. Check --cold-dir.") from error
 
 
-def remove_store(colds: Sequence[Path], name: str) -> Listed:
-    """`name` is a store's folder, or its model or source if only one store has that."""
+def remove_store(colds: Sequence[Path], name: str, confirm: Callable[[Listed], None] = lambda _: None) -> Listed:
+    """`name` is a store's folder, or its model or source if only one store has that. `confirm` may raise to keep it."""
     name = public_name(name)
     stores = list_stores(*colds)
     place = expand(name).resolve() if name else None
@@ -92,6 +94,7 @@ def remove_store(colds: Sequence[Path], name: str) -> Listed:
         raise StoreError(f"{' with '.join(map(str, colds))} has no store called {name}.{cure}")
     if len(found) > 1:
         raise StoreError(f"{name} has {len(found)} stores. Name one: {', '.join(s.path.name for s in found)}.")
+    confirm(found[0])
     for path in (found[0].path, *found[0].mirrors):
         _remove(path)
     for path in found[0].stripes:
@@ -115,7 +118,7 @@ def _remove(path: Path) -> None:
 
 
 def _describe(folder: Path) -> Listed | None:
-    model, source, in_place = "", "", False
+    model, source, in_place, is_only_copy = "", "", False, False
     stripes: tuple[Path, ...] = ()
     if STRIPE.fullmatch(folder.name) and any(folder.glob("blocks-*")):
         state = "stripe"
@@ -125,6 +128,7 @@ def _describe(folder: Path) -> Listed | None:
         try:
             store = Store(folder)
             model, source, in_place = store.outline.name, store.manifest.source.location, bool(store.original)
+            is_only_copy = not in_place and _has_lost_files(store.manifest.source)
             stripes = tuple(own_stripes(store))
             state = "incomplete" if _fails(store.require_stripes) else "ready"
             if store.original and _fails(store.original.require):
@@ -135,7 +139,15 @@ def _describe(folder: Path) -> Listed | None:
                 return None
             state = "unfinished" if folder.suffix in _UNFINISHED_SUFFIXES else "damaged"
     nbytes = sum(path.lstat().st_size for root in (folder, *stripes) for path in root.rglob("*") if path.is_file())
-    return Listed(folder, model, source, nbytes, state, in_place, stripes)
+    return Listed(folder, model, source, nbytes, state, in_place, stripes, is_only_copy=is_only_copy)
+
+
+def _has_lost_files(source: Identity) -> bool:
+    """A hub or a server is not asked, so its files count as there."""
+    if not (location := Path(source.location)).is_absolute():
+        return False
+    folder = location if os.path.isdir(location) else location.parent  # noqa: PTH112  # It never raises.
+    return not all(map(os.path.exists, [location, *(folder / name for name in source.files)]))
 
 
 def _fails(check: Callable[[], None]) -> bool:

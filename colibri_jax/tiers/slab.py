@@ -7,6 +7,7 @@ from functools import cached_property
 import jax
 import numpy as np
 
+from colibri_jax.machine.address_space import out_of_memory
 from colibri_jax.machine.locking import unlock_memory
 from colibri_jax.notation.sizes import round_up
 
@@ -23,7 +24,10 @@ class Slab:
     def __init__(self, slots: int, block_bytes: int, cpu: jax.Device) -> None:
         self._cpu = cpu
         self.stride = round_up(block_bytes, mmap.PAGESIZE)
-        self._memory = mmap.mmap(-1, slots * self.stride, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        try:
+            self._memory = mmap.mmap(-1, slots * self.stride, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        except OSError as error:
+            raise out_of_memory() from error
         self._whole = np.frombuffer(self._memory, np.uint8).reshape(slots, self.stride)
         self.rows = self._whole[:, :block_bytes]
         self.address: int = self._whole.ctypes.data

@@ -169,3 +169,38 @@ def test_bench_times_two_requests_against_the_bound(moe):
     out, _ = colibri("bench", moe, "--prompt-tokens", 20, "--max-tokens", 4)
     assert re.search(r"prefill .* tok/s +20 tokens\n.*\n +of the bound .* memory bandwidth", out), out
     assert "do not fit a context of 256" in colibri("bench", moe, "--prompt-tokens", 250, status=1)[1]
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "latin-1"])
+def test_what_the_terminals_encoding_lacks_is_escaped(moe, monkeypatch, encoding):
+    with colibri_jax.load(moe) as model:
+        text = model.generate("the dog", raw=True, max_tokens=40, ignore_eos=True).text
+    assert max(text) > "\xff"
+    monkeypatch.setenv("PYTHONIOENCODING", encoding)
+    process = start("run", moe, "--prompt", "the dog", "--raw", "--max-tokens", 40, "--ignore-eos")
+    assert process.communicate()[0] == f"{text}\n".encode(encoding, "backslashreplace")
+    assert process.returncode == 0
+
+
+def test_a_line_that_is_not_in_the_terminals_encoding_does_not_end_a_chat(moe, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    err = colibri("chat", moe, "--max-tokens", 2, stdin=b"caf\xe9\nhello\n")[1]
+    assert "not valid Unicode" in err and "prompt tokens" in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these")
+@pytest.mark.parametrize("flag", ["-v", "-d"])
+def test_each_refusal_under_a_ulimit_names_one_that_gets_further(moe, flag):
+    limit, purposes = "100000", []
+    while len(purposes) < 3:
+        run = sys.executable, "-m", "colibri_jax", "run", moe, "--prompt", "a", "--max-tokens", "2"
+        done = subprocess.run(
+            ["sh", "-c", f'ulimit {flag} {limit}; exec "$@"', "sh", *run], capture_output=True, cwd=ROOT
+        )
+        if not done.returncode:
+            break
+        purpose, limit = re.search(
+            rf"and (starting|a place).* Run `ulimit {flag} (\d+)`", done.stderr.decode()
+        ).groups()
+        purposes.append(purpose)
+    assert (purposes, done.returncode) == (["starting", "a place"], 0)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -103,3 +104,26 @@ def test_models_lists_and_removes_stores_and_touches_nothing_else(colibri, gguf,
     colibri("models", "--remove", others[1].name)
     assert {path for path in cold.iterdir() if path.is_dir()} == {cold / "photos", others[0]}
     assert gguf.exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "flags", "is_kept"),
+    [("n", [], True), ("", [], True), ("y", [], False), ("n", ["--yes"], False), (None, [], False)],
+)
+def test_removing_the_only_copy_warns_and_asks_a_terminal(
+    colibri, gguf, store, monkeypatch, caplog, typed, flags, is_kept
+):
+    assert "only copy" not in colibri("models")
+    gguf.unlink()
+    assert "only copy" in colibri("models")
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: typed is not None, readline=lambda: typed))
+    colibri("models", "--remove", store.path.name, *flags, status=int(is_kept))
+    assert "may be the only copy of moe.gguf" in caplog.text
+    assert store.path.exists() == is_kept
+
+
+def test_a_folder_that_has_lost_only_its_weights_counts_as_gone(colibri, dense, tmp_path):
+    locate(shutil.copytree(dense, tmp_path / "dense"), tmp_path / "cold").open()
+    assert "only copy" not in colibri("models")
+    (tmp_path / "dense/model.safetensors").unlink()
+    assert "only copy" in colibri("models")

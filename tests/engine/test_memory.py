@@ -121,7 +121,8 @@ def test_pin_locks_the_hot_weights_until_the_model_is_closed(moe):
 @pytest.mark.parametrize(("result", "message"), [(-1, r"lock limit is 64.0 KiB.*ulimit -l \d+"), (0, "only pretend")])
 def test_a_lock_that_is_refused_or_has_no_effect_is_an_error(moe, monkeypatch, result, message):
     monkeypatch.setattr(locking._libc, "mlock", lambda address, length: result)
-    monkeypatch.setattr(resource, "getrlimit", lambda which: (65536, 65536) if result else (-1, -1))
+    limits = {resource.RLIMIT_MEMLOCK: (65536, 65536)} if result else {}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: limits.get(kind, (-1, -1)))
     with pytest.raises(colibri_jax.MachineError, match=message):
         colibri_jax.load(moe, pin=True)
 

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from colibri_jax.errors import MachineError
+from colibri_jax.machine.address_space import mapping_limits
 from colibri_jax.machine.memory import Available, available_memory, rss_bytes, swapped_bytes
 from colibri_jax.notation.sizes import GIB, MIB
 
@@ -155,3 +156,27 @@ def test_macos_gives_psutils_figure_or_an_error(monkeypatch, tmp_path, free):
 def test_wsl2_gives_its_virtual_machines_memory(fake_machine):
     """Its processes sit in the root of a v2 hierarchy, which has no limit files."""
     assert available_memory(fake_machine({"cg/memory.stat": "anon 1"}, "0::/", [V2])).nbytes == 16 * GIB
+
+
+@pytest.mark.parametrize(("size_gib", "expected_gib"), [(30, 16 + 28), (1, 16)])
+def test_zfss_cache_is_free_down_to_its_least_size(fake_machine, size_gib, expected_gib):
+    counters = {"c": 31 * GIB, "c_min": 2 * GIB, "size": size_gib * GIB, "l2_size": 99 * GIB}
+    lines = ["9 1 0x01 123 33456 5 6", "name type data", *(f"{name:<32}4    {n}" for name, n in counters.items())]
+    assert (
+        available_memory(fake_machine({"proc/spl/kstat/zfs/arcstats": "\n".join(lines)})).nbytes == expected_gib * GIB
+    )
+
+
+def test_a_cgroups_reclaimable_slab_is_free_and_the_rest_of_its_slab_is_not(fake_machine):
+    stat = f"slab_reclaimable {600 * MIB}\nslab_unreclaimable {100 * MIB}\nslab {700 * MIB}\n"
+    assert available_memory(fake_machine(v2("cg", 1000 * MIB, 900 * MIB, stat), "0::/", [V2])).nbytes == 700 * MIB
+
+
+@pytest.mark.parametrize(("mode", "free"), [(0, []), (1, []), (2, [3 * GIB])])
+def test_only_strict_overcommit_limits_what_may_be_mapped(fake_machine, mode, free):
+    meminfo = f"CommitLimit: {8 << 20} kB\nCommitted_AS: {5 << 20} kB\n"
+    limits = mapping_limits(fake_machine({"proc/sys/vm/overcommit_memory": f"{mode}\n", "proc/meminfo": meminfo}))
+    assert [limit.free_bytes for limit in limits] == free
+    for limit in limits:
+        assert limit.shortage(3 * GIB, "this") is None
+        assert "vm.overcommit_memory = 2) allows 8.00 GiB" in limit.shortage(4 * GIB, "this")

@@ -121,9 +121,9 @@ def test_turning_mmap_off_leaves_another_reader_alone(read, monkeypatch):
 
 
 def test_a_mistyped_variable_is_an_error_and_a_foreign_one_a_warning(monkeypatch, caplog):
-    monkeypatch.setenv("COLIBRI_SERVICE_HOST", "10.0.0.1")
+    monkeypatch.setenv("COLIBRI_SIBLING_URL", "10.0.0.1")
     configure({}, "")
-    assert "COLIBRI_SERVICE_HOST" in caplog.text
+    assert "COLIBRI_SIBLING_URL" in caplog.text
     monkeypatch.setenv("COLIBRI_HOT_LAYER", "3")
     with pytest.raises(SettingsError, match="Did you mean COLIBRI_HOT_LAYERS"):
         configure({}, "")
@@ -165,3 +165,22 @@ def test_a_written_config_reads_back_and_is_never_overwritten(tmp_path_factory, 
         write_config(path, "another/name", Settings())
     configuration = configure({"config": path}, "")
     assert (configuration.model, configuration.settings) == ("owner/name", settings)
+
+
+@pytest.mark.parametrize("service", ["COLIBRI", "COLIBRI_MODEL", "COLIBRI_API"])
+def test_what_kubernetes_sets_for_a_service_is_passed_over(monkeypatch, caplog, service):
+    links = {"PORT": "tcp://192.0.2.1:80", "PORT_80_TCP": "tcp://192.0.2.1:80", "PORT_80_TCP_ADDR": "192.0.2.1"}
+    links |= {"PORT_80_TCP_PORT": "80", "SERVICE_HOST": "192.0.2.1", "SERVICE_PORT": "80", "SERVICE_PORT_HTTP": "80"}
+    for name, value in links.items():
+        monkeypatch.setenv(f"{service}_{name}", value)
+    assert [configure(given, "flags", serves=True).serving.port for given in ({}, {"port": "9"})] == [8000, 9]
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_bad_variable_counts_only_where_it_would_be_used(monkeypatch):
+    monkeypatch.setenv("COLIBRI_PORT", "http")
+    monkeypatch.setenv("COLIBRI_CTX_LEN", "long")
+    assert configure({"context": 9}, "flags").settings.context == 9
+    assert configure({"context": 9, "port": 1}, "flags", serves=True).serving.port == 1
+    with pytest.raises(SettingsError, match="COLIBRI_PORT"):
+        configure({"context": 9}, "flags", serves=True)
