@@ -19,6 +19,7 @@ from experiments.harness import COLIBRI
 @dataclass(frozen=True)
 class Client:
     port: int
+    pid: int
 
     def send(self, path: str, body: Any = None) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
@@ -53,7 +54,7 @@ def serving(*arguments: object, limit_bytes: int | None = None) -> Iterator[Clie
                 if process.poll() is not None:
                     raise SystemExit(f"The server ended with status {process.returncode}:\n{text}")
                 time.sleep(0.05)
-            yield Client(int(ready[1]))
+            yield Client(int(ready[1]), process.pid)
         finally:
             process.kill()
             process.wait()

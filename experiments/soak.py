@@ -1,10 +1,11 @@
-"""Mixed requests from several clients at once, some malformed and some abandoned, within a memory limit.
+"""Mixed requests from several clients at once, some malformed, hostile or abandoned, within a memory limit.
 
 python -m experiments.soak granite.gguf --memory 1G
 """
 
 import argparse
 import json
+import math
 import random
 import sys
 import time
@@ -17,9 +18,10 @@ from typing import Any
 
 import colibri_jax
 from colibri_jax.lab.prose import prose
-from colibri_jax.notation.sizes import format_size, parse_size
+from colibri_jax.notation.sizes import MIB, format_size, parse_size
 from experiments.client import Client, serving
 from experiments.harness import print_table
+from experiments.hostile import REQUESTS, held_bytes, largest_responses, watching, with_traps
 
 CHAT, CONTEXT, QUESTIONS = "/v1/chat/completions", 512, 40
 CHOICES = ["Yes", "No", "It depends"]
@@ -112,18 +114,30 @@ def disconnect(client: Client, question: dict[str, Any]) -> bool:
 
 
 def malformed(client: Client, question: dict[str, Any]) -> bool:
-    status, found = client.call(CHAT, MALFORMED[question["body"]["seed"] % len(MALFORMED)])
-    return status in (400, 413) and bool(found["error"]["message"])
+    """A body of megabytes may also find the room for uploads taken by stalled ones."""
+    status, found = client.call(CHAT, body := MALFORMED[question["body"]["seed"] % len(MALFORMED)])
+    return (status in (400, 413) or (status in (408, 429) and len(body) > MIB)) and bool(found["error"]["message"])
+
+
+def hostile(client: Client, question: dict[str, Any]) -> bool:
+    cases = [case for case in REQUESTS.values() if case[0] is not largest_responses]
+    send, expected = cases[question["body"]["seed"] % len(cases)]
+    return send(client) == [expected]
+
+
+def largest_response(client: Client, question: dict[str, Any]) -> bool:
+    return largest_responses(client, 1) == [200]
 
 
 KINDS: tuple[Callable[[Client, dict[str, Any]], bool], ...] = (
     *(chat, stream, completion, message, schema, decision, tokenizing, disconnect, malformed),
 )
+RARE_KINDS = {hostile: 0.02, largest_response: 0.001}  # Their shares of all requests. Each takes seconds.
 
 
 def attempt(client: Client, task: tuple[Any, dict[str, Any]]) -> tuple[str, bool, int]:
     kind, question = task
-    return kind.__name__, kind(client, question), client.call("/status")[1]["rss_bytes"]
+    return kind.__name__, kind(client, question), held_bytes(client.pid)
 
 
 def main() -> None:
@@ -134,10 +148,12 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=8)
     arguments = parser.parse_args()
     pick, asked = random.Random(0).choice, questions(arguments.model)
-    tasks = [(pick(KINDS), pick(asked)) for _ in range(arguments.requests)]
+    rare = [kind for kind, share in RARE_KINDS.items() for _ in range(math.ceil(share * arguments.requests))]
+    tasks = [(kind, pick(asked)) for kind in rare + [pick(KINDS) for _ in range(arguments.requests - len(rare))]]
+    random.Random(0).shuffle(tasks)
     flags = "--context", CONTEXT, "--batch-size", 4, "--memory", arguments.memory, "--reserve", 0
-    with serving(arguments.model, *flags, limit_bytes=arguments.memory) as client:
-        with ThreadPoolExecutor(arguments.clients) as pool:
+    with with_traps(arguments.model) as store, serving(store, *flags, limit_bytes=arguments.memory) as client:
+        with watching(client.pid, every_s=0.1) as samples, ThreadPoolExecutor(arguments.clients) as pool:
             results = list(pool.map(partial(attempt, client), tasks))
         time.sleep(1)
         status, metrics = client.call("/status")[1], client.call("/metrics")[1]
@@ -146,10 +162,14 @@ def main() -> None:
     fifth = max(len(results) // 5, 1)
     levels = [sorted(rss for _, _, rss in results[at : at + fifth]) for at in range(0, 5 * fifth, fifth)]
     has_failed, left = b'status="500"' in metrics, status["running"] + status["waiting"]
-    print("\nmedian RSS in each fifth:", ", ".join(f"{each[len(each) // 2] >> 20} MiB" for each in levels if each))
-    print(f"peak {status['peak_rss_bytes'] >> 20} MiB of {format_size(status['budget_bytes'])}")
+    print(
+        "\nmedian memory in each fifth, with the workers:",
+        ", ".join(f"{each[len(each) // 2] >> 20} MiB" for each in levels if each),
+    )
+    peak_bytes = max(status["peak_rss_bytes"], *samples)
+    print(f"peak {peak_bytes >> 20} MiB of {format_size(status['budget_bytes'])}")
     print(f"{'some' if has_failed else 'no'} responses of status 500; {left} answers left running")
-    sys.exit(sent != right or has_failed or left or status["peak_rss_bytes"] > status["budget_bytes"])
+    sys.exit(sent != right or has_failed or left or peak_bytes > status["budget_bytes"])
 
 
 if __name__ == "__main__":

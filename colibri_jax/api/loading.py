@@ -13,7 +13,7 @@ from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.start_log import log_engine, log_plan
 from colibri_jax.engine.distributed.peers import OtherDevice
 from colibri_jax.engine.engine import Engine
-from colibri_jax.errors import BudgetError, SettingsError
+from colibri_jax.errors import BudgetError, MachineError, SettingsError
 from colibri_jax.generation.drafters import DraftModel
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scheduler import Scheduler
@@ -29,6 +29,7 @@ from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
 from colibri_jax.plan.figures import layout_of, memory_flag
 from colibri_jax.plan.footprint import SMALL_CHUNK, server_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
+from colibri_jax.plan.mappings import mapping_shortage
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import affordable_batch, plan_for, require_host_index
@@ -136,6 +137,7 @@ def _prepare(
 ) -> _Prepared:
     """Everything up to a plan that runs. Whatever is to be refused is refused before a long import."""
     outside_bytes, settings = rss_bytes(), configuration.settings
+    chooses_batch = serves and "batch_size" not in configuration.named
     gpu = find_gpu(settings, whole_process)
     settings = for_gpu(settings, gpu)
     choose_backend(settings.kernels).describe()  # Refuses kernels that this machine cannot run.
@@ -143,13 +145,15 @@ def _prepare(
     compute_devices(gpu, settings.devices)
     located = locate_with(configuration.model, settings)
     draft = None if settings.host_index else locate_draft(settings, located.outline)
-    request_bytes = server_bytes(located.outline, settings, configuration.serving.max_body) if serves else 0
+    request_bytes = server_bytes(located.outline, settings, configuration.serving) if serves else 0
     fetch_bytes, draft_outline = located.fetch_bytes, draft.outline if draft else None
 
     def with_extras(probed: Machine) -> Machine:
         return replace(probed.setting_aside(request_bytes, fetch_bytes), gpu=gpu, draft=draft_outline)
 
     machine = with_extras(machine)
+    if machine.mapping_limits:
+        _require_address_space(located.outline, machine, settings, chooses_batch)
     if imports := [each for each in (located, draft) if each and each.import_bytes]:
         plan = plan_for(located.outline, machine, settings)
         needed_bytes = max(first_use_bytes(plan, machine, each) for each in imports)
@@ -165,7 +169,7 @@ def _prepare(
     rates = RateBook().known(store.spread, outline.encodings, machine, settings)
     machine = replace(machine, disk=disk, rates=rates)
     routing = read_routing(heat_path(store.path, settings), outline) if machine.rates else None
-    if serves and "batch_size" not in configuration.named:
+    if chooses_batch:
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
     planner = partial(_runnable_plan, outline, machine, routing)
     return _Prepared(store, draft_store, machine, settings, planner, planner(settings))
@@ -185,6 +189,13 @@ def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engi
         closing.pop_all()
     log_engine(engine, machine)
     return engine
+
+
+def _require_address_space(outline: Outline, machine: Machine, settings: Settings, chooses_batch: bool) -> None:
+    if chooses_batch:
+        settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
+    if shortage := mapping_shortage(plan_for(outline, machine, settings), machine, outline):
+        raise MachineError(shortage)
 
 
 def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings) -> Plan:

@@ -59,7 +59,7 @@ class Model:
         self._config = runtime.store.outline.config
         self._lock = threading.RLock()
         self._requests = 0
-        self._finalizer = weakref.finalize(self, runtime.scheduler.close)
+        self._finalizer = weakref.finalize(self, runtime.close)
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Completion:
         """Answer a text, a list of chat messages or a list of token ids. `raw` skips the chat template.

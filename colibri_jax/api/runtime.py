@@ -47,6 +47,11 @@ class Runtime:
     def decision(self, weighing: Weighing) -> Decision:
         return weighing.decision(self.scheduler.engine.settings.prefer_cached)
 
+    def close(self) -> None:
+        self.scheduler.close()
+        if self.prompts.tokenizer:
+            self.prompts.tokenizer.close()
+
     def fill_cache(self) -> None:
         """Start filling what is free of the block cache, behind whatever else runs."""
         self.scheduler.engine.fill_cache()

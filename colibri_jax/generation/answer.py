@@ -91,6 +91,7 @@ class Answer(Job):
         self._stop_ids = tokenizer.stop_ids if tokenizer and not options.ignore_eos else frozenset()
         self._text = tokenizer and TextStream(tokenizer, options.stop, prompt, extras.spelled)
         self._sampler, self._top = Sampler(options, prompt, extras.constraint), extras.top
+        self._constraint = extras.constraint
         self._logits = np.empty((0, prompts.vocabulary), np.float32)
         self._drafts: list[int] = []  # They are also at the end of `tokens`.
         self._drafted = self._accepted = 0
@@ -112,6 +113,9 @@ class Answer(Job):
         """Have the next pass check these draft tokens, in place of any that an abandoned pass left."""
         self.tokens[len(self.tokens) - len(self._drafts) :] = tokens
         self._drafts = tokens
+
+    def is_ready(self, wait_s: float) -> bool:
+        return self._constraint is None or self._constraint.is_ready(wait_s)
 
     def readout(self, start: int, stop: int) -> Readout:
         last = len(self.tokens) - len(self._drafts) - 1  # The first whose logits give a new token.
@@ -156,6 +160,8 @@ class Answer(Job):
     def end(self, now: Counters) -> None:
         self.rest = self._text.flush() if self._text else ""
         self._logits = self._logits[:0].copy()  # Frees them, since an answer may be kept for long.
+        if self._constraint:
+            self._constraint.close()
         super().end(now)
 
     def completion(self, engine: Engine, load_s: float) -> Completion:

@@ -55,6 +55,10 @@ class Job(ABC):
     def is_cancelled(self) -> bool:
         return self._cancelled.is_set()
 
+    def is_ready(self, wait_s: float) -> bool:
+        """Whether `advance` could run without waiting for another process. It may wait so long for that."""
+        return True
+
     @abstractmethod
     def readout(self, start: int, stop: int) -> Readout:
         """Where the logits of a pass over `tokens[start:stop]` go. A pass that failed may be asked for again."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from colibri_jax.errors import PromptError
 from colibri_jax.generation.window import Messages, TooLongError, slide
+from colibri_jax.text.template import TemplateError
 from colibri_jax.text.tokenizer import Tokenizer, check_chat
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -46,7 +47,11 @@ class Prompts:
     def encode_chat(self, messages: Messages, variables: Variables = None, opening: str = "") -> list[int]:
         check_chat(messages)
         self._refuse_characters(sum(len(message["content"]) for message in messages))
-        text = self.text_tokenizer.chat_text(messages, variables, opening)
+        try:
+            text = self.text_tokenizer.chat_text(messages, variables, opening, self.context)
+        except TemplateError:  # Its limits allow for a prompt that fits, so the cause may be that this one does not.
+            self._refuse_far_too_long("".join(message["content"] for message in messages))
+            raise
         self._refuse_far_too_long(text)
         return self.token_ids(self.text_tokenizer.encode_within(text))
 

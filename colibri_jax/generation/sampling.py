@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -38,6 +39,11 @@ class Constraint(Protocol):
 
     def accept(self, token: int) -> None: ...
 
+    def is_ready(self, wait_s: float) -> bool:
+        """Whether `allowed` would return at once. It may wait so long for that."""
+
+    def close(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -67,7 +73,7 @@ class Sampler:
     def __init__(self, options: Sampling, prompt: Sequence[int], constraint: Constraint | None = None) -> None:
         self._options, self._constraint = options, constraint
         self._random = np.random.default_rng(options.seed)
-        self._seen = set(prompt)
+        self._prompt = prompt
         self._generated: Counter[int] = Counter()
 
     def pick(self, logits: NDArray[np.float32]) -> tuple[int, float]:
@@ -79,9 +85,15 @@ class Sampler:
         token = self._draw(scores) if self._options.temperature else int(scores.argmax())
         if self._constraint:
             self._constraint.accept(token)
-        self._seen.add(token)
+        if self._options.repetition_penalty != 1:
+            self._seen.add(token)
         self._generated[token] += 1
         return token, float(logits[token] - peak) - math.log(np.exp(logits - peak).sum())
+
+    @cached_property
+    def _seen(self) -> set[int]:
+        """The tokens that `repetition_penalty` applies to. It is made late, since a queue holds many prompts."""
+        return set(self._prompt if self._options.repetition_penalty != 1 else ())
 
     def _penalised(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         options, biases = self._options, self._options.logit_bias or {}

@@ -24,6 +24,8 @@ from colibri_jax.tiers.trace import Tracer
 PAGING_S = 0.05
 # A job waits for another if it can then copy at least this many tokens of its prompt.
 WORTH_WAITING_TOKENS = 16
+# A pass waits this long for a grammar's next mask. After that the job sits passes out until it has come.
+MASK_WAIT_S = 0.02
 
 
 class Scheduler:
@@ -35,6 +37,7 @@ class Scheduler:
         self.running: dict[Job, CachedSequence] = {}
         self.must_stop: Callable[[], bool] = lambda: False  # Asked after each layer.
         self._unprepared: list[Job] = []  # Of the running ones: pages are still moving into or out of their sequences.
+        self._late: set[Job] = set()  # Of the running ones: their masks did not come in time for the last pass.
         self._arrived: deque[list[Job]] = deque()
         self._pacer = Pacer()
         self._traced_passes = itertools.count()
@@ -57,8 +60,9 @@ class Scheduler:
             if self.sequences.idle and not self._should_wait(job):
                 self._admit(job)
                 self._prepare(job)
+        self._wait_for_masks()
         only_job = next(iter(self.running)) if len(self.running) == 1 else None
-        if isinstance(only_job, Answer) and only_job.is_decoding:
+        if isinstance(only_job, Answer) and only_job.is_decoding and not self._late:
             with self._failing_alone(only_job):
                 self._decode_with_drafts(only_job)
             return
@@ -124,12 +128,23 @@ class Scheduler:
                 sequence.snapshots_due[Snapshot.PROMPT] = job.snapshot_length
                 self._unprepared.remove(job)
 
+    def _wait_for_masks(self) -> None:
+        """A job that was late already is waited for only if no other could run."""
+        can_go_on = len(self._late) < len(self.running)
+        late = [job for job in self.running if not job.is_ready(0)]  # That starts all their masks.
+        deadline = time.perf_counter() + MASK_WAIT_S
+        self._late = {
+            job
+            for job in late
+            if (can_go_on and job in self._late) or not job.is_ready(max(deadline - time.perf_counter(), 0))
+        }
+
     def _token_counts(self) -> TokenCounts:
         """For a pass without draft tokens."""
         for job in self.running:
             if isinstance(job, Answer):
                 job.set_drafts([])
-        ready = (job for job in self.running if job not in self._unprepared)
+        ready = (job for job in self.running if job not in self._unprepared and job not in self._late)
         lacking = {job: len(job.tokens) - len(self.running[job].tokens) for job in ready}
         return self._pacer.divide(lacking, self.engine.plan.chunk_tokens)
 
@@ -223,7 +238,11 @@ class Scheduler:
         sequence = self.running[job]
         length_before = len(sequence.tokens) - token_count
         if len(sequence.tokens) == len(job.tokens):
-            valid_length = job.advance(Counters.of(self.engine))
+            try:
+                valid_length = job.advance(Counters.of(self.engine))
+            except Exception:  # As on logits that are not finite. No later job may start from what gave them.
+                self.engine.cache.rollback(sequence, length_before)
+                raise
             if valid_length is None:
                 self._end(job)
                 return
@@ -236,6 +255,7 @@ class Scheduler:
         for jobs in self.waiting, self._unprepared:
             with suppress(ValueError):
                 jobs.remove(job)
+        self._late.discard(job)
         sequence = self.running.pop(job, None)
         try:
             if sequence:

@@ -3,11 +3,15 @@
 import os
 import secrets
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from colibri_jax.errors import MachineError
 from colibri_jax.machine.cgroup import own_group
+
+WORKERS_END_S = 5.0
 
 _LIMIT_FILES = {1: "memory.limit_in_bytes", 2: "memory.max"}
 _PEAK_FILES = {1: "memory.max_usage_in_bytes", 2: "memory.peak"}
@@ -37,7 +41,7 @@ def _child_group(limit_bytes: int | None, closing: ExitStack) -> list[str]:
         raise FileNotFoundError(0, "there is no memory controller")
     folder = parent.folder / f"colibri-{os.getpid()}-{secrets.token_hex(2)}"
     folder.mkdir()
-    closing.callback(folder.rmdir)
+    closing.callback(_remove_group, folder)
     limit_file = folder / _LIMIT_FILES[parent.version]
     if not limit_file.exists():
         raise FileNotFoundError(0, "the memory controller is not delegated")
@@ -47,6 +51,14 @@ def _child_group(limit_bytes: int | None, closing: ExitStack) -> list[str]:
             with suppress(OSError):  # These exist only where swap is counted.
                 (folder / name).write_text(str(value))
     return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(folder / "cgroup.procs")]
+
+
+def _remove_group(folder: Path) -> None:
+    """The workers of a command that was killed end a little after it."""
+    deadline = time.monotonic() + WORKERS_END_S
+    while (folder / "cgroup.procs").read_text() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    folder.rmdir()
 
 
 def _scope(limit_bytes: int | None, cause: OSError) -> list[str]:

@@ -6,9 +6,14 @@ from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.notation.sizes import KIB, MIB, round_up
-from colibri_jax.settings.schema import Settings
+from colibri_jax.settings.schema import Serving, Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers.registry import READERS
+from colibri_jax.text.template import RENDER_BYTES
+
+DEFAULT_CONTEXT = 4096
+SERVED_BATCH = 4  # The most that a server takes unasked.
+MAX_ANSWERS = 64  # Of one request.
 
 # A step is padded to one of these token counts, so that few shapes are compiled.
 BUCKETS = (1, 16, 64, 256, 512, 1024, 2048, 4096)
@@ -27,7 +32,12 @@ BOOKKEEPING_BYTES = 2048  # For each block.
 DRAFT_COMPILER_BYTES = 24 * MIB
 PAGING_COMPILER_BYTES = 12 * MIB
 BODY_COPIES = 10  # Of the largest request: those being received, and the forms that one takes while it is read.
-GRAMMAR_BYTES = 384  # For each token.
+QUEUED_TOKEN_BYTES = 48  # For each token of a prompt that waits: an integer object, and its place in two lists.
+# What an answer holds for each token, and what a response adds for each log-probability.
+TOKEN_BYTES, LOGPROB_BYTES = 256, 256
+GRAMMAR_BYTES = 544  # For each token of the vocabulary: in both workers, and pickled for starting them.
+WORKER_BYTES = 13 * MIB  # What a worker process holds of its own when it has started.
+GRAMMAR_CHECK_BYTES, GRAMMAR_MASKS_BYTES = 48 * MIB, 64 * MIB  # The most that each of the two may add to that.
 BUFFERED_READS = 2  # In flight, for a reader that takes buffers of its own.
 
 
@@ -55,6 +65,8 @@ def runtime_bytes(outline: Outline, backend: Backend, settings: Settings, contex
     """What loading and running add for good: compiler, tokenizer, and the kernels' and the readers' own buffers."""
     total = COMPILER_BYTES + BOOKKEEPING_BYTES * len(outline.blocks)
     total += TOKENIZER_BYTES_PER_JSON_BYTE * outline.tokenizer_bytes + TOKENIZING_BYTES * context
+    # The chat template's worker. Outside a server it renders between passes, in what the compiler and tokenizing leave.
+    total += WORKER_BYTES if outline.tokenizer_bytes else 0
     if settings.sessions:
         total += paging_bytes(outline, settings)
     total += BUFFERED_READS * READERS[settings.reader].scratch_blocks * int(outline.sizes.max())
@@ -70,15 +82,28 @@ def paging_bytes(outline: Outline, settings: Settings) -> int:
     return PAGING_COMPILER_BYTES + 2 * kv_bytes(outline, PAGE_TOKENS, kv_dtype(outline, settings))
 
 
-def server_bytes(outline: Outline, settings: Settings, max_body_bytes: int) -> int:
-    """What a server adds to its imports: requests on their way in and out, and the tokens' tree for grammars."""
+def server_bytes(outline: Outline, settings: Settings, serving: Serving) -> int:
+    """What a server adds to its imports: requests on their way in, in the queue and on their way out, and workers."""
+    context, batch_size = usual_context(outline, settings), max(settings.batch_size, SERVED_BATCH)
     paging = 0 if settings.sessions else paging_bytes(outline, settings)
-    passing = BODY_COPIES * max_body_bytes + response_bytes(settings.context or 0)
-    return paging + passing + GRAMMAR_BYTES * outline.config.vocabulary
+    queue = QUEUED_TOKEN_BYTES * context * max(batch_size + serving.max_queue, MAX_ANSWERS)
+    responses = response_bytes(context) + plain_responses_bytes(context, batch_size)
+    grammars = 2 * WORKER_BYTES + GRAMMAR_CHECK_BYTES + GRAMMAR_MASKS_BYTES + GRAMMAR_BYTES * outline.config.vocabulary
+    return paging + BODY_COPIES * serving.max_body + queue + responses + RENDER_BYTES + grammars
+
+
+def usual_context(outline: Outline, settings: Settings) -> int:
+    return min(settings.context or DEFAULT_CONTEXT, outline.config.max_context)
 
 
 def response_bytes(context: int) -> int:
+    """The most for one response, and for all that have several choices or log-probabilities together."""
     return max(32 * MIB, KIB * context)
+
+
+def plain_responses_bytes(context: int, batch_size: int) -> int:
+    """For the others together: a batch of answers that fill the context, and two that are being sent."""
+    return (batch_size + 2) * TOKEN_BYTES * context
 
 
 def draft_bytes(draft: Outline, backend: Backend, settings: Settings, context: int) -> int:

@@ -27,9 +27,7 @@ from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import POLICIES
 from colibri_jax.tiers.prefetchers import PREFETCHERS
 
-DEFAULT_CONTEXT = 4096
 RESIDENT_CHUNK = 512  # With no reads to share among tokens, a longer chunk gains nothing.
-SERVED_BATCH = 4
 LEAST_RESERVE_BYTES = 64 * MIB
 
 _TIERING_KEYS = ("hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy", "placement")
@@ -232,7 +230,7 @@ def _no_room_for(wanted: OneCall, chosen: OneCall) -> str:
 def affordable_batch(outline: Outline, machine: Machine, settings: Settings) -> int:
     """The most sequences whose KV cache leaves a resident model so, and takes a quarter of another's room at most."""
     alone = plan_for(outline, machine, replace(settings, batch_size=1))
-    for size in range(SERVED_BATCH, 1, -1):
+    for size in range(footprint.SERVED_BATCH, 1, -1):
         plan = plan_for(outline, machine, replace(settings, batch_size=size))
         is_cheap = 4 * (plan.kv_bytes - alone.kv_bytes) <= alone.hot_limit_bytes and alone.cold_bytes
         if plan.verdict != "too-small" and (is_cheap or plan.cold_bytes <= alone.cold_bytes):
@@ -303,7 +301,7 @@ def _context(outline: Outline, settings: Settings) -> int:
     most = outline.config.max_context
     if settings.context and settings.context > most:
         raise SettingsError(f"context is {settings.context} tokens, but {outline.name} takes at most {most}.")
-    return settings.context or min(DEFAULT_CONTEXT, most)
+    return footprint.usual_context(outline, settings)
 
 
 def usual_reserve(available_bytes: int) -> int:

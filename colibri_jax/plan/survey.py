@@ -15,6 +15,7 @@ from colibri_jax.plan.devices import find_gpu, for_gpu
 from colibri_jax.plan.figures import memory_flag
 from colibri_jax.plan.footprint import server_bytes
 from colibri_jax.plan.machine import Link, Machine, probe_machine
+from colibri_jax.plan.mappings import mapping_shortage
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import affordable_batch, plan_for
@@ -78,7 +79,7 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     machine = replace(probe_machine(whole_process), gpu=gpu, link=link)
     located = locate_with(configuration.model, settings, to_plan=True)
     outline, disk = located.outline, describe_disk(located.weights_path)
-    request_bytes = server_bytes(outline, settings, configuration.serving.max_body) if serves else 0
+    request_bytes = server_bytes(outline, settings, configuration.serving) if serves else 0
     machine = machine.setting_aside(request_bytes, located.fetch_bytes)
     draft = locate_draft(settings, outline, to_plan=True)
     machine = replace(machine, disk=disk, draft=draft.outline if draft else None)
@@ -90,7 +91,10 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     rates = RateBook(what_if.remeasure).measured(located.spread(), encodings, machine, settings, what_if.disk_rate)
     routing = read_routing(heat_path(located.path, settings), outline)
     plan = advise(Case(outline, replace(machine, rates=rates), settings, routing, smaller), what_if.target_tok_s)
-    return replace(plan, warnings=(*plan.warnings, *_import_cautions(plan, machine, located)))
+    shortage = mapping_shortage(plan, machine, outline)
+    return replace(
+        plan, warnings=(*plan.warnings, *filter(None, [shortage]), *_import_cautions(plan, machine, located))
+    )
 
 
 def locate_draft(settings: Settings, model: Outline, to_plan: bool = False) -> Located | None:

@@ -26,6 +26,7 @@ from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, T
 from colibri_jax.serve.pace import MOST_WAIT_S, Pace
 from colibri_jax.serve.replies import GenerationReply, Reply
 from colibri_jax.serve.service import Service
+from colibri_jax.serve.uploads import Uploads
 
 T = TypeVar("T")
 
@@ -56,13 +57,14 @@ _COUNTING: dict[str, Any] = {
     "/detokenize": DetokenizeRequest,
     "/v1/detokenize": DetokenizeRequest,
 }
+_WITHOUT_TEMPLATE = TextRequest, DetokenizeRequest
 
 
 class App:
     """The ASGI application: the guards, then the routes. Whatever either raises becomes an API's error."""
 
     def __init__(self, service: Service, guards: Guards) -> None:
-        self._service, self._guards = service, guards
+        self._service, self._guards, self._uploads = service, guards, Uploads(service.serving.max_body)
         self._pace, self._metrics = Pace(lambda: service.is_busy), Metrics(service)
         self._api = api = FastAPI(openapi_url=None, redirect_slashes=False)
         api.add_exception_handler(HTTPException, _no_such_route)
@@ -102,7 +104,7 @@ class App:
             self._guards.check_host(headers)
             if path not in _OPEN:
                 self._guards.check_key(headers)
-            self._guards.check_size(int(headers.get("content-length", 0)))
+            self._uploads.check_size(int(headers.get("content-length", 0)))
             scope["asked_at"] = time.perf_counter()
             await self._pace.turn(HEALTH_WAIT_S if path == "/health" else MOST_WAIT_S)
             await self._api(scope, receive, counted)
@@ -131,8 +133,9 @@ class App:
                 if len(data) > LARGE_BODY_BYTES:
                     trim_heap()
 
-        async with self._guards.body(request) as data:
-            prepared = await self._pace.run(prepare_and_tidy, data)
+        async with self._uploads.body(request) as data:
+            may_be_slow = len(data) > LARGE_BODY_BYTES or schema not in _WITHOUT_TEMPLATE
+            prepared = await self._pace.run(prepare_and_tidy, data, may_be_slow=may_be_slow)
             if isinstance(prepared, ApiError):
                 raise prepared
         return prepared

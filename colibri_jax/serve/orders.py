@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 
 from colibri_jax.generation.answer import Answer, Extras
-from colibri_jax.generation.grammars.grammar import Grammars, Matcher, ThoughtBudget
+from colibri_jax.generation.grammars.grammar import Grammars, Matcher
 from colibri_jax.generation.grammars.lark import Form
+from colibri_jax.generation.grammars.thought_budget import ThoughtBudget
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.sampling import Constraint, Sampling
 from colibri_jax.generation.window import TooLongError
 from colibri_jax.notation.sizes import format_size
-from colibri_jax.plan.footprint import response_bytes
+from colibri_jax.plan.footprint import LOGPROB_BYTES, MAX_ANSWERS, TOKEN_BYTES, response_bytes
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.text import harmony
 from colibri_jax.text.arguments import Schema
@@ -23,16 +24,12 @@ from colibri_jax.text.dialects import dialect_of
 from colibri_jax.text.marks import END_THINK, THINK
 from colibri_jax.text.parsing import Parser
 from colibri_jax.text.reply import ReplyParser
-from colibri_jax.text.template import variables_of
 from colibri_jax.text.tools import Json, with_tools
 
-MAX_ANSWERS = 64  # Of one request.
 MAX_TOOLS = 512
 MAX_TOP = 20
 FRAME_BYTES_PER_TOKEN = 16  # Limits a chat's tools, calls and roles. Several times a token's usual length.
 MAX_TOKENIZED = 32_768  # Or twice the context, if that is more.
-# What an answer holds for each token, and what a response adds for each log-probability.
-TOKEN_BYTES, LOGPROB_BYTES = 256, 256
 
 
 @dataclass(frozen=True)
@@ -57,6 +54,17 @@ class Order:
     answers: list[Answer]
     parsers: Sequence[Parser | None]  # For each answer. A raw completion has none.
     dropped_messages: int = 0
+    matcher: Matcher | None = None  # Each answer has a copy. It is to be checked before they start.
+    token_bytes: int = TOKEN_BYTES  # What the response takes for each token.
+
+    @property
+    def scored_tokens(self) -> int:
+        return sum(len(answer.prompt) for answer in self.answers if answer.prompt_scores)
+
+    @property
+    def response_bytes(self) -> int:
+        """The most memory that the response may take, asked before the answers start."""
+        return self.token_bytes * (self.scored_tokens + sum(answer.room for answer in self.answers))
 
 
 class OrderBuilder:
@@ -87,7 +95,7 @@ class OrderBuilder:
         return Sampling.parse(fallbacks | self._defaults | given)
 
     def reads(self, variable: str) -> bool:
-        return variable in variables_of(self.template)
+        return bool(self.template) and self.prompts.text_tokenizer.template_reads(variable)
 
     def tokenize(self, prompt: Chat | str, is_within: bool = False) -> list[int]:
         """Tokenize a prompt that need not fit the context. With `is_within` it continues a text, and gets no BOS."""
@@ -141,7 +149,7 @@ class OrderBuilder:
             else ReplyParser(dialect, tools, is_thinking, special)
             for _ in answers
         ]
-        return Order(new_id(prefix), answers, parsers, dropped)
+        return Order(new_id(prefix), answers, parsers, dropped, matcher)
 
     def completion(self, prompts: Sequence[str | list[int]], options: Sampling, count: int, extras: Extras) -> Order:
         if not 1 <= len(prompts) * count <= MAX_ANSWERS:
@@ -155,18 +163,19 @@ class OrderBuilder:
         ]
         return Order(new_id("cmpl-"), answers, [None] * len(answers))
 
-    def fit_memory(self, order: Order, options: Sampling, logprobs: int) -> None:
+    def fit_memory(self, order: Order, options: Sampling, logprobs: int) -> Order:
         """Shorten answers that were given no length. `logprobs` is how many the response has for each token."""
         each, most = TOKEN_BYTES + logprobs * LOGPROB_BYTES, response_bytes(self.prompts.context)
-        scored = sum(len(answer.prompt) for answer in order.answers if answer.prompt_scores)
+        order, scored = dataclasses.replace(order, token_bytes=each), order.scored_tokens
         for answer in order.answers if options.max_tokens is None else ():
             answer.shorten(max((most // each - scored) // len(order.answers), 1))
-        if (needed := each * (scored + sum(answer.room for answer in order.answers))) > most:
+        if (needed := order.response_bytes) > most:
             raise ApiError(
                 f"The response could take {format_size(needed)} of memory; the limit is {format_size(most)}. "
                 "Ask for fewer tokens, choices or log-probabilities.",
                 "max_tokens",
             )
+        return order
 
     def _budgeted(self, budget: int | None, is_thinking: bool, matcher: Matcher | None) -> Constraint | None:
         if budget is None:

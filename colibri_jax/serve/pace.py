@@ -24,7 +24,8 @@ class Pace:
 
     def __init__(self, is_busy: Callable[[], bool]) -> None:
         self._is_busy = is_busy
-        self._worker = ThreadPoolExecutor(1, "colibri-prepare")  # One, so that one body at a time is parsed.
+        self._slow_lane = ThreadPoolExecutor(1, "colibri-prepare")  # One, so that one large body at a time is parsed.
+        self._quick_lane = ThreadPoolExecutor(1, "colibri-respond")
         self._gate = asyncio.Lock()
         self._paid_at = 0.0  # When the work so far will have been within the share.
 
@@ -45,9 +46,13 @@ class Pace:
         finally:
             self._charge(time.monotonic() - started)
 
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run `work` on the worker thread, so that the event loop can keep sending streams."""
-        return await asyncio.get_running_loop().run_in_executor(self._worker, self.counted()(work), *arguments)
+    async def run(self, work: Callable[..., T], *arguments: Any, may_be_slow: bool = False) -> T:
+        """Run `work` on another thread, so that the event loop can keep sending streams.
+
+        What `may_be_slow`, such as a chat template, has a thread of its own, so that it holds nothing else up.
+        """
+        lane = self._slow_lane if may_be_slow else self._quick_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, self.counted()(work), *arguments)
 
     def _charge(self, work_s: float) -> None:
         now = time.monotonic()

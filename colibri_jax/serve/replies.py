@@ -10,6 +10,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from colibri_jax.generation.jobs import Job
+from colibri_jax.notation.sizes import KIB
 from colibri_jax.serve.failures import as_api_error, json_response
 from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.pace import Pace
@@ -20,6 +21,9 @@ from colibri_jax.text.parsing import Part
 log = logging.getLogger(__name__)
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
+# A body goes out in pieces, so that one which its client is slow to read stays within the responses' allowance.
+PIECE_BYTES = 64 * KIB
+SEND_TIMEOUT_S = 60  # For each piece.
 
 
 class Reply(Response):
@@ -33,28 +37,58 @@ class Reply(Response):
         super().__init__()
         self._service, self._pace, self._metrics = service, pace, metrics
         self._name, self._jobs, self._make = name, jobs, make
-        self._changed = asyncio.Event()
+        self._changed, self._response_bytes = asyncio.Event(), 0
         self._is_disconnected, self._id_headers = False, {"x-request-id": name, "request-id": name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for job in self._jobs:
             job.asked_at = scope["asked_at"]
-        self._service.submit(self._name, self._jobs, self._changed, self.is_streamed)
-        watcher = asyncio.create_task(self._watch(receive))
+        self._service.enqueue(self._name, self._jobs, self._changed, self.is_streamed)
+        helpers = [asyncio.create_task(self._watch(receive)), asyncio.create_task(self._run_jobs())]
         try:
-            await self._send(scope, receive, send)
+            await self._send(send)
         finally:
-            watcher.cancel()
+            for helper in helpers:
+                helper.cancel()
             self._metrics.count(self._name, self._jobs)
             self._service.release(self._jobs)
 
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run_jobs(self) -> None:
+        """Start them when they may start, and hold their response's memory until this task is cancelled."""
+        try:
+            await self._check()
+        except Exception as error:
+            for job in self._jobs:
+                job.error = error
+                job.end(job.began)
+            return
+        async with self._service.response_memory(self._response_bytes):
+            self._service.start(self._jobs)
+            await asyncio.Future()
+
+    async def _check(self) -> None:
+        """Raise if the jobs must not start."""
+
+    async def _send(self, send: Send) -> None:
         while not all(job.has_ended for job in self._jobs) and not self._is_disconnected:
             await self._wait(None)
         self._raise_if_failed()
         if not self._is_disconnected:
             response = await self._pace.run(lambda: json_response(self._make(), headers=self._id_headers))
-            await response(scope, receive, send)
+            await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+            await self._send_body(send, response.body, is_last=True)
+
+    async def _send_body(self, send: Send, data: bytes | memoryview, is_last: bool) -> None:
+        for start in range(0, max(len(data), 1), PIECE_BYTES):
+            if self._is_disconnected:
+                return
+            piece, has_more = bytes(data[start : start + PIECE_BYTES]), start + PIECE_BYTES < len(data) or not is_last
+            try:
+                async with asyncio.timeout(SEND_TIMEOUT_S):
+                    await send({"type": "http.response.body", "body": piece, "more_body": has_more})
+            except TimeoutError:
+                log.warning("%s was cut off: its client read nothing for %d s.", self._name, SEND_TIMEOUT_S)
+                self._is_disconnected = True
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -86,13 +120,18 @@ class GenerationReply(Reply):
             service, pace, metrics, order.id, order.answers, lambda: writer.whole(list(self._deltas(None)))
         )
         self._writer, self.is_streamed = writer, writer.is_streamed
+        self._response_bytes = order.response_bytes
         # How many tokens have been sent, for each answer whose end has not.
         self._sent_counts: dict[int, int] = dict.fromkeys(range(len(order.answers)), 0)
         self._has_begun = False
 
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _check(self) -> None:
+        if (matcher := self._writer.order.matcher) and (trial := matcher.check()):
+            await asyncio.wrap_future(trial)
+
+    async def _send(self, send: Send) -> None:
         if not self.is_streamed:
-            await super()._send(scope, receive, send)
+            await super()._send(send)
             return
         try:
             await self._stream(send)
@@ -125,7 +164,7 @@ class GenerationReply(Reply):
             self._has_begun = True
             headers = [(key.encode(), value.encode()) for key, value in (_STREAM_HEADERS | self._id_headers).items()]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        await self._send_body(send, data, is_last)
 
     def _deltas(self, most: int | None) -> Iterator[Delta]:
         """The unsent tokens of each answer: up to `most` of them, or all if that is None."""

@@ -76,8 +76,17 @@ def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: P
         log.info("serving %s at %s, up to %d at once", model.plan.model, url, model.plan.batch_size)
         while thread.is_alive() and not service.scheduler.must_stop():
             service.work(wait_s=0.1)
+        _cut_off(service, thread)
+
+
+def _cut_off(service: Service, http: threading.Thread) -> None:
+    """Again and again, since each response that ends lets others start, which were waiting for its memory."""
+    deadline = time.monotonic() + ERROR_FLUSH_S
+    while True:
         service.scheduler.clear(ApiError("The server was shut down before this request ended.", status=503))
-        thread.join(ERROR_FLUSH_S)
+        http.join(0.02)
+        if not http.is_alive() or time.monotonic() > deadline:
+            return
 
 
 def _listen(serving: Serving) -> socket.socket:

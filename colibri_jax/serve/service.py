@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from colibri_jax.api.model import Model, runtime_of
@@ -11,6 +12,8 @@ from colibri_jax.api.runtime import Runtime
 from colibri_jax.generation.answer import Answer, Completion
 from colibri_jax.generation.jobs import Job
 from colibri_jax.generation.scheduler import Scheduler
+from colibri_jax.plan.footprint import TOKEN_BYTES, plain_responses_bytes, response_bytes
+from colibri_jax.serve.allowance import Allowance
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import OrderBuilder
 from colibri_jax.settings.schema import Serving
@@ -26,6 +29,8 @@ class Service:
     builder: OrderBuilder
     runtime: Runtime
     scheduler: Scheduler
+    _plain_responses: Allowance
+    _large_responses: Allowance
 
     def __init__(self, serving: Serving) -> None:
         self.serving, self.status, self.started_at = serving, "loading", time.time()
@@ -37,6 +42,8 @@ class Service:
         self.runtime = runtime_of(model)
         self.scheduler = self.runtime.scheduler
         self.builder = OrderBuilder(model.plan.model, [typed_name], self.runtime.prompts, defaults)
+        self._plain_responses = Allowance(plain_responses_bytes(model.plan.context, model.plan.batch_size))
+        self._large_responses = Allowance(response_bytes(model.plan.context))
         self.status = "ready"
 
     @property
@@ -55,8 +62,13 @@ class Service:
             message = f"The queue is full: max_queue is {serving.max_queue}. Try again when an answer has ended."
             raise ApiError(message, status=429, code="queue_full")
 
-    def submit(self, name: str, jobs: Sequence[Job], changed: asyncio.Event, each_token: bool) -> None:
-        """`changed` is set whenever a job ends, or with `each_token`, grows."""
+    def response_memory(self, nbytes: int) -> AbstractAsyncContextManager[None]:
+        """A response no larger than one plain answer never waits behind those with many choices or scores."""
+        is_plain = nbytes <= TOKEN_BYTES * self.runtime.plan.context
+        return (self._plain_responses if is_plain else self._large_responses).holding(nbytes)
+
+    def enqueue(self, name: str, jobs: Sequence[Job], changed: asyncio.Event, each_token: bool) -> None:
+        """Take a place in the queue, for `start`. `changed` is set whenever a job ends, or with `each_token`, grows."""
         self.require_room(len(jobs))
         loop = asyncio.get_running_loop()
         for job in jobs:
@@ -67,6 +79,8 @@ class Service:
 
             job.name, job.notify = name, notify
         self.jobs.update(jobs)
+
+    def start(self, jobs: Sequence[Job]) -> None:
         self.scheduler.submit(jobs)
         self._has_new_jobs.set()
 

@@ -24,6 +24,8 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         key, alternatives = _alternatives(branch, root)
         if not alternatives:
             found.append(branch)
+        if len(waiting) + len(alternatives) > _MOST_BRANCHES:
+            break
         common = {name: value for name, value in branch.items() if name != key}
         for alternative in alternatives:
             waiting.append({**common, **alternative} if isinstance(alternative, Mapping) else common)

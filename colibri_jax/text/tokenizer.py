@@ -12,6 +12,7 @@ from colibri_jax.text import harmony
 from colibri_jax.text.backend import CHARACTER_OF, leading_ids, load_backend
 from colibri_jax.text.dialects import HARMONY, dialect_of
 from colibri_jax.text.spec import TextSpec
+from colibri_jax.text.template import LONGEST_CONTEXT, ChatTemplate
 
 # Put inside the spelling of a special token, this keeps it from being matched. The normalizer, which runs after
 # matching, takes it out again, so the spelling is tokenized as plain text among its neighbours.
@@ -26,11 +27,16 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Trusted(str):
     """A text in which every spelling of a special token is meant as that token."""
 
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """The template's worker gets a plain text, and need not import this module."""
+        return str, (str(self),)
+
 
 class Tokenizer:
     def __init__(self, spec: TextSpec) -> None:
         self.stop_ids = frozenset(spec.stop_ids)
-        self.template, self._template_tokens = spec.chat_template, spec.special_tokens
+        self.template = spec.chat_template
+        self.chat_template = ChatTemplate(self.template, spec.special_tokens) if self.template else None
         self.has_channels = dialect_of(self.template or "") == HARMONY
         self._backend = backend = load_backend(spec.tokenizer_json, "The store's tokenizer")
         unwedge = normalizers.Replace(_WEDGE, "")
@@ -55,23 +61,33 @@ class Tokenizer:
         return self._encode(self.chat_text(messages))
 
     def chat_text(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None, opening: str = ""
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        opening: str = "",
+        context: int = LONGEST_CONTEXT,
     ) -> str:
         """A conversation, up to where the answer begins, and the answer's `opening`. For `encode_within`.
 
-        Only the template can write BOS or another special token. `variables` go to it, such as `tools`.
+        Only the template can write BOS or another special token. `variables` go to it, such as `tools`. Its
+        memory is limited to what a prompt of `context` tokens needs.
         """
-        from colibri_jax.text.template import render_chat  # a raw prompt need not wait for Jinja's import
-
         check_chat(messages)
-        if not self.template:
+        if not self.chat_template:
             raise PromptError("This model has no chat template. Pass --raw (raw=True) to have it continue plain text.")
         if self.has_channels:
             messages = list(map(harmony.for_template, messages))
             if opening:
                 opening = Trusted(harmony.FINAL + self.as_text(opening))
-        text = render_chat(self.template, self.as_text(messages), self._template_tokens, self.as_text(variables))
+        text = self.chat_template.render(self.as_text(messages), self.as_text(variables), context)
         return text.replace(_ESCAPED_WEDGE, _WEDGE) + self.as_text(opening)
+
+    def template_reads(self, variable: str) -> bool:
+        return self.chat_template is not None and variable in self.chat_template.variables
+
+    def close(self) -> None:
+        if self.chat_template:
+            self.chat_template.close()
 
     def as_text(self, value: Any) -> Any:
         """Escape a text, or the texts in a JSON value, so that no spelling in it is encoded as a special token."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from colibri_jax.text.dialects import HARMONY, HERMES, Dialect, dialect_of, filled
-from colibri_jax.text.template import variables_of
 from colibri_jax.text.tokenizer import Tokenizer, Trusted
 
 Json = dict[str, Any]
@@ -25,7 +24,7 @@ def with_tools(tokenizer: Tokenizer, messages: Sequence[Json], tools: Sequence[J
         written = list(_one_call_each(written))
     if "tool_calls" not in template or dialect.spells_history:
         written = [_spell_calls(tokenizer, dialect, message) for message in written]
-    if "tools" in variables_of(template):
+    if tokenizer.template_reads("tools"):
         return written
     if not dialect.spells_history:
         written = [_result_as_user(message) if message["role"] == "tool" else message for message in written]

@@ -17,6 +17,7 @@ from colibri_jax.text.reply import ReplyParser
 from colibri_jax.text.spec import TextSpec
 from colibri_jax.text.stream import TextStream
 from colibri_jax.text.tokenizer import Tokenizer
+from experiments.hostile_inputs import COSTLY_SCHEMAS
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["é b", 2]}}, "required": ["a"], "additionalProperties": False}
 SPECIAL = ["</s>", "[TOOL_CALLS]", "<|tool_call|>", *harmony.MARKS]
@@ -61,8 +62,14 @@ def tokenizer(request):
     return Tokenizer(TextSpec(backend.to_str(), None, {}, (len(pieces),)))
 
 
-def matcher(tokenizer, schema=None, tools=None, strict=(), dialect=HERMES, may_talk=False):
-    return Grammars(tokenizer, 288).matcher(Form(schema, tools or {}, strict, dialect, may_talk, True, False, False))
+def form(schema=None, tools=None, strict=(), dialect=HERMES, may_talk=False):
+    return Form(schema, tools or {}, strict, dialect, may_talk, True, False, False)
+
+
+def matcher(tokenizer, *arguments, **keywords):
+    own = Grammars(tokenizer, 288).matcher(form(*arguments, **keywords))
+    own.check().result()
+    return own
 
 
 def walk(tokenizer, matcher, opening=(), seed=0):
@@ -159,3 +166,44 @@ def test_a_long_bounded_string_can_be_written_to_its_end(tokenizer):
 
 def test_an_echo_is_the_prompt_as_it_was_sent(tokenizer):
     assert b"".join(tokenizer.pieces(tokenizer.encode("a {a"), shows_bos=False)) == b"a {a"
+
+
+def run_to_first_mask(own):
+    own.check().result()
+    return own.allowed()
+
+
+@pytest.mark.parametrize("name", COSTLY_SCHEMAS)
+def test_a_costly_schema_is_refused_by_its_check_and_an_answer_beside_it_goes_on(tokenizer, name):
+    grammars = Grammars(tokenizer, 288)
+    running, costly = (grammars.matcher(form(schema)) for schema in (SCHEMA, COSTLY_SCHEMAS[name]))
+    run_to_first_mask(running)
+    with pytest.raises(ValueError, match=r"compiling it (overflowed the stack|needed more than|took more than)"):
+        costly.check().result()
+    assert running.check() is None, "a grammar that has passed is not tried again"
+    jsonschema.validate(json.loads(walk(tokenizer, running)), SCHEMA)
+
+
+def test_a_schema_that_grows_costly_late_fails_alone_and_the_others_are_rebuilt(tokenizer):
+    grammars = Grammars(tokenizer, 288)
+    late = {"type": "array", "prefixItems": [{"type": "boolean"}, COSTLY_SCHEMAS["repeats"]], "minItems": 2}
+    other, costly = (grammars.matcher(form(schema)) for schema in ({"enum": ["ab", "cd"]}, late))
+    for own, text in (other, b'"c'), (costly, b"[t"):
+        run_to_first_mask(own)
+        for token in text:
+            own.accept(token)
+    other.allowed()
+    with pytest.raises(ValueError, match="following it needed more than"):
+        costly.allowed()
+    assert walk(tokenizer, other, b"d") == 'd"'
+
+
+def test_a_long_constant_is_written_whole(tokenizer):
+    assert json.loads(walk(tokenizer, matcher(tokenizer, {"const": "a é" * 400}))) == "a é" * 400
+
+
+def test_definitions_that_each_argument_repeats_are_refused_before_they_are_all_written(tokenizer):
+    definitions = {"$defs": {"long": {"description": "x" * 100_000}}}
+    schema = {"properties": {f"p{number}": {"type": "integer"} for number in range(8000)}} | definitions
+    with pytest.raises(ValueError, match=r"have 30\d{4} characters or more"):
+        matcher(tokenizer, None, {"f": schema}, ["f"], DIALECTS["qwen"])

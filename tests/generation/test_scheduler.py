@@ -13,7 +13,9 @@ from colibri_jax.generation import scheduler
 from colibri_jax.generation.answer import Answer, Extras
 from colibri_jax.generation.decision import Weighing
 from colibri_jax.generation.sampling import Sampling
+from colibri_jax.store.locate import locate
 from tests import tiny
+from tests.store.probes import flip
 
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "temperature": 0.8, "seed": 5}
 
@@ -204,3 +206,61 @@ def test_a_shared_pass_is_traced_once_and_names_its_batch(dense, tmp_path):
     assert sum(line["bytes"] for line in uses if line["source"] == "disk") == missed
     first, second = colibri_jax.read_trace(path).requests
     assert first["uses"] == second["uses"] > 0
+
+
+class SlowConstraint:
+    has_mask = False
+
+    def is_ready(self, wait_s):
+        return self.has_mask
+
+    def allowed(self):
+        assert self.has_mask
+        return np.True_
+
+    def accept(self, token):
+        pass
+
+    def close(self):
+        pass
+
+
+def test_an_answer_whose_mask_is_late_sits_passes_out_and_delays_no_other(alone, batched):
+    constraint = SlowConstraint()
+    late, other = start(batched, ids(40, 9), Extras(constraint=constraint)), start(batched, ids(41, 9))
+    for _ in range(20):
+        batched._scheduler.step()
+    assert other.has_ended and not late.picked and not late.has_ended
+    constraint.has_mask = True
+    finish(batched)
+    assert picked(late) == alone.generate(late.prompt, **OPTIONS).logprobs
+
+
+@pytest.mark.parametrize("reader", ["direct", "tensorstore", "mmap"])
+def test_a_block_damaged_after_its_first_read_is_an_error_and_leaves_nothing_in_the_sessions(dense, tmp_path, reader):
+    store, prompt = locate(dense, tmp_path / "cold").open(), ids(50, 150)
+    settings = {"hot_layers": 0, "cache_size": 0, "sessions": tmp_path / "sessions", "reader": reader}
+    with colibri_jax.load(dense) as model:
+        expected = model.generate(prompt, **OPTIONS).logprobs
+    chunk = store.extents(store.outline.stages.dense[2][0])[0].path
+    with colibri_jax.load(store.path, **settings) as model:
+        model.generate(ids(51, 5), **OPTIONS)
+        flip(chunk, 100)
+        with pytest.raises(StoreError, match=r"checksum of block \d+ \(layer 2, dense\)"):
+            model.generate(prompt, **OPTIONS)
+    flip(chunk, 100)
+    with colibri_jax.load(store.path, **settings) as model:
+        again = model.generate(prompt, **OPTIONS)
+    assert (again.cached_tokens, again.logprobs) == (0, expected)
+
+
+def test_a_pass_whose_logits_are_refused_leaves_nothing_to_reuse(moe, tmp_path, monkeypatch):
+    def refuse(values):
+        raise colibri_jax.ModelError("not finite")
+
+    with colibri_jax.load(moe, sessions=tmp_path) as model:
+        with monkeypatch.context() as patch, pytest.raises(colibri_jax.ModelError):
+            patch.setattr("colibri_jax.generation.sampling.require_finite", refuse)
+            model.generate(ids(52, 100), **OPTIONS)
+        assert not list(tmp_path.glob("*.kv"))
+        assert model.generate(ids(52, 100), **OPTIONS).cached_tokens == 0

@@ -4,13 +4,15 @@ import pytest
 import tokenizers
 
 import colibri_jax
+from experiments.hostile_inputs import TRAPS
 from tests import tiny
 from tests.serve.running import Server
 
-# Granite's marks, with a switch for reasoning.
+# Granite's marks, with a switch for reasoning, and branches that certain messages make costly.
 TEMPLATE = (
     "{% if tools %}<|start|>tools, called after <|tool_call|>\n{{ tools | tojson }}<|end|>{% endif %}"
     + "{% for word in style %}{{ word }}{% endfor %}"
+    + TRAPS
     + tiny.CHAT_TEMPLATE
     + "{% if enable_thinking %}<think>\n{% endif %}"
 )

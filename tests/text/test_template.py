@@ -2,9 +2,13 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from colibri_jax.errors import ModelError, PromptError
-from colibri_jax.text.template import render_chat
+from colibri_jax.text.template import ChatTemplate
 
 MESSAGES = [{"role": "user", "content": "<b>café</b>"}, {"role": "assistant", "content": " oui "}]
+
+
+def render_chat(source, messages, special_tokens):
+    return ChatTemplate(source, special_tokens).render(messages)
 
 
 @pytest.mark.parametrize(
@@ -48,3 +52,26 @@ def test_a_broken_template_is_the_models_fault(source, message):
 def test_the_limit_on_output_never_refuses_a_long_message():
     content = "x" * 5_000_000
     assert render_chat("{{ messages[0].content }}", [{"role": "user", "content": content}], {}) == content
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}", "took more than 0.3"),
+        ("{{ (messages | length + 7) ** 999999999 > 0 }}", "took more than 0.3"),
+        ("{{ 'x' * 700000000 }}", "needed more than 17.0 MiB"),
+        ("{{ messages[0].role | center(700000000) | length }}", "needed more than 17.0 MiB"),
+        ("{% set n = namespace(s='x') %}{% for _ in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "needed more"),
+    ],
+)
+def test_a_template_is_stopped_at_its_limits_and_then_renders_other_messages(source, message, monkeypatch):
+    monkeypatch.setattr("colibri_jax.text.template.RENDER_S", 0.3)
+    template = ChatTemplate(f"{{% if messages[1] %}}{source}{{% endif %}}{{{{ messages[0].role }}}}", {})
+    with pytest.raises(ModelError, match=message):
+        template.render(MESSAGES, context=4096)
+    assert template.render(MESSAGES[:1], context=4096) == "user"
+
+
+def test_a_template_that_is_too_large_to_parse_reads_no_variables():
+    assert ChatTemplate("{{ tools }}", {}).variables == {"tools"}
+    assert ChatTemplate("{{ tools }}" * 300_000, {}).variables == set()

@@ -1,102 +1,152 @@
-"""Hold an answer to a JSON schema, or to calls of tools, with llguidance."""
+"""Hold an answer to a JSON schema, or to calls of tools.
 
-import re
+What a schema costs cannot be told from its text, so llguidance runs in two worker processes, within limits. One tries
+each new grammar, with a vocabulary of single bytes. The other computes the masks of the answers that run, which so
+never wait for a grammar that is going to be refused.
+"""
 
-import llguidance
+import itertools
+import pickle
+from collections import deque
+from collections.abc import Sequence
+from concurrent import futures
+
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.errors import PromptError
 from colibri_jax.generation.grammars.lark import Form, lark_of
+from colibri_jax.generation.grammars.matcher_worker import Matchers, Vocabulary
+from colibri_jax.machine.worker import OverrunError, Worker
+from colibri_jax.machine.worker_child import Limits
+from colibri_jax.plan.footprint import GRAMMAR_CHECK_BYTES, GRAMMAR_MASKS_BYTES
+from colibri_jax.store.files import checksum
 from colibri_jax.text.tokenizer import Tokenizer
 
-MAX_CHARACTERS = 250_000
-MOST_LEXER_STATES = 100_000  # A string with a maxLength takes about nine for each character.
+CHECK_LIMITS = Limits(2.0, GRAMMAR_CHECK_BYTES)
+MASK_LIMITS = Limits(3.0, GRAMMAR_MASKS_BYTES)  # The time is for one mask, and the first includes compiling.
+REMEMBERED_GRAMMARS = 256  # That passed their check. An agent sends the same tools in each request.
 
-
-class Matcher:
-    """A `Constraint` that allows only the tokens that continue a grammar."""
-
-    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int) -> None:
-        self._matcher, self._vocabulary = matcher, vocabulary
-        self._raise_if_failed()
-
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._vocabulary)
-
-    def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._raise_if_failed()
-        return np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(np.bool_)
-
-    def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._raise_if_failed()
-
-    def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():
-            cause = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error().partition("\n")[0])
-            raise PromptError(f"The JSON schema cannot be enforced: {cause:.400}")
-
-
-class ThoughtBudget:
-    """A `Constraint` that ends the reasoning once the answer has `budget` tokens, within what `inner` allows."""
-
-    def __init__(
-        self, budget: int, ends: tuple[int | None, int], is_thinking: bool, inner: Matcher | None, vocabulary: int
-    ) -> None:
-        self._left, self._is_thinking, self._inner = budget, is_thinking, inner
-        self._opening, self._end = ends
-        self._all = np.ones(vocabulary, np.bool_)
-
-    def allowed(self) -> NDArray[np.bool_]:
-        allowed = self._inner.allowed() if self._inner else self._all
-        is_over = self._is_thinking and self._left <= 0 and allowed[self._end]
-        return np.arange(len(allowed)) == self._end if is_over else allowed
-
-    def accept(self, token: int) -> None:
-        self._left -= 1
-        self._is_thinking = token == self._opening or (self._is_thinking and token != self._end)
-        if self._inner:
-            self._inner.accept(token)
-
-
-class _Vocabulary:
-    """Adapts our tokenizer for llguidance, which would build a second tokenizer if it were given the JSON."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer.stop_ids)
-        self.special_token_ids = [i for i in range(size) if not tokenizer.is_text(i) or i in tokenizer.stop_ids]
-        self.tokens = list(map(tokenizer.token_bytes, range(size)))
-        for token in self.special_token_ids:
-            self.tokens[token] = f"<[{token}]>".encode()
-        self._by_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
-
-    def __call__(self, text: str) -> list[int]:
-        """Encode after a control character, then drop it, because SentencePiece adds a space at a text's start."""
-        tokenizer = self._tokenizer
-        tokens = tokenizer.encode_within("\x02" + tokenizer.as_text(text))[len(tokenizer.encode_within("\x02")) :]
-        data = text.encode()
-        if b"".join(map(tokenizer.token_bytes, tokens)) == data or set(data) - self._by_byte.keys():
-            return tokens
-        return [self._by_byte[byte] for byte in data]  # The tokenizer would have normalized it.
+_SERVICE = f"{Matchers.__module__}:{Matchers.__name__}"
 
 
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        adapter = _Vocabulary(tokenizer, vocabulary)
-        wrapper = llguidance.TokenizerWrapper(adapter)
-        ends = sorted(token for token in tokenizer.stop_ids if token < vocabulary)
-        self._guide = llguidance.LLTokenizer(wrapper, eos_token=ends, slices=llguidance.LLTokenizer.json_slices())
-        adapter.tokens.clear()
+    """Any thread may use it. Each worker has a thread here that waits for it, and starts when it is first needed."""
 
-    def matcher(self, form: Form) -> Matcher:
-        if len(lark := lark_of(form, self._tokenizer)) > MAX_CHARACTERS:
-            raise PromptError(f"The schemas to enforce have {len(lark)} characters; the limit is {MAX_CHARACTERS}.")
-        limits = llguidance.LLParserLimits(max_lexer_states=MOST_LEXER_STATES, verbose_errors=False)
-        matcher = Matcher(llguidance.LLMatcher(self._guide, lark, log_level=0, limits=limits), self._vocabulary)
-        matcher.allowed()  # The first mask builds the lexer, which is better done before the engine waits for it.
-        return matcher
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self.vocabulary = tokenizer, vocabulary
+        whole = _vocabulary(tokenizer, vocabulary)
+        self._single_bytes = {data[0] for data in whole.tokens if len(data) == 1}
+        self._checker = Worker(_SERVICE, pickle.dumps(_bytes_only(whole)))
+        self._masker = Worker(_SERVICE, pickle.dumps(whole), answer=self._encode)
+        self._checking = futures.ThreadPoolExecutor(1, "colibri-check")
+        self._masking = futures.ThreadPoolExecutor(1, "colibri-mask")
+        self._passed: deque[str] = deque(maxlen=REMEMBERED_GRAMMARS)
+        self._keys = itertools.count()
+        self._opened: set[int] = set()  # The masking thread's.
+
+    def matcher(self, form: Form) -> "Matcher":
+        return Matcher(self, lark_of(form, self._tokenizer))
+
+    def check(self, lark: str) -> "futures.Future[None] | None":
+        """Start a trial of a grammar, which fails with a PromptError. None if it has passed before."""
+        digest = checksum(lark.encode())
+        return None if digest in self._passed.copy() else self._checking.submit(self._check, lark, digest)
+
+    def new_key(self) -> int:
+        return next(self._keys)
+
+    def start_mask(self, key: int, lark: str, tokens: Sequence[int], known_count: int) -> "futures.Future[bytes]":
+        """The mask after `tokens`, of which the worker has been told the first `known_count`."""
+        return self._masking.submit(self._mask, key, lark, tokens, known_count)
+
+    def forget(self, key: int) -> None:
+        self._masking.submit(self._forget, key)
+
+    def _check(self, lark: str, digest: str) -> None:
+        try:
+            self._checker.call(CHECK_LIMITS, "check", lark)
+        except OverrunError as error:
+            raise _refusal("compiling it", error) from None
+        self._passed.append(digest)
+
+    def _mask(self, key: int, lark: str, tokens: Sequence[int], known_count: int) -> bytes:
+        """A worker that was started again has lost every matcher. Each is rebuilt from its tokens when it is needed."""
+        self._opened.add(key)
+        try:
+            mask = self._masker.call(MASK_LIMITS, "advance", key, tokens[known_count:])
+            return mask or self._masker.call(MASK_LIMITS, "open", key, lark, tokens)
+        except OverrunError as error:
+            others, self._opened = self._opened - {key}, set()
+            if error.is_memory and others:  # They may be what filled it.
+                return self._mask(key, lark, tokens, known_count)
+            raise _refusal("following it", error) from None
+
+    def _forget(self, key: int) -> None:
+        if key in self._opened:
+            self._opened.remove(key)
+            self._masker.call(MASK_LIMITS, "close", key)
+
+    def _encode(self, text: str) -> list[int] | None:
+        """Encode after a control character, then drop it, because SentencePiece adds a space at a text's start."""
+        tokenizer, data = self._tokenizer, text.encode()
+        tokens = tokenizer.encode_within("\x02" + tokenizer.as_text(text))[len(tokenizer.encode_within("\x02")) :]
+        is_normalized = b"".join(map(tokenizer.token_bytes, tokens)) != data
+        return None if is_normalized and self._single_bytes.issuperset(data) else tokens
+
+
+class Matcher:
+    """A `Constraint` that allows only the tokens that continue a grammar. It belongs to one thread at a time."""
+
+    def __init__(self, grammars: Grammars, lark: str) -> None:
+        self._grammars, self._lark, self._key = grammars, lark, grammars.new_key()
+        self._tokens: list[int] = []
+        self._known_count = 0
+        self._mask: futures.Future[bytes] | None = None
+
+    def check(self) -> "futures.Future[None] | None":
+        return self._grammars.check(self._lark)
+
+    def copy(self) -> "Matcher":
+        """Another, at the start of the same grammar."""
+        return Matcher(self._grammars, self._lark)
+
+    def is_ready(self, wait_s: float) -> bool:
+        return bool(futures.wait([self._next_mask()], wait_s).done)
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._next_mask().result(), np.uint8)
+        return np.unpackbits(bits, count=self._grammars.vocabulary, bitorder="little").view(np.bool_)
+
+    def accept(self, token: int) -> None:
+        self._tokens.append(token)
+        self._mask = None
+
+    def close(self) -> None:
+        self._grammars.forget(self._key)
+
+    def _next_mask(self) -> "futures.Future[bytes]":
+        if self._mask is None:
+            self._mask = self._grammars.start_mask(self._key, self._lark, tuple(self._tokens), self._known_count)
+            self._known_count = len(self._tokens)
+        return self._mask
+
+
+def _refusal(work: str, error: OverrunError) -> PromptError:
+    return PromptError(f"The JSON schema cannot be enforced: {work} {error}. Make it smaller or simpler.")
+
+
+def _vocabulary(tokenizer: Tokenizer, size: int) -> Vocabulary:
+    """llguidance would build a second tokenizer if it were given the JSON."""
+    special = [token for token in range(size) if not tokenizer.is_text(token) or token in tokenizer.stop_ids]
+    tokens = list(map(tokenizer.token_bytes, range(size)))
+    for token in special:
+        tokens[token] = f"<[{token}]>".encode()
+    return Vocabulary(tokens, special, sorted(token for token in tokenizer.stop_ids if token < size))
+
+
+def _bytes_only(whole: Vocabulary) -> Vocabulary:
+    """The same ids, since a grammar names special tokens by them, but no text token longer than a byte."""
+    special = set(whole.special_token_ids)
+    tokens = [data if len(data) == 1 or token in special else b"" for token, data in enumerate(whole.tokens)]
+    return Vocabulary(tokens, whole.special_token_ids, whole.end_token_ids)

@@ -12,6 +12,8 @@ from colibri_jax.text.harmony import ANALYSIS, ANSWER, FINAL
 from colibri_jax.text.marks import END, END_THINK, THINK
 from colibri_jax.text.tokenizer import Tokenizer
 
+MAX_CHARACTERS = 250_000
+
 # Free white space would let a model that has lost its way write nothing else for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 # The lexer takes the longest literal that fits and never goes back, so texts that begin alike are cut alike.
@@ -39,7 +41,16 @@ class Form:
 
 
 def lark_of(form: Form, tokenizer: Tokenizer) -> str:
-    return _Writer(form, tokenizer).grammar()
+    lark = _Writer(form, tokenizer).grammar()
+    _require_short(len(lark))
+    return lark
+
+
+def _require_short(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise PromptError(
+            f"The schemas to enforce have {characters} characters or more; the limit is {MAX_CHARACTERS}."
+        )
 
 
 class _Writer:
@@ -48,6 +59,7 @@ class _Writer:
         self._rules: list[str] = []
         self._terminals: dict[str, str] = {}
         self._split: dict[str, list[str | int]] = {}
+        self._option_characters = 0  # Of the arguments between tags, each of which repeats what it refers to.
 
     def grammar(self) -> str:
         form, dialect = self._form, self._dialect
@@ -107,9 +119,10 @@ class _Writer:
         key, others = self._spelled(tags.key), schema.get("additionalProperties", True)
         if not (properties or required or others is False):
             return f'({key} /[^\\n<>"]{{1,256}}/ ({self._value(tags, others, schema, is_strict)}))*'
+        required_names = set(required)
         return " ".join(
             f"({key} {_literal(name)} ({self._value(tags, properties.get(name, others), schema, is_strict)}))"
-            + ("" if name in required else "?")
+            + ("" if name in required_names else "?")
             for name in dict.fromkeys([*properties, *required])
         )
 
@@ -118,17 +131,24 @@ class _Writer:
         text, other, end = map(self._spelled, tags[1:])
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
         options = []
+
+        def add(option: str) -> None:
+            self._option_characters += len(option)
+            _require_short(self._option_characters)
+            options.append(option)
+
         for branch in branches(schema, root):
             if values := listed_values(branch):
-                options += [f"{text} {_literal(each)} {end}" for each in values if isinstance(each, str)]
-                options += [f"{other} {_json({'const': each})} {end}" for each in values if not isinstance(each, str)]
+                for each in values:
+                    is_text = isinstance(each, str)
+                    add(f"{text} {_literal(each)} {end}" if is_text else f"{other} {_json({'const': each})} {end}")
                 continue
             is_open = "type" not in branch and not branch.keys() & {*_JOINT_KEYWORDS, "properties", "items"}
             if is_open or branch.get("type") == "string":
                 _refuse(branch, _JOINT_KEYWORDS, is_strict)
-                options.append(f"{text} {self._ended(_string(branch, tags.end.strip()), tags.end)}")
+                add(f"{text} {self._ended(_string(branch, tags.end.strip()), tags.end)}")
             if branch.get("type") != "string" and not (is_open and text == other):
-                options.append(f"{other} {_json({**definitions, **branch}, is_strict)} {end}")
+                add(f"{other} {_json({**definitions, **branch}, is_strict)} {end}")
         return " | ".join(options)
 
     def _ended(self, text: str, end: str) -> str:

@@ -147,7 +147,7 @@ class ChatRequest(_Sampled, kw_only=True):
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         options = builder.sampling(self.values | {"max_tokens": most})
         order = builder.chat("chatcmpl-", self._chat(builder), options, self.n, self.top_logprobs)
-        builder.fit_memory(order, options, self.logprobs + self.top_logprobs)
+        order = builder.fit_memory(order, options, self.logprobs + self.top_logprobs)
         return ChatWriter(order, builder, self.stream, self.sends_usage, self.logprobs)
 
     def _chat(self, builder: OrderBuilder) -> Chat:
@@ -194,7 +194,7 @@ class TextRequest(_Sampled, kw_only=True):
         order = builder.completion(
             self._prompts(), options, self.n, Extras(self.logprobs or 0, self.echo and is_scored)
         )
-        builder.fit_memory(order, options, is_scored + (self.logprobs or 0))
+        order = builder.fit_memory(order, options, is_scored + (self.logprobs or 0))
         return TextWriter(order, builder, self.stream, self.sends_usage, is_scored, self.echo)
 
     def _prompts(self) -> list[Any]:
