@@ -14,6 +14,10 @@ QUICK_FILES_PER_FOLDER = 2
 RELEASED_LOGITS = (Path(__file__).parent / "released/test_answers.py").resolve(strict=True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=500, metavar="N", help="How many inputs each parser is fuzzed with.")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`-m quick` is the released logits, and the first case of the first few files of each folder.

@@ -1,0 +1,149 @@
+"""Each method damages a sound input and reads it as the product does. They run in a worker, which limits them."""
+
+import json
+import logging
+import shutil
+import traceback
+from pathlib import Path
+from random import Random
+
+from colibri_jax.errors import ColibriError
+from colibri_jax.lab.traces.trace import read_trace
+from colibri_jax.plan.machine import Machine
+from colibri_jax.plan.planner import plan_for
+from colibri_jax.settings.schema import Settings
+from colibri_jax.store.catalog import list_stores
+from colibri_jax.store.consistency import require_consistent
+from colibri_jax.store.files import checksum
+from colibri_jax.store.importing.conversion import plan_conversion
+from colibri_jax.store.records.history import read_history
+from colibri_jax.store.records.prefix_cache import HEADER_BYTES, PrefixCache
+from colibri_jax.store.sources.from_gguf import gguf_source
+from colibri_jax.store.sources.from_safetensors import folder_source
+from colibri_jax.store.sources.gguf_header import read_gguf
+from colibri_jax.store.store import Store
+from colibri_jax.text.dialects import DIALECTS, HARMONY
+from colibri_jax.text.harmony import ChannelParser
+from colibri_jax.text.reply import ReplyParser
+from colibri_jax.text.tokenizer import Tokenizer
+from tests.fuzz.mutations import mutate_bytes, mutate_json
+
+CHECKPOINTS = Path(__file__).parents[2] / "checkpoints"
+TOOL = {
+    "type": "object",
+    "properties": {"a": {"anyOf": [{"$ref": "#/$defs/n"}, {"type": "string"}]}, "b": {"enum": [1]}},
+}
+
+
+def damaged_json(random, data):
+    return (
+        mutate_bytes(random, data)
+        if random.random() < 0.2
+        else json.dumps(mutate_json(random, json.loads(data))).encode()
+    )
+
+
+def plan(outline):
+    plan_for(outline, Machine(1 << 32, "", 0, 2), Settings())
+
+
+def read_source(source):
+    plan(plan_conversion(source, None).outline)
+    if text := source.read_text():
+        Tokenizer(text).encode("the dog")
+
+
+class Targets:
+    def __init__(self, ask, scratch, gguf, folder):
+        logging.disable()
+        self._scratch, self._gguf, self._folder = scratch / "input", gguf, folder
+        self._gguf_header_bytes = min(tensor.offset for tensor in read_gguf(gguf).tensors)
+        read_source(gguf_source([gguf]))  # Libraries load and start their threads before the limits apply.
+
+    def run(self, target, seed):
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir()
+        try:
+            getattr(self, target)(Random(seed))
+        except ColibriError:
+            return "refused"
+        except Exception:
+            return traceback.format_exc(limit=-2)
+        return "read"
+
+    def gguf(self, random):
+        (path := self._scratch / "a.gguf").write_bytes(
+            mutate_bytes(random, self._gguf.read_bytes(), self._gguf_header_bytes)
+        )
+        read_source(gguf_source([path]))
+
+    def safetensors(self, random):
+        data = (path := self._copy(self._folder) / "model.safetensors").read_bytes()
+        end = 8 + int.from_bytes(data[:8], "little")
+        header = damaged_json(random, data[8:end])
+        whole = len(header).to_bytes(8, "little") + header + data[end:]
+        path.write_bytes(mutate_bytes(random, data, 16) if random.random() < 0.1 else whole)
+        read_source(folder_source(self._scratch, "a"))
+
+    def config(self, random):
+        path = self._copy(self._folder) / random.choice(["config.json", "config.json", "tokenizer_config.json"])
+        path.write_bytes(damaged_json(random, path.read_bytes()))
+        read_source(folder_source(self._scratch, "a"))
+
+    def manifest(self, random):
+        """With a checksum that matches, as in a store that someone else made."""
+        first_line, _, body = (
+            (CHECKPOINTS / f"tiny-v{random.randint(1, 3)}/manifest.json").read_bytes().partition(b"\n")
+        )
+        changed = damaged_json(random, b"{" + body)[1:]
+        first_line = first_line.replace(checksum(body).encode(), checksum(changed).encode())
+        (self._scratch / "manifest.json").write_bytes(first_line + b"\n" + changed)
+        list_stores(self._scratch.parent)
+        store = Store(self._scratch)
+        require_consistent(store.outline, "", "")
+        store.spread  # noqa: B018
+        plan(store.outline)
+
+    def history(self, random):
+        (self._scratch / "chat.json").write_bytes(
+            damaged_json(random, (CHECKPOINTS / "session-v1/chat.json").read_bytes())
+        )
+        for message in read_history(self._scratch):
+            message["content"].encode()
+
+    def pages(self, random):
+        data = (path := next(self._copy(CHECKPOINTS / "session-v1").glob("*.kv"))).read_bytes()
+        header = json.loads(data[:HEADER_BYTES])
+        changed = damaged_json(random, data[:HEADER_BYTES]).ljust(HEADER_BYTES) + data[HEADER_BYTES:]
+        path.write_bytes(changed if random.random() < 0.6 else mutate_bytes(random, data))
+        cache = PrefixCache(self._scratch, header["subject"], len(data) - HEADER_BYTES - 16, 1 << 30)
+        try:
+            for page in cache.find(header["tokens"]):
+                assert cache.read(page.key) in (None, data[HEADER_BYTES:-16])
+        finally:
+            cache.close()
+
+    def trace(self, random):
+        lines = (CHECKPOINTS / "trace-v1.jsonl").read_bytes().splitlines()
+        for index in random.sample(range(len(lines)), 3) + [0] * random.randrange(2):
+            lines[index] = damaged_json(random, (CHECKPOINTS / "trace-v1.jsonl").read_bytes().splitlines()[index])
+        (path := self._scratch / "a.jsonl").write_bytes(b"\n".join(lines))
+        trace = read_trace(path)
+        json.dumps(trace.to_json(), allow_nan=False), repr(trace)
+
+    def calls(self, random):
+        dialect = random.choice(list(DIALECTS.values()))
+        calls = [("f", mutate_json(random, {"a": "text", "b": 1, "c": {"d": [1]}})), ("g", {})]
+        text = mutate_bytes(random, dialect.spell(calls).encode(errors="replace")).decode(errors="replace")
+        tools = {"f": mutate_json(random, TOOL | {"$defs": {"n": {"type": ["integer", "null"]}}}), "g": {}}
+        parser, step = (
+            ChannelParser() if dialect == HARMONY else ReplyParser(dialect, tools),
+            random.choice([4, 1 << 30]),
+        )
+        text = text[:40_000]  # About 10,000 tokens.
+        for start in range(0, len(text) + 1, step):
+            for part in parser.push(text[start : start + step], start + step > len(text)):
+                part.text.encode()
+
+    def _copy(self, folder):
+        return shutil.copytree(folder, self._scratch, dirs_exist_ok=True)

@@ -1,0 +1,31 @@
+"""Each damaged input ends in a result or in one of our errors, within limits. `--fuzz N` tries more."""
+
+from collections import defaultdict
+
+import pytest
+
+from colibri_jax.machine.worker import OverrunError, Worker
+from colibri_jax.machine.worker_child import Limits
+from colibri_jax.notation.sizes import MIB
+
+LIMITS = Limits(5.0, 256 * MIB)
+
+
+@pytest.fixture(scope="module")
+def targets(tmp_path_factory, moe, dense):
+    worker = Worker("tests.fuzz.targets:Targets", tmp_path_factory.mktemp("fuzz"), moe, dense)
+    yield worker
+    worker.close()
+
+
+@pytest.mark.parametrize("target", ["gguf", "safetensors", "config", "manifest", "history", "pages", "trace", "calls"])
+def test_a_damaged_input_is_read_or_refused(targets, target, request):
+    seeds = defaultdict(list)
+    for seed in range(request.config.getoption("--fuzz")):
+        try:
+            seeds[targets.call(LIMITS, "run", target, seed)].append(seed)
+        except OverrunError as error:
+            seeds[str(error)].append(seed)
+    assert seeds.pop("read", None), "some damage must be harmless, or nothing past the first check is tried"
+    seeds.pop("refused", None)
+    assert not seeds, "\n".join(f"seeds {found[:5]}: {outcome}" for outcome, found in seeds.items())
