@@ -22,8 +22,6 @@ def require_consistent(outline: Outline, where: str, cure: str) -> None:
 def _check(outline: Outline) -> None:
     """The sizes are bounded, and the blocks and the trunk are those of the model that the config describes."""
     config = outline.config
-    if not (isinstance(outline.name, str) and outline.name.isprintable() and len(outline.name) <= 256):
-        raise ValueError("its name is not a short line of text")
     if not all(type(n) is int and n > 0 for shape in outline.trunk.values() for n in shape):
         raise ValueError("a trunk array has no valid shape")
     for what, value, most in (

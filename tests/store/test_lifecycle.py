@@ -222,3 +222,9 @@ def test_a_damaged_store_is_not_copied(store, cold, damage):
     with pytest.raises(StoreError, match=f"block 3 .*{store.path}"):
         located.open()
     assert not located.path.exists()
+
+
+@pytest.mark.parametrize("name", ["my\u3000model.gguf", "caf\udce9.gguf"], ids=["a wide space", "not UTF-8"])
+def test_a_store_opens_by_its_path_whatever_its_source_was_called(moe, tmp_path, name):
+    store = locate(shutil.copy(moe, tmp_path / name), tmp_path / "cold").open()
+    assert locate(store.path).outline.name == name

@@ -51,8 +51,11 @@ def fetch_manifest(origin: Origin) -> Manifest:
         )
     require_consistent(manifest.outline, origin.name, "Check the URL.")
     try:
+        # A local store is spared this: its name is a file's, which may be anything.
+        if not (manifest.outline.name.isprintable() and len(manifest.outline.name) <= 256):
+            raise ValueError("its name is not a short line of text")
         quantize = None if manifest.source.quantize is None else canonical_mix(manifest.source.quantize)
-    except ColibriError as error:
+    except (ColibriError, ValueError) as error:
         raise StoreError(f"{origin.name}/{MANIFEST} is refused: {error!r:.200}. Check the URL.") from error
     return replace(manifest, source=Identity(origin.name, {}, quantize))
 
