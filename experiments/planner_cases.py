@@ -60,7 +60,7 @@ class Case:
         outline, settings = _store(self.model).outline, Settings.parse(self.settings)
         machine = Machine(1 << 60, "", self.process_bytes, self.threads, rates=self.rates, fit=fit)
         if self.command == "serve":
-            machine = replace(machine, server_bytes=server_bytes(outline, settings, Serving.max_body))
+            machine = replace(machine, server_bytes=server_bytes(outline, settings, Serving()))
         return plan_for(outline, machine, settings)
 
 
