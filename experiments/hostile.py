@@ -126,7 +126,7 @@ REQUESTS: dict[str, tuple[Callable[[Client], list[int]], int]] = {
 
 @contextmanager
 def bystander(client: Client) -> Iterator[list[float]]:
-    """The times of the tokens of a stream that keeps to a schema, and runs for all of the `with` block."""
+    """The times of the tokens of a stream that keeps to a schema, until the `with` block or the context ends."""
     times, stopped = list[float](), threading.Event()
     wanted = {
         "type": "json_schema",

@@ -15,8 +15,8 @@ COSTLY_SCHEMAS: dict[str, dict[str, Any]] = {
     "properties": {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(8000)}},
 }
 
-# To put before a chat template. Each message of `TRAP_WORDS` springs one.
-LOOP, REPEAT = TRAP_WORDS = "<loop>", "<repeat>"
+# To put before a chat template. A last message of just `LOOP` or `REPEAT` springs one.
+LOOP, REPEAT = "<loop>", "<repeat>"
 TRAPS = (
     f"{{% if messages[-1].content == '{LOOP}' %}}"
     "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"

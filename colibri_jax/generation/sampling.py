@@ -85,22 +85,22 @@ class Sampler:
         token = self._draw(scores) if self._options.temperature else int(scores.argmax())
         if self._constraint:
             self._constraint.accept(token)
-        if self._options.repetition_penalty != 1:
-            self._seen.add(token)
         self._generated[token] += 1
         return token, float(logits[token] - peak) - math.log(np.exp(logits - peak).sum())
 
     @cached_property
-    def _seen(self) -> set[int]:
-        """The tokens that `repetition_penalty` applies to. It is made late, since a queue holds many prompts."""
-        return set(self._prompt if self._options.repetition_penalty != 1 else ())
+    def _prompt_tokens(self) -> set[int]:
+        """It is made late, since a queue holds many prompts."""
+        return set(self._prompt)
 
     def _penalised(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         options, biases = self._options, self._options.logit_bias or {}
         if options.repetition_penalty == 1 and not (options.presence_penalty or options.frequency_penalty or biases):
             return logits
-        scores, seen = logits.copy(), list(self._seen)
-        scores[seen] *= np.where(scores[seen] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
+        scores = logits.copy()
+        if options.repetition_penalty != 1:
+            seen = list(self._prompt_tokens.union(self._generated))
+            scores[seen] *= np.where(scores[seen] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
         counts = np.array(list(self._generated.values()))
         scores[list(self._generated)] -= options.presence_penalty + options.frequency_penalty * counts
         scores[list(biases)] += list(biases.values())

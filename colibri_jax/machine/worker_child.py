@@ -78,7 +78,7 @@ def _set_limit(kind: int, value: int | None) -> None:
 
 
 def _data_bytes() -> int | None:
-    """What `RLIMIT_DATA` is compared with."""
+    """What `RLIMIT_DATA` is compared with. The module of `proc_bytes` would bring psutil into each worker."""
     if sys.platform != "linux":
         return None
     return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmData:")[2].split()[0])

@@ -124,9 +124,10 @@ class Targets:
             cache.close()
 
     def trace(self, random):
-        lines = (CHECKPOINTS / "trace-v1.jsonl").read_bytes().splitlines()
+        sound = (CHECKPOINTS / "trace-v1.jsonl").read_bytes().splitlines()
+        lines = list(sound)
         for index in random.sample(range(len(lines)), 3) + [0] * random.randrange(2):
-            lines[index] = damaged_json(random, (CHECKPOINTS / "trace-v1.jsonl").read_bytes().splitlines()[index])
+            lines[index] = damaged_json(random, sound[index])
         (path := self._scratch / "a.jsonl").write_bytes(b"\n".join(lines))
         trace = read_trace(path)
         json.dumps(trace.to_json(), allow_nan=False), repr(trace)

@@ -56,9 +56,9 @@ class Grammars:
     def new_key(self) -> int:
         return next(self._keys)
 
-    def start_mask(self, key: int, lark: str, tokens: Sequence[int], known_count: int) -> "futures.Future[bytes]":
-        """The mask after `tokens`, of which the worker has been told the first `known_count`."""
-        return self._masking.submit(self._mask, key, lark, tokens, known_count)
+    def start_mask(self, key: int, lark: str, tokens: Sequence[int], new: slice) -> "futures.Future[bytes]":
+        """The mask after `tokens[new]`. The worker has been told those before, and `tokens` may go on growing."""
+        return self._masking.submit(self._mask, key, lark, tokens, new)
 
     def forget(self, key: int) -> None:
         self._masking.submit(self._forget, key)
@@ -70,16 +70,16 @@ class Grammars:
             raise _refusal("compiling it", error) from None
         self._passed.append(digest)
 
-    def _mask(self, key: int, lark: str, tokens: Sequence[int], known_count: int) -> bytes:
+    def _mask(self, key: int, lark: str, tokens: Sequence[int], new: slice) -> bytes:
         """A worker that was started again has lost every matcher. Each is rebuilt from its tokens when it is needed."""
         self._opened.add(key)
         try:
-            mask = self._masker.call(MASK_LIMITS, "advance", key, tokens[known_count:])
-            return mask or self._masker.call(MASK_LIMITS, "open", key, lark, tokens)
+            mask = self._masker.call(MASK_LIMITS, "advance", key, tokens[new])
+            return mask or self._masker.call(MASK_LIMITS, "open", key, lark, tokens[: new.stop])
         except OverrunError as error:
             others, self._opened = self._opened - {key}, set()
             if error.is_memory and others:  # They may be what filled it.
-                return self._mask(key, lark, tokens, known_count)
+                return self._mask(key, lark, tokens, new)
             raise _refusal("following it", error) from None
 
     def _forget(self, key: int) -> None:
@@ -127,8 +127,9 @@ class Matcher:
 
     def _next_mask(self) -> "futures.Future[bytes]":
         if self._mask is None:
-            self._mask = self._grammars.start_mask(self._key, self._lark, tuple(self._tokens), self._known_count)
-            self._known_count = len(self._tokens)
+            new = slice(self._known_count, len(self._tokens))
+            self._mask = self._grammars.start_mask(self._key, self._lark, self._tokens, new)
+            self._known_count = new.stop
         return self._mask
 
 

@@ -120,7 +120,7 @@ def find_shards(folder: Path) -> list[Path]:
 
 
 def shard_names(index: Path) -> list[str]:
-    names = Fields(read_json(index), str(index)).section("weight_map").values.values()
+    names = Fields(read_json(index, INDEX_MEMORY_BYTES), str(index)).section("weight_map").values.values()
     for name in names:
         if not isinstance(name, str) or not name.endswith(".safetensors") or "/" in name or not name.isprintable():
             raise ModelError(f"{index} names the shard {name!r:.80}; a shard must be a .safetensors file beside it.")
@@ -134,7 +134,7 @@ def read_safetensors(path: Path) -> list[Tensor]:
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > min(MAX_JSON_BYTES, file_bytes - 8):
             raise _damaged(path, "it does not start with a whole safetensors header")
-        header = _parse_json(file.read(header_bytes), path)
+        header = _parse_json(file.read(header_bytes), path, HEADER_MEMORY_BYTES)
         drop_cached(file.fileno(), 0, MAX_JSON_BYTES)
     header.pop("__metadata__", None)
     return [_tensor(name, entry, path, 8 + header_bytes, file_bytes) for name, entry in header.items()]
@@ -144,11 +144,11 @@ def encoding_of(dtype: str) -> str:
     return dtype.lower() if dtype.lower() in FLOATS else dtype.upper()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, memory_bytes: int = HEADER_MEMORY_BYTES) -> dict[str, Any]:
     with open_source(path) as file:
         if os.fstat(file.fileno()).st_size > MAX_JSON_BYTES:
             raise _damaged(path, f"it is larger than {format_size(MAX_JSON_BYTES)}")
-        return _parse_json(file.read(), path)
+        return _parse_json(file.read(), path, memory_bytes)
 
 
 def _fields(path: Path) -> Fields:
@@ -159,7 +159,7 @@ def _tensor(name: str, entry: Mapping[str, Any], path: Path, start: int, file_by
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
             shape
-        ) <= MAX_AXES and all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)):
+        ) <= MAX_AXES and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, begin, end)):
             tensor = Tensor(name, encoding_of(dtype), tuple(shape), path, start + begin)
         case _:
             raise _damaged(path, f"the entry of the tensor {name!r:.80} is malformed")
@@ -170,9 +170,9 @@ def _tensor(name: str, entry: Mapping[str, Any], path: Path, start: int, file_by
     return tensor
 
 
-def _parse_json(data: bytes, path: Path) -> dict[str, Any]:
+def _parse_json(data: bytes, path: Path, memory_bytes: int) -> dict[str, Any]:
     try:
-        values = parse_json(data, INDEX_MEMORY_BYTES if path.name == INDEX else HEADER_MEMORY_BYTES)
+        values = parse_json(data, memory_bytes)
     except ValueError as error:
         raise _damaged(path, f"its JSON does not parse ({error})") from error
     if not isinstance(values, dict):

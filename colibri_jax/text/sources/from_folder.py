@@ -35,7 +35,10 @@ def text_from_folder(folder: Path) -> TextSpec | None:
         return None
 
     config = _read_json(folder / "tokenizer_config.json")
-    tokenizer = _read_json(path) if path.suffix == ".json" else tokenizer_from_tiktoken(path, _read_text(path), config)
+    if path.suffix == ".json":
+        tokenizer = _read_json(path, TOKENIZER_MEMORY_BYTES)
+    else:
+        tokenizer = tokenizer_from_tiktoken(path, _read_text(path), config)
     tokenizer.update(truncation=None, padding=None)  # either would change a prompt in silence
     backend = load_backend(json.dumps(tokenizer), str(path))
     special_tokens = _named_tokens(_read_json(folder / "special_tokens_map.json")) | _named_tokens(config)
@@ -94,13 +97,12 @@ def _chat_template(folder: Path, config: Json) -> str | None:
     return template
 
 
-def _read_json(path: Path) -> Json:
+def _read_json(path: Path, memory_bytes: int = HEADER_MEMORY_BYTES) -> Json:
     """Empty if there is no such file."""
     if not _is_listed(path):
         return {}
-    is_tokenizer = path.name == "tokenizer.json"
     try:
-        content = parse_json(_read_bytes(path), TOKENIZER_MEMORY_BYTES if is_tokenizer else HEADER_MEMORY_BYTES)
+        content = parse_json(_read_bytes(path), memory_bytes)
     except ValueError as error:
         raise _damaged(path, error) from error
     if not isinstance(content, dict):
