@@ -41,6 +41,7 @@ from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.records.routing import RoutingRecord, heat_path, read_routing
 from colibri_jax.store.store import Store
+from colibri_jax.text.prompting.templates import chosen_template, template_for_family, with_stable_history
 from colibri_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -73,11 +74,12 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     started = time.perf_counter()
     if configuration.settings.host_index:
         raise SettingsError("Only host 0 answers. Start every other host with `colibri run` or `colibri serve`.")
+    template = chosen_template(configuration.settings.chat_template)
     with _joined(configuration.settings) as hosts, contextlib.ExitStack() as closing:
         prepared = _prepare(configuration, progress, hosts, whole_process, serves)
         store, draft, _, settings, planner, plan = prepared
         # The tokenizer comes first: building it takes more memory than keeping it.
-        tokenizer, config = _tokenizer(store), store.outline.config
+        tokenizer, config = _tokenizer(store, template, settings.stable_history), store.outline.config
         if draft:
             _require_same_tokenizer(draft, tokenizer)
         trim_heap()
@@ -207,8 +209,13 @@ def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | 
     return plan
 
 
-def _tokenizer(store: Store) -> Tokenizer | None:
-    return Tokenizer(text) if (text := store.text()) else None
+def _tokenizer(store: Store, template: str | None = None, stable_history: bool = False) -> Tokenizer | None:
+    if not (text := store.text()):
+        return None
+    template = template or text.chat_template or template_for_family(store.outline.family.model_type)
+    if template and stable_history:
+        template = with_stable_history(template)
+    return Tokenizer(replace(text, chat_template=template))
 
 
 def _require_same_tokenizer(draft: Store, tokenizer: Tokenizer | None) -> None:

@@ -27,7 +27,7 @@ from colibri_jax.errors import BudgetError, ColibriError, ModelError, PromptErro
 from colibri_jax.generation.answer import Answer, Completion
 from colibri_jax.generation.decision import Decision, Weighing, tokenize_choices
 from colibri_jax.generation.jobs import Job
-from colibri_jax.generation.prompts import Prompt, Prompts
+from colibri_jax.generation.prompts import Framing, Prompt, Prompts
 from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.scoring import Scorer
@@ -67,7 +67,8 @@ class Model:
         """Answer a text, a list of chat messages or a list of token ids. `raw` skips the chat template.
 
         The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
-        `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop` and `ignore_eos`.
+        `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop`, `ignore_eos`, `repetition_window`,
+        `thinking` and `model_sampling`.
         """
         return self.generate_many([prompt], raw=raw, **options)[0]
 
@@ -75,14 +76,14 @@ class Model:
         """What `generate` would give for each. As many as `batch_size` share each pass over the weights."""
         if isinstance(prompts, str):
             raise PromptError("prompts must be a list. Put a single one in brackets.")
-        sampling = Sampling.parse(options)
+        sampling = self._sampling(options)
         answers = [self._answer(prompt, raw, sampling) for prompt in prompts]
         self._finish(answers)
         return [runtime_of(self).completion(answer) for answer in answers]
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Stream:
         """As `generate`, but giving the text as it comes. Starting another request ends this one."""
-        answer = self._answer(prompt, raw, Sampling.parse(options))
+        answer = self._answer(prompt, raw, self._sampling(options))
         return Stream(self._follow(answer), answer.cancel)
 
     def decide(self, prompt: Prompt, choices: Sequence[str], *, raw: bool = False) -> Decision:
@@ -93,9 +94,9 @@ class Model:
         self._finish([weighing])
         return runtime_of(self).decision(weighing)
 
-    def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+    def tokenize(self, prompt: Prompt, *, raw: bool = False, thinking: str | bool | None = None) -> list[int]:
         """The token ids that `generate` would give the model for this prompt."""
-        return self._prompts.tokenize(prompt, raw)
+        return self._prompts.tokenize(prompt, raw, Framing(thinking=Sampling.parse({"thinking": thinking}).thinking))
 
     def logits(self, token_ids: Any, positions: Iterable[int] | None = None) -> jax.Array:
         """The logits after each token, or after those at `positions`: `[positions, vocabulary]`.
@@ -236,8 +237,15 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _sampling(self, options: Mapping[str, Any]) -> Sampling:
+        sampling = Sampling.parse(options, self._prompts.recommended_sampling)
+        runtime_of(self).warn_of_unmet(sampling)
+        return sampling
+
     def _answer(self, prompt: Prompt, raw: bool, sampling: Sampling) -> Answer:
-        tokens, dropped = self._prompts.for_answer(prompt, raw, sampling.max_tokens)
+        tokens, dropped = self._prompts.for_answer(
+            prompt, raw, sampling.max_tokens, Framing(thinking=sampling.thinking)
+        )
         answer = Answer(self._prompts, tokens, sampling)
         answer.dropped_messages = dropped
         return answer

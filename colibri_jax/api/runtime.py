@@ -1,15 +1,17 @@
 """What the command line, the server and the lab may use of a loaded model, beyond its public methods."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_jax.api.notices import Notices
 from colibri_jax.generation.answer import Answer, Completion
 from colibri_jax.generation.decision import Decision, Weighing
 from colibri_jax.generation.prompts import Prompts
+from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.plan import Plan
 from colibri_jax.settings.schema import Settings
@@ -28,6 +30,7 @@ class Runtime:
     prompts: Prompts
     planner: Callable[[Settings], Plan]
     load_s: float
+    notices: Notices = field(default_factory=Notices)
 
     @property
     def plan(self) -> Plan:
@@ -46,6 +49,18 @@ class Runtime:
 
     def decision(self, weighing: Weighing) -> Decision:
         return weighing.decision(self.scheduler.engine.settings.prefer_cached)
+
+    def warn_of_unmet(self, sampling: Sampling) -> None:
+        """Say, once, which of these options have no effect on this model."""
+        if not (tokenizer := self.prompts.tokenizer):
+            return
+        if sampling.model_sampling and tokenizer.sampling is None:
+            self.notices.warn(
+                "This store was imported without the model's own sampling options. Give them as options, or remove "
+                "the store and import the model again."
+            )
+        if sampling.thinking and not tokenizer.obeys(sampling.thinking):
+            self.notices.ignore(f"thinking = {sampling.thinking}", "this model's template has no way to say that")
 
     def close(self) -> None:
         self.scheduler.close()

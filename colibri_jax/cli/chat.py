@@ -35,12 +35,12 @@ SUMMARY_TOKENS = 512
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
     parser.add_argument("--session", metavar="NAME", help="Keep the conversation under this name, and resume it.")
-    add_fields(parser, Sampling, "sampling")
+    add_fields(parser, Sampling, "sampling (the model's own options apply, unless --no-model-sampling is given)")
     add_model_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
-    configuration, options = configuration_of(arguments), given(arguments, Sampling)
+    configuration, options = configuration_of(arguments), {"model_sampling": True} | given(arguments, Sampling)
     Sampling.parse(options)
     settings = replace(configuration.settings, overflow=configuration.settings.overflow or "window")
     folder = None if arguments.session is None else session_folder(settings.sessions, arguments.session)
@@ -98,7 +98,7 @@ class _Chat:
                 log.warning("The context is full, so the model no longer sees the first %d messages.", dropped)
             self._dropped = dropped
             if completion.token_ids:
-                self._keep([*asked, Message(role="assistant", content=completion.text)])
+                self._keep([*asked, _as_message(completion)])
 
     def _compact(self) -> None:
         """The last exchange stays as it is. Turns that do not fit one context are summed up part by part."""
@@ -107,6 +107,7 @@ class _Chat:
             raise PromptError("There are no old turns to sum up yet.")
         question, summary = Message(role="user", content=SUM_UP), list[Message]()
         most = max(min(SUMMARY_TOKENS, self._model.plan.context // DROP_DIVISOR), 1)
+        brief = "off" if runtime_of(self._model).prompts.text_tokenizer.obeys("off") else None
 
         def asking(count: int) -> list[Message]:
             return [*self._opening, *summary, *old[:count], question]
@@ -119,10 +120,10 @@ class _Chat:
 
         while old:
             count = 2 * max(bisect_left(range(2, len(old) + 1, 2), True, key=overflows), 1)
-            completion = _show(self._model.stream(asking(count), max_tokens=most))
-            if completion.finish_reason == "cancelled" or not completion.text.strip():
+            completion = _show(self._model.stream(asking(count), max_tokens=most, thinking=brief))
+            if completion.finish_reason == "cancelled" or not completion.content.strip():
                 raise PromptError("There is no summary, so the conversation stays as it was.")
-            summary, old = [question, Message(role="assistant", content=completion.text)], old[count:]
+            summary, old = [question, Message(role="assistant", content=completion.content)], old[count:]
         log.info("%d messages were replaced by that summary", len(self._turns) - len(last))
         self._keep([*summary, *last])
 
@@ -130,6 +131,13 @@ class _Chat:
         self._turns = turns
         if self._folder:
             write_history(self._folder, [*self._opening, *turns])
+
+
+def _as_message(completion: Completion) -> Message:
+    message = Message(role="assistant", content=completion.content)
+    if completion.reasoning:
+        message["reasoning_content"] = completion.reasoning
+    return message
 
 
 def _lines() -> Iterator[str]:

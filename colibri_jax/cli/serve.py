@@ -1,4 +1,4 @@
-"""`colibri serve`: OpenAI's and Anthropic's APIs, and a page."""
+"""`colibri serve`: OpenAI's, Anthropic's and Ollama's APIs, and a page."""
 
 import argparse
 

@@ -30,9 +30,10 @@ SPARE_PAGES = 1
 class Snapshot(IntEnum):
     """Recurrent state cannot forget tokens, so a sequence keeps these copies of it to go back to."""
 
-    FORK = 0  # Where its prompt parted from another sequence's.
-    PROMPT = 1  # Near the end of its prompt.
-    DRAFT = 2  # Before its latest draft tokens.
+    ROUND = 0  # After the user's last question, from where the template will write an agent's steps anew.
+    FORK = 1  # Where its prompt parted from another sequence's.
+    PROMPT = 2  # Near the end of its prompt.
+    DRAFT = 3  # Before its latest draft tokens.
 
 
 assert len(Snapshot) == SNAPSHOTS

@@ -15,6 +15,8 @@ from colibri_jax.generation.likelihood import Likelihood, Top, likeliest, requir
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.sampling import Constraint, Sampler, Sampling
 from colibri_jax.machine.memory import peak_rss_bytes
+from colibri_jax.text.marks import THINK_TAGS
+from colibri_jax.text.reply import split_reasoning
 from colibri_jax.text.stream import TextStream
 
 
@@ -47,6 +49,8 @@ class Completion:
     altered: bool = False  # Whether `Model.intervene` changed the model for it.
     dropped_messages: int = 0  # The oldest of the conversation, which `overflow = window` left out.
     prefer_cached: float = 0.0  # That setting. Above zero, the routers were swayed by what was in memory.
+    reasoning: str = ""  # These two are `text` in its parts, without the marks around the first.
+    content: str = ""
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -68,6 +72,8 @@ class Extras:
     scores_prompt: bool = False
     constraint: Constraint | None = None
     spelled: frozenset[int] = frozenset()  # Special tokens that are to appear in the text.
+    end_ids: frozenset[int] = frozenset()  # Tokens that end the answer, besides the model's own.
+    is_thinking: bool = False  # Whether the prompt ends somewhere within reasoning.
 
 
 class Answer(Job):
@@ -89,8 +95,10 @@ class Answer(Job):
         # The last token of the answer is never fed back, but it must have a place in the context.
         wanted = prompts.context if options.max_tokens is None else options.max_tokens
         self._end = min(len(prompt) + wanted, prompts.context)
-        self._stop_ids = tokenizer.stop_ids if tokenizer and not options.ignore_eos else frozenset()
-        self._text = tokenizer and TextStream(tokenizer, options.stop, prompt, extras.spelled)
+        self._context_binds = len(prompt) + wanted > prompts.context
+        self._stop_ids = tokenizer.stop_ids | extras.end_ids if tokenizer and not options.ignore_eos else frozenset()
+        self._text = tokenizer and TextStream(tokenizer, options.stop, prompt, extras.spelled, extras.is_thinking)
+        self._thought = tokenizer.thought if tokenizer else THINK_TAGS
         self._sampler, self._top = Sampler(options, prompt, extras.constraint), extras.top
         self._constraint = extras.constraint
         self._logits = np.empty((0, prompts.vocabulary), np.float32)
@@ -106,6 +114,15 @@ class Answer(Job):
     @property
     def stop_string(self) -> str | None:
         return self._text.stopped_by if self._text else None
+
+    @property
+    def has_filled_context(self) -> bool:
+        """Whether it ended for that reason, before it had the tokens that it was allowed."""
+        return self.finish_reason == "length" and self._context_binds
+
+    def is_end(self, token: Token) -> bool:
+        """Whether this is an end token, which is no part of the text."""
+        return token.id in self._stop_ids
 
     def shorten(self, most_tokens: int) -> None:
         self._end = min(self._end, len(self.prompt) + most_tokens)
@@ -160,6 +177,8 @@ class Answer(Job):
 
     def end(self, now: Counters) -> None:
         self.rest = self._text.flush() if self._text else ""
+        if self.stop_string and self.finish_reason == "length":  # It was in what the stream had held back.
+            self.finish_reason = "stop"
         self._logits = self._logits[:0].copy()  # Frees them, since an answer may be kept for long.
         if self._constraint:
             self._constraint.close()
@@ -169,8 +188,10 @@ class Answer(Job):
         """Once it has ended."""
         began, first, ended = self.began, self._first or self.ended, self.ended
         times = [token.at - self.asked_at for token in self.picked]
+        text = "".join(token.text for token in self.picked) + self.rest
+        reasoning, content = split_reasoning(text, self._thought, bool(self._text and self._text.begins_thinking))
         return Completion(
-            text="".join(token.text for token in self.picked) + self.rest,
+            text=text,
             token_ids=[token.id for token in self.picked],
             logprobs=[token.logprob for token in self.picked],
             finish_reason=self.finish_reason,
@@ -192,6 +213,8 @@ class Answer(Job):
             altered=engine.is_altered,
             dropped_messages=self.dropped_messages,
             prefer_cached=engine.settings.prefer_cached,
+            reasoning=reasoning,
+            content=content,
         )
 
     def _pick(self, logits: Logits, at: float) -> int:

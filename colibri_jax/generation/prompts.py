@@ -1,7 +1,7 @@
 """From what a user gives as a prompt to token ids that the model can take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,14 +11,28 @@ from colibri_jax.errors import PromptError
 from colibri_jax.generation.window import Messages, TooLongError, slide
 from colibri_jax.text.template import TemplateError
 from colibri_jax.text.tokenizer import Tokenizer, check_chat
+from colibri_jax.text.tokens import shared_length
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-Variables = Mapping[str, Any] | None
 
 MAX_CHARACTERS_PER_TOKEN = 256  # Longer than any token, so a text past this many cannot fit and is not tokenized.
 SLICE_CHARACTERS = 4096
 TOKENS_PER_CUT = 16  # More than cutting a text adds to its count.
 MAX_DOCUMENT_CHARACTERS = 4_000_000
+
+_NEXT_ROUND = {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}
+
+
+@dataclass(frozen=True)
+class Framing:
+    """All that shapes a conversation's prompt besides its messages."""
+
+    variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
+    opening: str = ""  # The answer goes on from this text.
+    thinking: str | None = None  # As `Sampling` has it.
+
+
+PLAIN = Framing()
 
 
 @dataclass(frozen=True)
@@ -28,39 +42,52 @@ class Prompts:
     context: int
     slides: bool = False  # Whether a conversation that is too long loses its oldest turns.
 
-    def for_answer(self, prompt: Prompt, raw: bool, room: int | None) -> tuple[list[int], int]:
+    def for_answer(
+        self, prompt: Prompt, raw: bool, room: int | None, framing: Framing = PLAIN
+    ) -> tuple[list[int], int]:
         """Tokens that leave room for an answer, and how many messages had to go. `room` is what it would like."""
         if _is_chat(prompt) and not raw:
-            return self.chat(prompt, room)  # type: ignore[arg-type]
-        return self.fitting(self.tokenize(prompt, raw), room=1), 0
+            tokens, kept = self.chat(prompt, room, framing)  # type: ignore[arg-type]
+            return tokens, len(prompt) - len(kept)
+        return self.fitting(self.tokenize(prompt, raw, framing), room=1), 0
 
-    def chat(
-        self, messages: Messages, room: int | None, variables: Variables = None, opening: str = ""
-    ) -> tuple[list[int], int]:
-        encode = partial(self.encode_chat, variables=variables, opening=opening)
+    def chat(self, messages: Messages, room: int | None, framing: Framing = PLAIN) -> tuple[list[int], Messages]:
+        """The tokens, and the messages that they hold."""
+        encode = partial(self.encode_chat, framing=framing)
         if not self.slides:
-            return self.fitting(encode(messages), room=1), 0
+            return self.fitting(encode(messages), room=1), messages
         check_chat(messages)
-        tokens, dropped = slide(messages, encode, self.count, self.context, room or self.context)
-        return self.fitting(tokens, room=1), dropped
+        tokens, kept = slide(messages, encode, self.count, self.context, self.context if room is None else room)
+        return self.fitting(tokens, room=1), kept
 
-    def encode_chat(self, messages: Messages, variables: Variables = None, opening: str = "") -> list[int]:
+    def encode_chat(self, messages: Messages, framing: Framing = PLAIN) -> list[int]:
         check_chat(messages)
         self._refuse_characters(sum(len(message["content"]) for message in messages))
         try:
-            text = self.text_tokenizer.chat_text(messages, variables, opening, self.context)
+            text = self._chat_text(messages, framing)
         except TemplateError:  # Its limits allow for a prompt that fits, so the cause may be that this one does not.
-            self._refuse_far_too_long("".join(message["content"] for message in messages))
+            self.refuse_far_too_long("".join(message["content"] for message in messages))
             raise
-        self._refuse_far_too_long(text)
-        return self.token_ids(self.text_tokenizer.encode_within(text))
+        self.refuse_far_too_long(text)
+        return self.token_ids(self.text_tokenizer.encode_rendered(text))
+
+    def lasting_length(self, prompt: Sequence[int], messages: Messages, framing: Framing) -> int | None:
+        """How much of a conversation's prompt will stay as it is once it has been answered and the user speaks again.
+
+        Many templates then write the whole round anew, without its reasoning.
+        """
+        try:
+            later = self.encode_chat([*messages, *_NEXT_ROUND], Framing(framing.variables, thinking=framing.thinking))
+        except (PromptError, TemplateError):  # Then that request will say so.
+            return None
+        return shared_length(prompt, later)
 
     def count(self, text: str) -> int:
         """Nearly the tokens of a text of any length. Tokenizing takes hundreds of bytes for each, hence the slices."""
         step = SLICE_CHARACTERS
         return sum(len(self.text_tokenizer.encode_within(text[at : at + step])) for at in range(0, len(text), step))
 
-    def tokenize(self, prompt: Prompt, raw: bool) -> list[int]:
+    def tokenize(self, prompt: Prompt, raw: bool, framing: Framing = PLAIN) -> list[int]:
         if not isinstance(prompt, str) and not _is_chat(prompt):
             return self.token_ids(prompt)
         tokenizer = self.text_tokenizer
@@ -68,17 +95,17 @@ class Prompts:
             raise PromptError("The prompt is empty. Give the model some text.")
         if not raw:
             messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            return self.encode_chat(messages)
+            return self.encode_chat(messages, framing)
         if not isinstance(prompt, str):
             raise PromptError("A list of messages needs the chat template. Leave out `raw`, or pass a text.")
-        self._refuse_far_too_long(prompt)
+        self.refuse_far_too_long(prompt)
         return self.token_ids(tokenizer.encode(prompt))
 
     def continuation(self, text: str | Sequence[int], plain: bool = False) -> list[int]:
         """With `plain`, the spelling of a special token stays text."""
         if not isinstance(text, str):
             return self.token_ids(text)
-        self._refuse_far_too_long(text)
+        self.refuse_far_too_long(text)
         tokenizer = self.text_tokenizer
         return self.token_ids(tokenizer.encode_within(tokenizer.as_text(text) if plain else text))
 
@@ -106,8 +133,14 @@ class Prompts:
         if length + room > self.context:
             raise TooLongError(
                 f"The prompt has {length} tokens, but the context is {self.context}"
-                f"{', answer included' if room else ''}. Shorten it or raise --context."
+                f"{', answer included' if room else ''}. Shorten it or raise --context.",
+                length,
+                self.context - room,
             )
+
+    @property
+    def recommended_sampling(self) -> Mapping[str, float] | None:
+        return self.tokenizer.sampling if self.tokenizer else None
 
     @property
     def text_tokenizer(self) -> Tokenizer:
@@ -115,21 +148,25 @@ class Prompts:
             raise PromptError("This model came without a tokenizer, so it takes token ids only.")
         return self.tokenizer
 
-    def _refuse_far_too_long(self, text: str) -> None:
+    def _chat_text(self, messages: Messages, framing: Framing) -> str:
+        return self.text_tokenizer.chat_text(
+            messages, framing.variables, framing.opening, self.context, framing.thinking
+        )
+
+    def refuse_far_too_long(self, text: str) -> None:
         self._refuse_characters(len(text))
         if len(text) > max(SLICE_CHARACTERS, self.context):
             slices = -(-len(text) // SLICE_CHARACTERS)
             if (count := self.count(text)) > self.context + TOKENS_PER_CUT * slices:
-                raise self._too_long(f"about {count} tokens")
+                raise self._too_long(f"about {count} tokens", count)
 
     def _refuse_characters(self, count: int) -> None:
         if count > MAX_CHARACTERS_PER_TOKEN * self.context:
-            raise self._too_long(f"{count} characters")
+            raise self._too_long(f"{count} characters", -(-count // MAX_CHARACTERS_PER_TOKEN))
 
-    def _too_long(self, found: str) -> TooLongError:
-        return TooLongError(
-            f"The prompt has {found}, but the context is {self.context} tokens. Shorten it or raise --context."
-        )
+    def _too_long(self, found: str, tokens: int) -> TooLongError:
+        message = f"The prompt has {found}, but the context is {self.context} tokens. Shorten it or raise --context."
+        return TooLongError(message, tokens, self.context)
 
 
 def _is_chat(prompt: Prompt) -> bool:

@@ -1,7 +1,7 @@
 """From logits to the next token."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.generation.likelihood import largest, likeliest, require_finite
-from colibri_jax.settings.fields import number, parse_fields, setting, switch, whole
+from colibri_jax.settings.fields import choice, number, parse_fields, setting, switch, whole
+from colibri_jax.text.prompting.thinking import EFFORTS, OFF, ON
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_BIASES = 4096
+
+_THINKING_SYNONYMS = {"true": ON, "false": OFF, "none": OFF}
 
 
 def _stops(value: Any) -> tuple[str, ...]:
@@ -29,6 +32,11 @@ def _biases(value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping) or len(value) > MAX_BIASES:
         raise SettingsError(f"Give a mapping of at most {MAX_BIASES} token ids to numbers.")
     return {whole(0, 1 << 31)(token): number(-100, 100)(bias) for token, bias in value.items()}
+
+
+def _thinking(value: Any) -> str:
+    word: str = choice(ON, OFF, *EFFORTS, *_THINKING_SYNONYMS)(value)
+    return _THINKING_SYNONYMS.get(word, word)
 
 
 class Constraint(Protocol):
@@ -61,10 +69,21 @@ class Sampling:
     stop: tuple[str, ...] = setting((), _stops, "End the answer before this text. May be given several times.")
     ignore_eos: bool = setting(False, switch, "Go on past the model's end-of-sequence token.")
     logit_bias: Mapping[int, float] | None = setting(None, _biases, "")
+    repetition_window: int = setting(0, whole(0, 1 << 62), "Penalise repeats of so many last tokens only; 0 for all.")
+    thinking: str | None = setting(None, _thinking, "on, off, or an effort: low, medium, high. Default: the model's.")
+    model_sampling: bool = setting(False, switch, "Take the model's own sampling options where none is given.")
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        return cls(**parse_fields(cls, values))
+    def parse(
+        cls,
+        values: Mapping[str, Any],
+        recommended: Mapping[str, Any] | None = None,
+        fallbacks: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """`values` come first, then with `model_sampling` the model's `recommended` ones, and then `fallbacks`."""
+        given = parse_fields(cls, values)
+        models = parse_fields(cls, recommended or {}) if given.get("model_sampling") else {}
+        return cls(**{**(fallbacks or {}), **models, **given})
 
 
 class Sampler:
@@ -75,6 +94,9 @@ class Sampler:
         self._random = np.random.default_rng(options.seed)
         self._prompt = prompt
         self._generated: Counter[int] = Counter()
+        self._window = deque(
+            prompt[len(prompt) - min(options.repetition_window, len(prompt)) :], options.repetition_window
+        )
 
     def pick(self, logits: NDArray[np.float32]) -> tuple[int, float]:
         """A token, and its log-probability under the model, before penalties and temperature."""
@@ -86,6 +108,7 @@ class Sampler:
         if self._constraint:
             self._constraint.accept(token)
         self._generated[token] += 1
+        self._window.append(token)
         return token, float(logits[token] - peak) - math.log(np.exp(logits - peak).sum())
 
     @cached_property
@@ -99,7 +122,7 @@ class Sampler:
             return logits
         scores = logits.copy()
         if options.repetition_penalty != 1:
-            seen = list(self._prompt_tokens.union(self._generated))
+            seen = list(set(self._window) if options.repetition_window else self._prompt_tokens.union(self._generated))
             scores[seen] *= np.where(scores[seen] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
         counts = np.array(list(self._generated.values()))
         scores[list(self._generated)] -= options.presence_penalty + options.frequency_penalty * counts

@@ -132,6 +132,8 @@ class Scheduler:
             if self.sequences.prepare(sequence, job.tokens[: job.reusable], lambda: time.perf_counter() > deadline):
                 job.cached_tokens = len(sequence.tokens)
                 sequence.snapshots_due[Snapshot.PROMPT] = job.snapshot_length
+                if job.round_length is not None:
+                    sequence.snapshots_due[Snapshot.ROUND] = job.round_length
                 self._unprepared.remove(job)
 
     def _wait_for_masks(self) -> None:

@@ -160,7 +160,12 @@ class Sequences:
         cache = self._engine.cache
         source = max([sequence, *shared], key=lambda each: cache.resumable_length(each, shared[each]))
         length = cache.resumable_length(source, shared[source])
-        sequence.snapshots_due = {Snapshot.FORK: max(shared.values())}
+        # A conversation's next turn parts from it within the answer, where no other prompt will.
+        is_next_turn = length > 0 and length in (
+            source.snapshots.get(Snapshot.PROMPT),
+            source.snapshots.get(Snapshot.ROUND),
+        )
+        sequence.snapshots_due = {} if is_next_turn else {Snapshot.FORK: max(shared.values())}
         cache.rollback(sequence, length if source is sequence else 0)
         if source is not sequence:
             try:

@@ -14,13 +14,17 @@ MESSAGE_TOKENS = 4  # About what a template adds to each.
 
 
 class TooLongError(PromptError):
-    """A prompt does not fit the context."""
+    """A prompt does not fit the context. `tokens` is the least that it has."""
+
+    def __init__(self, message: str, tokens: int = 0, most_tokens: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.most_tokens = tokens, most_tokens
 
 
 def slide(
     messages: Messages, encode: Callable[[Messages], list[int]], count: Callable[[str], int], context: int, room: int
-) -> tuple[list[int], int]:
-    """The tokens of what is kept, and how many messages are not. `encode` may raise a TooLongError.
+) -> tuple[list[int], Messages]:
+    """The tokens of what is kept, and those messages. `encode` may raise a TooLongError.
 
     A window that moves must be computed again, so it moves seldom: it starts only at turns where another quarter of a
     context has passed. Those depend on nothing that comes later, so a client that sends its whole history each time
@@ -41,7 +45,7 @@ def slide(
             return None
 
     if tokens := fitting(0):
-        return tokens, 0
+        return tokens, messages
     turns, starts, passed = [0], [], 0
     for index, message in enumerate(messages):
         is_round_of_tools = index > last_question and roles[index] == "assistant"
@@ -54,4 +58,4 @@ def slide(
             passed += count(str(message["content"])) + MESSAGE_TOKENS
     starts += [turn for turn in turns if not starts or turn > starts[-1]]
     start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: bool(fitting(start)))]
-    return encode(kept(start)), len(messages) - len(kept(start))
+    return encode(kept(start)), kept(start)

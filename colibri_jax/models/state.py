@@ -12,7 +12,7 @@ from colibri_jax.kernels.operands import PAGE_TOKENS, SCALE_BYTES
 
 Shape = tuple[int, ...]
 
-SNAPSHOTS = 3  # Copies of its recurrent state that a sequence may keep.
+SNAPSHOTS = 4  # Copies of its recurrent state that a sequence may keep.
 KV_DTYPES = {"q8": np.int8, "f16": np.float16, "f32": np.float32}
 
 

@@ -36,6 +36,7 @@ PAGING_COMPILER_BYTES = 12 * MIB
 BODY_COPIES = 11  # Of the largest request: those being received, and the forms that one takes while it is read.
 QUEUED_TOKEN_BYTES = 48  # For each token of a prompt that waits: an integer object, and its place in two lists.
 # What an answer holds for each token, and what a response adds for each log-probability.
+STORED_RESPONSES_BYTES = 16 * MIB  # For `previous_response_id`.
 TOKEN_BYTES, LOGPROB_BYTES = 256, 256
 GRAMMAR_BYTES = 544  # For each token of the vocabulary: in both workers, and pickled for starting them.
 WORKER_BYTES = 13 * MIB  # What a worker process holds of its own when it has started.
@@ -94,6 +95,7 @@ def server_bytes(outline: Outline, settings: Settings, serving: Serving) -> int:
     paging = 0 if settings.sessions else paging_bytes(outline, settings)
     queue = QUEUED_TOKEN_BYTES * context * max(batch_size + serving.max_queue, MAX_ANSWERS)
     responses = response_bytes(context) + plain_responses_bytes(context, batch_size) + unreserved_bytes(context)
+    responses += STORED_RESPONSES_BYTES
     rendering = render_bytes(most_tokenized(context))
     grammars = 2 * WORKER_BYTES + GRAMMAR_CHECK_BYTES + GRAMMAR_MASKS_BYTES + GRAMMAR_BYTES * outline.config.vocabulary
     return paging + BODY_COPIES * serving.max_body + queue + responses + rendering + grammars

@@ -1,12 +1,13 @@
 """The routes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 from importlib import resources
 from typing import Any, TypeVar
 
+import msgspec
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -20,14 +21,19 @@ from colibri_jax.serve.anthropic.requests import CountRequest, MessageRequest
 from colibri_jax.serve.bodies import P, read_parameters
 from colibri_jax.serve.failures import ApiError, json_response, shutdown_error
 from colibri_jax.serve.guards import Guards
+from colibri_jax.serve.llama_cpp.requests import CompletionRequest, InfillRequest
 from colibri_jax.serve.metrics import Metrics
+from colibri_jax.serve.ollama import models as ollama_models
+from colibri_jax.serve.ollama import requests as ollama
 from colibri_jax.serve.openai.requests import ChatRequest, TextRequest
 from colibri_jax.serve.orders import OrderBuilder, new_id
-from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, TokenizeRequest
+from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, TokenizeRequest, tokenizer_info
 from colibri_jax.serve.pace import MOST_WAIT_S, Pace
 from colibri_jax.serve.replies import GenerationReply, JsonReply, Reply, departure
+from colibri_jax.serve.responses.requests import InputCountRequest, ResponseRequest
 from colibri_jax.serve.service import Service
 from colibri_jax.serve.uploads import Uploads
+from colibri_jax.serve.wire import Writer
 
 T = TypeVar("T")
 
@@ -49,16 +55,24 @@ _OPEN = ("/health", *_PAGE)  # These need no key.
 _ANSWERING: dict[str, Any] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": TextRequest,
+    "/v1/responses": ResponseRequest,
     "/v1/messages": MessageRequest,
+    "/api/chat": ollama.ChatRequest,
+    "/api/generate": ollama.GenerateRequest,
+    "/completion": CompletionRequest,
+    "/infill": InfillRequest,
 }
 _COUNTING: dict[str, Any] = {
     "/v1/messages/count_tokens": CountRequest,
+    "/v1/responses/input_tokens": InputCountRequest,
+    "/api/show": ollama_models.ShowRequest,
     "/tokenize": TokenizeRequest,
     "/v1/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
     "/v1/detokenize": DetokenizeRequest,
 }
-_CHATS = ChatRequest, CountRequest, MessageRequest  # These always need the template.
+# These always need the template.
+_CHATS = ChatRequest, CountRequest, MessageRequest, ResponseRequest, InputCountRequest, ollama.ChatRequest
 
 
 class _WrongLane:
@@ -78,18 +92,24 @@ class App:
         for paths, endpoint in (_ANSWERING, self._answer), (_COUNTING, self._count), (["/v1/decide"], self._decide):
             for path in paths:
                 api.add_route(path, endpoint, ["POST"])
-        for path, endpoint in {
+        pages: dict[str, Callable[[Request], Awaitable[Response]]] = {
             "/v1/models": self._models,
             "/v1/models/{name:path}": self._models,
+            "/api/tags": self._telling(lambda builder: ollama_models.tags(builder, service.started_at)),
+            "/api/ps": self._telling(ollama_models.running),
+            "/api/version": self._version,
+            "/tokenizer_info": self._telling(tokenizer_info),
             "/health": self._health,
             "/metrics": self._exposition,
             "/status": self._status,
             **dict.fromkeys(_PAGE, self._page),
-        }.items():
-            api.add_route(path, endpoint, ["GET"])
+        }
+        for path, page in pages.items():
+            api.add_route(path, page, ["GET"])
+        api.add_route("/v1/responses/{name}", self._stored_response, ["GET", "DELETE"])
         self._checked: ASGIApp = self._check
         if guards.origins:
-            self._checked = CORSMiddleware(self._check, guards.origins, ["GET", "POST"], ["*"])
+            self._checked = CORSMiddleware(self._check, guards.origins, ["GET", "POST", "DELETE"], ["*"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._checked(scope, receive, send)
@@ -125,8 +145,8 @@ class App:
         def prepare(data: bytearray, may_be_slow: bool) -> T | _WrongLane:
             if self._service.is_cut_off:
                 raise shutdown_error()
-            parameters = read_parameters(data, schema)
-            builder.require_name(parameters.model)
+            parameters = read_parameters(data, schema, builder.ignore)
+            builder.catalog.require(parameters.model)
             return _WrongLane() if parameters.needs_template and not may_be_slow else use(parameters, builder)
 
         def prepare_and_tidy(data: bytearray, may_be_slow: bool) -> T | _WrongLane | ApiError:
@@ -152,9 +172,10 @@ class App:
 
     async def _answer(self, request: Request) -> Response:
         schema = _ANSWERING[request.scope["path"]]
-        return GenerationReply(
-            self._service, self._pace, self._metrics, await self._read(request, schema, schema.writer)
-        )
+        writer = await self._read(request, schema, schema.writer)
+        if not isinstance(writer, Writer):  # The request asked for nothing to be computed.
+            return json_response(writer)
+        return GenerationReply(self._service, self._pace, self._metrics, writer)
 
     async def _count(self, request: Request) -> Response:
         schema = _COUNTING[request.scope["path"]]
@@ -182,12 +203,32 @@ class App:
         }
         model |= {"max_model_len": builder.prompts.context, "max_input_tokens": builder.prompts.context}
         if name := request.path_params.get("name"):
-            builder.require_name(name)
+            builder.catalog.require(name)
             return json_response(model | {"id": name})
-        listed = [model, model | {"id": "colibri"}]
+        names = builder.catalog.listed
+        listed = [model | {"id": name} for name in names]
         return json_response(
-            {"object": "list", "data": listed, "has_more": False, "first_id": builder.name, "last_id": "colibri"}
+            {"object": "list", "data": listed, "has_more": False, "first_id": names[0], "last_id": names[-1]}
         )
+
+    def _telling(self, tell: Callable[[OrderBuilder], Any]) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            self._service.require_ready()
+            with self._pace.counted():
+                return JsonReply(self._service, tell(self._service.builder))
+
+        return endpoint
+
+    async def _version(self, request: Request) -> Response:
+        return json_response(ollama_models.version())
+
+    async def _stored_response(self, request: Request) -> Response:
+        self._service.require_ready()
+        name, stored = request.path_params["name"], self._service.builder.stored
+        if request.method != "DELETE":
+            return JsonReply(self._service, msgspec.Raw(stored.response(name)))
+        stored.delete(name)
+        return json_response({"id": name, "object": "response.deleted", "deleted": True})
 
     async def _health(self, request: Request) -> Response:
         status = self._service.status

@@ -1,7 +1,7 @@
 """From a request's bytes to its parameters, within stated limits."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -13,16 +13,19 @@ from colibri_jax.settings.fields import suggestion
 MAX_DEPTH = 64
 # These bound the memory of what a body is parsed into.
 MAX_VALUES, MAX_STRINGS, MAX_CONTAINERS = 300_000, 100_000, 20_000
+MOST_SUGGESTED = 100  # Looking for a near miss is slow, so it is not done in a body with more keys.
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class Parameters(msgspec.Struct, kw_only=True):
-    """A request's fields. An undeclared key is refused unless it is `harmless` or has one of its `neutral` values."""
+    """A request's fields. Clients gain new ones all the time, so an undeclared key is ignored, and that is logged."""
 
-    harmless: ClassVar[tuple[str, ...]] = ()
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    harmless: ClassVar[tuple[str, ...]] = ()  # These cannot change the answer, and are not logged.
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # Nor can these, with these values.
+    essential: ClassVar[tuple[str, ...]] = ()  # Without these the answer would be wrong, so they are refused.
+    is_closed: ClassVar[bool] = False  # Whether all are refused, as on a route that only this server has.
 
     model: str = ""
 
@@ -50,7 +53,7 @@ def parse_json(data: bytes | bytearray | str, what: str = "The body") -> Any:
     )
 
 
-def read_parameters(data: bytes | bytearray, schema: type[P]) -> P:
+def read_parameters(data: bytes | bytearray, schema: type[P], ignore: Callable[[str], None]) -> P:
     """A null is the same as a key left out."""
     if not isinstance(values := parse_json(data), dict):
         raise ApiError("The body must be a JSON object.")
@@ -58,11 +61,13 @@ def read_parameters(data: bytes | bytearray, schema: type[P]) -> P:
     for key, value in values.items():
         if key in schema.__struct_fields__ or key in schema.harmless or value in schema.neutral.get(key, ()):
             continue
-        if key in schema.neutral:
-            cure = f" Leave it out, or set it to {msgspec.json.encode(schema.neutral[key][0]).decode()}."
-        else:
-            cure = suggestion(key, schema.__struct_fields__, cutoff=0.8) or " Leave it out."
-        raise ApiError(f"The parameter {key:.80} is not supported.{cure}", key[:80], code="unsupported_parameter")
+        near_miss = suggestion(key, schema.__struct_fields__, cutoff=0.8) if len(values) <= MOST_SUGGESTED else ""
+        if schema.is_closed or (key in schema.essential and value not in ("", [], {})):
+            cure = near_miss or " Leave it out."
+            if key in schema.neutral:
+                cure = f" Leave it out, or set it to {msgspec.json.encode(schema.neutral[key][0]).decode()}."
+            raise ApiError(f"The parameter {key:.80} is not supported.{cure}", key[:80], code="unsupported_parameter")
+        ignore(f"the parameter {key:.60}" + (f" ({near_miss.strip()})" if near_miss else ""))
     return convert(values, schema)
 
 

@@ -1,50 +1,40 @@
 """What a request asks of the model, whichever API it came by, and the jobs that this takes."""
 
 import dataclasses
+import functools
 import itertools
 import secrets
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import msgspec
 
+from colibri_jax.api.runtime import Runtime
+from colibri_jax.errors import PromptError
 from colibri_jax.generation.answer import Answer, Extras
 from colibri_jax.generation.grammars.grammar import Grammars, Matcher
 from colibri_jax.generation.grammars.lark import Form
 from colibri_jax.generation.grammars.thought_budget import ThoughtBudget
-from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.sampling import Constraint, Sampling
 from colibri_jax.generation.window import TooLongError
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.footprint import LOGPROB_BYTES, MAX_ANSWERS, TOKEN_BYTES, most_tokenized, response_bytes
+from colibri_jax.serve.catalog import Catalog
+from colibri_jax.serve.chat_orders import ChatForModel
+from colibri_jax.serve.chats import Chat, Transcript
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.text import harmony
+from colibri_jax.serve.responses.stored import StoredResponses
 from colibri_jax.text.arguments import Schema
-from colibri_jax.text.dialects import dialect_of
-from colibri_jax.text.marks import END_THINK, THINK
+from colibri_jax.text.dialects import HERMES
 from colibri_jax.text.parsing import Parser
-from colibri_jax.text.reply import ReplyParser
-from colibri_jax.text.tools import Json, with_tools
+from colibri_jax.text.prompting.infill import Infill, SourceFile
+from colibri_jax.text.tools import Json
 
-MAX_TOOLS = 512
 MAX_TOP = 20
-FRAME_BYTES_PER_TOKEN = 16  # Limits a chat's tools, calls and roles. Several times a token's usual length.
 ECHO_COPIES = 2  # Of a prompt that is echoed: as text, and in the body.
 
-
-@dataclass(frozen=True)
-class Chat:
-    """Messages and tools are as chat templates take them."""
-
-    messages: Sequence[Json]
-    tools: Sequence[Json] = ()
-    must_call: Sequence[str] | None = None  # The tools of which the answer must call one. Empty forbids any call.
-    is_parallel: bool = True
-    schema: Schema | None = None
-    opening: str = ""  # The answer goes on from this text.
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    thought_budget: int | None = None  # In tokens.
+TopCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP)]
 
 
 @dataclass(frozen=True)
@@ -76,15 +66,15 @@ class OrderBuilder:
     `defaults` are the sampling options that apply where a request gives none.
     """
 
-    def __init__(self, name: str, other_names: Collection[str], prompts: Prompts, defaults: Mapping[str, Any]) -> None:
-        short_name = name.rpartition("/")[2]
-        self._names = {"", "colibri", name, *other_names, short_name, short_name.removesuffix(".gguf")}
-        self.name, self.prompts, self._defaults = name, prompts, {"temperature": 1.0, **defaults}
-        tokenizer = prompts.tokenizer
-        self.template = (tokenizer and tokenizer.template) or ""
-        self.most_tokenized = most_tokenized(prompts.context)
-        self._dialect = dialect_of(self.template)
-        self._grammars = Grammars(tokenizer, prompts.vocabulary) if tokenizer and tokenizer.stop_ids else None
+    def __init__(self, catalog: Catalog, runtime: Runtime, defaults: Mapping[str, Any], max_body_bytes: int) -> None:
+        self.catalog, self.name, self.runtime, self.prompts = catalog, catalog.name, runtime, runtime.prompts
+        self.most_tokenized, self.max_body_bytes = most_tokenized(self.prompts.context), max_body_bytes
+        self.stored, self.ignore = StoredResponses(), runtime.notices.ignore
+        self._defaults = {**defaults, "thinking": Sampling.parse(defaults).thinking}
+        self._is_recurrent = any(state.recurrent for state in runtime.store.outline.states)
+        self._grammars = None
+        if (tokenizer := self.prompts.tokenizer) and tokenizer.stop_ids:
+            self._grammars = Grammars(tokenizer, self.prompts.vocabulary, self._note_loosening)
 
     def close(self) -> None:
         """End the workers, and so what they are doing."""
@@ -93,26 +83,38 @@ class OrderBuilder:
         if self.prompts.tokenizer:
             self.prompts.tokenizer.close()
 
-    def require_name(self, name: str) -> None:
-        if name not in self._names:
-            message = f"There is no model {name!r:.80} here. This server has {self.name}, also called colibri."
-            raise ApiError(message, "model", 404, "model_not_found")
+    def ignore_tool(self, kind: str) -> None:
+        self.ignore(f"tools of the type {kind}", "only their provider can run them")
+
+    def messages_of(self, transcript: Transcript) -> list[Json]:
+        if not (messages := transcript.finished()):
+            raise ApiError("The request has no message to answer.")
+        for kind in transcript.unread_kinds:
+            self.ignore(f"content of the type {kind}", "the model reads text only, and is told what was left out")
+        return messages
 
     def sampling(self, values: Mapping[str, Any], **fallbacks: Any) -> Sampling:
+        """Clients of other servers say -1 for no top_k or no max_tokens, and an empty text for no stop."""
         given = {name: value for name, value in values.items() if value is not None}
         if "seed" in given:  # The API allows negative seeds.
             given["seed"] %= 1 << 64
-        return Sampling.parse(fallbacks | self._defaults | given)
-
-    def reads(self, variable: str) -> bool:
-        return bool(self.template) and self.prompts.text_tokenizer.template_reads(variable)
+        if given.get("top_k", 0) < 0:
+            given["top_k"] = 0
+        if stop := given.pop("stop", None):
+            given["stop"] = stop if isinstance(stop, str) else list(filter(None, stop))
+        most = given.pop("max_tokens") if given.get("max_tokens", 1) <= 0 else None
+        fallbacks = {"temperature": 1.0, **(fallbacks if most is None else {})}
+        options = Sampling.parse(self._defaults | given, self.prompts.recommended_sampling, fallbacks)
+        self.runtime.warn_of_unmet(dataclasses.replace(options, thinking=None))  # A chat has its own.
+        return dataclasses.replace(options, max_tokens=0) if most == 0 else options  # That computes the prompt alone.
 
     def tokenize(self, prompt: Chat | str, is_within: bool = False) -> list[int]:
         """Tokenize a prompt that need not fit the context. With `is_within` it continues a text, and gets no BOS."""
         wide = dataclasses.replace(self.prompts, context=self.most_tokenized)
         try:
             if isinstance(prompt, Chat):
-                return wide.encode_chat(*self._template_inputs(prompt), prompt.opening)
+                chat = ChatForModel(prompt, self.runtime, self._defaults, can_constrain=bool(self._grammars))
+                return wide.encode_chat(chat.messages, chat.framing)
             return wide.continuation(prompt) if is_within else wide.tokenize(prompt, raw=True)
         except TooLongError:
             raise ApiError(f"That is over {wide.context} tokens, the limit. Split it.") from None
@@ -127,55 +129,66 @@ class OrderBuilder:
 
     def fitted(self, chat: Chat, room: int | None) -> tuple[list[int], int]:
         """The chat's tokens, leaving `room` for the answer, and how many messages were dropped to fit."""
-        messages, variables = self._template_inputs(chat)
-        return self.prompts.chat(messages, room, variables, chat.opening)
+        own = ChatForModel(chat, self.runtime, self._defaults)
+        tokens, kept = self.prompts.chat(own.messages, room, own.framing)
+        return tokens, len(own.messages) - len(kept)
 
-    def chat(self, prefix: str, chat: Chat, options: Sampling, count: int = 1, top: int = 0) -> Order:
-        tokenizer, (prompt, dropped) = self.prompts.text_tokenizer, self.fitted(chat, options.max_tokens)
-        tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in chat.tools}
-        if unknown := [name for name in chat.must_call or () if name not in tools]:
-            raise ApiError(f"tool_choice names {unknown[0]!r:.80}, which is not among the tools.", "tool_choice")
-        dialect = self._dialect if tools and chat.must_call != () else None
-        ending = tokenizer.spell(prompt[-8:])
-        is_thinking = ending.rstrip().endswith(THINK)
-        marks = (THINK, END_THINK, *((*dialect.texts, "</tool_call>") if dialect else ()))
-        special = tokenizer.specials_in(" ".join(harmony.MARKS if tokenizer.has_channels else marks))
-        matcher = None
-        if form := self._form(chat, is_thinking, may_think=END_THINK in self.template and END_THINK not in ending):
-            if not self._grammars or options.ignore_eos or chat.opening:
-                raise ApiError(
-                    "A schema or a tool_choice is enforced from an answer's start to the model's end token. "
-                    "That rules out ignore_eos, a last message from the assistant, and a model without such a token."
-                )
-            matcher = self._grammars.matcher(form)
-        matchers = [matcher, *(matcher and matcher.copy() for _ in range(count - 1))]
+    def chat(
+        self, prefix: str, chat: Chat, options: Sampling, count: int = 1, top: int = 0, earlier: Sequence[int] = ()
+    ) -> Order:
+        """`earlier` are the tokens of a conversation that this one goes on from."""
+        own = ChatForModel(chat, self.runtime, self._defaults, bool(self._grammars) and not options.ignore_eos)
+        prompts = dataclasses.replace(self.prompts, slides=self.prompts.slides or chat.slides)
+        prompt, kept = prompts.chat(own.messages, options.max_tokens, own.framing)
+        if earlier:
+            prompt = prompts.fitting(prompts.token_ids(earlier) + prompts.text_tokenizer.without_bos(prompt), room=1)
+        is_thinking, special = own.begins_thinking(prompt), own.special_marks()
+        matchers = self._matchers(own.form(prompt, is_thinking), count)
         constraints = (self._budgeted(chat.thought_budget, is_thinking, each) for each in matchers)
-        extras = [Extras(top, False, constraint, frozenset(special.values())) for constraint in constraints]
-        answers = [Answer(self.prompts, prompt, _reseeded(options, n), each) for n, each in enumerate(extras)]
-        parsers = [
-            harmony.ChannelParser(dialect is not None, is_in_final=bool(chat.opening))
-            if tokenizer.has_channels
-            else ReplyParser(dialect, tools, is_thinking, special)
-            for _ in answers
+        extras = [
+            Extras(top, False, each, frozenset(special.values()), is_thinking=is_thinking) for each in constraints
         ]
-        return Order(new_id(prefix), answers, parsers, dropped, matcher)
+        answers = [Answer(prompts, prompt, _reseeded(options, n), each) for n, each in enumerate(extras)]
+        if self._is_recurrent and not earlier:
+            answers[0].round_length = prompts.lasting_length(prompt, kept, own.framing)
+        parsers = [own.parser(is_thinking, special) for _ in answers]
+        return Order(new_id(prefix), answers, parsers, len(own.messages) - len(kept), matchers[0])
 
-    def completion(self, prompts: Sequence[str | list[int]], options: Sampling, count: int, extras: Extras) -> Order:
-        if not 1 <= len(prompts) * count <= MAX_ANSWERS:
-            raise ApiError(
-                f"That asks for {len(prompts) * count} choices; the limits are 1 and {MAX_ANSWERS}.", "prompt"
-            )
+    @functools.cached_property
+    def infill(self) -> Infill:
+        return Infill(self.prompts.text_tokenizer)
+
+    def infill_prompt(self, prefix: str, suffix: str, others: Sequence[SourceFile] = ()) -> list[int]:
+        infill = self.infill
+        self.prompts.refuse_far_too_long(prefix + suffix)
+        return self.prompts.fitting(infill.prompt(prefix, suffix, others), room=1)
+
+    def completion(
+        self,
+        prompts: Sequence[str | list[int]],
+        options: Sampling,
+        count: int,
+        extras: Extras,
+        schema: Schema | None = None,
+    ) -> Order:
+        if not 1 <= (total := len(prompts) * count) <= MAX_ANSWERS:
+            raise ApiError(f"That asks for {total} choices; the limits are 1 and {MAX_ANSWERS}.", "prompt")
+        if schema is not None and (options.ignore_eos or not self._grammars):
+            raise ApiError("A schema is enforced up to the model's end token, so it needs one, and no ignore_eos.")
         room = int(options.max_tokens != 0)
         tokenized = [self.prompts.fitting(self.prompts.tokenize(prompt, raw=True), room) for prompt in prompts]
+        form = None if schema is None else Form(schema, {}, (), HERMES, may_talk=False)
+        matchers, choices = self._matchers(form, total), itertools.product(tokenized, range(count))
         answers = [
-            Answer(self.prompts, each, _reseeded(options, n), extras) for each in tokenized for n in range(count)
+            Answer(self.prompts, prompt, _reseeded(options, n), dataclasses.replace(extras, constraint=matcher))
+            for (prompt, n), matcher in zip(choices, matchers, strict=True)
         ]
-        return Order(new_id("cmpl-"), answers, [None] * len(answers))
+        return Order(new_id("cmpl-"), answers, [None] * total, matcher=matchers[0])
 
     def fit_memory(self, order: Order, options: Sampling, logprobs: int, echoes: bool = False) -> Order:
         """Shorten answers that were given no length. `logprobs` is how many the response has for each token."""
         each, most = TOKEN_BYTES + logprobs * LOGPROB_BYTES, response_bytes(self.prompts.context)
-        prompt_bytes = self._echo_bytes(order, each if logprobs else None) if echoes else 0
+        prompt_bytes = self._echo_bytes(order, each if logprobs else None) if echoes else order.prompt_bytes
         order = dataclasses.replace(
             order, token_bytes=each, prompt_bytes=prompt_bytes, is_open_ended=options.max_tokens is None
         )
@@ -199,39 +212,22 @@ class OrderBuilder:
             total += ECHO_COPIES * len(msgspec.json.encode(text)) * len(list(choices))
         return total
 
+    def _matchers(self, form: Form | None, count: int) -> list[Matcher | None]:
+        first = self._grammars.matcher(form) if form and self._grammars else None
+        return [first, *(first and first.copy() for _ in range(count - 1))]
+
+    def _note_loosening(self, fault: PromptError) -> None:
+        self.ignore("a part of a tool's schema", f"a call is held to the rest. {str(fault).rstrip('.')!r:.200}")
+
     def _budgeted(self, budget: int | None, is_thinking: bool, matcher: Matcher | None) -> Constraint | None:
         if budget is None:
             return matcher
-        opening, end = map(self.prompts.text_tokenizer.token_id, (THINK, END_THINK))
-        if end is None or THINK not in self.template:
-            raise ApiError("The parameter thinking is not supported by this model, except as adaptive or disabled.")
+        tokenizer = self.prompts.text_tokenizer
+        opening, end = map(tokenizer.token_id, tokenizer.thought)
+        if end is None:
+            self.ignore("the budget for thinking", "this model has no token that ends its reasoning")
+            return matcher
         return ThoughtBudget(budget, (opening, end), is_thinking, matcher, self.prompts.vocabulary)
-
-    def _template_inputs(self, chat: Chat) -> tuple[list[Json], dict[str, Any]]:
-        if len(chat.tools) > MAX_TOOLS:
-            raise ApiError(f"There are {len(chat.tools)} tools; the limit is {MAX_TOOLS}.", "tools")
-        frames = [chat.tools, chat.variables, *(message | {"content": ""} for message in chat.messages)]
-        if (size := len(msgspec.json.encode(frames))) > (most := FRAME_BYTES_PER_TOKEN * self.most_tokenized):
-            raise ApiError(f"The tools, calls and roles take {size} bytes; the limit is {most}.", "tools")
-        tools = [] if chat.must_call == () else list(chat.tools)
-        return with_tools(self.prompts.text_tokenizer, chat.messages, tools), {**chat.variables, "tools": tools or None}
-
-    def _form(self, chat: Chat, is_thinking: bool, may_think: bool) -> Form | None:
-        """What the answer is constrained to, or None if it may be any text."""
-        functions = [tool["function"] for tool in chat.tools]
-        if chat.must_call is not None:
-            functions = [function for function in functions if function["name"] in chat.must_call]
-        is_bound = functions and (not chat.is_parallel or any(function.get("strict") for function in functions))
-        if not (chat.must_call or is_bound or chat.schema is not None):
-            return None
-
-        strict = [function["name"] for function in functions if function.get("strict")]
-        tools = {
-            each["name"]: {"type": "object", **(each["parameters"] if chat.must_call or each["name"] in strict else {})}
-            for each in functions
-        }
-        schema, may_talk = None if chat.must_call else chat.schema, not chat.must_call and chat.schema is None
-        return Form(schema, tools, strict, self._dialect, may_talk, chat.is_parallel, may_think, is_thinking)
 
 
 def new_id(prefix: str) -> str:

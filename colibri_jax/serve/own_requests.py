@@ -1,14 +1,15 @@
-"""The requests that neither API has: tokenizing, and deciding among choices."""
+"""The requests that the chat APIs lack: tokenizing, and deciding among choices."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
 from colibri_jax.generation.decision import Weighing, tokenize_choices
 from colibri_jax.serve.bodies import Parameters
+from colibri_jax.serve.chats import Chat
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.openai.requests import Message
-from colibri_jax.serve.orders import Chat, OrderBuilder
+from colibri_jax.serve.openai.messages import Message, transcript_of
+from colibri_jax.serve.orders import OrderBuilder
 from colibri_jax.text.tools import Json
 
 _Messages = Annotated[list[Message], Meta(min_length=1)]
@@ -19,14 +20,17 @@ class TokenizeRequest(Parameters, kw_only=True):
     content: str | None = None  # The same, as llama.cpp's clients call it.
     messages: _Messages | None = None
     add_special_tokens: bool = True
+    add_special: bool = True  # Likewise.
 
     def answer(self, builder: OrderBuilder) -> Json:
         _require_one(prompt=self.prompt, content=self.content, messages=self.messages)
         if self.messages:
-            tokens = builder.tokenize(Chat([message.as_json() for message in self.messages]))
+            tokens = builder.tokenize(Chat(builder.messages_of(transcript_of(self.messages))))
         else:
             text = self.prompt or self.content
-            tokens = builder.tokenize(text, is_within=not self.add_special_tokens) if text else []
+            tokens = (
+                builder.tokenize(text, is_within=not (self.add_special_tokens and self.add_special)) if text else []
+            )
         return {"tokens": tokens, "count": len(tokens), "max_model_len": builder.prompts.context}
 
 
@@ -40,7 +44,18 @@ class DetokenizeRequest(Parameters, kw_only=True):
         return {"prompt": text, "content": text}
 
 
+def tokenizer_info(builder: OrderBuilder) -> Json:
+    """As lm-eval reads it."""
+    tokenizer = builder.prompts.text_tokenizer
+    named = {"bos_token": None, "eos_token": None, "pad_token": None, **tokenizer.named_tokens}
+    if named["eos_token"] is None and tokenizer.stop_ids:
+        named["eos_token"] = tokenizer.spell([min(tokenizer.stop_ids)])
+    return named | {"chat_template": tokenizer.template, "model_max_length": builder.prompts.context}
+
+
 class DecisionRequest(Parameters, kw_only=True):
+    is_closed: ClassVar = True
+
     choices: list[str]
     prompt: str | list[int] | None = None
     messages: _Messages | None = None
@@ -56,9 +71,9 @@ class DecisionRequest(Parameters, kw_only=True):
         choices = tokenize_choices(builder.prompts, self.choices)
         room = max(map(len, choices.values()))
         if self.messages and not self.raw:
-            tokens, dropped = builder.fitted(Chat([message.as_json() for message in self.messages]), room)
+            tokens, dropped = builder.fitted(Chat(builder.messages_of(transcript_of(self.messages))), room)
         else:
-            prompt = [message.as_json() for message in self.messages] if self.messages else self.prompt
+            prompt = builder.messages_of(transcript_of(self.messages)) if self.messages else self.prompt
             tokens, dropped = builder.prompts.for_answer(prompt or "", self.raw, room)
         return Weighing(builder.prompts, tokens, choices), dropped
 

@@ -17,7 +17,7 @@ from colibri_jax.serve.service import Service
 from colibri_jax.serve.wire import Delta, Writer
 from colibri_jax.text.parsing import Part
 
-_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
+_STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 # A body goes out in pieces, so that one which its client is slow to read stays within the responses' allowance.
 PIECE_BYTES = 64 * KIB
 
@@ -141,13 +141,18 @@ class GenerationReply(Reply):
 
     def __init__(self, service: Service, pace: Pace, metrics: Metrics, writer: Writer) -> None:
         order = writer.order
-        super().__init__(
-            service, pace, metrics, order.id, order.answers, lambda: writer.whole(list(self._deltas(None)))
-        )
+        super().__init__(service, pace, metrics, order.id, order.answers, self._whole)
         self._writer, self.is_streamed = writer, writer.is_streamed
         # How many tokens have been sent, for each answer whose end has not.
         self._sent_counts: dict[int, int] = dict.fromkeys(range(len(order.answers)), 0)
         self._has_begun = False
+
+    def _whole(self) -> Any:
+        return self._writer.whole(self._all_deltas())
+
+    def _all_deltas(self) -> Iterator[Delta]:
+        while self._sent_counts:
+            yield from self._deltas(1 if self._writer.reads_each_token else None)
 
     async def _check(self) -> None:
         if (matcher := self._writer.order.matcher) and (trial := matcher.check()):
@@ -184,7 +189,7 @@ class GenerationReply(Reply):
             self._raise_if_failed()  # Before the end of a choice that was cancelled for another's failure is sent.
             data = b"".join(each for delta in deltas for each in self._writer.events(delta))
             if data or (every_s and loop.time() - sent_at >= every_s):
-                await self._write(send, data or b": keep-alive\n\n")
+                await self._write(send, data or self._writer.keep_alive())
                 sent_at = loop.time()
             if deltas:
                 await asyncio.sleep(0)  # A stream that has fallen behind must not hold up the others.
@@ -194,7 +199,8 @@ class GenerationReply(Reply):
     async def _write(self, send: Send, data: bytes, is_last: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
-            headers = [(key.encode(), value.encode()) for key, value in (_STREAM_HEADERS | self._id_headers).items()]
+            named = {"content-type": self._writer.stream_type} | _STREAM_HEADERS | self._id_headers
+            headers = [(key.encode(), value.encode()) for key, value in named.items()]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _send_pieces(send, data, is_last)
 
@@ -215,7 +221,7 @@ class GenerationReply(Reply):
             if is_last:
                 text += answer.rest
             if parser:
-                parts = parser.push(text, is_last)
+                parts = parser.push(text, is_last, is_cut=is_last and answer.finish_reason == "length")
             elif text:
                 parts = [Part("text", text)]
             else:

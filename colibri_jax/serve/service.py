@@ -16,6 +16,7 @@ from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.footprint import TOKEN_BYTES, plain_responses_bytes, response_bytes, unreserved_bytes
 from colibri_jax.serve.allowance import Allowance
+from colibri_jax.serve.catalog import Catalog
 from colibri_jax.serve.failures import ApiError, as_api_error, shutdown_error
 from colibri_jax.serve.orders import Order, OrderBuilder
 from colibri_jax.settings.schema import Serving
@@ -45,7 +46,8 @@ class Service:
     def open(self, model: Model, typed_name: str, defaults: Mapping[str, Any]) -> None:
         self.runtime = runtime_of(model)
         self.scheduler = self.runtime.scheduler
-        self.builder = OrderBuilder(model.plan.model, [typed_name], self.runtime.prompts, defaults)
+        catalog = Catalog(model.plan.model, typed_name, self.serving.alias)
+        self.builder = OrderBuilder(catalog, self.runtime, defaults, self.serving.max_body)
         self._plain_responses = Allowance(plain_responses_bytes(model.plan.context, model.plan.batch_size))
         self._large_responses = Allowance(response_bytes(model.plan.context))
         self._unreserved = Allowance(unreserved_bytes(model.plan.context))

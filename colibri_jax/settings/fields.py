@@ -143,6 +143,13 @@ def heat_file(value: object) -> Path:
     return path
 
 
+def chat_template(value: object) -> str | Path:
+    """The name of one of the templates in `text/prompting/`, or a file."""
+    if isinstance(value, str) and "{%" in value:
+        raise SettingsError("This takes the name of a file, not a template's text. Save that in a file.")
+    return str(value) if value in ("chatml", "deepseek-v3.2") else folder(value)
+
+
 def model_name(value: Any) -> str:
     folder(value)
     return os.fspath(value)

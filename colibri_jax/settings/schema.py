@@ -10,6 +10,7 @@ from colibri_jax.notation.sizes import GIB, MIB
 from colibri_jax.settings.fields import (
     ColdDir,
     address,
+    chat_template,
     choice,
     folder,
     folders,
@@ -95,6 +96,12 @@ class Settings:
     overflow: str | None = setting(
         None, choice("error", "window"), "When a conversation outgrows the context: error, or window to drop old turns."
     )
+    chat_template: str | Path | None = setting(
+        None, chat_template, "A Jinja file to use in place of the model's chat template, or chatml or deepseek-v3.2."
+    )
+    stable_history: bool = setting(
+        False, switch, "Keep past rounds' reasoning in the prompt, against the template, so that none is read twice."
+    )
     speculation: bool = setting(True, switch, "Draft tokens and check several in one pass, while that gains.")
     draft: str | None = setting(None, model_name, "A small model with the same tokenizer, to draft tokens.")
     heat_profile: bool = setting(True, switch, "Remember which experts are used most, and start with those.")
@@ -126,6 +133,7 @@ class Serving:
     allow_no_key: bool = setting(False, switch, "Listen beyond loopback without a key.")
     allow_hosts: tuple[str, ...] = setting((), words, "Further names that clients may reach the server by.")
     allow_origins: tuple[str, ...] = setting((), words, "Web pages that may call it, such as http://localhost:3000.")
+    alias: tuple[str, ...] = setting((), words, "Further names that the model answers to; * for any name.")
     max_body: int = setting(4 * MIB, size, "The largest request. Default: 4M.")
     max_queue: int = setting(64, whole(0, 1 << 16), "The most answers that may wait for their turn. Default: 64.")
     keep_alive_s: float = setting(15.0, number(0, 3600), "A silent stream gets a comment this often. 0: never.")

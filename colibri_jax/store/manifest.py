@@ -55,6 +55,7 @@ class TextEntry:
     chat_template: str | None
     special_tokens: Mapping[str, str]
     stop_ids: list[int]
+    sampling: Mapping[str, int | float] | None = None
 
 
 @dataclass(frozen=True)

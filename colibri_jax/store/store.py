@@ -151,7 +151,8 @@ class Store:
             raise damaged(folder, f"Cannot read {folder / TOKENIZER}: {error.strerror}") from error
         if checksum(tokenizer) != entry.tokenizer_checksum:
             raise damaged(folder, f"{folder / TOKENIZER} does not match its checksum")
-        return TextSpec(tokenizer.decode(), entry.chat_template, entry.special_tokens, tuple(entry.stop_ids))
+        stop_ids = tuple(entry.stop_ids)
+        return TextSpec(tokenizer.decode(), entry.chat_template, entry.special_tokens, stop_ids, entry.sampling)
 
     def _trunk_in(self, folder: Path) -> Trunk:
         try:

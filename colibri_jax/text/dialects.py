@@ -142,5 +142,9 @@ _SIGNATURES = {
 DIALECTS = {name: dialect for name, (_, dialect) in _SIGNATURES.items()}
 
 
+def signed_dialect(template: str) -> Dialect | None:
+    return next((dialect for signature, dialect in _SIGNATURES.values() if signature in template), None)
+
+
 def dialect_of(template: str) -> Dialect:
-    return next((dialect for signature, dialect in _SIGNATURES.values() if signature in template), HERMES)
+    return signed_dialect(template) or HERMES

@@ -1,14 +1,16 @@
 """gpt-oss's format, in which reasoning, text and calls are messages on channels."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from colibri_jax.text.marks import CHANNEL, CONSTRAIN, END, END_THINK, MESSAGE, START, THINK
+from colibri_jax.text.marks import CHANNEL, CONSTRAIN, END, END_THINK, MESSAGE, START, THINK, Thought
 from colibri_jax.text.parsing import Kind, Parser, State
 
 MARKS = START, CHANNEL, CONSTRAIN, MESSAGE, END
 ANSWER, ANALYSIS, FINAL = f"{START}assistant", f"{CHANNEL}analysis{MESSAGE}", f"{CHANNEL}final{MESSAGE}"
+BEFORE_FINAL = Thought(CHANNEL, FINAL)  # No stop string applies to the other channels.
 
 _ENDS = END, START, CHANNEL  # A model may begin a message without ending the last.
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
@@ -18,10 +20,11 @@ _HEADER_STARTS = *MARKS, "to="
 class ChannelParser(Parser):
     """A message to a recipient is a call. Of the others, analysis is reasoning, and the rest is text."""
 
-    def __init__(self, may_call: bool = True, is_in_final: bool = False) -> None:
-        super().__init__(self._body if is_in_final else self._start)
+    def __init__(self, may_call: bool = True, begun: Kind | None = None) -> None:
+        """`begun` is the kind of the message that the prompt has opened, if it has."""
+        super().__init__(self._body if begun else self._start)
         self._may_call = may_call
-        self._kind: Kind = "text"
+        self._kind: Kind = begun or "text"
         self._last_kind: Kind | None = None
 
     def _start(self) -> State | None:
@@ -78,3 +81,16 @@ def for_template(message: Mapping[str, Any]) -> Mapping[str, Any]:
         thinking, _, content = (text.strip() for text in content.removeprefix(THINK).partition(END_THINK))
     has_room = not (content and message.get("tool_calls"))
     return {**message, "content": content} | ({"thinking": thinking} if thinking and has_room else {})
+
+
+def tool_for_template(value: Any) -> Any:
+    """The template adds the default of an `enum` or a `oneOf` to a text, which fails for any other type."""
+    if isinstance(value, list):
+        return list(map(tool_for_template, value))
+    if not isinstance(value, Mapping):
+        return value
+    schema = {key: tool_for_template(item) for key, item in value.items()}
+    has_choices = any(isinstance(schema.get(key), list) for key in ("enum", "oneOf"))
+    if has_choices and not isinstance(schema.get("default", ""), str):
+        schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return schema

@@ -2,10 +2,27 @@
 
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 THINK, END_THINK = "<think>", "</think>"
 # Harmony, gpt-oss's format. An answer is several messages, each a header and a body.
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+
+
+class Thought(NamedTuple):
+    """The marks around a model's reasoning."""
+
+    opening: str
+    closing: str
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.opening)
+
+    def is_closed_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.closing)
+
+
+THINK_TAGS, MISTRAL_THOUGHT = Thought(THINK, END_THINK), Thought("[THINK]", "[/THINK]")
 
 _FRAME = re.compile(r"<\|.+\|>|<｜.+｜>")
 _HARMONY_ENDS = frozenset({"<|return|>", "<|call|>"})

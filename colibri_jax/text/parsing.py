@@ -21,11 +21,14 @@ class Parser:
     """
 
     def __init__(self, state: State) -> None:
-        self._state, self._buffer, self._is_final = state, "", False
+        self._state, self._buffer = state, ""
+        self._is_final = self._is_cut = False
         self._parts: list[Part] = []
 
-    def push(self, text: str, is_final: bool = False) -> list[Part]:
-        self._buffer, self._is_final, self._parts = self._buffer + text, is_final, []
+    def push(self, text: str, is_final: bool = False, is_cut: bool = False) -> list[Part]:
+        """`is_cut` says that the answer has ended at a limit, and not where the model meant it to."""
+        self._buffer, self._parts = self._buffer + text, []
+        self._is_final, self._is_cut = is_final, is_cut
         while following := self._state():
             self._state = following
         return self._parts

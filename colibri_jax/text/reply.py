@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from colibri_jax.text.arguments import Schema, as_json, types_of
 from colibri_jax.text.dialects import HERMES, ID, NAME, NUMBER, Dialect, Tags
-from colibri_jax.text.marks import END_THINK, THINK
-from colibri_jax.text.parsing import Parser, State
+from colibri_jax.text.marks import THINK_TAGS, Thought
+from colibri_jax.text.parsing import Kind, Parser, State, joined
 
 _END_CALL = "</tool_call>"
 _JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
@@ -26,28 +26,51 @@ class ReplyParser(Parser):
         tools: Mapping[str, Schema] | None = None,
         is_thinking: bool = False,
         hidden: Iterable[str] = (),
+        thought: Thought = THINK_TAGS,
+        must_call: bool = False,
     ) -> None:
         """`is_thinking` says that the prompt has opened the reasoning. `hidden` marks are never shown as text."""
         super().__init__(self._trim(self._reasoning) if is_thinking else self._start)
         self._dialect, self._tools, self._hidden = dialect or HERMES, tools or {}, tuple(hidden)
         self._marks = dialect.marks if dialect else ()
         self._is_bare = not self._dialect.mark  # No mark announces this dialect's calls.
-        self._follows_call = False
+        self._thought, self._must_call, self._follows_call = thought, must_call, False
         # Where `_call` is in a call's JSON. At depth 1 it is inside the call and outside its arguments.
         self._depth = 0
         self._in_string = self._is_escaped = self._in_arguments = False
 
     def _start(self) -> State | None:
-        if (begun := self._buffer.lstrip()).startswith(THINK):
-            self._buffer = begun.removeprefix(THINK)
+        opening = self._thought.opening
+        if (begun := self._buffer.lstrip()).startswith(opening):
+            self._buffer = begun.removeprefix(opening)
             return self._trim(self._reasoning)
-        return None if THINK.startswith(begun) and not self._is_final else self._answer
+        return None if opening.startswith(begun) and not self._is_final else self._answer
 
     def _reasoning(self) -> State | None:
-        if not self._pass_on("reasoning", [END_THINK]):
+        closing = self._thought.closing
+        if not self._pass_on("reasoning", [closing, *self._marks]):
             return None
-        self._buffer = self._buffer.lstrip().removeprefix(END_THINK)
+        if not (rest := self._buffer.lstrip()).startswith(closing):
+            return self._call_in_reasoning
+        self._buffer = rest.removeprefix(closing)
         return self._trim(self._answer)
+
+    def _call_in_reasoning(self) -> State | None:
+        """At a call's mark. The model means that call if it ends with no answer after it, and else only drafts it."""
+        dialect, closing = self._dialect, self._thought.closing
+        reasoning, _, answer = self._buffer.partition(closing)
+        rest = reasoning[filler.end() :] if (filler := _filler(dialect).match(reasoning)) else reasoning
+        is_call = rest.startswith('{"') if dialect.is_json else bool(_head(dialect).match(rest[:_LONGEST_HEAD]))
+        if not (answer.strip() or self._is_cut):
+            if is_call and self._is_final:
+                self._buffer = reasoning
+                return self._between_calls
+            if not self._is_final and (is_call or len(rest) < _LONGEST_HEAD + len(closing)):
+                return None
+        after_first = len(self._buffer) - len(self._buffer.lstrip()) + 1  # The mark's first character.
+        self._emit("reasoning", self._buffer[:after_first])
+        self._buffer = self._buffer[after_first:]
+        return self._reasoning
 
     def _answer(self) -> State:
         return self._between_calls if self._is_bare and self._buffer.lstrip().startswith("{") else self._text
@@ -85,7 +108,7 @@ class ReplyParser(Parser):
                     self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
                     self._buffer, self._follows_call = rest[end:], True
                     return self._between_calls
-        if is_undecided and not self._is_final:
+        if is_undecided and (not self._is_final or (self._is_cut and self._may_begin_call(rest))):
             return None
         skipped = "" if self._follows_call else self._buffer[:start]
         for mark in self._hidden:
@@ -159,9 +182,28 @@ class ReplyParser(Parser):
 
         return value
 
+    def _emit(self, kind: Kind, text: str) -> None:
+        """Where a grammar allows calls alone, what looks like text is the start of one that was cut short."""
+        if kind != "text" or not self._must_call:
+            super()._emit(kind, text)
+
+    def _may_begin_call(self, text: str) -> bool:
+        """Whether what follows a mark could have gone on to become a call."""
+        if self._dialect.is_json and not self._is_bare:
+            return True
+        begun, before_name = "".join(text.split()), "".join(self._dialect.head.partition(NAME)[0].split())
+        heads = [before_name + name for name in self._tools]
+        return any(head.startswith(begun) or begun.startswith(head) for head in heads)
+
     def _is_tool(self, name: object) -> bool:
         """After a mark, a call to a tool that does not exist is for the client to answer."""
         return isinstance(name, str) and bool(name) and (name in self._tools or not self._is_bare)
+
+
+def split_reasoning(text: str, thought: Thought, is_thinking: bool) -> tuple[str, str]:
+    """A whole answer's reasoning, and the rest of it."""
+    parts = dict(joined(ReplyParser(is_thinking=is_thinking, thought=thought).push(text, is_final=True)))
+    return parts.get("reasoning", ""), parts.get("text", "")
 
 
 @functools.cache

@@ -12,3 +12,4 @@ class TextSpec:
     chat_template: str | None  # Jinja source
     special_tokens: Mapping[str, str]  # the template's variables: bos_token, eos_token, ...
     stop_ids: tuple[int, ...]  # any of these ends an answer
+    sampling: Mapping[str, float] | None = None  # the publisher's defaults; None if the import did not look for them

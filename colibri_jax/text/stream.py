@@ -5,11 +5,54 @@ from collections.abc import Collection, Sequence
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.text import harmony
+from colibri_jax.text.marks import Thought
 from colibri_jax.text.tokenizer import Tokenizer
+
+_PROMPT_TAIL_TOKENS = 16  # Enough to hold what a template writes to begin an answer.
+
+
+class _Reasoning:
+    """Parts an answer, as it comes, into what leads up to the answer proper and the rest. It drops nothing."""
+
+    def __init__(self, thought: Thought, is_thinking: bool) -> None:
+        self._thought, self._split = thought, self._within if is_thinking else self._before
+        self._held = self._tail = ""
+
+    def split(self, text: str, final: bool) -> tuple[str, str]:
+        return self._split(text, final)
+
+    def _before(self, text: str, final: bool) -> tuple[str, str]:
+        text, self._held = self._held + text, ""
+        if self._thought.opening.startswith(text.lstrip()) and not final:
+            self._held = text
+            return "", ""
+        self._split = self._within if text.lstrip().startswith(self._thought.opening) else self._after
+        return self._split(text, final)
+
+    def _within(self, text: str, final: bool) -> tuple[str, str]:
+        closing, seen = self._thought.closing, self._tail + text
+        _, is_closed, rest = seen.partition(closing)
+        if not is_closed:
+            self._tail = seen[-len(closing) :]
+            return text, ""
+        self._split = self._gap
+        space, answer = self._gap(rest, final)
+        return text.removesuffix(rest) + space, answer
+
+    def _gap(self, text: str, final: bool) -> tuple[str, str]:
+        if answer := text.lstrip():
+            self._split = self._after
+        return text.removesuffix(answer), answer
+
+    def _after(self, text: str, final: bool) -> tuple[str, str]:
+        return "", text
 
 
 class TextStream:
-    """One answer. Its pieces add up to the decoded tokens, cut before the first stop string to be completed."""
+    """One answer. Its pieces add up to the decoded tokens, cut before the first stop string to be completed.
+
+    A stop string does not apply to reasoning, unless one of them has the mark that ends it.
+    """
 
     def __init__(
         self,
@@ -17,17 +60,29 @@ class TextStream:
         stop: Sequence[str] = (),
         prompt_ids: Sequence[int] = (),
         spelled: Collection[int] = (),
+        is_thinking: bool = False,
     ) -> None:
-        """Of the special tokens, only the `spelled` ones appear. Without any, Harmony's channels become plain text."""
+        """Of the special tokens, only the marks of reasoning and the `spelled` ones appear.
+
+        Without `spelled`, Harmony's channels become plain text. With `is_thinking` the prompt ends within reasoning.
+        """
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise SettingsError(f"Each stop string must be text of at least one character; got {stop!r}.")
         self.stopped_by: str | None = None
-        self._channels = None
-        if tokenizer.has_channels and not spelled and tokenizer.spell(prompt_ids[-16:]).endswith(harmony.ANSWER):
+        ending, thought = tokenizer.spell(prompt_ids[-_PROMPT_TAIL_TOKENS:]), tokenizer.thought
+        self.begins_thinking = is_thinking or thought.is_opened_by(ending)
+        self._channels = self._reasoning = None
+        if tokenizer.has_channels and spelled:
+            thought = harmony.BEFORE_FINAL
+        elif tokenizer.has_channels and ending.endswith(harmony.ANSWER):
             self._channels = harmony.PlainChannels()
             spelled = frozenset(tokenizer.specials_in("".join(harmony.MARKS)).values())
-        self._tokenizer, self._spelled = tokenizer, spelled
+        has_marks = tokenizer.may_think or tokenizer.token_id(thought.closing) is not None
+        may_think = self.begins_thinking or (has_marks and not thought.is_closed_by(ending))
+        if self._stops and may_think and not any(thought.closing in text for text in self._stops):
+            self._reasoning = _Reasoning(thought, self.begins_thinking)
+        self._tokenizer, self._spelled = tokenizer, {*spelled, *map(tokenizer.token_id, tokenizer.thought)}
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # keeps an unfinished character
         self._held = ""  # may yet turn out to be the start of a stop string
         # After a prompt that ends in text a leading space is real; after a special token it is SentencePiece's own.
@@ -40,8 +95,13 @@ class TextStream:
     def push(self, token_id: int) -> str:
         """The text that this token makes certain, which may be none."""
         data = self._tokenizer.token_bytes(token_id, first=self._first)
-        if token_id in self._spelled:
-            data = self._tokenizer.special_spelling(token_id).encode()
+        special = self._tokenizer.special_spelling(token_id)
+        if special and token_id in self._spelled:
+            data = special.encode()
+        elif special in self._stops:  # Editors stop at the spellings of a code model's tokens.
+            rest = self.flush()
+            self.stopped_by = self.stopped_by or special
+            return rest
         self._first = self._first and not self._tokenizer.is_text(token_id)
         return self._release(data, final=False)
 
@@ -55,7 +115,10 @@ class TextStream:
         text = self._utf8.decode(data, final)
         if self._channels:
             text = self._channels.push(text, final)
-        text = self._held + text
+        reasoning, answer = self._reasoning.split(text, final) if self._reasoning else ("", text)
+        return reasoning + self._before_stop(self._held + answer, final)
+
+    def _before_stop(self, text: str, final: bool) -> str:
         # The match that ends first wins, so the result does not depend on where tokens begin and end.
         if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             end, start = min(matches)

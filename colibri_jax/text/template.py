@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from colibri_jax.errors import ModelError
+from colibri_jax.errors import ModelError, PromptError
 from colibri_jax.machine.worker import OverrunError, Worker
 from colibri_jax.machine.worker_child import Limits
 from colibri_jax.notation.sizes import MIB
@@ -12,6 +12,7 @@ from colibri_jax.notation.sizes import MIB
 RENDER_S, RENDER_S_PER_MESSAGE, MOST_RENDER_S = 2.0, 0.002, 8.0
 RENDER_BYTES, RENDER_BYTES_PER_TOKEN = 16 * MIB, 256  # The second is for each token of the context.
 LONGEST_CONTEXT = 1 << 20  # Stands in for a context that is not given.
+LONGEST_TRIAL = 1 << 16  # In characters.
 
 _CURE = "Write the prompt out in full and pass --raw (raw=True)."
 
@@ -33,7 +34,8 @@ class ChatTemplate:
     """Any thread may use it."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._special_tokens = special_tokens
+        self.source, self._special_tokens = source, special_tokens
+        self._trials: dict[str, str] = {}
         self._worker = Worker("colibri_jax.text.template_worker:Renderer", source)
         self._variables: frozenset[str] | None = None
         self._has_parsing_overrun = False  # Since the last prompt that was rendered.
@@ -45,15 +47,21 @@ class ChatTemplate:
         context: int = LONGEST_CONTEXT,
     ) -> str:
         """The prompt for `messages`, ending where the assistant's answer begins."""
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        variables = {**self._special_tokens, **defaults, **(extra or {}), "messages": messages}
-        limits = Limits(min(RENDER_S + RENDER_S_PER_MESSAGE * len(messages), MOST_RENDER_S), render_bytes(context))
         try:
-            text = self._worker.call(limits, "render", variables)
+            return self._render(messages, extra or {}, context)
         except (ModelError, OverrunError) as error:
             raise TemplateError(f"The model's chat template {error}.") from None
-        self._has_parsing_overrun = False
-        return text
+
+    def trial(self, messages: Sequence[Mapping[str, Any]], extra: Mapping[str, Any]) -> str:
+        """As `render`, for a few fixed conversations that show its ways. Empty if it fails on them. It is kept."""
+        if (key := repr((messages, extra))) not in self._trials:
+            try:
+                self._trials[key] = self._render(messages, extra, context=0)[:LONGEST_TRIAL]
+            except OverrunError as error:
+                raise TemplateError(f"The model's chat template {error}.") from None
+            except (ModelError, PromptError):
+                self._trials[key] = ""
+        return self._trials[key]
 
     @property
     def variables(self) -> frozenset[str]:
@@ -71,3 +79,11 @@ class ChatTemplate:
     def close(self) -> None:
         """End the worker. It starts again if it is needed."""
         self._worker.close()
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], extra: Mapping[str, Any], context: int) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        variables = {**self._special_tokens, **defaults, **extra, "messages": messages}
+        limits = Limits(min(RENDER_S + RENDER_S_PER_MESSAGE * len(messages), MOST_RENDER_S), render_bytes(context))
+        text = self._worker.call(limits, "render", variables)
+        self._has_parsing_overrun = False
+        return text

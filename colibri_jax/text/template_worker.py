@@ -23,7 +23,8 @@ class Renderer:
 
     def __init__(self, ask: object, source: str) -> None:
         self._source = source
-        self._environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        # Some of Kimi's templates append to lists. What they can change is this process's copy of one request.
+        self._environment = jinja2.sandbox.SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         self._environment.filters["tojson"] = _to_json

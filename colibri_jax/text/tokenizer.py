@@ -11,6 +11,9 @@ from colibri_jax.errors import PromptError
 from colibri_jax.text import harmony
 from colibri_jax.text.backend import CHARACTER_OF, leading_ids, load_backend
 from colibri_jax.text.dialects import HARMONY, dialect_of
+from colibri_jax.text.marks import MISTRAL_THOUGHT, THINK_TAGS
+from colibri_jax.text.prompting.thinking import EFFORTS, OFF, ON, close_thought, thinking_variables
+from colibri_jax.text.prompting.turns import regular, trial_of
 from colibri_jax.text.spec import TextSpec
 from colibri_jax.text.template import LONGEST_CONTEXT, ChatTemplate
 from colibri_jax.text.template_data import with_plain_calls
@@ -22,6 +25,7 @@ _ESCAPED_WEDGE = _WEDGE.encode("unicode_escape").decode()  # as a template's `to
 
 _BYTE_OF = {char: bytes([byte]) for byte, char in CHARACTER_OF.items()}
 _LONG_CHARACTERS = 256  # From here on a text is encoded as a batch of one, since only a batch lets go of the GIL.
+_TOKENS_BEFORE_BOS = 4  # A template may write some white space first.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -36,7 +40,7 @@ class Trusted(str):
 class Tokenizer:
     def __init__(self, spec: TextSpec) -> None:
         self.stop_ids = frozenset(spec.stop_ids)
-        self.template = spec.chat_template
+        self.template, self.named_tokens, self.sampling = spec.chat_template, spec.special_tokens, spec.sampling
         self.chat_template = ChatTemplate(self.template, spec.special_tokens) if self.template else None
         self.has_channels = dialect_of(self.template or "") == HARMONY
         self._backend = backend = load_backend(spec.tokenizer_json, "The store's tokenizer")
@@ -48,18 +52,36 @@ class Tokenizer:
         # Decoders nest in many ways; what one does is easier to ask than what it is.
         self._byte_level = self._join("a", "\u0120") == "a "
         self._byte_fallback = self._join("<0x41>") == "A"
+        # Some of Mistral's templates leave the marks to the system prompt, so the vocabulary tells too.
+        is_mistrals = (
+            MISTRAL_THOUGHT.closing in (self.template or "") or self.token_id(MISTRAL_THOUGHT.closing) is not None
+        )
+        self.thought = MISTRAL_THOUGHT if is_mistrals else THINK_TAGS
+        self.may_open_thought = is_mistrals or self.thought.closing in (self.template or "")  # Unprompted.
+        self.may_think = self.may_open_thought or self.has_channels or self.thought.opening in (self.template or "")
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt, with one BOS if the model wants it. Special tokens may be spelled out in it."""
-        ids = self._encode(text)
+        return self.with_bos(self._encode(text))
+
+    def with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
+
+    def without_bos(self, ids: list[int]) -> list[int]:
+        return self.with_bos(ids)[len(self._bos_ids) :]
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """What `chat_text` gave, with BOS if the model wants it and the template has not written it."""
+        ids = self._encode(text)
+        has_bos = not self._bos_ids or self._bos_ids[0] in ids[:_TOKENS_BEFORE_BOS]
+        return ids if has_bos else self._bos_ids + ids
 
     def encode_within(self, text: str) -> list[int]:
         """Text that goes on from other text, and so gets no BOS."""
         return self._encode(text)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        return self._encode(self.chat_text(messages))
+        return self.encode_rendered(self.chat_text(messages))
 
     def chat_text(
         self,
@@ -67,22 +89,38 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         opening: str = "",
         context: int = LONGEST_CONTEXT,
+        thinking: str | None = None,
     ) -> str:
-        """A conversation, up to where the answer begins, and the answer's `opening`. For `encode_within`.
+        """A conversation, up to where the answer begins, and the answer's `opening`. For `encode_rendered`.
 
         Only the template can write BOS or another special token. `variables` go to it, such as `tools`. Its
         memory is limited to what a prompt of `context` tokens needs.
         """
         check_chat(messages)
         if not self.chat_template:
-            raise PromptError("This model has no chat template. Pass --raw (raw=True) to have it continue plain text.")
-        messages = with_plain_calls(messages)
-        if self.has_channels:
-            messages = list(map(harmony.for_template, messages))
-            if opening:
-                opening = Trusted(harmony.FINAL + self.as_text(opening))
-        text = self.chat_template.render(self.as_text(messages), self.as_text(variables), context)
-        return text.replace(_ESCAPED_WEDGE, _WEDGE) + self.as_text(opening)
+            raise PromptError(
+                "This model has no chat template. Give it one with --chat-template (chat_template=), or pass --raw "
+                "(raw=True) to have it continue plain text."
+            )
+        variables = {**(thinking_variables(self.chat_template, thinking) if thinking else {}), **(variables or {})}
+        turns = regular(self.chat_template, self.as_text(with_plain_calls(messages)), bool(variables.get("tools")))
+        text = self.chat_template.render(list(map(self._for_template, turns)), self.as_text(variables), context)
+        text = text.replace(_ESCAPED_WEDGE, _WEDGE)
+        if opening:
+            return self._continued(text, opening)
+        return close_thought(text, self.thought) if thinking == OFF else text
+
+    def obeys(self, thinking: str) -> bool:
+        """Whether asking for this has an effect, or the model is that way already."""
+        if not self.chat_template:
+            return False
+        if thinking in EFFORTS:
+            return self.template_reads("reasoning_effort")
+        if thinking == ON:
+            return self.may_think or bool(thinking_variables(self.chat_template, ON))
+        if not self.may_think or thinking_variables(self.chat_template, OFF):
+            return not self.has_channels  # gpt-oss then reasons little, but it does.
+        return self.thought.is_opened_by(trial_of(self.chat_template, "user"))
 
     def template_reads(self, variable: str) -> bool:
         return self.chat_template is not None and variable in self.chat_template.variables
@@ -152,6 +190,29 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         # Decoding it after a dummy token keeps its leading space.
         return (self._join(token) if first else self._join("a", token)[1:]).encode()
+
+    def _for_template(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Most templates take a past answer's reasoning as `reasoning_content`. Mistral's take it between marks."""
+        if self.has_channels:
+            return harmony.for_template(message)
+        if self.thought == MISTRAL_THOUGHT and (reasoning := message.get("reasoning_content")):
+            marked = self.thought.opening + reasoning + self.thought.closing + message["content"]
+            return {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": marked}
+        return message
+
+    def _continued(self, prompt: str, opening: str) -> str:
+        """An opening is the start of the answer, unless it begins with the mark of reasoning."""
+        thought, has_reasoning = self.thought, opening.lstrip().startswith(self.thought.opening)
+        if not has_reasoning:
+            prompt = prompt + harmony.FINAL if self.has_channels else close_thought(prompt, thought)
+            return prompt + self.as_text(opening)
+        reasoning, closing, answer = opening.lstrip().removeprefix(thought.opening).partition(thought.closing)
+        reasoning, answer = self.as_text(reasoning), self.as_text(answer)
+        if self.has_channels:
+            ending = closing and harmony.END + harmony.ANSWER + harmony.FINAL
+            return prompt + harmony.ANALYSIS + reasoning.strip() + ending + answer.lstrip()
+        start = reasoning.lstrip() if thought.is_opened_by(prompt) else thought.opening + reasoning
+        return prompt + start + closing + answer
 
     def _spelling(self, token_id: int) -> str | None:
         if added := self._added.get(token_id):

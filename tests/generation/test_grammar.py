@@ -206,7 +206,7 @@ def test_a_long_constant_is_written_whole(tokenizer):
 
 def test_definitions_that_each_argument_repeats_are_refused_before_they_are_all_written(tokenizer):
     definitions = {"$defs": {"long": {"description": "x" * 100_000}}}
-    schema = {"properties": {f"p{number}": {"type": "integer"} for number in range(8000)}} | definitions
+    schema = {"properties": {f"p{number}": {"items": {"$ref": "#/$defs/long"}} for number in range(8000)}} | definitions
     with pytest.raises(ValueError, match=r"have 30\d{4} characters or more"):
         matcher(tokenizer, None, {"f": schema}, ["f"], DIALECTS["qwen"])
 

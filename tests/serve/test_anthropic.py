@@ -100,11 +100,12 @@ def test_reasoning_is_written_as_a_thinking_block():
     assert [each.get("content_block", each.get("delta", {})).get("type") for each in events] == [
         "thinking",
         "thinking_delta",
+        "signature_delta",
         None,
         "text",
         "text_delta",
     ]
-    assert [each["index"] for each in events] == [0, 0, 0, 1, 1]
+    assert [each["index"] for each in events] == [0, 0, 0, 0, 1, 1]
 
 
 def test_a_format_is_enforced(server):
@@ -116,9 +117,13 @@ def test_a_format_is_enforced(server):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"container": "x"}, "container is not supported"),
+        ({"extra_body": {"thread": {"type": "continue", "previous_message_id": "x"}}}, "thread is not supported"),
         ({"messages": user([{"type": "image", "source": {}}])}, "image is not supported"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+        (
+            {"tools": [{"type": "web_search_20250305", "name": "web_search"}], "tool_choice": {"type": "any"}},
+            "no tools",
+        ),
+        ({"messages": user("#" * 1100)}, r"prompt is too long: 11\d\d tokens > 1023 maximum"),
     ],
 )
 def test_a_refusal_has_this_apis_shape(server, options, message):

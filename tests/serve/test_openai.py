@@ -201,9 +201,7 @@ def test_the_model_has_two_names(server):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"extra_body": {"mirostat": 2}}, "mirostat is not supported"),
-        ({"extra_body": {"temprature": 2}}, "Did you mean temperature"),
-        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"extra_body": {"grammar": "root ::= x"}}, "grammar is not supported"),
         ({"modalities": ["audio"]}, "modalities is not supported"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url is not supported"),
         ({"messages": []}, "messages"),
@@ -212,7 +210,6 @@ def test_the_model_has_two_names(server):
         ({"messages": user("#" * 1100)}, r"11\d\d tokens, but the context is 1024"),
         ({"n": 65}, "n: .* 64"),
         ({"temperature": -1}, "temperature"),
-        ({"max_tokens": 0}, "max_tokens"),
         ({"logit_bias": {"999": 1}}, "token 999"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 20, "n": 64, "max_tokens": 999}, "the limit is 32.0 MiB"),

@@ -11,9 +11,9 @@ from colibri_jax.machine.worker import Worker
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.plan import footprint
 from colibri_jax.serve import connection
+from colibri_jax.serve.chats import Chat
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.openai.requests import TextRequest
-from colibri_jax.serve.orders import Chat
 from colibri_jax.serve.replies import JsonReply
 from colibri_jax.serve.service import Service
 from colibri_jax.settings.schema import Serving, Settings

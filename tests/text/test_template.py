@@ -28,6 +28,11 @@ def test_a_template_renders_as_in_transformers(source):
     assert [render_chat(source, MESSAGES, {"eos_token": "</s>"})] == expected
 
 
+def test_a_template_may_change_lists_but_only_its_own_copies():
+    source = "{% set n = namespace(ids=[]) %}{% set _ = n.ids.append(messages.pop().role) %}{{ n.ids.pop(0) }}"
+    assert (render_chat(source, MESSAGES, {}), len(MESSAGES)) == ("assistant", 2)
+
+
 def test_a_templates_refusal_is_the_prompts_fault():
     with pytest.raises(PromptError, match="roles must alternate"):
         render_chat("{{ raise_exception('roles must alternate') }}", MESSAGES, {})
@@ -39,7 +44,6 @@ def test_a_templates_refusal_is_the_prompts_fault():
         ("{% if %}", "TemplateSyntaxError"),
         ("{{ 1 / 0 }}", "ZeroDivisionError"),
         ("{{ messages.__class__.__name__ }}", "SecurityError"),
-        ("{{ messages.pop() }}", "SecurityError"),
         ("{% include 'setup.cfg' %}", "no loader"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{% for _ in range(99999) %}{% for _ in range(99999) %}on and on{% endfor %}{% endfor %}", "wrote more than"),

@@ -9,7 +9,7 @@ once for each request.
 import itertools
 import pickle
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import MachineError, PromptError
 from colibri_jax.generation.grammars.lark import Form, lark_of
+from colibri_jax.generation.grammars.loosening import loosenings
 from colibri_jax.generation.grammars.matcher_worker import Matchers, Vocabulary
 from colibri_jax.machine.worker import OverrunError, Worker
 from colibri_jax.machine.worker_child import Limits
@@ -38,6 +39,7 @@ class _Start:
     """What the choices of one request share: a matcher that has had no token yet, and its mask."""
 
     lark: str
+    looser: Iterator[Form]  # What to try in turn, if that fails its check.
     key: int
     # Of the choices that may yet need a copy of the matcher. Once there is a `mask`, the masking thread owns it.
     waiting_keys: set[int] = field(default_factory=set)
@@ -47,8 +49,10 @@ class _Start:
 class Grammars:
     """Any thread may use it. Each worker has a thread here that waits for it, and starts when it is first needed."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self.vocabulary = tokenizer, vocabulary
+    def __init__(
+        self, tokenizer: Tokenizer, vocabulary: int, on_loosening: Callable[[PromptError], None] = lambda _: None
+    ) -> None:
+        self._tokenizer, self.vocabulary, self._on_loosening = tokenizer, vocabulary, on_loosening
         whole = _vocabulary(tokenizer, vocabulary)
         self._single_bytes = {data[0] for data in whole.tokens if len(data) == 1}
         self._checker = Worker(_SERVICE, pickle.dumps(_bytes_only(whole)))
@@ -62,7 +66,8 @@ class Grammars:
         self._is_closed = False
 
     def matcher(self, form: Form) -> "Matcher":
-        return Matcher(self, _Start(lark_of(form, self._tokenizer), self.new_key()))
+        forms = loosenings(form)
+        return Matcher(self, _Start(self._next_lark(forms, None), forms, self.new_key()))
 
     def close(self) -> None:
         """End the workers. What is under way or queued fails at once."""
@@ -70,10 +75,9 @@ class Grammars:
         self._checker.close()
         self._masker.close()
 
-    def check(self, lark: str) -> "futures.Future[None] | None":
-        """Start a trial of a grammar, which fails with a PromptError. None if it has passed before."""
-        digest = checksum(lark.encode())
-        return None if digest in self._passed.copy() else self._checking.submit(self._check, lark, digest)
+    def check(self, start: _Start) -> "futures.Future[None] | None":
+        """Start a trial of a grammar, which may loosen it, or fail with a PromptError. None if it has passed before."""
+        return None if self._has_passed(start.lark) else self._checking.submit(self._check, start)
 
     def new_key(self) -> int:
         return next(self._keys)
@@ -106,12 +110,32 @@ class Grammars:
     def _call_masker(self, method: str, *arguments: Any) -> Any:
         return self._call(self._masker, MASK_LIMITS, method, *arguments)
 
-    def _check(self, lark: str, digest: str) -> None:
-        try:
-            self._call(self._checker, CHECK_LIMITS, "check", lark)
-        except OverrunError as error:
-            raise _refusal("compiling it", error) from None
-        self._passed.append(digest)
+    def _has_passed(self, lark: str) -> bool:
+        return checksum(lark.encode()) in self._passed.copy()
+
+    def _next_lark(self, forms: Iterator[Form], fault: PromptError | None) -> str:
+        """The next of the forms that can be written. If there is none, the last fault is raised."""
+        for form in forms:
+            try:
+                lark = lark_of(form, self._tokenizer)
+            except PromptError as error:
+                fault = error
+                continue
+            if fault:
+                self._on_loosening(fault)
+            return lark
+        assert fault
+        raise fault
+
+    def _check(self, start: _Start) -> None:
+        while not self._has_passed(start.lark):
+            try:
+                self._call(self._checker, CHECK_LIMITS, "check", start.lark)
+                self._passed.append(checksum(start.lark.encode()))
+            except PromptError as error:
+                start.lark = self._next_lark(start.looser, error)
+            except OverrunError as error:  # That took seconds, so only the loosest is tried as well.
+                start.lark = self._next_lark(iter(deque(start.looser, maxlen=1)), _refusal("compiling it", error))
 
     def _mask(self, start: _Start, key: int, tokens: Sequence[int], new: slice) -> bytes:
         """A worker that was started again has lost every matcher. Each is rebuilt from its tokens when it is needed."""
@@ -158,7 +182,7 @@ class Matcher:
         self._mask: futures.Future[bytes] | None = None
 
     def check(self) -> "futures.Future[None] | None":
-        return self._grammars.check(self._start.lark)
+        return self._grammars.check(self._start)
 
     def copy(self) -> "Matcher":
         """Another, at the start of the same grammar, which is compiled once for both."""

@@ -1,21 +1,17 @@
 """What an answer may be, as a grammar in llguidance's Lark."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from colibri_jax.errors import PromptError
+from colibri_jax.generation.grammars.json_rules import ArgumentRules, json_rule, literal, require_short
 from colibri_jax.text.arguments import Schema, branches, listed_values
 from colibri_jax.text.dialects import HARMONY, ID, NAME, NUMBER, Dialect, Tags
 from colibri_jax.text.harmony import ANALYSIS, ANSWER, FINAL
-from colibri_jax.text.marks import END, END_THINK, THINK
+from colibri_jax.text.marks import END
 from colibri_jax.text.tokenizer import Tokenizer
 
-MAX_CHARACTERS = 250_000
-
-# Free white space would let a model that has lost its way write nothing else for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 # The lexer takes the longest literal that fits and never goes back, so texts that begin alike are cut alike.
 _MARK = re.compile(r"(<[^<>]+>|\[[A-Z_]+\]|\n)")
 _ANY = r"/(?s:.*)/"
@@ -35,22 +31,16 @@ class Form:
     strict_tools: Collection[str]  # In the schemas of the others, a keyword that llguidance lacks is passed over.
     dialect: Dialect
     may_talk: bool
-    is_parallel: bool
-    may_think: bool
-    is_thinking: bool  # The prompt has opened the reasoning.
+    is_parallel: bool = False
+    may_think: bool = False
+    is_thinking: bool = False  # The prompt has opened the reasoning.
+    any_order: bool = True  # Whether a call's arguments may come in another order than its schema's.
 
 
 def lark_of(form: Form, tokenizer: Tokenizer) -> str:
     lark = _Writer(form, tokenizer).grammar()
-    _require_short(len(lark))
+    require_short(len(lark))
     return lark
-
-
-def _require_short(characters: int) -> None:
-    if characters > MAX_CHARACTERS:
-        raise PromptError(
-            f"The schemas to enforce have {characters} characters or more; the limit is {MAX_CHARACTERS}."
-        )
 
 
 class _Writer:
@@ -59,7 +49,7 @@ class _Writer:
         self._rules: list[str] = []
         self._terminals: dict[str, str] = {}
         self._split: dict[str, list[str | int]] = {}
-        self._option_characters = 0  # Of the arguments between tags, each of which repeats what it refers to.
+        self._arguments = ArgumentRules(form.any_order)
 
     def grammar(self) -> str:
         form, dialect = self._form, self._dialect
@@ -70,26 +60,27 @@ class _Writer:
             self._rules += [f"calls: {self._spelled(dialect.opening)} call {more} {self._spelled(dialect.closing)}"]
         start = self._channels() if dialect == HARMONY else f"{self._thought()} ({' | '.join(self._answers())})"
         terminals = (f"{name}: {body}" for body, name in self._terminals.items())
-        return "\n".join([f"start: {start}", *self._rules, *terminals])
+        return "\n".join([f"start: {start}", *self._rules, *self._arguments.rules, *terminals])
 
     def _channels(self) -> str:
         form, ending = self._form, self._spelled(END + ANSWER)
         answers = [f"{self._spelled(HARMONY.mark)} calls"] if form.tools else []
         if form.schema is not None or form.may_talk:
-            answers.append(f"{self._spelled(FINAL)} {_ANY if form.schema is None else _json(form.schema)}")
+            answers.append(f"{self._spelled(FINAL)} {_ANY if form.schema is None else json_rule(form.schema)}")
         return f"({self._spelled(ANALYSIS)} {_ANY} {ending})? ({' | '.join(answers)})"
 
     def _thought(self) -> str:
         if not (self._form.is_thinking or self._form.may_think):
             return ""
-        is_special = self._tokenizer.special_id(END_THINK) is not None
+        opening, closing = self._tokenizer.thought
+        is_special = self._tokenizer.special_id(closing) is not None
         rule = "thought" if is_special else "thought[lazy]"
-        self._rules += [f"{rule}: {_ANY} {self._spelled(END_THINK)}"]
-        return 'thought "\\n\\n"?' if self._form.is_thinking else f'({self._spelled(THINK)} thought "\\n\\n"?)?'
+        self._rules += [f"{rule}: {_ANY} {self._spelled(closing)}"]
+        return 'thought "\\n\\n"?' if self._form.is_thinking else f'({self._spelled(opening)} thought "\\n\\n"?)?'
 
     def _answers(self) -> list[str]:
         form, dialect = self._form, self._dialect
-        answers = [_json(form.schema)] if form.schema is not None else []
+        answers = [json_rule(form.schema)] if form.schema is not None else []
         if form.tools and not (form.may_talk and dialect.mark):
             answers.append(f"{self._spelled(dialect.mark)} calls")
         if form.may_talk and not dialect.mark:
@@ -97,18 +88,22 @@ class _Writer:
         elif form.may_talk:
             # The text holds no mark, so that each is followed by calls of the form.
             talk = self._terminal(_without(dialect.marks))
-            spelled = [mark for mark in dialect.marks if self._pieces(mark) == [mark]]
-            answers += [talk, *(f"{self._ended(talk, mark)} calls" for mark in dialect.marks if mark not in spelled)]
+            marks = dialect.marks if form.tools else ()
+            spelled = [mark for mark in marks if self._pieces(mark) == [mark]]
+            answers += [talk, *(f"{self._ended(talk, mark)} calls" for mark in marks if mark not in spelled)]
             if spelled:
-                self._rules += [f"lead[lazy]: {talk} ({' | '.join(map(_literal, spelled))})"]
+                self._rules += [f"lead[lazy]: {talk} ({' | '.join(map(literal, spelled))})"]
                 answers += ["lead calls"]
         return answers
 
     def _call(self, name: str) -> str:
         dialect, schema, is_strict = self._dialect, self._form.tools[name], name in self._form.strict_tools
-        fields = _FIELDS | {NAME: _literal(name)}
+        fields = _FIELDS | {NAME: literal(name)}
         head = " ".join(fields.get(piece) or self._spelled(piece) for piece in _FIELD.split(dialect.head))
-        arguments = self._tagged(dialect.tags, schema, is_strict) if dialect.tags else _json(schema, is_strict)
+        if dialect.tags:
+            arguments = self._tagged(dialect.tags, schema, is_strict)
+        else:
+            arguments = self._arguments.value(schema, schema, is_strict)
         return f"{head} {arguments} {self._spelled(dialect.tail)}"
 
     def _tagged(self, tags: Tags, schema: Schema, is_strict: bool) -> str:
@@ -119,43 +114,39 @@ class _Writer:
         key, others = self._spelled(tags.key), schema.get("additionalProperties", True)
         if not (properties or required or others is False):
             return f'({key} /[^\\n<>"]{{1,256}}/ ({self._value(tags, others, schema, is_strict)}))*'
-        required_names = set(required)
-        return " ".join(
-            f"({key} {_literal(name)} ({self._value(tags, properties.get(name, others), schema, is_strict)}))"
-            + ("" if name in required_names else "?")
+        members = {
+            name: f"{key} {literal(name)} ({self._value(tags, properties.get(name, others), schema, is_strict)})"
             for name in dict.fromkeys([*properties, *required])
-        )
+        }
+        if self._arguments.may_reorder(members):
+            return self._arguments.in_any_order(members, set(required))
+        required_names = set(required)
+        return " ".join(f"({member})" + ("" if name in required_names else "?") for name, member in members.items())
 
     def _value(self, tags: Tags, schema: object, root: Schema, is_strict: bool) -> str:
         """From the end of an argument's name to the end of its value."""
         text, other, end = map(self._spelled, tags[1:])
-        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        options = []
-
-        def add(option: str) -> None:
-            self._option_characters += len(option)
-            _require_short(self._option_characters)
-            options.append(option)
-
+        options: list[str] = []
         for branch in branches(schema, root):
             if values := listed_values(branch):
                 for each in values:
                     is_text = isinstance(each, str)
-                    add(f"{text} {_literal(each)} {end}" if is_text else f"{other} {_json({'const': each})} {end}")
+                    value = f"{text} {literal(each)}" if is_text else f"{other} {json_rule({'const': each})}"
+                    options.append(self._arguments.counted(f"{value} {end}"))
                 continue
             is_open = "type" not in branch and not branch.keys() & {*_JOINT_KEYWORDS, "properties", "items"}
             if is_open or branch.get("type") == "string":
                 _refuse(branch, _JOINT_KEYWORDS, is_strict)
-                add(f"{text} {self._ended(_string(branch, tags.end.strip()), tags.end)}")
+                options.append(f"{text} {self._ended(_string(branch, tags.end.strip()), tags.end)}")
             if branch.get("type") != "string" and not (is_open and text == other):
-                add(f"{other} {_json({**definitions, **branch}, is_strict)} {end}")
+                options.append(f"{other} {self._arguments.value(branch, root, is_strict)} {end}")
         return " | ".join(options)
 
     def _ended(self, text: str, end: str) -> str:
         """The lexer never goes back, so free text is one terminal with as much of its end as is not special."""
         first = self._pieces(end)[0]
         shared = first if isinstance(first, str) else ""
-        return f"{self._terminal(f'({text}) {_literal(shared)}')} {self._spelled(end.removeprefix(shared))}"
+        return f"{self._terminal(f'({text}) {literal(shared)}')} {self._spelled(end.removeprefix(shared))}"
 
     def _terminal(self, body: str) -> str:
         return self._terminals.setdefault(body, f"TEXT_{len(self._terminals)}")
@@ -163,7 +154,7 @@ class _Writer:
     def _spelled(self, text: str) -> str:
         """Lark for a fixed text. A special token in it is matched by its id."""
         return " ".join(
-            f"<[{piece}]>" if isinstance(piece, int) else " ".join(map(_literal, _MARK.split(piece)))
+            f"<[{piece}]>" if isinstance(piece, int) else " ".join(map(literal, _MARK.split(piece)))
             for piece in self._pieces(text)
         )
 
@@ -183,7 +174,7 @@ def _string(schema: Schema, end: str) -> str:
 
 
 def _without(marks: Collection[str], text: str = _ANY) -> str:
-    return f"{text} & ~({_ANY} ({' | '.join(map(_literal, marks))}) {_ANY})"
+    return f"{text} & ~({_ANY} ({' | '.join(map(literal, marks))}) {_ANY})"
 
 
 def _refuse(schema: Schema, keywords: Collection[str], is_strict: bool) -> None:
@@ -192,11 +183,3 @@ def _refuse(schema: Schema, keywords: Collection[str], is_strict: bool) -> None:
             f"The JSON schema cannot be enforced: this model writes arguments between tags, where {found} is not "
             "supported. Leave out that keyword, or strict."
         )
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
-
-
-def _json(schema: Schema, is_strict: bool = True) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"

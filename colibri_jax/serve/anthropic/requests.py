@@ -1,57 +1,16 @@
 """The requests of Anthropic's messages API."""
 
-from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from colibri_jax.serve.anthropic.messages import Block, Message, Reader, WireTool
 from colibri_jax.serve.anthropic.responses import MessageWriter
 from colibri_jax.serve.bodies import Parameters
-from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.openai.requests import ToolName, call_json, tool_json
-from colibri_jax.serve.orders import Chat, OrderBuilder
+from colibri_jax.serve.chats import Chat, Tool, continued
+from colibri_jax.serve.orders import OrderBuilder
+from colibri_jax.text.prompting.thinking import OFF, ON
 from colibri_jax.text.tools import Json
-
-
-class _Block(Struct):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = {}
-    tool_use_id: str = ""
-    content: "str | list[_Block] | None" = None
-    is_error: bool | None = None
-
-
-class _Message(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
-
-    def as_json(self) -> Iterator[Json]:
-        """Chat templates take each tool result as a separate message, so one message may yield several."""
-        blocks = [_Block("text", self.content)] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if block.type == "tool_result"]
-        for result in results:
-            text = ("Error: " if result.is_error else "") + _text(result.content)
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-        non_text = "tool_result", "tool_use", "thinking", "redacted_thinking"
-        message: Json = {"role": self.role, "content": _text([block for block in blocks if block.type not in non_text])}
-        if calls := [call_json(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]:
-            message["tool_calls"] = calls
-        if thinking := "\n".join(block.thinking for block in blocks if block.type == "thinking"):
-            message["reasoning_content"] = thinking
-        if message["content"] or calls or not results:
-            yield message
-
-
-class _Tool(Struct):
-    name: ToolName
-    type: Literal["custom"] | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class _ToolChoice(Struct):
@@ -61,7 +20,7 @@ class _ToolChoice(Struct):
 
 
 class _Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: str
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
 
 
@@ -70,49 +29,70 @@ class _Format(Struct):
     schema: dict[str, Any]
 
 
-class _Output(Struct, forbid_unknown_fields=True):
+class _Output(Struct):
     format: _Format | None = None
     effort: str | None = None
 
 
 class CountRequest(Parameters, kw_only=True):
-    harmless: ClassVar = ("metadata", "service_tier", "cache_control", "speed", "inference_geo", "diagnostics")
+    harmless: ClassVar = (
+        *("metadata", "service_tier", "cache_control", "speed", "inference_geo", "diagnostics"),
+        *("billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"),
+    )
+    neutral: ClassVar = {"mcp_servers": ([],), "thread": ({"type": "create"},)}
+    essential: ClassVar = ("thread", "compaction")
 
-    messages: Annotated[list[_Message], Meta(min_length=1)]
-    system: str | list[_Block] = ""
-    tools: list[_Tool] = []  # noqa: RUF012
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    system: str | list[Block] = ""
+    tools: list[WireTool] = []  # noqa: RUF012
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _Output | None = None
+    output_format: _Format | None = None  # The older place of `output_config.format`.
 
     def answer(self, builder: OrderBuilder) -> Json:
         return {"input_tokens": builder.count(self._chat(builder))}
 
     def _chat(self, builder: OrderBuilder) -> Chat:
-        messages = [{"role": "system", "content": system}] if (system := _text(self.system)) else []
-        messages += [each for message in self.messages for each in message.as_json()]
-        is_prefilled = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        opening = messages.pop()["content"] if is_prefilled else ""
-        tools = [tool_json(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools]
-        choice, output = self.tool_choice or _ToolChoice(), self.output_config or _Output()
-        if choice.type == "any" and not tools:
-            raise ApiError("tool_choice requires a call, but there are no tools.")
-        names_by_choice = {"any": tuple(tool.name for tool in self.tools), "tool": (choice.name,), "none": ()}
-        must_call = names_by_choice.get(choice.type)
-        is_parallel = not choice.disable_parallel_tool_use and choice.type != "tool"
-        schema = output.format.schema if output.format else None
-        budget = self.thinking.budget_tokens if self.thinking and self.thinking.type == "enabled" else None
+        reader = Reader(self._tools(builder))
+        reader.system(self.system)
+        for message in self.messages:
+            reader.message(message)
+            if message.clear_at == "next_user_message":
+                builder.ignore("clear_at", "the message stays, so that the prefix does")
+        messages, opening = continued(builder.messages_of(reader.transcript), builder.prompts.text_tokenizer.thought)
+        choice, thinking = self.tool_choice or _ToolChoice(), self.thinking
+        remaining = [name for name in reader.tools if name not in reader.removed]
+        wanted = (self.output_config and self.output_config.format) or self.output_format
         return Chat(
-            messages, tools, must_call, is_parallel, schema, opening, self._variables(builder, output.effort), budget
+            messages,
+            list(reader.tools.values()),
+            allowed={"tool": [choice.name], "none": []}.get(choice.type, remaining),
+            must_call=choice.type in ("any", "tool"),
+            is_parallel=not choice.disable_parallel_tool_use and choice.type != "tool",
+            schema=wanted.schema if wanted else None,
+            opening=opening,
+            thinking=self._thinking(),
+            thought_budget=thinking.budget_tokens if thinking and thinking.type == "enabled" else None,
         )
 
-    def _variables(self, builder: OrderBuilder, effort: str | None) -> Json:
-        variables: Json = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
-        if effort and builder.reads("reasoning_effort"):
-            return variables | {"reasoning_effort": effort}
-        if effort not in (None, "high"):
-            raise ApiError("The parameter output_config.effort is not supported by this model, except as high.")
-        return variables
+    def _tools(self, builder: OrderBuilder) -> dict[str, Tool]:
+        """If a provider's search was to find the deferred tools, they are all listed, since none will be run."""
+        may_defer = not any((each.type or "").startswith("tool_search") for each in self.tools)
+        tools = {}
+        for given in self.tools:
+            if tool := given.as_tool(may_defer):
+                tools[tool.name] = tool
+            else:
+                builder.ignore_tool(given.type or "custom, without a name")
+        return tools
+
+    def _thinking(self) -> str | None:
+        if self.thinking and self.thinking.type == "disabled":
+            return OFF
+        configs = self.output_config, *(message.output_config for message in self.messages)
+        efforts = [config.effort for config in configs if config and config.effort]
+        return efforts[-1] if efforts else ON if self.thinking else None
 
 
 class MessageRequest(CountRequest, kw_only=True):
@@ -127,11 +107,3 @@ class MessageRequest(CountRequest, kw_only=True):
         values = {key: getattr(self, key) for key in ("max_tokens", "temperature", "top_p", "top_k")}
         options = builder.sampling(values | {"stop": self.stop_sequences})
         return MessageWriter(builder.chat("msg_", self._chat(builder), options), builder.name, self.stream)
-
-
-def _text(content: str | Sequence[_Block] | None) -> str:
-    if isinstance(content, str):
-        return content
-    if other := [block.type for block in content or () if block.type != "text"]:
-        raise ApiError(f"Content of the type {other[0]:.80} is not supported. This model reads text.")
-    return "\n".join(block.text for block in content or ())

@@ -1,17 +1,17 @@
 """The responses of Anthropic's messages API."""
 
-import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from colibri_jax.generation.answer import Completion
-from colibri_jax.serve.bodies import parse_json
+from colibri_jax.serve.chats import parsed_arguments
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order
-from colibri_jax.serve.wire import Delta, Writer, event
+from colibri_jax.serve.wire import Delta, Writer, event, new_call_id
 from colibri_jax.text.parsing import Kind, joined
 from colibri_jax.text.tools import Json
+
+SIGNATURE = "colibri"  # Nothing checks it, but some clients drop a thinking block whose signature is empty.
 
 # For each kind of part, its delta's type and key.
 _DELTAS = {
@@ -26,15 +26,14 @@ class MessageWriter(Writer):
         super().__init__(order, model, is_streamed)
         self._kinds: list[Kind] = []  # Of the blocks so far.
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
+    def whole(self, deltas: Iterable[Delta]) -> Json:
         (delta,) = deltas
         blocks: list[Json] = []
         for kind, text in joined(delta.parts):
             if kind != "arguments":
                 blocks.append(self._block(kind, text))
-            else:
-                with suppress(ApiError):  # The arguments were cut short or garbled, and the input stays empty.
-                    blocks[-1]["input"] = parse_json(text)
+            else:  # If the arguments were cut short or garbled, the input stays empty.
+                blocks[-1]["input"] = parsed_arguments(text) or {}
         assert delta.completion
         return (
             self._message(blocks, len(delta.tokens)) | self._ending(delta.completion) | self.report([delta.completion])
@@ -58,20 +57,26 @@ class MessageWriter(Writer):
         yield _event("message_delta", delta=self._ending(completions[0]), usage=usage, **self.report(completions))
         yield _event("message_stop")
 
+    def keep_alive(self) -> bytes:
+        return super().keep_alive() + _event("ping")
+
     def failure(self, error: ApiError) -> bytes:
-        return event(error.body(is_anthropic=True), "error")
+        return event(error.body("anthropic"), "error")
 
     def _block(self, kind: Kind, text: str) -> Json:
         self._kinds.append(kind)
-        if kind == "call":  # Mistral's template insists on nine letters or digits.
-            return {"type": "tool_use", "id": secrets.token_hex(5)[:9], "name": text, "input": {}}
+        if kind == "call":
+            return {"type": "tool_use", "id": new_call_id(), "name": text, "input": {}}
         return (
             {"type": "text", "text": text}
             if kind == "text"
-            else {"type": "thinking", "thinking": text, "signature": ""}
+            else {"type": "thinking", "thinking": text, "signature": SIGNATURE if text else ""}
         )
 
     def _stop_block(self) -> Iterator[bytes]:
+        if self._kinds[-1:] == ["reasoning"]:
+            signed = {"type": "signature_delta", "signature": SIGNATURE}
+            yield _event("content_block_delta", index=len(self._kinds) - 1, delta=signed)
         if self._kinds:
             yield _event("content_block_stop", index=len(self._kinds) - 1)
 
@@ -92,7 +97,9 @@ class MessageWriter(Writer):
     def _ending(self, completion: Completion) -> Json:
         stop = self.order.answers[0].stop_string
         reason = "stop_sequence" if stop else "tool_use" if "call" in self._kinds else "end_turn"
-        return {"stop_reason": "max_tokens" if completion.finish_reason == "length" else reason, "stop_sequence": stop}
+        if completion.finish_reason == "length":
+            reason = "model_context_window_exceeded" if self.order.answers[0].has_filled_context else "max_tokens"
+        return {"stop_reason": reason, "stop_sequence": stop}
 
 
 def _event(name: str, **fields: Any) -> bytes:

@@ -3,74 +3,28 @@
 import dataclasses
 from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from colibri_jax.generation.answer import Extras
 from colibri_jax.generation.sampling import Sampling
-from colibri_jax.serve.bodies import Parameters, convert, parse_json
+from colibri_jax.serve.bodies import Parameters, convert
+from colibri_jax.serve.chats import Chat, Tool, continued
 from colibri_jax.serve.failures import ApiError
+from colibri_jax.serve.openai.messages import Function, Message, WireTool, transcript_of
 from colibri_jax.serve.openai.responses import ChatWriter, TextWriter
-from colibri_jax.serve.orders import MAX_ANSWERS, MAX_TOP, Chat, OrderBuilder
+from colibri_jax.serve.orders import MAX_ANSWERS, OrderBuilder, TopCount
 from colibri_jax.text.arguments import Schema
+from colibri_jax.text.prompting.thinking import OFF, ON
 from colibri_jax.text.tools import Json
 
-ToolName = Annotated[str, Meta(pattern=r'^[^"\\\x00-\x1f]{1,256}\Z')]
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_Top = Annotated[int, Meta(ge=0, le=MAX_TOP)]
-
-
-class _Part(Struct):
-    type: str
-    text: str = ""
-    refusal: str = ""
-
-
-class _Called(Struct):
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-
-class _Call(Struct):
-    function: _Called
-    id: str = ""
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
-    name: str | None = None
-    tool_calls: list[_Call] | None = None
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-
-    def as_json(self) -> Json:
-        if self.content is None and self.role != "assistant":
-            raise ApiError(f"A message of the role {self.role} needs a content.", "messages")
-        parts = self.content if isinstance(self.content, list) else [_Part("text", self.content or "")]
-        if other := [part.type for part in parts if part.type not in ("text", "refusal")]:
-            raise ApiError(f"Content of the type {other[0]:.80} is not supported. This model reads text.", "messages")
-        message: Json = {"role": "system" if self.role == "developer" else self.role}
-        message["content"] = "\n".join(part.text or part.refusal for part in parts)
-        message |= {
-            key: value for key in ("name", "tool_call_id", "reasoning_content") if (value := getattr(self, key))
-        }
-        if self.tool_calls:
-            message["tool_calls"] = [
-                call_json(c.id, c.function.name, _parsed(c.function.arguments)) for c in self.tool_calls
-            ]
-        return message
-
-
-class _Function(Struct):
-    name: ToolName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class _Tool(Struct):
-    function: _Function
-    type: Literal["function"] = "function"
+# What the provider's bookkeeping takes. None of it can change an answer.
+BOOKKEEPING = (
+    *("user", "metadata", "service_tier", "safety_identifier", "client_metadata"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
+# Other servers' ways to constrain an answer, or to choose other weights.
+FOREIGN_CONSTRAINTS = ("grammar", "guided_choice", "guided_grammar", "guided_regex", "structured_outputs", "lora")
 
 
 class _JsonSchema(Struct):
@@ -87,20 +41,32 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
+class _Reasoning(Struct):
+    """OpenRouter's `reasoning`, and the `thinking` of DeepSeek, GLM and Kimi."""
+
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+    @property
+    def thinking(self) -> str | None:
+        if self.enabled is False or self.type == "disabled":
+            return OFF
+        return self.effort or (ON if self.enabled or self.type else None)
+
+
 class _Sampled(Parameters, kw_only=True):
-    harmless: ClassVar = (
-        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    )
+    harmless: ClassVar = (*BOOKKEEPING, "store", "prediction", "cache_prompt")
     neutral: ClassVar = {
         "best_of": (1,),
-        "suffix": ("",),
         "modalities": (["text"],),
         "verbosity": ("medium",),
-        "functions": ([],),
         "typical_p": (1,),
         "mirostat": (0,),
     }
+    essential: ClassVar[tuple[str, ...]] = (*FOREIGN_CONSTRAINTS, "modalities", "audio", "guided_json", "json_schema")
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -108,21 +74,24 @@ class _Sampled(Parameters, kw_only=True):
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None  # The same, as llama.cpp's clients call it.
+    repetition_window: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
     logit_bias: dict[str, float] | None = None
+    model_sampling: bool | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_ANSWERS)] = 1
     stream: bool = False
     stream_options: _StreamOptions | None = None
 
     @property
     def values(self) -> Json:
-        """Clients of other servers say -1 for no top_k, and an empty text for no stop."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
-        return values | {"top_k": 0 if self.top_k == -1 else self.top_k, "stop": self.stop or None}
+        names = [field.name for field in dataclasses.fields(Sampling) if field.name != "thinking"]
+        values = {name: getattr(self, name) for name in names}
+        return values | ({"repetition_penalty": self.repeat_penalty} if self.repetition_penalty is None else {})
 
     @property
     def sends_usage(self) -> bool:
@@ -133,35 +102,78 @@ class ChatRequest(_Sampled, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: _Top = 0
-    tools: list[_Tool] = []  # noqa: RUF012
-    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    top_logprobs: TopCount = 0
+    tools: list[WireTool] = []  # noqa: RUF012
+    tool_choice: Literal["none", "auto", "required", "any"] | WireTool = "auto"
     parallel_tool_calls: bool = True
+    functions: list[Function] = []  # noqa: RUF012 (These two are the older form of tools and tool_choice.)
+    function_call: Literal["none", "auto"] | Function | None = None
     response_format: _Format | None = None
     reasoning_effort: str | None = None
+    reasoning: _Reasoning | None = None
+    thinking: bool | _Reasoning | None = None
+    enable_thinking: bool | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
     def writer(self, builder: OrderBuilder) -> ChatWriter:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        options = builder.sampling(self.values | {"max_tokens": most})
-        order = builder.chat("chatcmpl-", self._chat(builder), options, self.n, self.top_logprobs)
+        options, chat = builder.sampling(self.values | {"max_tokens": most}), self._chat(builder)
+        order = builder.chat("chatcmpl-", chat, options, self.n, self.top_logprobs)
         order = builder.fit_memory(order, options, self.logprobs + self.top_logprobs)
-        return ChatWriter(order, builder, self.stream, self.sends_usage, self.logprobs)
+        custom = {tool.name for tool in chat.tools if tool.is_free_form}
+        return ChatWriter(order, builder, self.stream, self.sends_usage, self.logprobs, custom, self._uses_functions)
+
+    @property
+    def _uses_functions(self) -> bool:
+        return bool(self.functions and not self.tools)
 
     def _chat(self, builder: OrderBuilder) -> Chat:
-        functions = [tool.function for tool in self.tools]
-        tools = [tool_json(each.name, each.description, each.parameters, each.strict) for each in functions]
-        if isinstance(choice := self.tool_choice, _Tool):
-            must_call: tuple[str, ...] | None = (choice.function.name,)
-        else:
-            must_call = None if choice == "auto" else tuple(each.name for each in functions if choice == "required")
-        if choice == "required" and not tools:
-            raise ApiError("tool_choice requires a call, but there are no tools.", "tool_choice")
-        is_parallel = self.parallel_tool_calls and not isinstance(choice, _Tool)
-        messages = [message.as_json() for message in self.messages]
-        return Chat(messages, tools, must_call, is_parallel, self._schema(), variables=self._variables(builder))
+        messages, opening = builder.messages_of(transcript_of(self.messages)), ""
+        if self.continue_final_message or self.messages[-1].prefix:
+            messages, opening = continued(messages, builder.prompts.text_tokenizer.thought)
+        allowed, must_call, is_one_call = self._choice()
+        reasoning = self._reasoning()
+        return Chat(
+            messages,
+            self._tools(builder),
+            allowed,
+            must_call,
+            is_parallel=self.parallel_tool_calls and not (is_one_call or self._uses_functions),
+            schema=self._schema(),
+            opening=opening,
+            variables=self.chat_template_kwargs,
+            thinking=reasoning.thinking,
+            thought_budget=reasoning.max_tokens or reasoning.budget_tokens,
+        )
+
+    def _tools(self, builder: OrderBuilder) -> list[Tool]:
+        tools = [function.as_tool() for function in self.functions] if self._uses_functions else []
+        for given in self.tools:
+            if tool := given.as_tool():
+                tools.append(tool)
+            else:
+                builder.ignore_tool(given.type)
+        return tools
+
+    def _choice(self) -> tuple[list[str] | None, bool, bool]:
+        """The tools that may be called, whether one must be, and whether no more than one."""
+        choice = self.function_call or self.tool_choice
+        if isinstance(choice, str):
+            return [] if choice == "none" else None, choice in ("required", "any"), False
+        if isinstance(choice, Function):
+            return [choice.name], True, True
+        subset = choice.allowed_tools
+        names = [tool.name for each in (subset.tools if subset else [choice]) if (tool := each.as_tool())]
+        return names, not subset or subset.mode == "required", not subset
+
+    def _reasoning(self) -> _Reasoning:
+        given = self.reasoning or self.thinking or self.enable_thinking
+        is_off = False in (self.thinking, self.enable_thinking)
+        reasoning = given if isinstance(given, _Reasoning) else _Reasoning(enabled=False if is_off else given)
+        return msgspec.structs.replace(reasoning, effort=self.reasoning_effort or reasoning.effort)
 
     def _schema(self) -> Schema | None:
         if not (wanted := self.response_format) or wanted.type == "text":
@@ -172,28 +184,26 @@ class ChatRequest(_Sampled, kw_only=True):
             raise ApiError("A response_format of the type json_schema needs a json_schema.", "response_format")
         return wanted.json_schema.schema
 
-    def _variables(self, builder: OrderBuilder) -> Json:
-        if (effort := self.reasoning_effort) is None:
-            return self.chat_template_kwargs
-        if effort != "none" and not builder.reads("reasoning_effort"):
-            message = "The parameter reasoning_effort is not supported by this model's template, except as none."
-            raise ApiError(message, "reasoning_effort", code="unsupported_parameter")
-        return {"reasoning_effort": effort, "enable_thinking": effort != "none", **self.chat_template_kwargs}
-
 
 class TextRequest(_Sampled, kw_only=True):
+    essential: ClassVar = (*_Sampled.essential, "response_format")
+    neutral: ClassVar = {**_Sampled.neutral, "response_format": ({"type": "text"},)}
+
     prompt: str | list[Any]
+    suffix: str = ""
     echo: bool = False
-    logprobs: _Top | None = None
+    logprobs: TopCount | None = None
 
     def writer(self, builder: OrderBuilder) -> TextWriter:
-        options = builder.sampling(self.values | {"max_tokens": self.max_tokens or None}, max_tokens=16)
-        if self.max_tokens == 0:  # To score the prompt.
-            options = dataclasses.replace(options, max_tokens=0)
-        is_scored = self.logprobs is not None
-        order = builder.completion(
-            self._prompts(), options, self.n, Extras(self.logprobs or 0, self.echo and is_scored)
-        )
+        options, is_scored = builder.sampling(self.values, max_tokens=16), self.logprobs is not None
+        prompts, extras = self._prompts(), Extras(self.logprobs or 0, self.echo and is_scored)
+        if self.suffix:
+            if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
+                raise ApiError("A suffix needs a prompt that is a text, and no echo.", "suffix")
+            infill = builder.infill
+            prompts = [builder.infill_prompt(prompt, self.suffix) for prompt in prompts[: MAX_ANSWERS + 1]]
+            extras = dataclasses.replace(extras, end_ids=infill.end_ids)
+        order = builder.completion(prompts, options, self.n, extras)
         order = builder.fit_memory(order, options, is_scored + (self.logprobs or 0), self.echo)
         return TextWriter(order, builder, self.stream, self.sends_usage, is_scored, self.echo)
 
@@ -201,21 +211,3 @@ class TextRequest(_Sampled, kw_only=True):
         if isinstance(self.prompt, str) or not any(isinstance(each, str | list) for each in self.prompt[:1]):
             return [convert(self.prompt, str | list[int], "prompt")]  # type: ignore[arg-type]
         return convert(self.prompt, list[str | list[int]], "prompt")
-
-
-def tool_json(name: str, description: str | None, parameters: Schema | None, strict: bool | None) -> Json:
-    """Some templates fail on a tool that lacks a description or parameters."""
-    function = {"name": name, "description": description or "", "parameters": parameters or _NO_ARGUMENTS}
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
-
-
-def call_json(call_id: str, name: str, arguments: Any) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _parsed(arguments: str | Json) -> Any:
-    """Templates take an object. Arguments that the model garbled stay text, so that the conversation can go on."""
-    try:
-        return parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
-    except ApiError:
-        return arguments

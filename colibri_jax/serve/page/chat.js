@@ -38,7 +38,7 @@ async function ask(question) {
   running = new AbortController();
   $("send").textContent = "Stop";
   try {
-    const body = JSON.stringify({ model: "colibri", messages, stream: true });
+    const body = JSON.stringify({ model: "colibri", messages, stream: true, model_sampling: true });
     for await (const chunk of events(await call("v1/chat/completions", { method: "POST", body, signal: running.signal }))) {
       if (chunk.error) throw new Error(chunk.error.message);
       const { content, reasoning_content } = chunk.choices[0].delta;
@@ -54,7 +54,8 @@ async function ask(question) {
     note.classList.toggle("error", !wasStopped);
     if (!wasStopped && !text.textContent) $("prompt").value ||= question;
   }
-  if (text.textContent) own.push(messages.at(-1), { role: "assistant", content: text.textContent });
+  const answer = { role: "assistant", content: text.textContent, reasoning_content: reasoning.textContent };
+  if (answer.content) own.push(messages.at(-1), answer);
   running = null;
   $("send").textContent = "Send";
 }

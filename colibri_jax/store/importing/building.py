@@ -129,7 +129,8 @@ def _import_text(folder: Path, source: Source) -> tuple[TextEntry | None, int]:
         return None, 0
     tokenizer = text.tokenizer_json.encode()
     write_file(folder / TOKENIZER, tokenizer)
-    entry = TextEntry(checksum(tokenizer), text.chat_template, dict(text.special_tokens), list(text.stop_ids))
+    special_tokens, stop_ids = dict(text.special_tokens), list(text.stop_ids)
+    entry = TextEntry(checksum(tokenizer), text.chat_template, special_tokens, stop_ids, text.sampling)
     return entry, len(tokenizer)
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -28,6 +28,7 @@ MAX_BYTES = 32 * MIB  # Some eight million tokens.
 class Message(TypedDict):
     role: Literal["system", "user", "assistant"]
     content: str
+    reasoning_content: NotRequired[str]
 
 
 class _Versioned(msgspec.Struct):

@@ -13,6 +13,7 @@ from colibri_jax.notation.sizes import MIB
 from colibri_jax.text.backend import Json, bos_processor, leading_ids, load_backend
 from colibri_jax.text.marks import ends_of_turn, is_frame
 from colibri_jax.text.sources.from_tiktoken import tokenizer_from_tiktoken
+from colibri_jax.text.sources.sampling_defaults import from_generation_config
 from colibri_jax.text.sources.small_files import damaged, read_bytes, read_json
 from colibri_jax.text.spec import TextSpec
 
@@ -58,7 +59,8 @@ def text_from_folder(folder: Path) -> TextSpec | None:
     if not stop_ids:
         log.warning("%s names no end-of-sequence token, so answers end only at max_tokens or a stop string.", folder)
     tokenizer_json = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
-    return TextSpec(tokenizer_json, _chat_template(folder, config), special_tokens, tuple(sorted(stop_ids)))
+    sampling = from_generation_config(_read_json(folder / "generation_config.json"))
+    return TextSpec(tokenizer_json, _chat_template(folder, config), special_tokens, tuple(sorted(stop_ids)), sampling)
 
 
 def _named_tokens(config: Json) -> dict[str, str]:

@@ -10,6 +10,7 @@ from colibri_jax.errors import ModelError
 from colibri_jax.text.backend import Json, added_token, bos_processor, load_backend
 from colibri_jax.text.marks import END_THINK, THINK, ends_of_turn, is_frame
 from colibri_jax.text.sources.pre_tokenizers import PRE_TOKENIZERS, byte_level_bpe
+from colibri_jax.text.sources.sampling_defaults import from_gguf_metadata
 from colibri_jax.text.spec import TextSpec
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def text_from_gguf(metadata: Metadata) -> TextSpec | None:
     load_backend(tokenizer_json, "The GGUF file's tokenizer")  # fail at import, not at the first prompt
     special_tokens = {name: tokens[roles[role]] for role, name in _TEMPLATE_NAMES.items() if role in roles}
     template = _value(metadata, "chat_template", str, "") or None
-    return TextSpec(tokenizer_json, template, special_tokens, tuple(sorted(stop_ids)))
+    return TextSpec(tokenizer_json, template, special_tokens, tuple(sorted(stop_ids)), from_gguf_metadata(metadata))
 
 
 def _byte_level_bpe(metadata: Metadata, vocab: dict[str, int]) -> tuple[Json, bool]:

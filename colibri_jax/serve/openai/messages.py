@@ -1,0 +1,132 @@
+"""The messages and tools of OpenAI's chat API."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from colibri_jax.serve.chats import INPUT, Tool, ToolName, Transcript, call_json
+from colibri_jax.serve.failures import ApiError
+from colibri_jax.text.tools import Json
+
+
+class _Part(Struct):
+    type: str
+    text: str = ""
+    refusal: str = ""
+    thinking: "str | list[_Part]" = ""  # Mistral's and Anthropic's reasoning, as their clients send it back.
+
+    @property
+    def reasoning(self) -> str:
+        return self.thinking if isinstance(self.thinking, str) else "".join(part.text for part in self.thinking)
+
+
+class _Called(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+    input: str = ""  # Of a custom tool.
+
+
+class _Call(Struct):
+    id: str | None = None
+    function: _Called | None = None
+    custom: _Called | None = None
+
+    def as_json(self) -> Json:
+        if self.custom:
+            return call_json(self.id or "", self.custom.name, {INPUT: self.custom.input})
+        if not self.function:
+            raise ApiError("Each of the tool_calls needs a function.", "messages")
+        return call_json(self.id or "", self.function.name, self.function.arguments or {})
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_Call] | None = None
+    function_call: _Called | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | dict[str, Any] | None = None
+    prefix: bool | None = None  # DeepSeek's and Mistral's way to have a last message continued.
+
+    def add_to(self, transcript: Transcript) -> None:
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise ApiError(f"A message of the role {self.role} needs a content.", "messages")
+        parts = self.content if isinstance(self.content, list) else [_Part("text", self.content or self.refusal or "")]
+        texts = [
+            part.text or part.refusal if part.type in _TEXT_PARTS else transcript.unread(part.type)
+            for part in parts
+            if part.type not in _REASONING_PARTS
+        ]
+        reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None)
+        reasoning = reasoning or "\n".join(
+            part.reasoning or part.text for part in parts if part.type in _REASONING_PARTS
+        )
+        calls = self.tool_calls or ([_Call(function=self.function_call)] if self.function_call else [])
+        role = "tool" if self.role == "function" else self.role
+        transcript.add(
+            role, "\n".join(texts), reasoning, [call.as_json() for call in calls], self.tool_call_id, self.name
+        )
+
+
+_TEXT_PARTS = "text", "refusal", "input_text", "output_text"
+_REASONING_PARTS = "thinking", "redacted_thinking", "reasoning"
+
+
+def transcript_of(messages: Sequence[Message]) -> Transcript:
+    transcript = Transcript()
+    for message in messages:
+        message.add_to(transcript)
+    return transcript
+
+
+class Function(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def as_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, bool(self.strict))
+
+
+class _Grammar(Struct):
+    definition: str = ""
+
+
+class _InputFormat(Struct):
+    grammar: _Grammar | None = None
+
+
+class _Custom(Struct):
+    name: ToolName
+    description: str | None = None
+    format: _InputFormat | None = None
+
+
+class WireTool(Struct):
+    """Also a `tool_choice`, which names a tool in the same shape."""
+
+    type: str = "function"
+    function: Function | None = None
+    custom: _Custom | None = None
+    allowed_tools: "AllowedTools | None" = None
+
+    def as_tool(self) -> Tool | None:
+        """None for a tool that a provider would run."""
+        if self.type == "function" and self.function:
+            return self.function.as_tool()
+        if self.type == "custom" and (custom := self.custom):
+            grammar = custom.format and custom.format.grammar
+            return Tool.free_form(custom.name, custom.description, grammar.definition if grammar else "")
+        if self.type in ("function", "custom"):
+            raise ApiError(f"A tool of the type {self.type} needs the key {self.type}.", "tools")
+        return None
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[WireTool] = []
