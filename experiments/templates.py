@@ -9,7 +9,6 @@ conversation is computed more than once, because a later prompt does not begin w
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +23,7 @@ from colibri_jax.text.dialects import DIALECTS
 from colibri_jax.text.prompting.templates import KEEPING_REASONING, template_for_family, with_stable_history
 from colibri_jax.text.spec import TextSpec
 from colibri_jax.text.tokenizer import Tokenizer
+from colibri_jax.text.tokens import shared_length
 from colibri_jax.text.tools import Json, listed_tools, tool_support, with_tools
 
 PARAMETERS = {
@@ -82,15 +82,15 @@ def prompts(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def repeated_share(template: str) -> float:
-    """The characters of earlier prompts that had to be computed again, as a share of the last prompt."""
+    """The bytes of earlier prompts that had to be computed again, as a share of the last prompt."""
     tokenizer, last, repeated = tokenizer_with(template), "", 0
     try:
         for prompt in prompts(tokenizer):
-            repeated += len(last) - len(os.path.commonprefix([last, prompt]))
+            repeated += len(last.encode()) - shared_length(last.encode(), prompt.encode())
             last = prompt
     finally:
         tokenizer.close()
-    return repeated / len(last)
+    return repeated / len(last.encode())
 
 
 def format_name(template: str) -> str:

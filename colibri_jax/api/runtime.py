@@ -17,6 +17,7 @@ from colibri_jax.plan import Plan
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.records.prefix_cache import PrefixCache
 from colibri_jax.store.store import Store
+from colibri_jax.text.prompting.thinking import EFFORTS
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Runtime:
                 "the store and import the model again."
             )
         if sampling.thinking and not tokenizer.obeys(sampling.thinking):
-            self.notices.ignore(f"thinking = {sampling.thinking}", "this model's template has no way to say that")
+            what = "the effort" if sampling.thinking in EFFORTS else "thinking ="
+            self.notices.ignore(f"{what} {sampling.thinking}", "this model's template has no way to say that")
 
     def close(self) -> None:
         self.scheduler.close()

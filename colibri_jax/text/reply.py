@@ -193,7 +193,8 @@ class ReplyParser(Parser):
             return True
         begun, before_name = "".join(text.split()), "".join(self._dialect.head.partition(NAME)[0].split())
         heads = [before_name + name for name in self._tools]
-        return any(head.startswith(begun) or begun.startswith(head) for head in heads)
+        is_frame = any(frame.strip().startswith(begun) for frame in self._dialect.texts)
+        return is_frame or any(head.startswith(begun) or begun.startswith(head) for head in heads)
 
     def _is_tool(self, name: object) -> bool:
         """After a mark, a call to a tool that does not exist is for the client to answer."""

@@ -118,7 +118,13 @@ def _mended(dialect: Dialect, messages: Sequence[Json]) -> Iterator[Json]:
         elif message["role"] == "tool" and waiting:
             theirs, answered = [call_id for call_id, _ in waiting], message.get("tool_call_id")
             rewritten["tool_call_id"] = waiting.pop(theirs.index(answered) if answered in theirs else 0)[1]
+        elif message["role"] == "tool" and _checks_ids(dialect):
+            rewritten = result_as_user(message)
         yield rewritten
+
+
+def _checks_ids(dialect: Dialect) -> bool:
+    return dialect.mark == "[TOOL_CALLS]"
 
 
 def _mended_call(dialect: Dialect, call: Json, number: int) -> Json:
@@ -127,7 +133,7 @@ def _mended_call(dialect: Dialect, call: Json, number: int) -> Json:
         function = function | {"arguments": {}}
     if dialect.call_id:
         call_id = filled(dialect.call_id, function["name"], number)
-    elif not call_id or (dialect.mark == "[TOOL_CALLS]" and not _MISTRAL_ID.fullmatch(call_id)):
+    elif not call_id or (_checks_ids(dialect) and not _MISTRAL_ID.fullmatch(call_id)):
         call_id = f"{number:09}"
     return call | {"id": call_id, "function": function}
 

@@ -13,7 +13,8 @@ import pytest
 
 import colibri_jax
 from colibri_jax.store.locate import locate
-from tests import tiny
+from colibri_jax.store.records.history import read_history
+from tests import templates, tiny
 from tests.store.probes import ROOT
 
 RUN_KEYS = (
@@ -104,6 +105,25 @@ def test_a_named_chat_resumes_without_computing_its_past_again(dense, tmp_path):
     assert int(re.search(r"(\d+) prompt tokens", err)[1]) < 30
     colibri(*chat, "parts", stdin=b"/clear\n")
     assert not list((tmp_path / "parts").glob("*.kv"))
+
+
+def test_chat_samples_as_the_model_asks_and_keeps_reasoning_apart(dense, tmp_path):
+    shutil.copytree(dense, model := tmp_path / "model")
+    (model / "generation_config.json").write_text('{"do_sample": true, "temperature": 3.0}')
+    (template := tmp_path / "own.jinja").write_text(templates.REASONER)
+    flags = model, "--max-tokens", 12, "--seed", 1, "--chat-template", template
+    out, _ = colibri("chat", *flags, "--sessions", tmp_path, "--session", "s", stdin=b"one\n")
+    with colibri_jax.load(model, chat_template=template) as library:
+        sampled = library.generate("one", max_tokens=12, seed=1, temperature=3.0)
+        assert out == sampled.text + "\n" != library.generate("one", max_tokens=12, seed=1).text + "\n"
+        plain = library.generate("one", max_tokens=12, thinking=False)
+    assert read_history(tmp_path / "s")[1] == {
+        "role": "assistant",
+        "content": "",
+        "reasoning_content": sampled.reasoning,
+    }
+    ran = json.loads(colibri("run", *flags, "--prompt", "one", "--thinking", "off", "--json")[0])
+    assert (ran["content"], ran["reasoning"]) == (plain.text, "")
 
 
 def test_a_chat_slides_past_its_context_and_compacts_to_a_summary(dense, tmp_path):

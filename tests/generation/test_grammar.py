@@ -128,6 +128,63 @@ def test_each_dialects_own_spelling_is_allowed_to_its_end(tokenizer, dialect, pr
     assert own.allowed()[min(tokenizer.stop_ids)]
 
 
+NESTED = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string"},
+        "limit": {"type": "integer"},
+        "edits": {"type": "array", "items": {"$ref": "#/$defs/edit"}, "minItems": 1},
+    },
+    "required": ["limit"],
+    "$defs": {"edit": {"type": "object", "properties": {"all": {"type": "boolean"}, "old": {}}, "required": ["old"]}},
+}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_arguments_may_come_in_any_order_but_each_once_and_the_required_for_sure(tokenizer, dialect):
+    own = matcher(tokenizer, None, {"f": NESTED}, ["f"], dialect)
+
+    def is_allowed(text):
+        copy = own.copy()
+        for token in spelled(tokenizer, text):
+            copy.accept(token)
+        try:
+            return copy.allowed()[min(tokenizer.stop_ids)]
+        except ValueError:
+            return False
+
+    backwards = dialect.spell([("f", {"edits": [{"old": 1, "all": True}], "limit": 3, "path": "p"})])
+    assert is_allowed(backwards)
+    assert not is_allowed(backwards.replace('"old": 1, ', ""))
+    assert not is_allowed(dialect.spell([("f", {"path": "p"})]))
+    assert not is_allowed(dialect.spell([("f", {"limit": 1, "twice": 2})]).replace("twice", "limit"))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": r"\bx(?=y)"},
+        {"type": "string", "pattern": "x**("},
+        {"$ref": "#/$defs/missing"},
+        {"$ref": "other.json"},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"type": "text"},
+    ],
+)
+def test_a_tool_that_is_not_strict_is_served_whatever_its_schema(tokenizer, odd):
+    tools = {"f": {"type": "object", "properties": {"a": odd}, "required": ["a"]}}
+    assert matcher(tokenizer, None, tools).allowed().any()
+    with pytest.raises(ValueError, match="cannot be enforced"):
+        matcher(tokenizer, None, tools, ["f"])
+
+
+def test_a_schema_that_refers_to_its_root_keeps_its_meaning(tokenizer):
+    tree = {"type": "object", "properties": {"a": {"const": 1}, "b": {"$ref": "#"}}, "additionalProperties": False}
+    own = matcher(tokenizer, None, {"f": tree}, ["f"], DIALECTS["llama3"])
+    for seed in range(8):
+        jsonschema.validate(json.loads(walk(tokenizer, own.copy(), seed=seed))["parameters"], tree)
+
+
 def test_harmony_gives_a_schemas_json_on_its_final_channel(tokenizer):
     opening = spelled(tokenizer, f"{harmony.ANALYSIS}So<|end|>")
     text = walk(tokenizer, matcher(tokenizer, SCHEMA, dialect=HARMONY), opening)

@@ -5,8 +5,8 @@ import tokenizers
 
 import colibri_jax
 from experiments.hostile_inputs import TRAPS
-from tests import tiny
-from tests.serve.running import Server
+from tests import templates, tiny
+from tests.serve.running import ScriptedServer, Server
 
 # Granite's marks, with a switch for reasoning, and branches that certain messages make costly.
 TEMPLATE = (
@@ -40,3 +40,29 @@ def library(talker):
 def server(talker):
     with Server("serve", talker, "--context", 1024, "--hot-layers", 1) as running:
         yield running
+
+
+def save_reasoner(folder, family):
+    """A model with the ways of Qwen3.5, and tokens to fill in the middle."""
+    tiny.save_hf(folder, family, vocab_size=352, max_position_embeddings=32768)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(
+        ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>", "<|repo_name|>"]
+    )
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(templates.REASONER)
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.6, "top_k": 20}))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reasoner(tmp_path_factory):
+    return save_reasoner(tmp_path_factory.mktemp("models") / "reasoner", "qwen3_5")
+
+
+@pytest.fixture(scope="session")
+def actor(reasoner):
+    """A recurrent model that says what it is told to."""
+    with ScriptedServer("serve", reasoner, "--context", 4096, "--alias", "gpt-5,claude") as running:
+        yield running.says("")

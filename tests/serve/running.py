@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import anthropic
+import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -29,12 +31,17 @@ def until(condition, seconds=120):
 
 
 class Server:
+    module = "colibri_jax"
+
     def __init__(self, *arguments, key="any"):
         self._folder, self._key = tempfile.TemporaryDirectory(), key
         self._log = Path(self._folder.name) / "log"
+        self._script = Path(self._folder.name) / "script"
         with self._log.open("w") as log:
-            command = [sys.executable, "-m", "colibri_jax", *map(str, arguments), "--port", "0"]
-            self.process = subprocess.Popen(command, cwd=ROOT, stderr=log)
+            command = [sys.executable, "-m", self.module, *map(str, arguments), "--port", "0"]
+            self.process = subprocess.Popen(
+                command, cwd=ROOT, stderr=log, env=os.environ | {"SCRIPT": str(self._script)}
+            )
 
     def __enter__(self):
         try:
@@ -47,6 +54,7 @@ class Server:
             raise
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key, max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=self._key, max_retries=0)
+        self.ollama = ollama.Client(self.url, headers={"authorization": f"Bearer {self._key}"})
         return self
 
     def __exit__(self, *_):
@@ -72,7 +80,7 @@ class Server:
         response = connection.getresponse()
         data = response.read().decode()
         connection.close()
-        return response.status, json.loads(data) if "json" in response.headers["content-type"] else data
+        return response.status, json.loads(data) if response.headers["content-type"] == "application/json" else data
 
     def chat(self, text="why", **options):
         options = {"model": "colibri", "messages": user(text), "max_tokens": 8, "temperature": 0} | options
@@ -85,3 +93,17 @@ class Server:
     def _alive(self):
         assert self.process.poll() is None, self.log
         return True
+
+
+class ScriptedServer(Server):
+    module = "tests.serve.scripted"
+
+    def says(self, text):
+        """Each answer from now on, which then ends."""
+        self._script.write_bytes(text.encode())
+        return self
+
+    def prompt_for(self, messages):
+        return self.call("/detokenize", {"tokens": self.call("/tokenize", {"messages": messages})[1]["tokens"]})[1][
+            "prompt"
+        ]

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -6,8 +7,9 @@ from hypothesis import strategies as st
 
 from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES
 from colibri_jax.text.harmony import ChannelParser
+from colibri_jax.text.marks import MISTRAL_THOUGHT
 from colibri_jax.text.parsing import joined
-from colibri_jax.text.reply import ReplyParser
+from colibri_jax.text.reply import ReplyParser, split_reasoning
 
 GRANITE, MISTRAL, LLAMA, QWEN = (DIALECTS[name] for name in ("granite", "mistral", "llama3", "qwen"))
 CALL = [("call", "add"), ("arguments", '{"a": 1}')]
@@ -127,6 +129,42 @@ def test_harmonys_channels_are_reasoning_text_and_calls(text, parts):
     assert parse([text], HARMONY) == parse(text, HARMONY) == parts
 
 
+SPELLED = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (f"<think>So.\n{SPELLED}", [("reasoning", "So."), *CALL]),
+        (f"<think>So.\n{SPELLED}\n</think>\n", [("reasoning", "So."), *CALL]),
+        (f"<think>Or {SPELLED}?</think>No.", [("reasoning", f"Or {SPELLED}?"), ("text", "No.")]),
+        (f"<think>Or {SPELLED}</think>{SPELLED}", [("reasoning", f"Or {SPELLED}"), *CALL]),
+        (f"<think>Use <tool_call> tags. {SPELLED}", [("reasoning", "Use <tool_call> tags."), *CALL]),
+    ],
+)
+def test_a_call_in_reasoning_counts_if_no_answer_follows(text, parts):
+    assert parse([text]) == parse(text) == parts
+
+
+def test_reasoning_that_mentions_a_mark_goes_on_streaming():
+    assert len(joined(ReplyParser(QWEN, is_thinking=True).push("<tool_call> is " + "x" * 500))[0].text) > 500
+
+
+@pytest.mark.parametrize("dialect", [each for each in DIALECTS.values() if each != HARMONY])
+@pytest.mark.parametrize("must_call", [False, True])
+def test_no_part_of_a_call_that_is_cut_off_becomes_text(dialect, must_call):
+    """A model writes its marks as whole tokens, unless a grammar has it spell them."""
+    text = dialect.spell([("add", {"a": "x"})] * (2 if dialect.separator else 1))
+    for end in range(1, len(text)):
+        if must_call or not re.search(r"<[^>]*$|\[[A-Z_]*$", text[:end]):
+            parts = ReplyParser(dialect, {"add": {}}, must_call=must_call).push(text[:end], is_final=True, is_cut=True)
+            assert "text" not in dict(parts), text[:end]
+
+
+def test_mistrals_marks_are_reasoning():
+    assert split_reasoning("[THINK]hm[/THINK]yes", MISTRAL_THOUGHT, is_thinking=False) == ("hm", "yes")
+
+
 def test_the_prompt_may_have_opened_the_reasoning():
     assert parse("hm</think>yes", is_thinking=True) == [("reasoning", "hm"), ("text", "yes")]
 
@@ -135,21 +173,24 @@ FRAGMENTS = [*'{}[]", \n\\x', "<tool_call>", "</tool_call>", "<|tool_call|>", "[
 FRAGMENTS += ['{"name": "add", "arguments": {', '{"name": "add"}', "}}"]
 
 
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=14), st.sampled_from([None, *DIALECTS.values()]))
-def test_the_parts_do_not_depend_on_the_pieces(pieces, dialect):
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=14), st.sampled_from([None, *DIALECTS.values()]), st.booleans())
+def test_the_parts_do_not_depend_on_the_pieces(pieces, dialect, is_thinking):
     text = "".join(pieces)
-    assert parse(pieces, dialect) == parse([text], dialect) == parse(text, dialect)
+    assert (
+        parse(pieces, dialect, is_thinking) == parse([text], dialect, is_thinking) == parse(text, dialect, is_thinking)
+    )
 
 
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 @given(data=st.data())
 def test_the_parts_of_damaged_calls_do_not_depend_on_the_pieces(dialect, data):
     text = dialect.spell([("add", {"a": "x\n", "b": [1]}), ("add", {})])
-    noise = st.sampled_from(["", "\n", "x" * 390, NEXT, *dialect.texts])
+    noise = st.sampled_from(["", "\n", "x" * 390, NEXT, "</think>", *dialect.texts])
     for at, length, new in data.draw(st.lists(st.tuples(st.integers(0, len(text)), st.integers(0, 30), noise))):
         text = text[:at] + new + text[at + length :]
     schema = {"properties": {"a": {"type": "string"}}}
-    assert parse(text, dialect, schema=schema) == parse([text], dialect, schema=schema)
+    is_thinking = data.draw(st.booleans())
+    assert parse(text, dialect, is_thinking, schema) == parse([text], dialect, is_thinking, schema)
 
 
 texts = st.text() | st.sampled_from(FRAGMENTS)

@@ -71,6 +71,7 @@ class ResponseWriter(Writer):
         self._created_at, self._numbers, self._has_begun = int(time.time()), itertools.count(), False
         self._output: list[Json] = []
         self._open: _OpenItem | None = None
+        self._held: list[Token] = []  # Tokens whose text the parser has not given yet.
         self._reasoning_tokens = 0
 
     def whole(self, deltas: Iterable[Delta]) -> Json:
@@ -106,13 +107,17 @@ class ResponseWriter(Writer):
                 yield self._event(name, {"response": self._response("in_progress")})
 
     def _take(self, delta: Delta) -> Iterator[_Event]:
+        self._held += delta.spoken
         for kind, text in joined(delta.parts):
             item_type = {"text": "message", "reasoning": "reasoning"}.get(kind)
             if kind == "call" or (item_type and not (self._open and self._open.type == item_type)):
                 yield from self._close(None)
                 yield from self._begin_item(kind, text)
+                # What came between two items is in neither, but a character may have begun a token earlier.
+                self._held = [token for token in self._held[:-1] if not token.text] + self._held[-1:]
             if kind != "call":
-                yield from self._extend(text, delta.spoken)
+                yield from self._extend(text, self._held)
+            self._held = []
         if self._open and self._open.type == "reasoning":
             self._reasoning_tokens += len(delta.spoken)
 
