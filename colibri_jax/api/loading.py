@@ -41,6 +41,7 @@ from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.records.routing import RoutingRecord, heat_path, read_routing
 from colibri_jax.store.store import Store
+from colibri_jax.text.marks import CHATML_END
 from colibri_jax.text.prompting.templates import chosen_template, template_for_family, with_stable_history
 from colibri_jax.text.tokenizer import Tokenizer
 
@@ -212,10 +213,18 @@ def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | 
 def _tokenizer(store: Store, template: str | None = None, stable_history: bool = False) -> Tokenizer | None:
     if not (text := store.text()):
         return None
+    is_foreign = template is not None
     template = template or text.chat_template or template_for_family(store.outline.family.model_type)
     if template and stable_history:
         template = with_stable_history(template)
-    return Tokenizer(replace(text, chat_template=template))
+    tokenizer = Tokenizer(replace(text, chat_template=template))
+    if is_foreign:
+        tokenizer.adopt_template_ends()
+        if CHATML_END in (template or "") and tokenizer.token_id(CHATML_END) is None:
+            log.warning(
+                "The template ends turns with %s, which is no token of this model. Pass it as a stop.", CHATML_END
+            )
+    return tokenizer
 
 
 def _require_same_tokenizer(draft: Store, tokenizer: Tokenizer | None) -> None:

@@ -4,7 +4,7 @@ import logging
 
 log = logging.getLogger(__name__)
 
-MOST_NOTICES = 256  # Clients choose the names in them, so there could be any number.
+MOST_IGNORED = 1024  # Clients choose the names in them, so there could be any number.
 LONGEST_NAME = 120
 
 
@@ -13,13 +13,17 @@ class Notices:
 
     def __init__(self) -> None:
         self._given: set[str] = set()
+        self._ignored: set[str] = set()
 
     def warn(self, message: str) -> None:
-        if message not in self._given and len(self._given) < MOST_NOTICES:
+        """For a fixed text."""
+        if message not in self._given:
             self._given.add(message)
             log.warning("%s", message)
 
     def ignore(self, what: str, why: str = "") -> None:
         """`what` may hold a client's text."""
         shown = what[:LONGEST_NAME].encode("unicode_escape").decode()
-        self.warn(f"Ignoring {shown}: {why}." if why else f"Ignoring {shown}.")
+        if shown not in self._ignored and len(self._ignored) < MOST_IGNORED:
+            self._ignored.add(shown)
+            log.warning("Ignoring %s%s.", shown, why and f": {why}")

@@ -61,8 +61,10 @@ class Runtime:
                 "the store and import the model again."
             )
         if sampling.thinking and not tokenizer.obeys(sampling.thinking):
-            what = "the effort" if sampling.thinking in EFFORTS else "thinking ="
-            self.notices.ignore(f"{what} {sampling.thinking}", "this model's template has no way to say that")
+            if sampling.thinking in EFFORTS:
+                self.notices.ignore(f"the effort {sampling.thinking}", "this model's reasoning, if any, has no levels")
+            else:
+                self.notices.ignore(f"thinking = {sampling.thinking}", "this model's template has no such switch")
 
     def close(self) -> None:
         self.scheduler.close()

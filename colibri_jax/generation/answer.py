@@ -17,7 +17,7 @@ from colibri_jax.generation.sampling import Constraint, Sampler, Sampling
 from colibri_jax.machine.memory import peak_rss_bytes
 from colibri_jax.text.marks import THINK_TAGS
 from colibri_jax.text.reply import split_reasoning
-from colibri_jax.text.stream import TextStream
+from colibri_jax.text.stream import Start, TextStream
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Extras:
     constraint: Constraint | None = None
     spelled: frozenset[int] = frozenset()  # Special tokens that are to appear in the text.
     end_ids: frozenset[int] = frozenset()  # Tokens that end the answer, besides the model's own.
-    is_thinking: bool = False  # Whether the prompt ends somewhere within reasoning.
+    start: Start = Start()
 
 
 class Answer(Job):
@@ -97,7 +97,7 @@ class Answer(Job):
         self._end = min(len(prompt) + wanted, prompts.context)
         self._context_binds = len(prompt) + wanted > prompts.context
         self._stop_ids = tokenizer.stop_ids | extras.end_ids if tokenizer and not options.ignore_eos else frozenset()
-        self._text = tokenizer and TextStream(tokenizer, options.stop, prompt, extras.spelled, extras.is_thinking)
+        self._text = tokenizer and TextStream(tokenizer, options.stop, prompt, extras.spelled, extras.start)
         self._thought = tokenizer.thought if tokenizer else THINK_TAGS
         self._sampler, self._top = Sampler(options, prompt, extras.constraint), extras.top
         self._constraint = extras.constraint

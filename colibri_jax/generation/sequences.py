@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import CachedSequence, Snapshot
 from colibri_jax.engine.engine import Engine
+from colibri_jax.generation.jobs import REWRITTEN_TOKENS
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of
@@ -160,11 +162,9 @@ class Sequences:
         cache = self._engine.cache
         source = max([sequence, *shared], key=lambda each: cache.resumable_length(each, shared[each]))
         length = cache.resumable_length(source, shared[source])
-        # A conversation's next turn parts from it within the answer, where no other prompt will.
-        is_next_turn = length > 0 and length in (
-            source.snapshots.get(Snapshot.PROMPT),
-            source.snapshots.get(Snapshot.ROUND),
-        )
+        # A conversation's next turn parts from it within the answer or the round, where no other prompt will.
+        prompt_end = source.snapshots.get(Snapshot.PROMPT, math.inf) + REWRITTEN_TOKENS
+        is_next_turn = shared[source] >= prompt_end or length == source.snapshots.get(Snapshot.ROUND)
         sequence.snapshots_due = {} if is_next_turn else {Snapshot.FORK: max(shared.values())}
         cache.rollback(sequence, length if source is sequence else 0)
         if source is not sequence:

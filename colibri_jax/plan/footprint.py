@@ -36,8 +36,8 @@ PAGING_COMPILER_BYTES = 12 * MIB
 BODY_COPIES = 11  # Of the largest request: those being received, and the forms that one takes while it is read.
 QUEUED_TOKEN_BYTES = 48  # For each token of a prompt that waits: an integer object, and its place in two lists.
 # What an answer holds for each token, and what a response adds for each log-probability.
-STORED_RESPONSES_BYTES = 16 * MIB  # For `previous_response_id`.
 TOKEN_BYTES, LOGPROB_BYTES = 256, 256
+STORED_RESPONSES_BYTES = 16 * MIB  # For `previous_response_id`.
 GRAMMAR_BYTES = 544  # For each token of the vocabulary: in both workers, and pickled for starting them.
 WORKER_BYTES = 13 * MIB  # What a worker process holds of its own when it has started.
 GRAMMAR_CHECK_BYTES, GRAMMAR_MASKS_BYTES = 48 * MIB, 64 * MIB  # The most that each of the two may add to that.

@@ -19,6 +19,7 @@ from colibri_jax.text.parsing import Kind, Parser
 from colibri_jax.text.prompting.templates import KEEPING_REASONING, rewrites_rounds
 from colibri_jax.text.prompting.thinking import EFFORTS, OFF, ON
 from colibri_jax.text.reply import ReplyParser
+from colibri_jax.text.stream import Start
 from colibri_jax.text.tools import Json, listed_tools, tool_support, with_tools
 
 MAX_TOOLS = 512
@@ -35,13 +36,13 @@ class ChatForModel:
         self._tokenizer = tokenizer = runtime.prompts.text_tokenizer
         self._check_tools()
         # Tools that may not be called are left out, unless that would change the prefix of a conversation under way.
-        is_under_way = any(message["role"] == "assistant" for message in chat.messages)
+        is_under_way = any("tool_calls" in message for message in chat.messages)
         self._has_tools = bool(chat.callable_tools or (chat.tools and is_under_way and self._can_constrain))
         shown = [tool.as_json() for tool in chat.tools if self._has_tools and not tool.is_deferred]
         self._check_size(shown)
         self.messages = with_tools(tokenizer, chat.messages, shown)
         variables = {**(KEEPING_REASONING if shown else {}), **chat.variables, "tools": listed_tools(tokenizer, shown)}
-        self.framing = self._framing(variables, chat.thinking or defaults.get("thinking"))
+        self.framing = self._framing(variables, chat.thinking or _switch(chat.variables) or defaults.get("thinking"))
         self._dialect = self._tool_dialect() if self._has_tools else None
 
     def begins_thinking(self, prompt: list[int]) -> bool:
@@ -49,6 +50,9 @@ class ChatForModel:
         if opening:
             return opening.startswith(thought.opening) and thought.closing not in opening
         return thought.is_opened_by(self._tokenizer.spell(prompt[-_ENDING_TOKENS:]))
+
+    def start(self, is_thinking: bool) -> Start:
+        return Start(is_thinking, call_marks=self._dialect.marks if self._dialect else ())
 
     def special_marks(self) -> dict[str, int]:
         """The special tokens that the parser has to see."""
@@ -64,7 +68,9 @@ class ChatForModel:
             parser = harmony.ChannelParser(bool(tools), begun if chat.opening else None)
         else:
             dialect, schemas = self._dialect if tools else None, {tool.name: tool.schema for tool in tools}
-            parser = ReplyParser(dialect, schemas, is_thinking, hidden, self._tokenizer.thought, chat.must_call)
+            parser = ReplyParser(
+                dialect, schemas, is_thinking, hidden, self._tokenizer.thought, chat.must_call, chat.is_parallel
+            )
         free_form = {tool.name for tool in tools if tool.is_free_form}
         return FreeFormParser(parser, free_form) if free_form else parser
 
@@ -72,8 +78,8 @@ class ChatForModel:
         """What the answer is constrained to, or None if it may be any text."""
         chat, tools = self._chat, self._chat.callable_tools
         strict = [tool.name for tool in tools if tool.is_strict]
-        is_promised = chat.must_call or chat.schema is not None or bool(strict)
-        is_narrowed = self._has_tools and (len(tools) < len(chat.tools) or not chat.is_parallel)
+        is_promised = chat.must_call or chat.schema is not None
+        is_narrowed = self._has_tools and (len(tools) < len(chat.tools) or not chat.is_parallel or bool(strict))
         if is_promised and not self._can_constrain:
             raise ApiError(
                 "A schema or a tool_choice is enforced from an answer's start to the model's end token. "
@@ -82,7 +88,9 @@ class ChatForModel:
         if not (is_promised or is_narrowed):
             return None
         if not self._can_constrain:
-            self._runtime.notices.ignore("a limit on which tools are called, or how many", "the answer has no grammar")
+            self._runtime.notices.ignore(
+                "strict, allowed_tools and parallel_tool_calls", "this answer can have no grammar"
+            )
             return None
         thought, ending = self._tokenizer.thought, self._tokenizer.spell(prompt[-_ENDING_TOKENS:])
         return Form(
@@ -101,8 +109,8 @@ class ChatForModel:
 
     def _check_tools(self) -> None:
         chat, names = self._chat, {tool.name for tool in self._chat.tools}
-        if len(chat.tools) > MAX_TOOLS:
-            raise ApiError(f"There are {len(chat.tools)} tools; the limit is {MAX_TOOLS}.", "tools")
+        if (count := sum(not tool.is_deferred for tool in chat.tools)) > MAX_TOOLS:
+            raise ApiError(f"There are {count} tools; the limit is {MAX_TOOLS}.", "tools")
         if chat.must_call and not chat.callable_tools:
             named = next((name for name in chat.allowed or () if name not in names), None)
             if named is not None:
@@ -142,3 +150,8 @@ class ChatForModel:
                 "<tool_call> and JSON in its place, which it may do less reliably."
             )
         return support.dialect
+
+
+def _switch(variables: Mapping[str, Any]) -> str | None:
+    """Clients give Qwen's variable to every model."""
+    return {True: ON, False: OFF}[value] if isinstance(value := variables.get("enable_thinking"), bool) else None

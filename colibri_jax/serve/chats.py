@@ -1,6 +1,7 @@
 """A conversation and its tools, as every API's request is translated to."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
@@ -16,6 +17,8 @@ from colibri_jax.text.tools import Json
 ToolName = Annotated[str, Meta(pattern=r'^[^"\\\x00-\x1f]{1,256}\Z')]
 
 INPUT = "input"  # The one argument of a free-form tool.
+# Claude Code opens its system prompt with this line. It differs between requests, so it would void the prefix cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?:(?:[ \t]*[\w.-]++=[^;\s]*+;?)++|[^\n]*)\s*")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -66,6 +69,7 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)
     thinking: str | None = None  # On, off or an effort, in any API's words.
     thought_budget: int | None = None  # In tokens.
+    end_ids: frozenset[int] = frozenset()  # Tokens that end the answer, besides the model's own.
     slides: bool = False  # Whether it may lose its oldest turns, even if the server's `overflow` says not.
 
     @property
@@ -111,7 +115,12 @@ class Transcript:
         name: str | None = None,
     ) -> None:
         optional = {"name": name, "tool_call_id": call_id, "reasoning_content": reasoning, "tool_calls": list(calls)}
-        message = {"role": "system" if role == "developer" else role, "content": content}
+        is_system = role in ("system", "developer")
+        message = (
+            {"role": "system", "content": without_billing_header(content)}
+            if is_system
+            else {"role": role, "content": content}
+        )
         self._messages.append(message | {key: value for key, value in optional.items() if value})
 
     def finished(self) -> list[Json]:
@@ -120,6 +129,10 @@ class Transcript:
         if roles[-1:] == ["user"] and "tool" not in roles and (kind := self._unread.get(spoken[-1][0])):
             raise ApiError(f"Content of the type {kind:.80} is not supported. This model reads text.", "messages")
         return self._messages
+
+
+def without_billing_header(system: str) -> str:
+    return _BILLING_HEADER.sub("", system)
 
 
 def call_json(call_id: str, name: str, arguments: str | Json) -> Json:
@@ -170,6 +183,7 @@ class FreeFormParser(Parser):
 
     def _release(self) -> list[Part]:
         written, self._held = "".join(self._held or ()), None
-        arguments = parsed_arguments(written) or {}
+        # One that was cut short lacks its end.
+        arguments = parsed_arguments(written) or parsed_arguments(written.rstrip("\\") + '"}') or {}
         text = arguments.get(INPUT, next(iter(arguments.values())) if len(arguments) == 1 else written)
         return [Part("arguments", text if isinstance(text, str) else written)] if written else []

@@ -29,6 +29,7 @@ from colibri_jax.text.arguments import Schema
 from colibri_jax.text.dialects import HERMES
 from colibri_jax.text.parsing import Parser
 from colibri_jax.text.prompting.infill import Infill, SourceFile
+from colibri_jax.text.stream import Start
 from colibri_jax.text.tools import Json
 
 MAX_TOP = 20
@@ -145,10 +146,11 @@ class OrderBuilder:
         is_thinking, special = own.begins_thinking(prompt), own.special_marks()
         matchers = self._matchers(own.form(prompt, is_thinking), count)
         constraints = (self._budgeted(chat.thought_budget, is_thinking, each) for each in matchers)
-        extras = [
-            Extras(top, False, each, frozenset(special.values()), is_thinking=is_thinking) for each in constraints
+        extras = Extras(top, spelled=frozenset(special.values()), end_ids=chat.end_ids, start=own.start(is_thinking))
+        answers = [
+            Answer(prompts, prompt, _reseeded(options, n), dataclasses.replace(extras, constraint=each))
+            for n, each in enumerate(constraints)
         ]
-        answers = [Answer(prompts, prompt, _reseeded(options, n), each) for n, each in enumerate(extras)]
         if self._is_recurrent and not earlier:
             answers[0].round_length = prompts.lasting_length(prompt, kept, own.framing)
         parsers = [own.parser(is_thinking, special) for _ in answers]
@@ -157,6 +159,9 @@ class OrderBuilder:
     @functools.cached_property
     def infill(self) -> Infill:
         return Infill(self.prompts.text_tokenizer)
+
+    def infill_extras(self, top: int) -> Extras:
+        return Extras(top, end_ids=self.infill.end_ids, start=Start(is_amid_text=True))
 
     def infill_prompt(self, prefix: str, suffix: str, others: Sequence[SourceFile] = ()) -> list[int]:
         infill = self.infill
@@ -216,8 +221,15 @@ class OrderBuilder:
         first = self._grammars.matcher(form) if form and self._grammars else None
         return [first, *(first and first.copy() for _ in range(count - 1))]
 
-    def _note_loosening(self, fault: PromptError) -> None:
-        self.ignore("a part of a tool's schema", f"a call is held to the rest. {str(fault).rstrip('.')!r:.200}")
+    def _note_loosening(self, wanted: Form, used: Form, fault: PromptError) -> None:
+        cause = f"the grammar failed with {str(fault)!r:.200}"
+        for name, schema in wanted.tools.items():
+            if used.tools[name] != schema:
+                self.ignore(
+                    f"{'a part' if len(used.tools[name]) > 1 else 'all'} of the schema of the tool {name}", cause
+                )
+        if not used.any_order:
+            self.runtime.notices.warn("With these tools, a call must have its arguments in the order of its schema.")
 
     def _budgeted(self, budget: int | None, is_thinking: bool, matcher: Matcher | None) -> Constraint | None:
         if budget is None:

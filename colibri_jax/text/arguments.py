@@ -39,7 +39,7 @@ def _alternatives(schema: Schema, root: Schema) -> tuple[str, list[Any]]:
             return key, schema[key]
     if isinstance(schema.get("type"), list):
         return "type", [{"type": name} for name in schema["type"]]
-    target = _target(schema.get("$ref"), root)
+    target = target_of(schema.get("$ref"), root)
     return "$ref", [] if target is None else [target]
 
 
@@ -78,7 +78,7 @@ def _type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 
 
-def _target(reference: Any, root: Schema) -> Any:
+def target_of(reference: Any, root: Schema) -> Any:
     if not (isinstance(reference, str) and reference.startswith("#/")):
         return None
     target: Any = root

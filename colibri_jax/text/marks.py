@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 THINK, END_THINK = "<think>", "</think>"
+CHATML_END = "<|im_end|>"
 # Harmony, gpt-oss's format. An answer is several messages, each a header and a body.
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 
@@ -28,7 +29,7 @@ _FRAME = re.compile(r"<\|.+\|>|<｜.+｜>")
 _HARMONY_ENDS = frozenset({"<|return|>", "<|call|>"})
 _GLM_ENDS = frozenset({"<|user|>", "<|observation|>"})  # The model ends its turn by opening the next one.
 _USUAL_ENDS = frozenset(
-    {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", END, "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
+    {CHATML_END, "<|eot_id|>", "<|eom_id|>", END, "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
     | {"<｜end▁of▁sentence｜>", "[EOS]", "[EOT]"}
 )
 

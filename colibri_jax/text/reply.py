@@ -9,7 +9,7 @@ from contextlib import suppress
 from colibri_jax.text.arguments import Schema, as_json, types_of
 from colibri_jax.text.dialects import HERMES, ID, NAME, NUMBER, Dialect, Tags
 from colibri_jax.text.marks import THINK_TAGS, Thought
-from colibri_jax.text.parsing import Kind, Parser, State, joined
+from colibri_jax.text.parsing import Kind, Parser, Part, State, joined
 
 _END_CALL = "</tool_call>"
 _JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
@@ -28,13 +28,15 @@ class ReplyParser(Parser):
         hidden: Iterable[str] = (),
         thought: Thought = THINK_TAGS,
         must_call: bool = False,
+        is_parallel: bool = True,
     ) -> None:
         """`is_thinking` says that the prompt has opened the reasoning. `hidden` marks are never shown as text."""
         super().__init__(self._trim(self._reasoning) if is_thinking else self._start)
         self._dialect, self._tools, self._hidden = dialect or HERMES, tools or {}, tuple(hidden)
         self._marks = dialect.marks if dialect else ()
         self._is_bare = not self._dialect.mark  # No mark announces this dialect's calls.
-        self._thought, self._must_call, self._follows_call = thought, must_call, False
+        self._thought, self._must_call, self._is_parallel = thought, must_call, is_parallel
+        self._follows_call = False
         # Where `_call` is in a call's JSON. At depth 1 it is inside the call and outside its arguments.
         self._depth = 0
         self._in_string = self._is_escaped = self._in_arguments = False
@@ -48,28 +50,28 @@ class ReplyParser(Parser):
 
     def _reasoning(self) -> State | None:
         closing = self._thought.closing
-        if not self._pass_on("reasoning", [closing, *self._marks]):
+        if not self._pass_on("reasoning", [closing, *(() if self._is_bare else self._marks)]):
             return None
         if not (rest := self._buffer.lstrip()).startswith(closing):
-            return self._call_in_reasoning
+            return functools.partial(self._calls_in_reasoning, _CallRun(self._dialect, self._tools))
         self._buffer = rest.removeprefix(closing)
         return self._trim(self._answer)
 
-    def _call_in_reasoning(self) -> State | None:
-        """At a call's mark. The model means that call if it ends with no answer after it, and else only drafts it."""
-        dialect, closing = self._dialect, self._thought.closing
-        reasoning, _, answer = self._buffer.partition(closing)
-        rest = reasoning[filler.end() :] if (filler := _filler(dialect).match(reasoning)) else reasoning
-        is_call = rest.startswith('{"') if dialect.is_json else bool(_head(dialect).match(rest[:_LONGEST_HEAD]))
-        if not (answer.strip() or self._is_cut):
-            if is_call and self._is_final:
-                self._buffer = reasoning
-                return self._between_calls
-            if not self._is_final and (is_call or len(rest) < _LONGEST_HEAD + len(closing)):
-                return None
-        after_first = len(self._buffer) - len(self._buffer.lstrip()) + 1  # The mark's first character.
-        self._emit("reasoning", self._buffer[:after_first])
-        self._buffer = self._buffer[after_first:]
+    def _calls_in_reasoning(self, run: "_CallRun") -> State | None:
+        """The model means these calls if it says nothing after them, and else has only drafted them."""
+        text, is_closed = self._take_until([self._thought.closing])
+        run.take(text, is_final=is_closed or self._is_final)
+        has_answer = is_closed and bool(self._buffer.removeprefix(self._thought.closing).strip())
+        if not (run.has_words_after or has_answer or self._is_final):
+            return None
+        if run.is_whole and not (run.has_words_after or has_answer or self._is_cut):
+            starts = [index for index, part in enumerate(run.parts) if part.kind == "call"]
+            self._parts += run.parts if self._is_parallel or len(starts) == 1 else run.parts[: starts[1]]
+            self._buffer = ""
+            return self._text
+        drafted, rest = run.split()
+        self._emit("reasoning", drafted)
+        self._buffer = rest + self._buffer
         return self._reasoning
 
     def _answer(self) -> State:
@@ -199,6 +201,38 @@ class ReplyParser(Parser):
     def _is_tool(self, name: object) -> bool:
         """After a mark, a call to a tool that does not exist is for the client to answer."""
         return isinstance(name, str) and bool(name) and (name in self._tools or not self._is_bare)
+
+
+class _CallRun(ReplyParser):
+    """Reads calls from a mark on, and stops where they do."""
+
+    def __init__(self, dialect: Dialect, tools: Mapping[str, Schema]) -> None:
+        super().__init__(dialect, tools)
+        self._state = self._between_calls
+        self.parts: list[Part] = []
+        self._taken: list[str] = []
+        self._has_stopped = False
+
+    @property
+    def is_whole(self) -> bool:
+        return self._has_stopped and bool(self.parts)
+
+    @property
+    def has_words_after(self) -> bool:
+        return self._has_stopped and bool(self._buffer)
+
+    def take(self, text: str, is_final: bool) -> None:
+        self._taken.append(text)
+        self.parts += [part for part in self.push(text, is_final) if part.kind != "text"]
+
+    def split(self) -> tuple[str, str]:
+        """All that it has taken: the calls as they were written, and what follows them."""
+        taken = "".join(self._taken)
+        calls = taken.removesuffix(self._buffer if self._has_stopped else "").rstrip()
+        return calls, taken[len(calls) :]
+
+    def _text(self) -> None:
+        self._has_stopped = True
 
 
 def split_reasoning(text: str, thought: Thought, is_thinking: bool) -> tuple[str, str]:

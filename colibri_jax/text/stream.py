@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.text import harmony
@@ -9,6 +10,14 @@ from colibri_jax.text.marks import Thought
 from colibri_jax.text.tokenizer import Tokenizer
 
 _PROMPT_TAIL_TOKENS = 16  # Enough to hold what a template writes to begin an answer.
+
+
+class Start(NamedTuple):
+    """What the last tokens of a prompt do not tell about its answer."""
+
+    is_thinking: bool = False  # The prompt ends somewhere within reasoning.
+    is_amid_text: bool = False  # The answer goes on from a text, although a special token comes between.
+    call_marks: tuple[str, ...] = ()  # What may begin a call to a tool.
 
 
 class _Reasoning:
@@ -51,7 +60,7 @@ class _Reasoning:
 class TextStream:
     """One answer. Its pieces add up to the decoded tokens, cut before the first stop string to be completed.
 
-    A stop string does not apply to reasoning, unless one of them has the mark that ends it.
+    Stop strings do not apply from a call on, nor to reasoning unless one of them has the mark that ends that.
     """
 
     def __init__(
@@ -60,18 +69,18 @@ class TextStream:
         stop: Sequence[str] = (),
         prompt_ids: Sequence[int] = (),
         spelled: Collection[int] = (),
-        is_thinking: bool = False,
+        start: Start = Start(),  # noqa: B008 (It is a tuple.)
     ) -> None:
         """Of the special tokens, only the marks of reasoning and the `spelled` ones appear.
 
-        Without `spelled`, Harmony's channels become plain text. With `is_thinking` the prompt ends within reasoning.
+        Without `spelled`, Harmony's channels become plain text.
         """
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise SettingsError(f"Each stop string must be text of at least one character; got {stop!r}.")
         self.stopped_by: str | None = None
         ending, thought = tokenizer.spell(prompt_ids[-_PROMPT_TAIL_TOKENS:]), tokenizer.thought
-        self.begins_thinking = is_thinking or thought.is_opened_by(ending)
+        self.begins_thinking = start.is_thinking or thought.is_opened_by(ending)
         self._channels = self._reasoning = None
         if tokenizer.has_channels and spelled:
             thought = harmony.BEFORE_FINAL
@@ -86,7 +95,8 @@ class TextStream:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # keeps an unfinished character
         self._held = ""  # may yet turn out to be the start of a stop string
         # After a prompt that ends in text a leading space is real; after a special token it is SentencePiece's own.
-        self._first = len(prompt_ids) == 0 or not tokenizer.is_text(prompt_ids[-1])
+        self._first = not start.is_amid_text and (len(prompt_ids) == 0 or not tokenizer.is_text(prompt_ids[-1]))
+        self._call_marks = start.call_marks if self._stops else ()
 
     @property
     def stopped(self) -> bool:
@@ -120,8 +130,11 @@ class TextStream:
 
     def _before_stop(self, text: str, final: bool) -> str:
         # The match that ends first wins, so the result does not depend on where tokens begin and end.
-        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if matches := [(at + len(stop), at) for stop in self._stops + self._call_marks if (at := text.find(stop)) >= 0]:
             end, start = min(matches)
+            if text[start:end] not in self._stops:
+                self._stops, self._call_marks, self._held = (), (), ""
+                return text
             self.stopped_by = text[start:end]
             return text[:start]
         certain = len(text) if final else self._possible_stop(text)
@@ -130,5 +143,6 @@ class TextStream:
 
     def _possible_stop(self, text: str) -> int:
         """Where the longest tail of `text` that begins a stop string starts."""
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        stops = self._stops + self._call_marks
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops))
         return next(starts, len(text))

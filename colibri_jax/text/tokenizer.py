@@ -11,7 +11,7 @@ from colibri_jax.errors import PromptError
 from colibri_jax.text import harmony
 from colibri_jax.text.backend import CHARACTER_OF, leading_ids, load_backend
 from colibri_jax.text.dialects import HARMONY, dialect_of
-from colibri_jax.text.marks import MISTRAL_THOUGHT, THINK_TAGS
+from colibri_jax.text.marks import MISTRAL_THOUGHT, THINK_TAGS, ends_of_turn
 from colibri_jax.text.prompting.thinking import EFFORTS, OFF, ON, close_thought, thinking_variables
 from colibri_jax.text.prompting.turns import regular, trial_of
 from colibri_jax.text.spec import TextSpec
@@ -25,6 +25,7 @@ _ESCAPED_WEDGE = _WEDGE.encode("unicode_escape").decode()  # as a template's `to
 
 _BYTE_OF = {char: bytes([byte]) for byte, char in CHARACTER_OF.items()}
 _LONG_CHARACTERS = 256  # From here on a text is encoded as a batch of one, since only a batch lets go of the GIL.
+_APART = "\x02"  # A control character, which no token joins to what follows.
 _TOKENS_BEFORE_BOS = 4  # A template may write some white space first.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -80,6 +81,10 @@ class Tokenizer:
         """Text that goes on from other text, and so gets no BOS."""
         return self._encode(text)
 
+    def encode_unspaced(self, text: str) -> list[int]:
+        """As `encode_within`, without the space that SentencePiece puts at a text's start."""
+        return self._encode(_APART + text)[len(self._encode(_APART)) :]
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         return self.encode_rendered(self.chat_text(messages))
 
@@ -102,13 +107,17 @@ class Tokenizer:
                 "This model has no chat template. Give it one with --chat-template (chat_template=), or pass --raw "
                 "(raw=True) to have it continue plain text."
             )
-        variables = {**(thinking_variables(self.chat_template, thinking) if thinking else {}), **(variables or {})}
+        if opening.lstrip().startswith(self.thought.opening) and thinking in (None, OFF):
+            thinking = ON
+        switches = thinking_variables(self.chat_template, thinking) if thinking else {}
+        is_overruled = bool(switches.keys() & (variables or {}).keys())
+        variables = {**switches, **(variables or {})}
         turns = regular(self.chat_template, self.as_text(with_plain_calls(messages)), bool(variables.get("tools")))
         text = self.chat_template.render(list(map(self._for_template, turns)), self.as_text(variables), context)
         text = text.replace(_ESCAPED_WEDGE, _WEDGE)
         if opening:
             return self._continued(text, opening)
-        return close_thought(text, self.thought) if thinking == OFF else text
+        return close_thought(text, self.thought) if thinking == OFF and not is_overruled else text
 
     def obeys(self, thinking: str) -> bool:
         """Whether asking for this has an effect, or the model is that way already."""
@@ -121,6 +130,11 @@ class Tokenizer:
         if not self.may_think or thinking_variables(self.chat_template, OFF):
             return not self.has_channels  # gpt-oss then reasons little, but it does.
         return self.thought.is_opened_by(trial_of(self.chat_template, "user"))
+
+    def adopt_template_ends(self) -> None:
+        """For a template that is not the model's own: answers end where its turns do."""
+        spelled = {token.content: key for key, token in self._added.items() if token.content in (self.template or "")}
+        self.stop_ids |= {spelled[end] for end in ends_of_turn((), spelled, add_usual=True)}
 
     def template_reads(self, variable: str) -> bool:
         return self.chat_template is not None and variable in self.chat_template.variables
@@ -204,7 +218,7 @@ class Tokenizer:
         """An opening is the start of the answer, unless it begins with the mark of reasoning."""
         thought, has_reasoning = self.thought, opening.lstrip().startswith(self.thought.opening)
         if not has_reasoning:
-            prompt = prompt + harmony.FINAL if self.has_channels else close_thought(prompt, thought)
+            prompt = prompt + harmony.FINAL if self.has_channels else self._past_thought(prompt)
             return prompt + self.as_text(opening)
         reasoning, closing, answer = opening.lstrip().removeprefix(thought.opening).partition(thought.closing)
         reasoning, answer = self.as_text(reasoning), self.as_text(answer)
@@ -213,6 +227,20 @@ class Tokenizer:
             return prompt + harmony.ANALYSIS + reasoning.strip() + ending + answer.lstrip()
         start = reasoning.lstrip() if thought.is_opened_by(prompt) else thought.opening + reasoning
         return prompt + start + closing + answer
+
+    def _past_thought(self, prompt: str) -> str:
+        """A model that opens its reasoning by itself is given the empty one that its template has for none."""
+        assert self.chat_template
+        thought = self.thought
+        if thought.is_opened_by(prompt) or thought.is_closed_by(prompt) or not self.may_open_thought:
+            return close_thought(prompt, thought)
+        without = self.chat_template.trial(
+            [{"role": "user", "content": "Why?"}], thinking_variables(self.chat_template, OFF)
+        )
+        before, opening, rest = without.rpartition(thought.opening)
+        if not opening or rest.strip() != thought.closing:
+            return prompt
+        return prompt.rstrip() + before[len(before.rstrip()) :] + opening + rest
 
     def _spelling(self, token_id: int) -> str | None:
         if added := self._added.get(token_id):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -108,16 +109,18 @@ def _mended(dialect: Dialect, messages: Sequence[Json]) -> Iterator[Json]:
 
     A result that names no call answers the first that has had none.
     """
-    waiting, count = list[tuple[str, str]](), 0  # The client's id and ours, for each call that has had no result.
+    waiting: OrderedDict[int, str] = OrderedDict()  # Our id for each call that has had no result, by its place.
+    places, count = dict[str, int](), 0  # By the client's ids.
     for message in messages:
         rewritten = dict(message)
         if calls := message.get("tool_calls"):
             mended = [_mended_call(dialect, call, count + index) for index, call in enumerate(calls)]
-            waiting = [(call["id"], ours["id"]) for call, ours in zip(calls, mended, strict=True)]
+            waiting = OrderedDict(enumerate(call["id"] for call in mended))
+            places = {call["id"]: place for place, call in reversed(list(enumerate(calls)))}
             rewritten["tool_calls"], count = mended, count + len(calls)
         elif message["role"] == "tool" and waiting:
-            theirs, answered = [call_id for call_id, _ in waiting], message.get("tool_call_id")
-            rewritten["tool_call_id"] = waiting.pop(theirs.index(answered) if answered in theirs else 0)[1]
+            named = waiting.pop(places.get(message.get("tool_call_id", ""), -1), None)
+            rewritten["tool_call_id"] = named or waiting.popitem(last=False)[1]
         elif message["role"] == "tool" and _checks_ids(dialect):
             rewritten = result_as_user(message)
         yield rewritten

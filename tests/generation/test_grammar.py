@@ -1,5 +1,6 @@
 """Each dialect's grammar, walked at random, gives what its parser reads."""
 
+import functools
 import json
 import re
 
@@ -140,19 +141,56 @@ NESTED = {
 }
 
 
+def accepts(tokenizer, own, text):
+    copy = own.copy()
+    for token in spelled(tokenizer, text):
+        copy.accept(token)
+    try:
+        return copy.allowed()[min(tokenizer.stop_ids)]
+    except ValueError:
+        return False
+
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}, "required": ["y"]}
+SHAPES = [
+    POINT,
+    POINT | {"additionalProperties": False, "x-order": 1},
+    POINT | {"type": ["object", "null"]},
+    {"anyOf": [{"$ref": "#/$defs/point"}, {"type": "null"}]},
+    {"type": "array", "items": POINT, "minItems": 2, "maxItems": 3},
+    {"type": "array", "items": POINT},
+    {"$ref": "#/$defs/point", "required": ["x"]},
+    {"$ref": "#/$defs/point", "properties": {"x": {"maximum": 0}}},
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_strict_tool_allows_what_its_schema_does_and_no_more(tokenizer, shape):
+    schema = {"type": "object", "properties": {"p": shape}, "$defs": {"point": POINT}}
+    own, backwards = matcher(tokenizer, None, {"f": schema}, ["f"]), {"y": 1, "x": 2}
+    values = [None, {}, {"y": 1}, {"x": 1, "y": 1}, {"y": 1, "z\\": [1]}, *([backwards] * count for count in range(5))]
+    for value in values + ([] if "$ref" in shape else [backwards]):
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid({"p": value})
+        assert accepts(tokenizer, own, HERMES.spell([("f", {"p": value})])) == is_valid, value
+
+
+def test_one_bad_tool_costs_the_others_nothing(tokenizer):
+    own = matcher(tokenizer, None, {"good": POINT, "bad": {"properties": {"a": {"$ref": "#/$defs/missing"}}}})
+    calls = ("good", {"y": 1, "x": 2}), ("good", {"x": 2}), ("bad", {"a": 1})
+    assert [accepts(tokenizer, own, HERMES.spell([call])) for call in calls] == [True, False, True]
+
+
+@pytest.mark.parametrize("dialect", [each for each in DIALECTS.values() if each.mark and each != HARMONY])
+def test_reasoning_may_end_in_a_call_or_go_on_after_one(tokenizer, dialect):
+    own = Grammars(tokenizer, 288).matcher(Form(None, {"f": POINT}, ["f"], dialect, may_talk=False, is_thinking=True))
+    good, bad = (dialect.spell([("f", arguments)]) for arguments in ({"y": 1}, {"x": 1}))
+    texts = f"So {good}", f"So {good} or not</think>{good}", f"So</think>\n\n{good}", f"So {bad}", f"So {good} or"
+    assert [accepts(tokenizer, own, text) for text in texts] == [True, True, True, False, False]
+
+
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 def test_arguments_may_come_in_any_order_but_each_once_and_the_required_for_sure(tokenizer, dialect):
-    own = matcher(tokenizer, None, {"f": NESTED}, ["f"], dialect)
-
-    def is_allowed(text):
-        copy = own.copy()
-        for token in spelled(tokenizer, text):
-            copy.accept(token)
-        try:
-            return copy.allowed()[min(tokenizer.stop_ids)]
-        except ValueError:
-            return False
-
+    is_allowed = functools.partial(accepts, tokenizer, matcher(tokenizer, None, {"f": NESTED}, ["f"], dialect))
     backwards = dialect.spell([("f", {"edits": [{"old": 1, "all": True}], "limit": 3, "path": "p"})])
     assert is_allowed(backwards)
     assert not is_allowed(backwards.replace('"old": 1, ', ""))
@@ -263,7 +301,9 @@ def test_a_long_constant_is_written_whole(tokenizer):
 
 def test_definitions_that_each_argument_repeats_are_refused_before_they_are_all_written(tokenizer):
     definitions = {"$defs": {"long": {"description": "x" * 100_000}}}
-    schema = {"properties": {f"p{number}": {"items": {"$ref": "#/$defs/long"}} for number in range(8000)}} | definitions
+    schema = {
+        "properties": {f"p{number}": {"items": {"$ref": "#/$defs/long"}, "maxItems": number} for number in range(8000)}
+    } | definitions
     with pytest.raises(ValueError, match=r"have 30\d{4} characters or more"):
         matcher(tokenizer, None, {"f": schema}, ["f"], DIALECTS["qwen"])
 

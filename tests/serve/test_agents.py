@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 
+import colibri_jax
 from tests.serve.conftest import save_reasoner
 from tests.serve.conversing import AGENTS, FUNCTION, ChatAgent
-from tests.serve.running import ScriptedServer
+from tests.serve.running import ScriptedServer, user
 
 QUESTION_TURNS = 0, 4, 7  # The turn before each is an answer in words. All others are calls.
 _subjects = itertools.count()
@@ -58,6 +59,20 @@ def test_recurrent_state_resumes_where_the_template_begins_to_write_anew(actor, 
     for number in set(range(10)) - set(QUESTION_TURNS):
         assert 0 <= turns[number - 1].prompt_tokens - turns[number].cached_tokens <= 8
     assert actor.log.count("--stable-history avoids that") == 1
+
+
+def test_a_conversation_in_which_no_tool_may_ever_be_called_keeps_its_prefix(actor):
+    options = {"tools": [{"type": "function", "function": FUNCTION}], "tool_choice": "none"}
+    first = actor.says("</think>Yes.").chat(messages=(asked := user("Is that so? " * 9)), **options)
+    second = actor.chat(messages=[*asked, first.choices[0].message.to_dict(), *user("Why?")], **options)
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - 2
+
+
+def test_prompts_that_share_a_document_resume_from_its_end(reasoner):
+    document = [5 + index % 200 for index in range(200)]
+    with colibri_jax.load(reasoner, context=512) as model:
+        tails = [[250 + number] * length for number, length in enumerate((4, 30, 30, 30))]
+        assert [model.generate(document + tail, max_tokens=1).cached_tokens for tail in tails] == [0, 196, 200, 200]
 
 
 def test_a_turn_in_which_no_tool_may_be_called_keeps_its_prefix_and_calls_none(actor):

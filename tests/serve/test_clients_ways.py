@@ -89,6 +89,52 @@ def test_a_call_in_reasoning_that_never_ends_arrives(actor):
     assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "I will ask.")
 
 
+@pytest.mark.parametrize("ending", ["", "\n</think>"])
+def test_a_call_in_reasoning_arrives_under_a_grammar_too_and_is_held_to_it(actor, ending):
+    parameters = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters, "strict": True}}]
+
+    def arguments(text, **options):
+        calls = actor.says(text + ending).chat(tools=tools, max_tokens=200, **options).choices[0].message.tool_calls
+        return [call.function.arguments for call in calls or ()]
+
+    assert arguments("So " + call_to("Oslo")) == arguments("So " + call_to("Mars")) == ['{"city": "Oslo"}']
+    assert len(arguments(call_to("Oslo") * 2, parallel_tool_calls=False)) == 1
+    assert arguments(call_to("Oslo") + " or rather not.</think>No.") == []
+
+
+def test_a_stop_string_does_not_cut_a_call(actor):
+    said = actor.says(written("weather", city="Oslo")).chat(tools=TOOLS, stop="slo", max_tokens=99).choices[0].message
+    assert said.tool_calls[0].function.arguments == '{"city": "Oslo"}'
+
+
+@pytest.mark.parametrize("gap", [" ", "\n", "\n\n"])
+def test_the_billing_header_is_left_out_in_any_api_and_what_follows_it_stays(actor, gap):
+    def prompt(system):
+        return actor.prompt_for([{"role": "system", "content": system}, *user("why")])
+
+    assert prompt(f"x-anthropic-billing-header: cc_version=2.1; cch=1;{gap}Be brief.") == prompt("Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("options", "reasons"),
+    [
+        ({"think": False}, False),
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"reasoning": {"max_tokens": 0}}, False),
+        ({"reasoning": {"effort": "none"}}, False),
+        ({"reasoning": "high", "tool_choice": {"type": "auto"}}, True),
+        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, True),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, True),
+    ],
+)
+def test_other_servers_ways_to_ask_for_reasoning(actor, options, reasons):
+    assert (
+        bool(actor.says("Hm.").chat(extra_body=options).choices[0].message.to_dict().get("reasoning_content"))
+        == reasons
+    )
+
+
 def test_a_prefill_is_the_answers_start_and_not_the_reasonings(actor):
     messages = [*user("why"), {"role": "assistant", "content": "Because"}]
     (block,) = message(actor.says(" it is."), messages=messages).content
@@ -114,11 +160,11 @@ def test_a_required_call_keeps_arguments_in_any_order_and_leaks_nothing_when_cut
 
 def test_a_pattern_that_the_grammar_lacks_is_passed_over_unless_the_tool_is_strict(server):
     schema = {"properties": {"a": {"enum": ["x"], "pattern": r"\bx"}, "b": {"type": "string", "pattern": "^y$"}}}
-    function = {"name": "f", "parameters": schema | {"required": ["a", "b"]}}
+    function = {"name": "f", "parameters": schema | {"required": ["a", "b"], "additionalProperties": False}}
     body = {"messages": user("why"), "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 99}
     (call,) = server.chat(**body, tools=[{"type": "function", "function": function}]).choices[0].message.tool_calls
     assert json.loads(call.function.arguments) == {"a": "x", "b": "y"}
-    assert server.log.count("Ignoring a part of a tool's schema") == 1
+    assert server.log.count("Ignoring a part of the schema of the tool f") == 1
     assert server.call("/v1/chat/completions", body | {"tools": [{"function": function | {"strict": True}}]})[0] == 400
 
 
@@ -160,6 +206,9 @@ def test_a_deferred_tool_is_shown_where_it_is_referred_to(actor):
         counted(actor, tools=[deferred, search], messages=referred)
         > counted(actor, tools=[search], messages=referred) + 99
     )
+    often = history([{"type": "tool_reference", "tool_name": "weather"}] * 3)
+    once, thrice = (counted(actor, tools=[deferred, search], messages=each) for each in (referred, often))
+    assert thrice - once < 99
     answer = message(actor.says(written("weather", city="7")), tools=[deferred, search], messages=referred)
     assert answer.content[-1].input == {"city": "7"}
 

@@ -47,7 +47,7 @@ def test_a_stream_has_the_clients_own_types_and_adds_up_to_the_whole_response(ac
         assert (thought.content[0].text, thought.summary[0].text, response.output_text) == ("Hm.", "Hm.", "Let me see.")
         assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Zürich"})
         assert "".join(each.token for each in message.content[0].logprobs) == "Let me see."
-        assert 3 <= response.usage.output_tokens_details.reasoning_tokens <= 7
+        assert response.usage.output_tokens_details.reasoning_tokens == 3
     for kind, text in {
         "reasoning_text": "Hm.",
         "output_text": "Let me see.",
@@ -77,8 +77,20 @@ def test_a_stored_response_is_continued_fetched_referred_to_and_deleted(actor):
     for gone in first.id, create(actor, store=False).id:
         with pytest.raises(openai.NotFoundError):
             actor.openai.responses.retrieve(gone)
-        with pytest.raises(openai.BadRequestError, match="Previous response .* not found"):
+        with pytest.raises(openai.BadRequestError, match=r"Previous response .* not found"):
             create(actor, previous_response_id=gone)
+
+
+def test_a_response_with_many_log_probabilities_is_continued(actor):
+    first = create(actor.says("</think>" + "#" * 500), top_logprobs=20)
+    assert create(actor.says(""), previous_response_id=first.id).usage.input_tokens > 500
+
+
+def test_large_bodies_do_not_end_a_stored_conversation():
+    store = StoredResponses(most_bytes=100_000)
+    for number in range(100):
+        store.put(str(number), Stored(str(number - 1) if number else None, b"[1]", b"[2]"), bytes(20_000))
+    assert store.conversation("99", 1000) == [1, 2] * 100
 
 
 def test_reasoning_comes_back_in_any_of_its_three_forms(actor):
@@ -173,7 +185,9 @@ def test_a_stored_conversation_is_whole_or_refused_and_the_store_keeps_its_size(
     for number, (choice, size) in enumerate(responses):
         previous = None if choice is None or not expected else choice % len(expected)
         expected.append([*([] if previous is None else expected[previous]), number])
-        store.put(str(number), Stored(None if previous is None else str(previous), b"[%d]" % number, bytes(size)))
+        store.put(
+            str(number), Stored(None if previous is None else str(previous), b"[%d]" % number, b"[]"), bytes(size)
+        )
         assert store.nbytes <= 6000
         try:
             assert store.conversation(str(number), 1000) == expected[number]

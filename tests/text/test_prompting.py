@@ -1,5 +1,6 @@
 """Conversations for templates with ways of their own, thinking, and templates that are not the model's."""
 
+import dataclasses
 import json
 import re
 
@@ -15,7 +16,7 @@ from colibri_jax.text.prompting.templates import chosen_template, template_for_f
 from colibri_jax.text.prompting.thinking import thinking_variables
 from colibri_jax.text.sources.from_gguf import text_from_gguf
 from colibri_jax.text.sources.sampling_defaults import from_generation_config
-from colibri_jax.text.stream import TextStream
+from colibri_jax.text.stream import Start, TextStream
 from colibri_jax.text.template import ChatTemplate
 from colibri_jax.text.tokenizer import Tokenizer
 from colibri_jax.text.tools import listed_tools, tool_support, with_tools
@@ -143,6 +144,32 @@ def test_a_model_that_always_reasons_has_its_reasoning_closed_for_it(having):
     assert tokenizer.chat_text(QUESTION, thinking="off") == "[user]why<think>\n\n</think>\n\n"
 
 
+def test_an_opening_follows_the_templates_own_empty_reasoning(having):
+    tokenizer = having(templates.LENIENT + "A{{ '\\n<think></think>' if enable_thinking is false }}")
+    assert tokenizer.chat_text(QUESTION, opening="So") == "[user]whyA\n<think></think>So"
+
+
+def test_a_late_developer_message_counts_as_the_systems(having):
+    assert "<2>" in having(templates.REASONER.replace("== 'system'", "in ['system', 'developer']")).chat_text(
+        conversation(["user", "assistant", "developer", "user"])
+    )
+
+
+def test_a_foreign_template_brings_its_end_of_turn(spec):
+    tokenizer = Tokenizer(dataclasses.replace(spec, chat_template=chosen_template("chatml"), stop_ids=(1,)))
+    tokenizer.adopt_template_ends()
+    assert tokenizer.stop_ids == {1, tokenizer.token_id("<|im_end|>")}
+
+
+def test_sentencepiece_adds_no_space_to_a_suffix_and_takes_none_from_the_middle(spm_metadata):
+    marks = {"tokens": ["▁<PRE>", "▁<SUF>", "▁<MID>"], "token_type": [3] * 3, "scores": [0.0] * 3}
+    longer = {f"tokenizer.ggml.{key}": spm_metadata[f"tokenizer.ggml.{key}"] + more for key, more in marks.items()}
+    tokenizer = Tokenizer(text_from_gguf(spm_metadata | longer))
+    prompt = Infill(tokenizer).prompt("a", "b")
+    assert prompt[-3:] == list(map(tokenizer.token_id, ["▁<SUF>", "b", "▁<MID>"]))
+    assert TextStream(tokenizer, (), prompt, start=Start(is_amid_text=True)).push(tokenizer.token_id("▁c")) == " c"
+
+
 def test_mistrals_reasoning_is_shown_and_goes_back_between_its_own_tokens(having):
     tokenizer = having(templates.LENIENT, "[THINK]", "[/THINK]")
     stream = TextStream(tokenizer, ["a"], tokenizer.encode_chat(QUESTION))
@@ -155,7 +182,7 @@ def test_mistrals_reasoning_is_shown_and_goes_back_between_its_own_tokens(having
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<", "\n", "a", "b", "ab"]), max_size=12), st.booleans())
 def test_a_stop_string_applies_from_where_the_answer_begins(having, pieces, is_thinking):
     tokenizer, text = having(templates.REASONER), "".join(pieces)
-    stream = TextStream(tokenizer, ["ab", "\n"], is_thinking=is_thinking)
+    stream = TextStream(tokenizer, ["ab", "\n"], start=Start(is_thinking))
     before = re.match(("" if is_thinking else r"\s*<think>") + r"(.*?</think>\s*|.*)", text, re.DOTALL)
     start = before.end() if before else 0
     expected = text[:start] + re.split("ab|\n", text[start:])[0]

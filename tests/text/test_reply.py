@@ -139,6 +139,9 @@ SPELLED = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
         (f"<think>So.\n{SPELLED}\n</think>\n", [("reasoning", "So."), *CALL]),
         (f"<think>Or {SPELLED}?</think>No.", [("reasoning", f"Or {SPELLED}?"), ("text", "No.")]),
         (f"<think>Or {SPELLED}</think>{SPELLED}", [("reasoning", f"Or {SPELLED}"), *CALL]),
+        (f"<think>{SPELLED} No: {SPELLED}", [("reasoning", f"{SPELLED} No:"), *CALL]),
+        (f"<think>{SPELLED} No.</think>", [("reasoning", f"{SPELLED} No.")]),
+        (f"<think>{SPELLED[:-16]}</think>No.", [("reasoning", SPELLED[:-16].rstrip()), ("text", "No.")]),
         (f"<think>Use <tool_call> tags. {SPELLED}", [("reasoning", "Use <tool_call> tags."), *CALL]),
     ],
 )
@@ -146,8 +149,9 @@ def test_a_call_in_reasoning_counts_if_no_answer_follows(text, parts):
     assert parse([text]) == parse(text) == parts
 
 
-def test_reasoning_that_mentions_a_mark_goes_on_streaming():
-    assert len(joined(ReplyParser(QWEN, is_thinking=True).push("<tool_call> is " + "x" * 500))[0].text) > 500
+@pytest.mark.parametrize("text", ["<tool_call>", WRITTEN["qwen"]])
+def test_reasoning_that_mentions_a_call_goes_on_streaming(text):
+    assert len(joined(ReplyParser(QWEN, is_thinking=True).push(text + " is " + "x" * 500))[0].text) > 500
 
 
 @pytest.mark.parametrize("dialect", [each for each in DIALECTS.values() if each != HARMONY])

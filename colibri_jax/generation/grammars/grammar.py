@@ -8,8 +8,9 @@ once for each request.
 
 import itertools
 import pickle
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +30,8 @@ from colibri_jax.text.tokenizer import Tokenizer
 
 CHECK_LIMITS = Limits(2.0, GRAMMAR_CHECK_BYTES)
 MASK_LIMITS = Limits(3.0, GRAMMAR_MASKS_BYTES)  # The time is for one mask, and the first includes compiling.
-REMEMBERED_GRAMMARS = 256  # That passed their check. An agent sends the same tools in each request.
+TOOLS_ALONE_S = 1.0  # For finding the tools that made a grammar fail.
+REMEMBERED_GRAMMARS = 2048  # That passed their check. An agent sends the same tools in each request.
 
 _SERVICE = f"{Matchers.__module__}:{Matchers.__name__}"
 
@@ -38,8 +40,8 @@ _SERVICE = f"{Matchers.__module__}:{Matchers.__name__}"
 class _Start:
     """What the choices of one request share: a matcher that has had no token yet, and its mask."""
 
-    lark: str
-    looser: Iterator[Form]  # What to try in turn, if that fails its check.
+    form: Form
+    lark: str  # Its check may put a looser one here, and must if this is empty.
     key: int
     # Of the choices that may yet need a copy of the matcher. Once there is a `mask`, the masking thread owns it.
     waiting_keys: set[int] = field(default_factory=set)
@@ -50,8 +52,12 @@ class Grammars:
     """Any thread may use it. Each worker has a thread here that waits for it, and starts when it is first needed."""
 
     def __init__(
-        self, tokenizer: Tokenizer, vocabulary: int, on_loosening: Callable[[PromptError], None] = lambda _: None
+        self,
+        tokenizer: Tokenizer,
+        vocabulary: int,
+        on_loosening: Callable[[Form, Form, PromptError], None] = lambda *_: None,
     ) -> None:
+        """`on_loosening` is told of a form that failed, the one that is used in its place, and the cause."""
         self._tokenizer, self.vocabulary, self._on_loosening = tokenizer, vocabulary, on_loosening
         whole = _vocabulary(tokenizer, vocabulary)
         self._single_bytes = {data[0] for data in whole.tokens if len(data) == 1}
@@ -66,8 +72,13 @@ class Grammars:
         self._is_closed = False
 
     def matcher(self, form: Form) -> "Matcher":
-        forms = loosenings(form)
-        return Matcher(self, _Start(self._next_lark(forms, None), forms, self.new_key()))
+        try:
+            lark = lark_of(form, self._tokenizer)
+        except PromptError:
+            if not form.tools:
+                raise
+            lark = ""
+        return Matcher(self, _Start(form, lark, self.new_key()))
 
     def close(self) -> None:
         """End the workers. What is under way or queued fails at once."""
@@ -113,29 +124,32 @@ class Grammars:
     def _has_passed(self, lark: str) -> bool:
         return checksum(lark.encode()) in self._passed.copy()
 
-    def _next_lark(self, forms: Iterator[Form], fault: PromptError | None) -> str:
-        """The next of the forms that can be written. If there is none, the last fault is raised."""
-        for form in forms:
-            try:
-                lark = lark_of(form, self._tokenizer)
-            except PromptError as error:
-                fault = error
+    def _check(self, start: _Start) -> None:
+        if (first_fault := self._fault_of(start.form)) is None:
+            return
+        # After an overrun, which took seconds, no tool is tried alone.
+        deadline = time.monotonic() + (0 if isinstance(first_fault.__cause__, OverrunError) else TOOLS_ALONE_S)
+        fault = first_fault
+        for form in loosenings(start.form, lambda alone: time.monotonic() > deadline or not self._fault_of(alone)):
+            if later_fault := self._fault_of(form):
+                fault = later_fault
                 continue
-            if fault:
-                self._on_loosening(fault)
-            return lark
-        assert fault
+            self._on_loosening(start.form, form, first_fault)
+            start.lark = lark_of(form, self._tokenizer)
+            return
         raise fault
 
-    def _check(self, start: _Start) -> None:
-        while not self._has_passed(start.lark):
-            try:
-                self._call(self._checker, CHECK_LIMITS, "check", start.lark)
-                self._passed.append(checksum(start.lark.encode()))
-            except PromptError as error:
-                start.lark = self._next_lark(start.looser, error)
-            except OverrunError as error:  # That took seconds, so only the loosest is tried as well.
-                start.lark = self._next_lark(iter(deque(start.looser, maxlen=1)), _refusal("compiling it", error))
+    def _fault_of(self, form: Form) -> PromptError | None:
+        try:
+            if not self._has_passed(lark := lark_of(form, self._tokenizer)):
+                try:
+                    self._call(self._checker, CHECK_LIMITS, "check", lark)
+                except OverrunError as error:
+                    raise _refusal("compiling it", error) from error
+                self._passed.append(checksum(lark.encode()))
+        except PromptError as error:
+            return error
+        return None
 
     def _mask(self, start: _Start, key: int, tokens: Sequence[int], new: slice) -> bytes:
         """A worker that was started again has lost every matcher. Each is rebuilt from its tokens when it is needed."""
@@ -164,9 +178,8 @@ class Grammars:
             self._call_masker("close", each)
 
     def _encode(self, text: str) -> list[int] | None:
-        """Encode after a control character, then drop it, because SentencePiece adds a space at a text's start."""
         tokenizer, data = self._tokenizer, text.encode()
-        tokens = tokenizer.encode_within("\x02" + tokenizer.as_text(text))[len(tokenizer.encode_within("\x02")) :]
+        tokens = tokenizer.encode_unspaced(tokenizer.as_text(text))
         is_normalized = b"".join(map(tokenizer.token_bytes, tokens)) != data
         return None if is_normalized and self._single_bytes.issuperset(data) else tokens
 

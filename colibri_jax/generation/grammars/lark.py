@@ -58,9 +58,13 @@ class _Writer:
             more = f"({self._spelled(dialect.separator)} call)*" if may_repeat else ""
             self._rules += [f"call: {' | '.join(map(self._call, form.tools))}"]
             self._rules += [f"calls: {self._spelled(dialect.opening)} call {more} {self._spelled(dialect.closing)}"]
-        start = self._channels() if dialect == HARMONY else f"{self._thought()} ({' | '.join(self._answers())})"
+        if dialect == HARMONY:
+            start = self._channels()
+        else:
+            self._rules += [f"answer: {' | '.join(self._answers())}"]
+            start = self._after_reasoning("answer")
         terminals = (f"{name}: {body}" for body, name in self._terminals.items())
-        return "\n".join([f"start: {start}", *self._rules, *self._arguments.rules, *terminals])
+        return "\n".join([f"start: {start}", *dict.fromkeys(self._rules), *self._arguments.rules, *terminals])
 
     def _channels(self) -> str:
         form, ending = self._form, self._spelled(END + ANSWER)
@@ -69,14 +73,19 @@ class _Writer:
             answers.append(f"{self._spelled(FINAL)} {_ANY if form.schema is None else json_rule(form.schema)}")
         return f"({self._spelled(ANALYSIS)} {_ANY} {ending})? ({' | '.join(answers)})"
 
-    def _thought(self) -> str:
-        if not (self._form.is_thinking or self._form.may_think):
-            return ""
+    def _after_reasoning(self, answer: str) -> str:
+        """A call within reasoning is held to its form too, since it counts if the model ends there."""
+        form = self._form
+        if not (form.is_thinking or form.may_think):
+            return answer
         opening, closing = self._tokenizer.thought
-        is_special = self._tokenizer.special_id(closing) is not None
-        rule = "thought" if is_special else "thought[lazy]"
-        self._rules += [f"{rule}: {_ANY} {self._spelled(closing)}"]
-        return 'thought "\\n\\n"?' if self._form.is_thinking else f'({self._spelled(opening)} thought "\\n\\n"?)?'
+        calls = self._talk_and_calls() if form.tools and form.dialect.mark else ""
+        rule = "thought" if self._tokenizer.special_id(closing) is not None else "thought[lazy]"
+        self._rules += [f"{rule}: {self._talk() if calls else _ANY} {self._spelled(closing)}"]
+        reasoned = f'thought "\\n\\n"? {answer}'
+        if calls:
+            reasoned = f"{calls}* ({reasoned} | {calls})"
+        return reasoned if form.is_thinking else f"{self._spelled(opening)} {reasoned} | {answer}"
 
     def _answers(self) -> list[str]:
         form, dialect = self._form, self._dialect
@@ -86,15 +95,21 @@ class _Writer:
         if form.may_talk and not dialect.mark:
             answers.append(r"/\s*[^\s{](?s:.*)/")
         elif form.may_talk:
-            # The text holds no mark, so that each is followed by calls of the form.
-            talk = self._terminal(_without(dialect.marks))
-            marks = dialect.marks if form.tools else ()
-            spelled = [mark for mark in marks if self._pieces(mark) == [mark]]
-            answers += [talk, *(f"{self._ended(talk, mark)} calls" for mark in marks if mark not in spelled)]
-            if spelled:
-                self._rules += [f"lead[lazy]: {talk} ({' | '.join(map(literal, spelled))})"]
-                answers += ["lead calls"]
+            answers += [self._talk(), *([self._talk_and_calls()] if form.tools else [])]
         return answers
+
+    def _talk(self) -> str:
+        """Text that holds no mark, so that each mark is followed by calls of the form."""
+        return self._terminal(_without(self._dialect.marks))
+
+    def _talk_and_calls(self) -> str:
+        marks, talk = self._dialect.marks, self._talk()
+        spelled = [mark for mark in marks if self._pieces(mark) == [mark]]
+        leads = [self._ended(talk, mark) for mark in marks if mark not in spelled]
+        if spelled:
+            self._rules += [f"lead[lazy]: {talk} ({' | '.join(map(literal, spelled))})"]
+        self._rules += [f"led_calls: ({' | '.join([*leads, *(['lead'] if spelled else [])])}) calls"]
+        return "led_calls"
 
     def _call(self, name: str) -> str:
         dialect, schema, is_strict = self._dialect, self._form.tools[name], name in self._form.strict_tools

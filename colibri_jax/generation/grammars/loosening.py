@@ -3,34 +3,47 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from colibri_jax.generation.grammars.lark import Form
+from colibri_jax.text.arguments import Schema
 
 # Word boundaries, back-references and look-around, none of which llguidance's regular expressions have.
 _BEYOND_GRAMMAR = re.compile(r"\\[bBk1-9]|\(\?<?[=!]")
+_ANY_OBJECT = {"type": "object"}
 _VALUES = "const", "enum", "default", "examples"  # These hold data, in which a key is no keyword.
 
 
-def loosenings(form: Form) -> Iterator[Form]:
-    """The form, and then ever looser ones, each of which differs from the one before."""
-    yield form
+def loosenings(form: Form, passes: Callable[[Form], bool]) -> Iterator[Form]:
+    """Ever looser forms, for one that has failed. `passes` tries a form of one tool, so that only bad ones change."""
     if not form.tools:
         return
-    steps: list[Callable[[Form], Form]] = [
-        lambda form: _changed(form, lambda schema: _without(schema, _is_beyond_grammar)),
-        lambda form: _changed(form, lambda schema: _without(schema, lambda key, _: key in ("pattern", "format"))),
-        lambda form: replace(form, any_order=False),
-        lambda form: _changed(form, lambda _: {"type": "object"}),
-    ]
-    for step in steps:
-        if (looser := step(form)) != form:
-            yield (form := looser)
+    mended = replace(form, tools={name: _mended(form, name, passes) for name in form.tools})
+    in_order = replace(mended, any_order=False)
+    unheld = {name: schema if name in form.strict_tools else _ANY_OBJECT for name, schema in form.tools.items()}
+    for before, looser in pairwise([form, mended, in_order, replace(in_order, tools=unheld)]):
+        if looser != before:
+            yield looser
 
 
-def _changed(form: Form, change: Callable[[Any], Any]) -> Form:
-    tools = {name: schema if name in form.strict_tools else change(schema) for name, schema in form.tools.items()}
-    return replace(form, tools=tools)
+def _mended(form: Form, name: str, passes: Callable[[Form], bool]) -> Schema:
+    schema = form.tools[name]
+    if name in form.strict_tools:
+        return schema
+    for is_dropped in _is_nothing, _is_beyond_grammar, _is_about_text:
+        looser = _without(schema, is_dropped)
+        if passes(Form(None, {name: looser}, (), form.dialect, may_talk=False, any_order=False)):
+            return looser
+    return _ANY_OBJECT
+
+
+def _is_nothing(keyword: str, value: str) -> bool:
+    return False
+
+
+def _is_about_text(keyword: str, value: str) -> bool:
+    return keyword in ("pattern", "format")
 
 
 def _is_beyond_grammar(keyword: str, value: str) -> bool:

@@ -6,10 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from colibri_jax.serve.chats import Tool, ToolName, Transcript, call_json
+from colibri_jax.serve.chats import Tool, ToolName, Transcript, call_json, without_billing_header
 
-# Claude Code opens its system prompt with this line. It differs between requests, so it would void the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header:"
 _THINKING = "thinking", "redacted_thinking"
 _NO_WORDS = "container_upload", "fallback", "mcp_tool_listing"
 
@@ -98,11 +96,10 @@ class Reader:
     def __init__(self, tools: Mapping[str, Tool]) -> None:
         self.transcript, self.tools = Transcript(), dict(tools)
         self.removed: set[str] = set()
+        self._announced: set[str] = set()
 
     def system(self, content: str | Sequence[Block]) -> None:
-        texts = [content] if isinstance(content, str) else list(self._texts(content))
-        texts = [text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING_HEADER) else text for text in texts]
-        if text := "\n".join(filter(None, texts)):
+        if text := without_billing_header(self._text(content)):
             self.transcript.add("system", text)
 
     def message(self, message: Message) -> None:
@@ -146,12 +143,16 @@ class Reader:
 
     def _announcement(self, name: str) -> str:
         tool = self.tools.get(name)
-        return tool.announcement() if tool and tool.is_deferred else f"The tool {name} can now be called."
+        if not (tool and tool.is_deferred) or name in self._announced:
+            return f"The tool {name} can now be called."
+        self._announced.add(name)
+        return tool.announcement()
 
     def _change(self, change: _ToolChange, is_added: bool) -> str:
         name = change.name
         if change.definition and (tool := change.definition.as_tool(may_defer=False)):
             name, self.tools[tool.name] = tool.name, dataclasses.replace(tool, is_deferred=True)
+            self._announced.discard(name)
         if is_added:
             self.removed.discard(name)
             return self._announcement(name)

@@ -9,7 +9,7 @@ from colibri_jax.serve.anthropic.responses import MessageWriter
 from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.chats import Chat, Tool, continued
 from colibri_jax.serve.orders import OrderBuilder
-from colibri_jax.text.prompting.thinking import OFF, ON
+from colibri_jax.text.prompting.thinking import EFFORTS, OFF, ON
 from colibri_jax.text.tools import Json
 
 
@@ -72,7 +72,7 @@ class CountRequest(Parameters, kw_only=True):
             is_parallel=not choice.disable_parallel_tool_use and choice.type != "tool",
             schema=wanted.schema if wanted else None,
             opening=opening,
-            thinking=self._thinking(),
+            thinking=self._thinking(builder),
             thought_budget=thinking.budget_tokens if thinking and thinking.type == "enabled" else None,
         )
 
@@ -87,11 +87,14 @@ class CountRequest(Parameters, kw_only=True):
                 builder.ignore_tool(given.type or "custom, without a name")
         return tools
 
-    def _thinking(self) -> str | None:
+    def _thinking(self, builder: OrderBuilder) -> str | None:
         if self.thinking and self.thinking.type == "disabled":
             return OFF
         configs = self.output_config, *(message.output_config for message in self.messages)
         efforts = [config.effort for config in configs if config and config.effort]
+        if efforts and not (self.thinking or builder.prompts.text_tokenizer.obeys(EFFORTS[0])):
+            builder.ignore("output_config.effort", "without thinking it does not turn reasoning on")
+            return None
         return efforts[-1] if efforts else ON if self.thinking else None
 
 

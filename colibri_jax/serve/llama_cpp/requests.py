@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from colibri_jax.generation.answer import Extras
 from colibri_jax.generation.sampling import Sampling
+from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.llama_cpp.responses import CompletionWriter, Reporting
 from colibri_jax.serve.llama_cpp.sampling import SamplingOptions
 from colibri_jax.serve.orders import OrderBuilder, TopCount
@@ -16,7 +17,7 @@ LEAST_ANSWER_TOKENS = 64  # The room that other files leave an answer that was g
 
 class _Chunk(Struct):
     text: str
-    filename: str = "file"
+    filename: str | None = None
 
 
 class _Completion(SamplingOptions, kw_only=True):
@@ -27,7 +28,7 @@ class _Completion(SamplingOptions, kw_only=True):
     n_predict: int | None = None
     max_tokens: int | None = None
     ignore_eos: bool | None = None
-    logit_bias: dict[str, float] | list[tuple[int, float | bool]] | None = None
+    logit_bias: dict[str, float | bool] | list[tuple[int, float | bool]] | None = None
     json_schema: dict[str, Any] | None = None
     n_probs: TopCount = 0
     return_tokens: bool = False
@@ -35,14 +36,13 @@ class _Completion(SamplingOptions, kw_only=True):
     stream: bool = False
 
     def _sampling(self, builder: OrderBuilder) -> Sampling:
-        biases: Any = self.logit_bias
-        if isinstance(biases, list):  # There, false bans a token.
-            biases = {token: -100 if bias is False else float(bias) for token, bias in biases}
+        given: dict[Any, Any] = dict(self.logit_bias or {})
+        biases = {token: -100 if bias is False else float(bias) for token, bias in given.items()} or None
         most = self.max_tokens if self.n_predict is None else self.n_predict
         return builder.sampling(self.values | {"max_tokens": most, "ignore_eos": self.ignore_eos, "logit_bias": biases})
 
     def _writer(
-        self, builder: OrderBuilder, prompt: str | list[int], options: Sampling, extras: Extras, is_truncated: bool
+        self, builder: OrderBuilder, prompt: Any, options: Sampling, extras: Extras, is_truncated: bool
     ) -> CompletionWriter:
         order = builder.completion([prompt], options, 1, extras, self.json_schema)
         order = builder.fit_memory(order, options, self.n_probs and 1 + self.n_probs)
@@ -51,10 +51,17 @@ class _Completion(SamplingOptions, kw_only=True):
 
 
 class CompletionRequest(_Completion, kw_only=True):
-    prompt: str | list[int]
+    prompt: str | list[int | str]
 
     def writer(self, builder: OrderBuilder) -> CompletionWriter:
-        return self._writer(builder, self.prompt, self._sampling(builder), Extras(self.n_probs), is_truncated=False)
+        prompt = (
+            self.prompt[0]
+            if isinstance(self.prompt, list) and len(self.prompt) == 1 and isinstance(self.prompt[0], str)
+            else self.prompt
+        )
+        if not isinstance(prompt, str) and any(isinstance(each, str) for each in prompt):
+            raise ApiError("The prompt must be one text or token ids. /v1/completions takes several.", "prompt")
+        return self._writer(builder, prompt, self._sampling(builder), Extras(self.n_probs), is_truncated=False)
 
 
 class InfillRequest(_Completion, kw_only=True):
@@ -69,10 +76,10 @@ class InfillRequest(_Completion, kw_only=True):
         own_tokens = len(builder.infill_prompt(prefix, self.input_suffix))
         answer_tokens = LEAST_ANSWER_TOKENS if options.max_tokens is None else max(options.max_tokens, 1)
         others = builder.infill.latest_fitting(
-            [SourceFile(chunk.filename, chunk.text) for chunk in self.input_extra],
+            [SourceFile(chunk.filename or "file", chunk.text) for chunk in self.input_extra],
             builder.prompts.context - own_tokens - answer_tokens,
             builder.prompts.count,
         )
         prompt = builder.infill_prompt(prefix, self.input_suffix, others)
-        extras = Extras(self.n_probs, end_ids=builder.infill.end_ids)
+        extras = builder.infill_extras(self.n_probs)
         return self._writer(builder, prompt, options, extras, is_truncated=len(others) < len(self.input_extra))

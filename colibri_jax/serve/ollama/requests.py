@@ -11,7 +11,7 @@ from colibri_jax.serve.chats import Chat, Transcript, call_json, continued
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.llama_cpp.sampling import SamplingOptions
 from colibri_jax.serve.ollama.responses import ChatWriter, GenerateWriter, idle_response
-from colibri_jax.serve.openai.messages import WireTool
+from colibri_jax.serve.openai.messages import WireTool, tools_of
 from colibri_jax.serve.orders import Order, OrderBuilder, TopCount
 from colibri_jax.text.arguments import Schema
 from colibri_jax.text.prompting.thinking import OFF, ON
@@ -56,7 +56,8 @@ class _Generation(Parameters, kw_only=True):
     stream: bool = True
 
     def _sampling(self, builder: OrderBuilder) -> Sampling:
-        given = {key: value for key, value in self.options.items() if value is not None}
+        # Ollama reads every number as a float, so its clients may write 20.0.
+        given = {key: _whole_if_it_is(value) for key, value in self.options.items() if value is not None}
         for key in given.keys() - set(_Options.__struct_fields__):
             builder.ignore(f"the option {key}", "the server's --context sets that" if key == "num_ctx" else "")
         options = convert(given, _Options, "options")
@@ -65,8 +66,9 @@ class _Generation(Parameters, kw_only=True):
     def _chat(self, builder: OrderBuilder, transcript: Transcript, tools: list[WireTool]) -> Chat:
         messages, opening = continued(builder.messages_of(transcript), builder.prompts.text_tokenizer.thought)
         thinking = {True: ON, False: OFF}[self.think] if isinstance(self.think, bool) else self.think
-        functions = [tool for each in tools if (tool := each.as_tool())]
-        return Chat(messages, functions, schema=self._schema, opening=opening, thinking=thinking)
+        return Chat(
+            messages, tools_of(tools, builder.ignore_tool), schema=self._schema, opening=opening, thinking=thinking
+        )
 
     def _fitted(self, builder: OrderBuilder, order: Order, options: Sampling) -> Order:
         return builder.fit_memory(order, options, self.logprobs and 1 + self.top_logprobs)
@@ -140,7 +142,7 @@ class GenerateRequest(_Generation, kw_only=True):
 
     def _chat_order(self, builder: OrderBuilder, options: Sampling) -> Order:
         transcript = Transcript()
-        if self.system:
+        if self.system and not self.context:  # A context has it already.
             transcript.add("system", self.system)
         transcript.add("user", _with_images(transcript, self.prompt, self.images))
         chat = self._chat(builder, transcript, [])
@@ -149,9 +151,15 @@ class GenerateRequest(_Generation, kw_only=True):
     def _raw_order(self, builder: OrderBuilder, options: Sampling) -> Order:
         if self.images:
             raise ApiError("Content of the type image is not supported. This model reads text.", "images")
+        if self.system or self.context:
+            builder.ignore("system and context", "the prompt is used without a template")
         prompt = builder.infill_prompt(self.prompt, self.suffix) if self.suffix else self.prompt
-        extras = Extras(self.top_logprobs, end_ids=builder.infill.end_ids if self.suffix else frozenset())
+        extras = builder.infill_extras(self.top_logprobs) if self.suffix else Extras(self.top_logprobs)
         return builder.completion([prompt], options, 1, extras, self._schema)
+
+
+def _whole_if_it_is(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _with_images(transcript: Transcript, text: str | None, images: list[Any] | None) -> str:

@@ -1,6 +1,6 @@
 """The messages and tools of OpenAI's chat API."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -12,13 +12,19 @@ from colibri_jax.text.tools import Json
 
 class _Part(Struct):
     type: str
-    text: str = ""
-    refusal: str = ""
-    thinking: "str | list[_Part]" = ""  # Mistral's and Anthropic's reasoning, as their clients send it back.
+    text: str | None = None
+    refusal: str | None = None
+    thinking: "str | list[_Part] | None" = None  # Mistral's and Anthropic's reasoning, as their clients send it back.
 
     @property
     def reasoning(self) -> str:
-        return self.thinking if isinstance(self.thinking, str) else "".join(part.text for part in self.thinking)
+        if isinstance(self.thinking, list):
+            return "".join(part.words for part in self.thinking)
+        return self.thinking or self.words
+
+    @property
+    def words(self) -> str:
+        return self.text or self.refusal or ""
 
 
 class _Called(Struct):
@@ -57,14 +63,12 @@ class Message(Struct):
             raise ApiError(f"A message of the role {self.role} needs a content.", "messages")
         parts = self.content if isinstance(self.content, list) else [_Part("text", self.content or self.refusal or "")]
         texts = [
-            part.text or part.refusal if part.type in _TEXT_PARTS else transcript.unread(part.type)
+            part.words if part.type in _TEXT_PARTS else transcript.unread(part.type)
             for part in parts
             if part.type not in _REASONING_PARTS
         ]
         reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None)
-        reasoning = reasoning or "\n".join(
-            part.reasoning or part.text for part in parts if part.type in _REASONING_PARTS
-        )
+        reasoning = reasoning or "\n".join(part.reasoning for part in parts if part.type in _REASONING_PARTS)
         calls = self.tool_calls or ([_Call(function=self.function_call)] if self.function_call else [])
         role = "tool" if self.role == "function" else self.role
         transcript.add(
@@ -110,23 +114,34 @@ class _Custom(Struct):
 class WireTool(Struct):
     """Also a `tool_choice`, which names a tool in the same shape."""
 
-    type: str = "function"
+    type: str | None = None  # A function, unless it says otherwise.
     function: Function | None = None
     custom: _Custom | None = None
     allowed_tools: "AllowedTools | None" = None
 
     def as_tool(self) -> Tool | None:
         """None for a tool that a provider would run."""
-        if self.type == "function" and self.function:
+        kind = self.type or "function"
+        if kind == "function" and self.function:
             return self.function.as_tool()
-        if self.type == "custom" and (custom := self.custom):
+        if kind == "custom" and (custom := self.custom):
             grammar = custom.format and custom.format.grammar
             return Tool.free_form(custom.name, custom.description, grammar.definition if grammar else "")
-        if self.type in ("function", "custom"):
-            raise ApiError(f"A tool of the type {self.type} needs the key {self.type}.", "tools")
+        if kind in ("function", "custom"):
+            raise ApiError(f"A tool of the type {kind} needs the key {kind}.", "tools")
         return None
 
 
 class AllowedTools(Struct):
     mode: Literal["auto", "required"] = "auto"
     tools: list[WireTool] = []
+
+
+def tools_of(given: Sequence[WireTool], ignore: Callable[[str], None]) -> list[Tool]:
+    tools = []
+    for each in given:
+        if tool := each.as_tool():
+            tools.append(tool)
+        else:
+            ignore(each.type or "")
+    return tools

@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from colibri_jax.generation.answer import Extras
-from colibri_jax.generation.sampling import Sampling
+from colibri_jax.generation.sampling import MAX_STOPS, Sampling
 from colibri_jax.serve.bodies import Parameters, convert
-from colibri_jax.serve.chats import Chat, Tool, continued
+from colibri_jax.serve.chats import Chat, continued
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.openai.messages import Function, Message, WireTool, transcript_of
+from colibri_jax.serve.openai.messages import Function, Message, WireTool, tools_of, transcript_of
 from colibri_jax.serve.openai.responses import ChatWriter, TextWriter
 from colibri_jax.serve.orders import MAX_ANSWERS, OrderBuilder, TopCount
 from colibri_jax.text.arguments import Schema
@@ -47,8 +47,13 @@ class _Reasoning(Struct):
     type: str | None = None
     enabled: bool | None = None
     effort: str | None = None
-    max_tokens: Annotated[int, Meta(ge=0)] | None = None
-    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+    max_tokens: int | None = None
+    budget_tokens: int | None = None
+
+    @property
+    def budget(self) -> int | None:
+        """A negative one is no limit."""
+        return next((each for each in (self.max_tokens, self.budget_tokens) if each is not None and each >= 0), None)
 
     @property
     def thinking(self) -> str | None:
@@ -82,6 +87,7 @@ class _Sampled(Parameters, kw_only=True):
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
     logit_bias: dict[str, float] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOPS)] = []  # noqa: RUF012
     model_sampling: bool | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_ANSWERS)] = 1
     stream: bool = False
@@ -110,10 +116,12 @@ class ChatRequest(_Sampled, kw_only=True):
     function_call: Literal["none", "auto"] | Function | None = None
     response_format: _Format | None = None
     reasoning_effort: str | None = None
-    reasoning: _Reasoning | None = None
-    thinking: bool | _Reasoning | None = None
+    reasoning: bool | str | _Reasoning | None = None  # These four are other servers' spellings.
+    thinking: bool | str | _Reasoning | None = None
+    think: bool | str | None = None
     enable_thinking: bool | None = None
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
     def writer(self, builder: OrderBuilder) -> ChatWriter:
@@ -138,29 +146,24 @@ class ChatRequest(_Sampled, kw_only=True):
         reasoning = self._reasoning()
         return Chat(
             messages,
-            self._tools(builder),
+            tools_of(self.tools, builder.ignore_tool) or [function.as_tool() for function in self.functions],
             allowed,
             must_call,
             is_parallel=self.parallel_tool_calls and not (is_one_call or self._uses_functions),
             schema=self._schema(),
             opening=opening,
-            variables=self.chat_template_kwargs,
+            variables=self.chat_template_kwargs
+            | ({} if opening or self.add_generation_prompt else {"add_generation_prompt": False}),
             thinking=reasoning.thinking,
-            thought_budget=reasoning.max_tokens or reasoning.budget_tokens,
+            thought_budget=reasoning.budget,
+            end_ids=frozenset(self.stop_token_ids),
         )
-
-    def _tools(self, builder: OrderBuilder) -> list[Tool]:
-        tools = [function.as_tool() for function in self.functions] if self._uses_functions else []
-        for given in self.tools:
-            if tool := given.as_tool():
-                tools.append(tool)
-            else:
-                builder.ignore_tool(given.type)
-        return tools
 
     def _choice(self) -> tuple[list[str] | None, bool, bool]:
         """The tools that may be called, whether one must be, and whether no more than one."""
-        choice = self.function_call or self.tool_choice
+        choice: str | Function | WireTool = self.function_call or self.tool_choice
+        if isinstance(choice, WireTool) and choice.type in ("none", "auto", "required", "any"):  # Anthropic's shape.
+            choice = choice.type
         if isinstance(choice, str):
             return [] if choice == "none" else None, choice in ("required", "any"), False
         if isinstance(choice, Function):
@@ -170,19 +173,20 @@ class ChatRequest(_Sampled, kw_only=True):
         return names, not subset or subset.mode == "required", not subset
 
     def _reasoning(self) -> _Reasoning:
-        given = self.reasoning or self.thinking or self.enable_thinking
-        is_off = False in (self.thinking, self.enable_thinking)
-        reasoning = given if isinstance(given, _Reasoning) else _Reasoning(enabled=False if is_off else given)
-        return msgspec.structs.replace(reasoning, effort=self.reasoning_effort or reasoning.effort)
+        spellings = self.reasoning, self.thinking, self.enable_thinking, self.think
+        given = next((each for each in spellings if each is not None), _Reasoning())
+        if not isinstance(given, _Reasoning):
+            given = _Reasoning(effort=given) if isinstance(given, str) else _Reasoning(enabled=given)
+        return msgspec.structs.replace(given, effort=self.reasoning_effort or given.effort)
 
     def _schema(self) -> Schema | None:
         if not (wanted := self.response_format) or wanted.type == "text":
             return None
         if wanted.type == "json_object":
             return wanted.schema or {"type": "object"}
-        if not wanted.json_schema:
+        if (schema := wanted.json_schema.schema if wanted.json_schema else wanted.schema) is None:
             raise ApiError("A response_format of the type json_schema needs a json_schema.", "response_format")
-        return wanted.json_schema.schema
+        return schema
 
 
 class TextRequest(_Sampled, kw_only=True):
@@ -200,9 +204,9 @@ class TextRequest(_Sampled, kw_only=True):
         if self.suffix:
             if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
                 raise ApiError("A suffix needs a prompt that is a text, and no echo.", "suffix")
-            infill = builder.infill
             prompts = [builder.infill_prompt(prompt, self.suffix) for prompt in prompts[: MAX_ANSWERS + 1]]
-            extras = dataclasses.replace(extras, end_ids=infill.end_ids)
+            extras = builder.infill_extras(extras.top)
+        extras = dataclasses.replace(extras, end_ids=extras.end_ids.union(self.stop_token_ids))
         order = builder.completion(prompts, options, self.n, extras)
         order = builder.fit_memory(order, options, is_scored + (self.logprobs or 0), self.echo)
         return TextWriter(order, builder, self.stream, self.sends_usage, is_scored, self.echo)

@@ -58,8 +58,8 @@ class WireTool(Struct):
 
 class _Part(Struct):
     type: str
-    text: str = ""
-    refusal: str = ""
+    text: str | None = None
+    refusal: str | None = None
 
 
 class _Reasoning(Struct):
@@ -204,5 +204,5 @@ class Reader:
             return content
         unread = self.transcript.unread
         return "\n".join(
-            part.text or part.refusal if part.type in _TEXT_PARTS else unread(part.type) for part in content or ()
+            part.text or part.refusal or "" if part.type in _TEXT_PARTS else unread(part.type) for part in content or ()
         )

@@ -1,7 +1,6 @@
 """The requests of the Responses API."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -38,7 +37,7 @@ class _Text(Struct):
 class InputCountRequest(Parameters, kw_only=True):
     harmless: ClassVar = (*BOOKKEEPING, "stream_options", "storage_routing", "max_tool_calls")
     neutral: ClassVar = {"background": (False,), "context_management": ([],)}
-    essential: ClassVar = (*FOREIGN_CONSTRAINTS, "background", "conversation", "prompt")
+    essential: ClassVar = (*FOREIGN_CONSTRAINTS, "background", "conversation", "prompt", "response_format")
 
     input: str | list[dict[str, Any]] = []  # noqa: RUF012
     instructions: str | None = None
@@ -60,20 +59,18 @@ class InputCountRequest(Parameters, kw_only=True):
         if isinstance(self.input, str):
             return [{"type": "message", "role": "user", "content": self.input}]
 
-        @functools.cache
-        def items_of(response_id: str) -> dict[str | None, Json]:
-            return {each.get("id"): each for each in builder.stored.items(response_id)}
-
-        items, named = [], set()
-        for given, item in zip(self.input, convert(self.input, list[Item], "input"), strict=True):
-            if item.kind != "item_reference":
-                items.append(given)
-            elif item.id not in named:
-                named.add(item.id)
-                if not (found := items_of(response_of_item(item.id or "")).get(item.id)):
-                    raise ApiError(f"There is no stored item {item.id!r:.80}.", "input", 404)
-                items.append(found)
-        return items
+        items = convert(self.input, list[Item], "input")
+        names = dict.fromkeys(item.id or "" for item in items if item.kind == "item_reference")
+        stored = builder.stored.outputs(dict.fromkeys(map(response_of_item, names)), builder.max_body_bytes)
+        found = {each["id"]: each for each in stored}
+        if (missing := next((name for name in names if name not in found), None)) is not None:
+            raise ApiError(f"There is no stored item {missing!r:.80}.", "input", 404)
+        # An item that is named again is there already.
+        resolved = (
+            found.pop(item.id, None) if item.kind == "item_reference" else given
+            for given, item in zip(self.input, items, strict=True)
+        )
+        return [each for each in resolved if each is not None]
 
     def _chat(self, builder: OrderBuilder, own_items: list[Json]) -> tuple[Chat, Toolbox]:
         previous = self.previous_response_id

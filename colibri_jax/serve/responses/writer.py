@@ -113,13 +113,12 @@ class ResponseWriter(Writer):
             if kind == "call" or (item_type and not (self._open and self._open.type == item_type)):
                 yield from self._close(None)
                 yield from self._begin_item(kind, text)
-                # What came between two items is in neither, but a character may have begun a token earlier.
-                self._held = [token for token in self._held[:-1] if not token.text] + self._held[-1:]
+                self._held = _last_covering(self._held, text)  # What came between two items is in neither.
+            if kind == "reasoning":
+                self._reasoning_tokens += len(self._held)
             if kind != "call":
                 yield from self._extend(text, self._held)
             self._held = []
-        if self._open and self._open.type == "reasoning":
-            self._reasoning_tokens += len(delta.spoken)
 
     def _begin_item(self, kind: Kind, name: str) -> Iterator[_Event]:
         head: Json = {"type": "message", "role": "assistant"} if kind == "text" else {"type": "reasoning"}
@@ -215,15 +214,29 @@ class ResponseWriter(Writer):
             "total_tokens": completion.prompt_tokens + written,
         }
         if (own_input := self._echo.input) is not None:
-            items = b",".join(filter(None, (own_input[1:-1], msgspec.json.encode(self._output)[1:-1])))
-            self._stored.put(
-                self.order.id, Stored(self._echo.previous_id, b"[" + items + b"]", msgspec.json.encode(response))
-            )
+            output = msgspec.json.encode(list(map(_without_logprobs, self._output)))
+            stored = Stored(self._echo.previous_id, own_input, output)
+            self._stored.put(self.order.id, stored, msgspec.json.encode(response))
         return response
 
     def _event(self, name: str, fields: Json) -> bytes:
         kind = f"response.{name}"
         return event({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+
+
+def _last_covering(tokens: list[Token], text: str) -> list[Token]:
+    """The last tokens, from the one in which `text` begins."""
+    start, covered = len(tokens), 0
+    while start and (covered < len(text) or not tokens[start - 1].text):  # A token without text begins a character.
+        start -= 1
+        covered += len(tokens[start].text)
+    return tokens[start:]
+
+
+def _without_logprobs(item: Json) -> Json:
+    return (
+        item | {"content": [part | {"logprobs": []} for part in item["content"]]} if item["type"] == "message" else item
+    )
 
 
 def _summary(text: str) -> Json:

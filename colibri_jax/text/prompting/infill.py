@@ -68,7 +68,10 @@ class Infill:
 
     def prompt(self, prefix: str, suffix: str, others: Sequence[SourceFile] = ()) -> list[int]:
         layout = self._layout
-        before, after = self._mark(layout.prefix) + self._text(prefix), self._mark(layout.suffix) + self._text(suffix)
+        before, after = (
+            self._mark(layout.prefix) + self._text(prefix),
+            self._mark(layout.suffix) + self._tokenizer.encode_unspaced(self._tokenizer.as_text(suffix)),
+        )
         own = before + after + self._mark(layout.middle) if layout.middle else after + before
         return self._tokenizer.with_bos(self._context(others) + own)
 

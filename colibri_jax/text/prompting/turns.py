@@ -50,6 +50,8 @@ def _takes(template: ChatTemplate, *roles: str, like: Sequence[str] = ("user",))
 def regular(template: ChatTemplate, messages: Sequence[Message], has_tools: bool) -> list[Message]:
     """The same words, as turns that the template accepts and writes whole."""
     turns = list(messages)
+    if "developer" in _roles(turns) and not _takes(template, "user", "assistant", "developer", "user"):
+        turns = [{**turn, "role": "system"} if turn["role"] == "developer" else turn for turn in turns]
     if "system" in _roles(turns)[1:] and not _takes(template, "system", "user", "assistant", "system", "user"):
         turns = list(_with_one_system_message(turns))
     if turns[0]["role"] == "system" and not _keeps_system(template, has_tools):
@@ -76,30 +78,30 @@ def _keeps_system(template: ChatTemplate, has_tools: bool) -> bool:
     return _takes(template, "system", "user")
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _joined(*messages: Message) -> Message:
     """One message in the first one's role."""
-    joined = {**second, **first}
-    for key in "content", "reasoning_content":
-        if key in joined:
-            joined[key] = "\n\n".join(filter(None, (first.get(key), second.get(key))))
-    if "tool_calls" in first and "tool_calls" in second:
-        joined["tool_calls"] = [*first["tool_calls"], *second["tool_calls"]]
-    return joined
+    joined = {key: value for message in reversed(messages) for key, value in message.items()}
+    for key in joined.keys() & {"content", "reasoning_content"}:
+        joined[key] = "\n\n".join(filter(None, (message.get(key) for message in messages)))
+    if "tool_calls" in joined:
+        joined["tool_calls"] = [call for message in messages for call in message.get("tool_calls") or ()]
+    return joined if len(messages) > 1 else messages[0]
 
 
 def _with_one_system_message(messages: Sequence[Message]) -> Iterator[Message]:
     """A later one stays where it is, as a part of its neighbour. At the top it would void the prefix cache."""
-    last = messages[0]
-    is_open = False  # Whether `last` is a system message that has become the user's, and waits for the user's words.
+    turn = [messages[0]]
+    is_open = False  # Whether the turn is a system message that has become the user's, and waits for the user's words.
     for message in messages[1:]:
         role = message["role"]
-        if (role == "system" and last["role"] != "assistant") or (role == "user" and is_open):
-            last, is_open = _joined(last, message), is_open and role == "system"
+        if (role == "system" and turn[0]["role"] != "assistant") or (role == "user" and is_open):
+            turn.append(message)
+            is_open = is_open and role == "system"
             continue
-        yield last
+        yield _joined(*turn)
         is_open = role == "system"
-        last = {**message, "role": "user"} if is_open else message
-    yield last
+        turn = [{**message, "role": "user"} if is_open else message]
+    yield _joined(*turn)
 
 
 def _system_as_user(messages: Sequence[Message]) -> list[Message]:
@@ -128,18 +130,19 @@ def _alternating(messages: Sequence[Message]) -> Iterator[Message]:
     """After the system prompt the user begins, and has each later turn only once the assistant has spoken."""
     opening = list(takewhile(lambda message: message["role"] == "system", messages))
     yield from opening
-    last: Message = {"role": "user", "content": ""}
+    turn: list[Message] = [{"role": "user", "content": ""}]
+    is_amid_calls = False
     for message in messages[len(opening) :]:
-        is_amid_calls = last["role"] == "tool" or bool(last.get("tool_calls"))
         if message["role"] == "tool" and not is_amid_calls:
             message = result_as_user(message)
         if _is_empty_answer(message):
             continue
-        if message["role"] == last["role"] != "tool":
-            last = _joined(last, message)
-            continue
-        yield last
-        if message["role"] == "user" and is_amid_calls:
+        role = message["role"]
+        if role != turn[0]["role"] or role == "tool":
+            yield _joined(*turn)
+            turn = []
+        if role == "user" and is_amid_calls:
             yield {"role": "assistant", "content": ACKNOWLEDGEMENT}
-        last = message
-    yield last
+        is_amid_calls = role == "tool" or bool(message.get("tool_calls")) or (is_amid_calls and bool(turn))
+        turn.append(message)
+    yield _joined(*turn)
