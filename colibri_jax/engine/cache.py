@@ -31,7 +31,7 @@ class Snapshot(IntEnum):
     """Recurrent state cannot forget tokens, so a sequence keeps these copies of it to go back to."""
 
     ROUND = 0  # After the user's last question, from where the template will write an agent's steps anew.
-    FORK = 1  # Where its prompt parted from another sequence's.
+    FORK = 1  # Where its prompt parted from another sequence's, or where its system prompt ends.
     PROMPT = 2  # Near the end of its prompt.
     DRAFT = 3  # Before its latest draft tokens.
 

@@ -39,7 +39,8 @@ class Job(ABC):
         self.reusable = len(prompt) - 1  # The tokens that may come from a cache. The last is needed for its logits.
         # Where recurrent state is worth keeping for the conversation's next turn.
         self.snapshot_length = len(prompt) - REWRITTEN_TOKENS
-        self.round_length: int | None = None  # Likewise for its next question, if the template then changes more.
+        # Likewise for its next question, where the template changes more, and for other conversations. 0 if unknown.
+        self.round_length = self.preamble_length = 0
         self.name = ""  # In a trace. The jobs of one request share it.
         self.notify: Callable[[], None] = lambda: None  # When there is a new token, and at the end.
         self.cached_tokens = 0

@@ -1,8 +1,9 @@
 """From what a user gives as a prompt to token ids that the model can take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ SLICE_CHARACTERS = 4096
 TOKENS_PER_CUT = 16  # More than cutting a text adds to its count.
 MAX_DOCUMENT_CHARACTERS = 4_000_000
 
-_NEXT_ROUND = {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}
+_ANSWER, _QUESTION = {"role": "assistant", "content": "\x02"}, {"role": "user", "content": "\x02"}  # Like no others.
 
 
 @dataclass(frozen=True)
@@ -71,16 +72,17 @@ class Prompts:
         self.refuse_far_too_long(text)
         return self.token_ids(self.text_tokenizer.encode_rendered(text))
 
-    def lasting_length(self, prompt: Sequence[int], messages: Messages, framing: Framing) -> int | None:
+    def lasting_length(self, prompt: Sequence[int], messages: Messages, framing: Framing) -> int:
         """How much of a conversation's prompt will stay as it is once it has been answered and the user speaks again.
 
         Many templates then write the whole round anew, without its reasoning.
         """
-        try:
-            later = self.encode_chat([*messages, *_NEXT_ROUND], Framing(framing.variables, thinking=framing.thinking))
-        except (PromptError, TemplateError):  # Then that request will say so.
-            return None
-        return shared_length(prompt, later)
+        return self._shared_with(prompt, [*messages, _ANSWER, _QUESTION], framing)
+
+    def preamble_length(self, prompt: Sequence[int], messages: Messages, framing: Framing) -> int:
+        """How much of it any conversation with the same system prompt and tools has."""
+        system = takewhile(lambda message: message["role"] == "system", messages)
+        return self._shared_with(prompt, [*system, _QUESTION], framing)
 
     def count(self, text: str) -> int:
         """Nearly the tokens of a text of any length. Tokenizing takes hundreds of bytes for each, hence the slices."""
@@ -147,6 +149,12 @@ class Prompts:
         if self.tokenizer is None:
             raise PromptError("This model came without a tokenizer, so it takes token ids only.")
         return self.tokenizer
+
+    def _shared_with(self, prompt: Sequence[int], other: Messages, framing: Framing) -> int:
+        try:
+            return shared_length(prompt, self.encode_chat(other, replace(framing, opening="")))
+        except (PromptError, TemplateError):  # If such a request comes, it will be told.
+            return 0
 
     def _chat_text(self, messages: Messages, framing: Framing) -> str:
         return self.text_tokenizer.chat_text(

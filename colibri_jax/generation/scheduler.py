@@ -131,9 +131,9 @@ class Scheduler:
         with self._failing_alone(job):
             if self.sequences.prepare(sequence, job.tokens[: job.reusable], lambda: time.perf_counter() > deadline):
                 job.cached_tokens = len(sequence.tokens)
-                sequence.snapshots_due[Snapshot.PROMPT] = job.snapshot_length
-                if job.round_length is not None:
-                    sequence.snapshots_due[Snapshot.ROUND] = job.round_length
+                due = sequence.snapshots_due
+                due |= {Snapshot.PROMPT: job.snapshot_length, Snapshot.ROUND: job.round_length}
+                due[Snapshot.FORK] = max(due.get(Snapshot.FORK, 0), job.preamble_length)
                 self._unprepared.remove(job)
 
     def _wait_for_masks(self) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,7 +27,7 @@ class Parameters(msgspec.Struct, kw_only=True):
     essential: ClassVar[tuple[str, ...]] = ()  # Without these the answer would be wrong, so they are refused.
     is_closed: ClassVar[bool] = False  # Whether all are refused, as on a route that only this server has.
 
-    model: str = ""
+    model: Annotated[str, msgspec.Meta(max_length=4096)] = ""
 
     @property
     def needs_template(self) -> bool:

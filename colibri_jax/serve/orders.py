@@ -153,6 +153,7 @@ class OrderBuilder:
         ]
         if self._is_recurrent and not earlier:
             answers[0].round_length = prompts.lasting_length(prompt, kept, own.framing)
+            answers[0].preamble_length = prompts.preamble_length(prompt, kept, own.framing)
         parsers = [own.parser(is_thinking, special) for _ in answers]
         return Order(new_id(prefix), answers, parsers, len(own.messages) - len(kept), matchers[0])
 

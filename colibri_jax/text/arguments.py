@@ -8,6 +8,7 @@ from typing import Any
 Schema = Mapping[str, Any]
 
 _MOST_BRANCHES = 64
+_REMARKS = {"title", "description", "default", "examples"}
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # As Qwen's templates write them into the history.
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -22,14 +23,20 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         if not isinstance(branch, Mapping):
             branch = {}
         key, alternatives = _alternatives(branch, root)
-        if not alternatives:
+        common = {name: value for name, value in branch.items() if name != key}
+        if not alternatives or any(_clash(common, alternative) for alternative in alternatives):
             found.append(branch)
+            continue
         if len(waiting) + len(alternatives) > _MOST_BRANCHES:
             break
-        common = {name: value for name, value in branch.items() if name != key}
         for alternative in alternatives:
             waiting.append({**common, **alternative} if isinstance(alternative, Mapping) else common)
     return [schema]
+
+
+def _clash(one: Schema, other: Any) -> bool:
+    """Whether joining the two would lose a constraint, since both have the same keyword."""
+    return isinstance(other, Mapping) and any(one[key] != other[key] for key in (one.keys() & other.keys()) - _REMARKS)
 
 
 def _alternatives(schema: Schema, root: Schema) -> tuple[str, list[Any]]:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from colibri_jax.text import harmony
-from colibri_jax.text.dialects import HARMONY, HERMES, Dialect, filled, signed_dialect
+from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES, Dialect, filled, signed_dialect
 from colibri_jax.text.prompting.turns import TRIAL_TOOL, result_as_user, trial_of, trial_text
 from colibri_jax.text.reply import ReplyParser
 from colibri_jax.text.tokenizer import Tokenizer, Trusted
@@ -16,7 +16,10 @@ from colibri_jax.text.tokenizer import Tokenizer, Trusted
 Json = dict[str, Any]
 
 _BRIEFING = "You can use these tools, each described in JSON:\n{tools}\n\nTo use one, write "
-_REMINDER = "To use one of the tools, write "
+# Without an example, which Granite would copy.
+_GRANITE_USE = (
+    "When a tool is needed, reply with <|tool_call|> and then a JSON list of calls, each with a name and arguments."
+)
 _HERMES_USE = """<tool_call>{"name": "its name", "arguments": {its arguments}}</tool_call> and wait. Its result \
 will come in <tool_response></tool_response>. If no tool is needed, answer directly."""
 _DIALECT_USE = "{call} and wait for its result. If no tool is needed, answer directly."
@@ -78,23 +81,25 @@ def with_tools(tokenizer: Tokenizer, messages: Sequence[Json], tools: Sequence[J
         written = [result_as_user(message) if message["role"] == "tool" else message for message in written]
     if tools and not support.lists_tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        return _briefed(tokenizer, dialect, written, _BRIEFING.format(tools=listing))
+        example = dialect.spell([("tool_name", {"argument_name": "value"})])
+        use = _HERMES_USE if dialect == HERMES else _DIALECT_USE.format(call=example)
+        return _briefed(tokenizer, written, tokenizer.as_text(_BRIEFING.format(tools=listing)) + use)
     if tools and written[0]["role"] == "system" and _forgets_format(tokenizer, dialect):
-        return _briefed(tokenizer, dialect, written, _REMINDER)
+        return _briefed(tokenizer, written, f"You have access to the tools below. {_GRANITE_USE}")
     return written
 
 
-def _briefed(tokenizer: Tokenizer, dialect: Dialect, messages: list[Json], briefing: str) -> list[Json]:
-    """With the briefing, and the form of a call, at the end of the system prompt."""
+def _briefed(tokenizer: Tokenizer, messages: list[Json], briefing: str) -> list[Json]:
+    """With the briefing at the end of the system prompt. Its spellings of special tokens count."""
     if messages[0]["role"] == "system":
-        briefing, messages = "\n\n".join([messages[0]["content"], briefing]), messages[1:]
-    example = dialect.spell([("tool_name", {"argument_name": "value"})])
-    use = _HERMES_USE if dialect == HERMES else _DIALECT_USE.format(call=example)
-    return [{"role": "system", "content": Trusted(tokenizer.as_text(briefing) + use)}, *messages]
+        briefing, messages = "\n\n".join([tokenizer.as_text(messages[0]["content"]), briefing]), messages[1:]
+    return [{"role": "system", "content": Trusted(briefing)}, *messages]
 
 
 def _forgets_format(tokenizer: Tokenizer, dialect: Dialect) -> bool:
     """Granite 3.1's template says how to call a tool in its own system prompt only, which an agent's replaces."""
+    if dialect != DIALECTS["granite"]:
+        return False
     assert tokenizer.chat_template
     question, system = {"role": "user", "content": "Why?"}, {"role": "system", "content": "Be brief."}
     alone, replaced = (

@@ -165,13 +165,14 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_strict_tool_allows_what_its_schema_does_and_no_more(tokenizer, shape):
+@pytest.mark.parametrize("dialect", [HERMES, DIALECTS["qwen"]], ids=["json", "tags"])
+def test_a_strict_tool_allows_what_its_schema_does_and_no_more(tokenizer, dialect, shape):
     schema = {"type": "object", "properties": {"p": shape}, "$defs": {"point": POINT}}
-    own, backwards = matcher(tokenizer, None, {"f": schema}, ["f"]), {"y": 1, "x": 2}
+    own, backwards = matcher(tokenizer, None, {"f": schema}, ["f"], dialect), {"y": 1, "x": 2}
     values = [None, {}, {"y": 1}, {"x": 1, "y": 1}, {"y": 1, "z\\": [1]}, *([backwards] * count for count in range(5))]
     for value in values + ([] if "$ref" in shape else [backwards]):
         is_valid = jsonschema.Draft202012Validator(schema).is_valid({"p": value})
-        assert accepts(tokenizer, own, HERMES.spell([("f", {"p": value})])) == is_valid, value
+        assert accepts(tokenizer, own, dialect.spell([("f", {"p": value})])) == is_valid, value
 
 
 def test_one_bad_tool_costs_the_others_nothing(tokenizer):
@@ -214,6 +215,14 @@ def test_a_tool_that_is_not_strict_is_served_whatever_its_schema(tokenizer, odd)
     assert matcher(tokenizer, None, tools).allowed().any()
     with pytest.raises(ValueError, match="cannot be enforced"):
         matcher(tokenizer, None, tools, ["f"])
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen"])
+def test_an_argument_may_refer_to_another(tokenizer, name):
+    schema = {"type": "object", "properties": {"a": POINT, "b": {"type": "array", "items": {"$ref": "#/properties/a"}}}}
+    own = matcher(tokenizer, None, {"f": schema}, ["f"], DIALECTS[name])
+    calls = (DIALECTS[name].spell([("f", {"b": [point]})]) for point in ({"y": 1}, {"x": 1}))
+    assert [accepts(tokenizer, own, call) for call in calls] == [True, False]
 
 
 def test_a_schema_that_refers_to_its_root_keeps_its_meaning(tokenizer):

@@ -68,6 +68,12 @@ def test_a_conversation_in_which_no_tool_may_ever_be_called_keeps_its_prefix(act
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - 2
 
 
+def test_a_new_conversation_resumes_after_the_system_prompt(actor):
+    system = [{"role": "system", "content": "Mind the rules. " * 9}]
+    _, second = (actor.says("").chat(messages=system + user(question * 40)).usage for question in "#@")
+    assert second.prompt_tokens - second.prompt_tokens_details.cached_tokens < 40 + 10
+
+
 def test_prompts_that_share_a_document_resume_from_its_end(reasoner):
     document = [5 + index % 200 for index in range(200)]
     with colibri_jax.load(reasoner, context=512) as model:

@@ -50,6 +50,7 @@ def test_a_model_that_does_not_reason_serves_requests_to_think_and_any_name(dens
             {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}},
         ):
             assert message(plain, model="claude-opus", max_tokens=5, **options).content == expected
+        assert [message(plain, model=name, max_tokens=1).model for name in ("opus", "colibri")] == ["opus", dense.name]
         assert [model.id for model in plain.openai.models.list()] == [dense.name, "colibri"]
 
 

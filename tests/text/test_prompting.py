@@ -216,7 +216,7 @@ def test_deepseek_v32_has_a_template_in_its_own_marks(having):
     [
         ("a.jinja", templates.LENIENT.encode()),
         ("a.jinja", b"\xef\xbb\xbf" + templates.LENIENT.encode()),
-        ("tokenizer_config.json", json.dumps({"chat_template": templates.LENIENT}).encode()),
+        ("tokenizer_config.JSON", json.dumps({"chat_template": templates.LENIENT}).encode()),
     ],
 )
 def test_a_template_is_read_from_a_file(tmp_path, name, data):
@@ -230,6 +230,7 @@ def test_a_template_is_read_from_a_file(tmp_path, name, data):
         ("missing", None, "No such file"),
         ("a.jinja", templates.LENIENT.encode("utf-16"), "not UTF-8"),
         ("Modelfile", b"{{ .Prompt }}", "has no chat template"),
+        ("a.json", b'{"a": 1,}', "not valid JSON.*line 1"),
         ("a.json", b"[]", "has no chat template"),
     ],
 )

@@ -76,9 +76,8 @@ class ArgumentRules:
             return lark
         if schema is root:
             return self.counted(json_rule(schema, is_strict))
-        definitions = {key: root[key] for key in _DEFINITIONS if key in root and '"$ref"' in text}
         keywords = {key: schema[key] for key in schema if not _is_annotation(key)}
-        return self._rule(json_rule({**definitions, **keywords}, is_strict))
+        return self._rule(json_rule(_self_contained(keywords, root) if '"$ref"' in text else keywords, is_strict))
 
     def may_reorder(self, names: Collection[str]) -> bool:
         return self._any_order and 1 < len(names) <= MOST_REORDERED
@@ -152,6 +151,15 @@ class ArgumentRules:
             value = self.value(others if isinstance(others, Mapping) else {}, root, is_strict, depth)
             other = self._rule(f"{key} {value}")
         return f'"{{" {self.in_any_order(members, set(required), ", ", other)} "}}"'
+
+
+def _self_contained(part: Schema, root: Schema) -> Schema:
+    """A part of a schema, with what it refers to."""
+    with_definitions = {**{key: root[key] for key in _DEFINITIONS if key in root}, **part}
+    if not _OTHER_REFERENCE.search(json.dumps(with_definitions)):
+        return with_definitions
+    whole = json.dumps({**part, "$defs": {"root": root}})
+    return json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
 
 
 def _is_annotation(keyword: str) -> bool:

@@ -109,4 +109,5 @@ class MessageRequest(CountRequest, kw_only=True):
     def writer(self, builder: OrderBuilder) -> MessageWriter:
         values = {key: getattr(self, key) for key in ("max_tokens", "temperature", "top_p", "top_k")}
         options = builder.sampling(values | {"stop": self.stop_sequences})
-        return MessageWriter(builder.chat("msg_", self._chat(builder), options), builder.name, self.stream)
+        order = builder.chat("msg_", self._chat(builder), options)
+        return MessageWriter(order, builder.catalog.name_in_response(self.model), self.stream)

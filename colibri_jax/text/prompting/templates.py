@@ -57,14 +57,16 @@ def _built_in(name: str) -> str:
 def _read(path: Path) -> str:
     try:
         text = read_file(path, MAX_TEMPLATE_BYTES).decode("utf-8-sig")
-        source = json.loads(text)["chat_template"] if path.suffix == ".json" else text
+        source = json.loads(text)["chat_template"] if path.suffix.lower() == ".json" else text
     except OSError as error:
         raise SettingsError(
             f"Cannot read the chat template {path}: {error.strerror}. Name a Jinja file, chatml or deepseek-v3.2."
         ) from None
     except UnicodeDecodeError:
         raise SettingsError(f"The chat template {path} is not UTF-8 text. Save it as that.") from None
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid JSON: {error}.") from None
+    except (LookupError, TypeError):
         source = None
     if not (isinstance(source, str) and "messages" in source and "{%" in source):
         raise SettingsError(
