@@ -36,7 +36,7 @@ MALFORMED = (
     b"[" * 5000,
     b"\xff\xfe{}",
     b'{"messages": "hello"}',
-    b'{"messages": [{"role": "user", "content": "a"}], "mirostat": 2}',
+    b'{"messages": [{"role": "user", "content": "a"}], "grammar": "root ::= x"}',
     b'{"padding": [' + b"[1]," * 900_000 + b"1]}",
     json.dumps({"messages": [{"role": "user", "content": prose(9000)}]}).encode(),
     b" " * 5_000_000,
