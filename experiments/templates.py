@@ -3,7 +3,7 @@
     python -m experiments.templates [FOLDER]
 
 FOLDER has a NAME.jinja for each recipe, and may have others. Without it the templates come from the Hub. Each template
-must render every request, lose none of the words, and write calls that read back. The table has how much of the
+must render every request and lose none of the words. The table has its format of calls, and how much of the
 conversation is computed more than once, because a later prompt does not begin with the one before.
 """
 

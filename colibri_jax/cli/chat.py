@@ -24,6 +24,7 @@ from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.window import DROP_DIVISOR
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.store.records.history import Message, claim_session, read_history, session_folder, write_history
+from colibri_jax.text.prompting.thinking import OFF
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ class _Chat:
             raise PromptError("There are no old turns to sum up yet.")
         question, summary = Message(role="user", content=SUM_UP), list[Message]()
         most = max(min(SUMMARY_TOKENS, self._model.plan.context // DROP_DIVISOR), 1)
-        brief = "off" if runtime_of(self._model).prompts.text_tokenizer.obeys("off") else None
+        brief = OFF if runtime_of(self._model).prompts.text_tokenizer.obeys(OFF) else None
 
         def asking(count: int) -> list[Message]:
             return [*self._opening, *summary, *old[:count], question]

@@ -32,7 +32,7 @@ IDLE_STEPS = 512
 
 def open_prefix_cache(store: Store, plan: Plan, settings: Settings, spills: bool) -> PrefixCache | None:
     """In the `sessions` folder, or with `spills` in a temporary one."""
-    is_paged = not any(state.recurrent for state in store.outline.states)
+    is_paged = not store.outline.is_recurrent
     can_resume = layout_of(plan).backend.is_batch_invariant
     if not (settings.prefix_reuse and can_resume and settings.sessions_size and is_paged):
         if settings.sessions:

@@ -97,7 +97,7 @@ class CardPassModel(PassModel):
             ("the link", dense_upload_s),
         ]:
             parts[name] += seconds
-        seconds, bound = self._with_disk_and_network(parts, disk_bytes, self._network_s(1))
+        seconds, bound = self._with_disk_and_network(*_sum_and_largest(parts), disk_bytes, self._network_s(1))
         return Step(seconds, bound, disk_bytes, hits, dense_bytes + uploaded_bytes, missed_bytes - uploaded_bytes)
 
     def prefill(self, tokens: int) -> Step:
@@ -119,7 +119,7 @@ class CardPassModel(PassModel):
             touched_bytes = self.cold_dense_bytes + self._touched_share(size) * self.cold_expert_bytes
             disk_bytes += count * max(touched_bytes - cached_bytes, 0)
         parts = {"GPU compute": compute_s, "the link": waiting_s, "launch overhead": overhead_s}
-        seconds, bound = self._with_disk_and_network(parts, disk_bytes, network_s)
+        seconds, bound = self._with_disk_and_network(*_sum_and_largest(parts), disk_bytes, network_s)
         return Step(seconds + self.slowness * COMPILE_S, bound, disk_bytes, 0)
 
     def _picked_experts(self, picks: int, miss_chance: float) -> _Misses:
@@ -169,19 +169,10 @@ class CardPassModel(PassModel):
         """Dense blocks are sure to be used, so they are uploaded ahead, while the GPU is busy with earlier layers."""
         return max(upload_s - busy_s, 0) if self.settings.prefetch else upload_s
 
-    def _with_disk_and_network(
-        self, parts: Mapping[str, float], disk_bytes: float, network_s: float
-    ) -> tuple[float, str]:
-        seconds, bound = self._overlap(sum(parts.values()), max(parts, key=parts.__getitem__), disk_bytes)
-        return seconds + network_s, "the network" if network_s > seconds else bound
-
     def _overhead_s(self, tokens: int) -> float:
         is_one_call = tokens <= layout_of(self.plan).one_call.most_tokens
         python_s = PYTHON_PASS_S + (0 if is_one_call else self.outline.config.layers * PYTHON_LAYER_S)
         return self.launches_s + self.slowness * python_s
-
-    def _touched_share(self, tokens: int) -> float:
-        return 1 - (1 - self.chosen) ** tokens
 
     def _pair_s(self) -> float:
         return self.pair_products / self.card.prompt_products_s("f16")
@@ -197,6 +188,10 @@ class CardPassModel(PassModel):
                 cost.token_s += products / self.card.prompt_products_s(packing.encoding)
                 cost.host_s += nbytes / self.rates.decode_bytes_s[packing.encoding]
         return cost
+
+
+def _sum_and_largest(parts: Mapping[str, float]) -> tuple[float, str]:
+    return sum(parts.values()), max(parts, key=parts.__getitem__)
 
 
 def _miss_bound(uploaded_bytes: float, missed_bytes: float) -> str:

@@ -93,23 +93,24 @@ class PassModel:
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
         cached_share = max(self.device.cache_slot_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
         upload_s = self._upload_s((1 - hit_curve(min(cached_share, 1))) * self.chosen)
-        seconds, bound = self._overlap(compute_s + upload_s, "uploads" if upload_s > compute_s else inner, disk_bytes)
-        network_s = self._network_s(1)
-        seconds, bound = seconds + network_s, "the network" if network_s > seconds else bound
+        inner = "uploads" if upload_s > compute_s else inner
+        seconds, bound = self._with_disk_and_network(compute_s + upload_s, inner, disk_bytes, self._network_s(1))
         return Step(seconds, bound, disk_bytes, hits)
 
     def prefill(self, tokens: int) -> Step:
         """From an empty cache."""
         chunk = min(self.plan.chunk_tokens, tokens)
         passes = math.ceil(tokens / chunk)
-        touched = self.cold_dense_bytes + (1 - (1 - self.chosen) ** chunk) * self.cold_expert_bytes
+        touched = self.cold_dense_bytes + self._touched_share(chunk) * self.cold_expert_bytes
         disk_bytes = touched + (passes - 1) * max(touched - self.plan.cache_bytes, 0)
         products_s = (tokens * self.prompt_s + tokens**2 / 2 * self.pair_s) / self.fit.prompt_efficiency
         compute_s = products_s + passes * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
-        compute_s += passes * self._upload_s(1 - (1 - self.chosen) ** chunk)
-        seconds, bound = self._overlap(compute_s, "compute", disk_bytes)
-        network_s = passes * self._network_s(chunk)
-        return Step(seconds + network_s, "the network" if network_s > seconds else bound, disk_bytes, 0)
+        compute_s += passes * self._upload_s(self._touched_share(chunk))
+        seconds, bound = self._with_disk_and_network(compute_s, "compute", disk_bytes, passes * self._network_s(chunk))
+        return Step(seconds, bound, disk_bytes, 0)
+
+    def _touched_share(self, tokens: int) -> float:
+        return 1 - (1 - self.chosen) ** tokens
 
     def _disk_misses(self, kv_bytes: int, hit_curve: HitCurve, is_first: bool) -> tuple[float, float]:
         """The bytes that a token reads, and the experts' hit rate. The host keeps no copy of what the device keeps."""
@@ -162,11 +163,15 @@ class PassModel:
         # Experts in the ring may be used again. Dense layers are large, and about one is lost to rounding.
         return cache + plan.ring_bytes / 2 if self.cold_expert_bytes else max(cache - self.cold_block_bytes, 0)
 
-    def _overlap(self, compute_s: float, inner: str, disk_bytes: float) -> tuple[float, str]:
+    def _with_disk_and_network(
+        self, compute_s: float, inner: str, disk_bytes: float, network_s: float
+    ) -> tuple[float, str]:
+        """The whole time, and what bounds it. Reads overlap the arithmetic, and the network does not."""
         fit, rates = self.fit, self.rates
         reads = disk_bytes / self.cold_block_bytes
         disk_s = disk_bytes / (fit.disk_efficiency * rates.disk_bytes_s) + reads * fit.request_s
         bound = "disk" if disk_s > compute_s else inner
         compute_s += disk_bytes * self.read_slowdown / rates.memory_bytes_s + reads * self.read_s
         order = fit.overlap if self.cold_expert_bytes or self.settings.prefetch else 1
-        return (compute_s**order + disk_s**order) ** (1 / order), bound
+        seconds = (compute_s**order + disk_s**order) ** (1 / order)
+        return seconds + network_s, "the network" if network_s > seconds else bound

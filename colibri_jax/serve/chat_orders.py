@@ -49,7 +49,7 @@ class ChatForModel:
         thought, opening = self._tokenizer.thought, self._chat.opening.lstrip()
         if opening:
             return opening.startswith(thought.opening) and thought.closing not in opening
-        return thought.is_opened_by(self._tokenizer.spell(prompt[-_ENDING_TOKENS:]))
+        return thought.is_opened_by(self._ending(prompt))
 
     def start(self, is_thinking: bool) -> Start:
         return Start(is_thinking, call_marks=self._dialect.marks if self._dialect else ())
@@ -92,7 +92,6 @@ class ChatForModel:
                 "strict, allowed_tools and parallel_tool_calls", "this answer can have no grammar"
             )
             return None
-        thought, ending = self._tokenizer.thought, self._tokenizer.spell(prompt[-_ENDING_TOKENS:])
         return Form(
             schema=None if chat.must_call else chat.schema,
             tools={tool.name: {"type": "object", **self._enforced_schema(tool)} for tool in tools},
@@ -100,9 +99,12 @@ class ChatForModel:
             dialect=self._dialect or (HARMONY if self._tokenizer.has_channels else HERMES),
             may_talk=not chat.must_call and chat.schema is None,
             is_parallel=chat.is_parallel,
-            may_think=self._tokenizer.may_open_thought and thought.closing not in ending,
+            may_think=self._tokenizer.may_open_thought and self._tokenizer.thought.closing not in self._ending(prompt),
             is_thinking=is_thinking,
         )
+
+    def _ending(self, prompt: list[int]) -> str:
+        return self._tokenizer.spell(prompt[-_ENDING_TOKENS:])
 
     def _enforced_schema(self, tool: Tool) -> Mapping[str, Any]:
         return tool.schema if self._chat.must_call or tool.is_strict else {}
@@ -154,4 +156,4 @@ class ChatForModel:
 
 def _switch(variables: Mapping[str, Any]) -> str | None:
     """Clients give Qwen's variable to every model."""
-    return {True: ON, False: OFF}[value] if isinstance(value := variables.get("enable_thinking"), bool) else None
+    return (ON if value else OFF) if isinstance(value := variables.get("enable_thinking"), bool) else None

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 from msgspec import Meta
@@ -72,7 +73,7 @@ class Chat:
     end_ids: frozenset[int] = frozenset()  # Tokens that end the answer, besides the model's own.
     slides: bool = False  # Whether it may lose its oldest turns, even if the server's `overflow` says not.
 
-    @property
+    @cached_property
     def callable_tools(self) -> list[Tool]:
         allowed = None if self.allowed is None else set(self.allowed)
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]

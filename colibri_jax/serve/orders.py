@@ -72,7 +72,7 @@ class OrderBuilder:
         self.most_tokenized, self.max_body_bytes = most_tokenized(self.prompts.context), max_body_bytes
         self.stored, self.ignore = StoredResponses(), runtime.notices.ignore
         self._defaults = {**defaults, "thinking": Sampling.parse(defaults).thinking}
-        self._is_recurrent = any(state.recurrent for state in runtime.store.outline.states)
+        self._is_recurrent = runtime.store.outline.is_recurrent
         self._grammars = None
         if (tokenizer := self.prompts.tokenizer) and tokenizer.stop_ids:
             self._grammars = Grammars(tokenizer, self.prompts.vocabulary, self._note_loosening)

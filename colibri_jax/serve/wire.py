@@ -86,6 +86,12 @@ class Writer(ABC):
         return sum(each.prompt_tokens for each in own), sum(each.cached_tokens for each in own)
 
 
+def prefill_and_decode_s(timings: Json) -> tuple[float, float]:
+    """From a report's `timings`. An answer that has no token spent all its time on the prompt."""
+    first_token_s = timings["ttft_s"] or timings["total_s"]
+    return first_token_s - timings["queue_s"], timings["total_s"] - first_token_s
+
+
 class Scores:
     """Tokens and their log-probabilities, as the APIs spell them."""
 

@@ -61,6 +61,10 @@ class Outline:
         return [layer.state if self.shard.is_lead else State() for layer in self.layers]
 
     @cached_property
+    def is_recurrent(self) -> bool:
+        return any(state.recurrent for state in self.states)
+
+    @cached_property
     def workload(self) -> Workload:
         return self.family.workload(self.config)
 

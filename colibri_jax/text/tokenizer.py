@@ -234,9 +234,7 @@ class Tokenizer:
         thought = self.thought
         if thought.is_opened_by(prompt) or thought.is_closed_by(prompt) or not self.may_open_thought:
             return close_thought(prompt, thought)
-        without = self.chat_template.trial(
-            [{"role": "user", "content": "Why?"}], thinking_variables(self.chat_template, OFF)
-        )
+        without = trial_of(self.chat_template, "user", **thinking_variables(self.chat_template, OFF))
         before, opening, rest = without.rpartition(thought.opening)
         if not opening or rest.strip() != thought.closing:
             return prompt

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from colibri_jax.text import harmony
 from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES, Dialect, filled, signed_dialect
-from colibri_jax.text.prompting.turns import TRIAL_TOOL, result_as_user, trial_of, trial_text
+from colibri_jax.text.prompting.turns import TRIAL_TOOL, TRIAL_TOOL_NAME, result_as_user, trial_of, trial_text
 from colibri_jax.text.reply import ReplyParser
 from colibri_jax.text.tokenizer import Tokenizer, Trusted
 
@@ -50,11 +50,10 @@ def tool_support(tokenizer: Tokenizer) -> ToolSupport:
 def _reads_back(tokenizer: Tokenizer, dialect: Dialect) -> bool:
     """Whether the dialect's parser finds a call where the template writes one. Formats share some of their marks."""
     assert tokenizer.chat_template
-    name = "trial_tool"
     after_question = trial_of(tokenizer.chat_template, "user", "call", "tool").partition(trial_text(0))[2]
-    if dialect == HARMONY or not dialect.mark or name not in after_question:
+    if dialect == HARMONY or not dialect.mark or TRIAL_TOOL_NAME not in after_question:
         return True
-    return ("call", name) in ReplyParser(dialect).push(after_question, is_final=True)
+    return ("call", TRIAL_TOOL_NAME) in ReplyParser(dialect).push(after_question, is_final=True)
 
 
 def listed_tools(tokenizer: Tokenizer, tools: Sequence[Json]) -> list[Json] | None:
@@ -101,11 +100,8 @@ def _forgets_format(tokenizer: Tokenizer, dialect: Dialect) -> bool:
     if dialect != DIALECTS["granite"]:
         return False
     assert tokenizer.chat_template
-    question, system = {"role": "user", "content": "Why?"}, {"role": "system", "content": "Be brief."}
-    alone, replaced = (
-        tokenizer.chat_template.trial(messages, {"tools": [TRIAL_TOOL]})
-        for messages in ([question], [system, question])
-    )
+    alone = trial_of(tokenizer.chat_template, "user", tools=[TRIAL_TOOL])
+    replaced = trial_of(tokenizer.chat_template, "system", "user", tools=[TRIAL_TOOL])
     return bool(replaced) and dialect.mark in alone and dialect.mark not in replaced
 
 

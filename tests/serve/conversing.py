@@ -13,6 +13,20 @@ SYSTEM = "You are a helpful assistant."
 MOST_TOKENS = 200
 
 
+def tagged_call(name, **arguments):
+    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
+
+
+def call_to(city):
+    return tagged_call("weather", city=city)
+
+
+def written(name, **arguments):
+    """A whole answer, after a prompt that has opened the reasoning."""
+    return "</think>" + tagged_call(name, **arguments)
+
+
 class Turn(NamedTuple):
     reasoning: str
     text: str

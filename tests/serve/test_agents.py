@@ -6,15 +6,11 @@ import pytest
 
 import colibri_jax
 from tests.serve.conftest import save_reasoner
-from tests.serve.conversing import AGENTS, FUNCTION, ChatAgent
+from tests.serve.conversing import AGENTS, FUNCTION, ChatAgent, call_to
 from tests.serve.running import ScriptedServer, user
 
 QUESTION_TURNS = 0, 4, 7  # The turn before each is an answer in words. All others are calls.
 _subjects = itertools.count()
-
-
-def call_to(city):
-    return f"<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n</function>\n</tool_call>"
 
 
 def ten_turns(server, agent_class, gap="\n\n"):

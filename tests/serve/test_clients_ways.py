@@ -10,10 +10,8 @@ from colibri_jax.serve.ollama.requests import ChatRequest
 from colibri_jax.serve.responses.requests import ResponseRequest
 from colibri_jax.serve.service import Service
 from colibri_jax.settings.schema import Serving
-from tests.serve.conversing import FUNCTION, PARAMETERS
+from tests.serve.conversing import FUNCTION, PARAMETERS, call_to, written
 from tests.serve.running import ScriptedServer, Server, user
-from tests.serve.test_agents import call_to
-from tests.serve.test_responses import written
 
 TOOLS = [{"type": "function", "function": FUNCTION}]
 ANTHROPIC_TOOL = {"name": "weather", "input_schema": PARAMETERS}

@@ -5,9 +5,8 @@ import json
 import ollama
 import pytest
 
-from tests.serve.conversing import FUNCTION
+from tests.serve.conversing import FUNCTION, call_to
 from tests.serve.running import user
-from tests.serve.test_agents import call_to
 
 GREEDY = {"temperature": 0, "num_predict": 8}
 TOOLS = [{"type": "function", "function": FUNCTION}]

@@ -11,16 +11,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.responses.stored import Stored, StoredResponses
-from tests.serve.conversing import FUNCTION
-from tests.serve.test_agents import call_to
+from tests.serve.conversing import FUNCTION, call_to, written
 
 TOOLS = [{"type": "function", "strict": False, **FUNCTION}]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
-
-
-def written(name, **arguments):
-    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"</think><tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
 
 
 def create(server, **options):

@@ -113,7 +113,7 @@ class ArgumentRules:
         """None for what `%json` must see whole, and for what has no keys to reorder."""
         keywords, kind = {key for key in schema if not _is_annotation(key)}, schema.get("type")
         if keywords == {"$ref"} and isinstance(target := target_of(schema["$ref"], root), Mapping):
-            return self.value(target, root, is_strict, depth) if target is not root else None
+            return self.value(target, root, is_strict, depth)
         if (inner := _without_null(schema, keywords)) is not None:
             return f'({self.value(inner, root, is_strict, depth)} | "null")'
         if kind == "object" and keywords <= {"type", "properties", "required", "additionalProperties"}:

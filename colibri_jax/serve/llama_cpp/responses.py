@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from colibri_jax.generation.answer import Completion
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order, OrderBuilder
-from colibri_jax.serve.wire import Delta, Scores, Writer, event
+from colibri_jax.serve.wire import Delta, Scores, Writer, event, prefill_and_decode_s
 from colibri_jax.text.tools import Json
 
 
@@ -47,14 +47,14 @@ class CompletionWriter(Writer):
     def _ending(self, completion: Completion) -> Json:
         report, word, written = self.report([completion]), self.order.answers[0].stop_string, len(completion.token_ids)
         own = report["timings"]
-        first_token_s = own["ttft_s"] or own["total_s"]
+        prefill_s, decode_s = prefill_and_decode_s(own)
         own |= {
             "cache_n": completion.cached_tokens,
             "prompt_n": completion.prompt_tokens - completion.cached_tokens,
-            "prompt_ms": 1000 * (first_token_s - own["queue_s"]),
+            "prompt_ms": 1000 * prefill_s,
             "prompt_per_second": completion.prefill_tok_s or 0.0,
             "predicted_n": written,
-            "predicted_ms": 1000 * (own["total_s"] - first_token_s),
+            "predicted_ms": 1000 * decode_s,
             "predicted_per_second": completion.decode_tok_s or 0.0,
         }
         return report | {

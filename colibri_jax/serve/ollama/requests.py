@@ -65,7 +65,7 @@ class _Generation(Parameters, kw_only=True):
 
     def _chat(self, builder: OrderBuilder, transcript: Transcript, tools: list[WireTool]) -> Chat:
         messages, opening = continued(builder.messages_of(transcript), builder.prompts.text_tokenizer.thought)
-        thinking = {True: ON, False: OFF}[self.think] if isinstance(self.think, bool) else self.think
+        thinking = (ON if self.think else OFF) if isinstance(self.think, bool) else self.think
         return Chat(
             messages, tools_of(tools, builder.ignore_tool), schema=self._schema, opening=opening, thinking=thinking
         )

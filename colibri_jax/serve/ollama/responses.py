@@ -8,7 +8,7 @@ from colibri_jax.generation.answer import Completion
 from colibri_jax.serve.chats import parsed_arguments
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order, OrderBuilder
-from colibri_jax.serve.wire import Delta, Scores, Writer, json_line, new_call_id
+from colibri_jax.serve.wire import Delta, Scores, Writer, json_line, new_call_id, prefill_and_decode_s
 from colibri_jax.text.parsing import Part, joined
 from colibri_jax.text.tools import Json
 
@@ -62,17 +62,16 @@ class _OllamaWriter(Writer):
     def _ending(self, completion: Completion) -> Json:
         report = self.report([completion])
         timings = report["timings"]
-        first_token_s = timings["ttft_s"] or timings["total_s"]
+        prefill_s, decode_s = prefill_and_decode_s(timings)
         seconds = {
             "total_duration": timings["total_s"],
             "load_duration": timings["queue_s"],
-            "prompt_eval_duration": first_token_s - timings["queue_s"],
-            "eval_duration": timings["total_s"] - first_token_s,
+            "prompt_eval_duration": prefill_s,
+            "eval_duration": decode_s,
         }
         counts = {"prompt_eval_count": completion.prompt_tokens, "eval_count": len(completion.token_ids)}
-        durations = {
-            key: max(round(value * NANOSECONDS), 1) for key, value in seconds.items()
-        }  # Clients divide by them.
+        # None is 0, since clients divide by them.
+        durations = {key: max(round(value * NANOSECONDS), 1) for key, value in seconds.items()}
         return {"done": True, "done_reason": completion.finish_reason} | counts | durations | report
 
 

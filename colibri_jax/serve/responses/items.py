@@ -1,7 +1,6 @@
 """The items and tools of a request, as a conversation."""
 
 import base64
-import binascii
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -28,7 +27,7 @@ def _unsealed(content: str | None) -> str:
         return ""
     try:
         return base64.b64decode(content.removeprefix(_SEAL)).decode()
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise ApiError("The encrypted_content of a reasoning item is damaged.", "input") from None
 
 

@@ -10,22 +10,23 @@ Message = Mapping[str, Any]
 
 ACKNOWLEDGEMENT = "Understood."  # For templates in which the user may not speak straight after a tool.
 
+TRIAL_TOOL_NAME = "trial_tool"
 TRIAL_TOOL = {
     "type": "function",
     "function": {
-        "name": "trial_tool",
+        "name": TRIAL_TOOL_NAME,
         "description": "A trial.",
         "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
     },
 }
-_TRIAL_CALL = {"id": "123456789", "type": "function", "function": {"name": "trial_tool", "arguments": {"key": "a"}}}
+_TRIAL_CALL = {"id": "123456789", "type": "function", "function": {"name": TRIAL_TOOL_NAME, "arguments": {"key": "a"}}}
 
 
 def trial_text(index: int) -> str:
     return f"Trial{index}"
 
 
-def trial_of(template: ChatTemplate, *roles: str) -> str:
+def trial_of(template: ChatTemplate, *roles: str, **variables: Any) -> str:
     """The prompt for messages of these roles, or nothing if the template fails on them. A `call` brings its tool."""
     messages = [
         {"role": "assistant", "content": "", "tool_calls": [_TRIAL_CALL]}
@@ -33,7 +34,7 @@ def trial_of(template: ChatTemplate, *roles: str) -> str:
         else {"role": role, "content": trial_text(index)} | ({"tool_call_id": "123456789"} if role == "tool" else {})
         for index, role in enumerate(roles)
     ]
-    return template.trial(messages, {"tools": [TRIAL_TOOL]} if "call" in roles else {})
+    return template.trial(messages, {"tools": [TRIAL_TOOL], **variables} if "call" in roles else variables)
 
 
 def _takes(template: ChatTemplate, *roles: str, like: Sequence[str] = ("user",)) -> bool:
