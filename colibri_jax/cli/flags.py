@@ -11,7 +11,7 @@ from colibri_jax.settings.schema import Serving, Settings
 
 def add_model_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
     parser.add_argument(
-        "model", nargs="?", help="A Hugging Face name, a folder of safetensors, a GGUF, a store or its URL."
+        "model", nargs="?", help="A Hugging Face name or address, a folder of safetensors, a GGUF, a store or its URL."
     )
     add_setting_flags(parser, only)
 

@@ -11,6 +11,7 @@ from colibri_jax.errors import ColibriError, ModelError, StoreError
 from colibri_jax.notation.urls import public_name
 from colibri_jax.settings.fields import expand, suggestion
 from colibri_jax.store.disks.cold_folders import STRIPE, own_stripes
+from colibri_jax.store.download.hub_names import parse_hub_name
 from colibri_jax.store.importing.staging import writing
 from colibri_jax.store.locating.places import IN_PLACE
 from colibri_jax.store.manifest import Identity, is_store
@@ -86,10 +87,10 @@ def remove_store(colds: Sequence[Path], name: str, confirm: Callable[[Listed], N
     place = expand(name).resolve() if name else None
     found = [store for store in stores if name == store.path.name or place in (store.path, *store.mirrors)]
     if name and not found:
-        sources = [name, str(place)]
-        if name in recipes():
-            sources.append(recipes()[name].source)
-        found = [store for store in stores if name == store.model or store.source in sources]
+        found = [store for store in stores if name == store.model or store.source in (name, str(place))]
+        recipe = recipes().get(name.lower())
+        if key := _hub_key(recipe.source if recipe else name):
+            found += [store for store in stores if store not in found and _hub_key(store.source) == key]
     if not found:
         cure = suggestion(name, (s.path.name for s in stores)) or " `colibri models` lists them."
         raise StoreError(f"{' with '.join(map(str, colds))} has no store called {name}.{cure}")
@@ -101,6 +102,14 @@ def remove_store(colds: Sequence[Path], name: str, confirm: Callable[[Listed], N
     for path in found[0].stripes:
         shutil.rmtree(path, ignore_errors=True)
     return found[0]
+
+
+def _hub_key(text: str) -> str | None:
+    try:
+        name = parse_hub_name(text)
+    except ModelError:
+        return None
+    return name.key if name else None
 
 
 def _remove(path: Path) -> None:

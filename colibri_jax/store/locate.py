@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from pathlib import Path
 
 from colibri_jax.errors import ModelError
@@ -11,6 +10,7 @@ from colibri_jax.settings.fields import ColdDir, expand, suggestion
 from colibri_jax.settings.mixes import canonical_mix
 from colibri_jax.settings.schema import KEPT_DOWNLOAD_BYTES, Settings
 from colibri_jax.store.disks.cold_folders import Disks
+from colibri_jax.store.download.hub_names import HubName, names_the_hub, parse_hub_name
 from colibri_jax.store.download.origin import Origin
 from colibri_jax.store.locating.layout import on_disks
 from colibri_jax.store.locating.local import locate_folder, locate_gguf, locate_store
@@ -26,8 +26,6 @@ from colibri_jax.store.sources.from_safetensors import (
 from colibri_jax.store.store import Store
 
 __all__ = ["Located", "cold_folder", "locate", "locate_with"]
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)(:\w[\w./-]*)?", re.ASCII)
 
 
 def locate_with(
@@ -91,9 +89,9 @@ def _find(
         if is_store(home):
             path = home  # One mirror stands for all, even if it is gone.
     try:
-        if isinstance(model, str) and model.lower() in recipes() and not path.exists():
-            refuse_in_place(model, in_place)
-            return locate_on_hub(recipes()[model.lower()].source, cold, quantize, keep_download)
+        if isinstance(model, str) and (name := _hub_name(model, cold, quantize)):
+            refuse_in_place(name, in_place)
+            return locate_on_hub(name, cold, quantize, keep_download)
         if in_place and path.is_file() and path.name != CONFIG:
             return locate_gguf(path.parent.resolve() / path.name, cold, quantize, in_place=True)
         if path.exists():
@@ -106,13 +104,21 @@ def _find(
             return locate_folder(path.parent.resolve(), cold, quantize, to_plan)
         if path.is_file():
             return locate_gguf(path.parent.resolve() / path.name, cold, quantize)
-        name = model if isinstance(model, str) and _HUB_NAME.fullmatch(model) else None
-        if name and (is_store(place_of_hub_name(cold, name, quantize)) or not path.parent.is_dir()):
-            refuse_in_place(name, in_place)
-            return locate_on_hub(name, cold, quantize, keep_download)
         raise _not_found(os.fspath(model), path, cold)
     except OSError as error:
         raise ModelError(f"Cannot examine {error.filename or path}: {error.strerror}. Check the path.") from error
+
+
+def _hub_name(model: str, cold: Disks, quantize: str | None) -> HubName | None:
+    """A path that exists always wins. So does one in a folder that exists, unless that name was imported before."""
+    if os.path.exists(expand(model)):  # noqa: PTH110 (It never raises, and a pasted address may be too long a path.)
+        return None
+    if recipe := recipes().get(model.lower()):
+        return parse_hub_name(recipe.source)
+    name = parse_hub_name(model)
+    if name is None or names_the_hub(model) or is_store(place_of_hub_name(cold, name, quantize)):
+        return name
+    return None if Path(name.repo).parent.is_dir() else name
 
 
 def _not_found(model: str, path: Path, cold: Disks) -> ModelError:
@@ -130,6 +136,6 @@ def _not_found(model: str, path: Path, cold: Disks) -> ModelError:
         cure = f"{recipe.strip()} `colibri models` lists the short names."
     else:
         cure = "Pass a GGUF file, a folder of safetensors, a store, or a Hugging Face name such as owner/model."
-    if _HUB_NAME.fullmatch(model) and path.parent.is_dir():
-        cure += f" To take it as a Hugging Face name, run from a folder that has no {path.parent.name}/ in it."
+    if not names_the_hub(model) and parse_hub_name(model):
+        cure += f" To take it as a Hugging Face name, write hf.co/{model}."
     return ModelError(f"There is no file or folder {path}. {cure}")

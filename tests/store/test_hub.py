@@ -6,18 +6,22 @@ import re
 import shutil
 import socket
 import threading
+import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
 import colibri_jax.plan
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.store.catalog import list_stores
+from colibri_jax.store.catalog import list_stores, remove_store
 from colibri_jax.store.download import hub as hub_module
 from colibri_jax.store.download import hub_files
 from colibri_jax.store.importing import shards
@@ -28,23 +32,29 @@ from colibri_jax.store.recipes import recipes
 from tests import tiny
 from tests.store.probes import flip, python
 
-COMMIT = "c" * 40
+COMMIT, OTHER_COMMIT = "c" * 40, "d" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
     """Serves each folder under `server.models` as `tiny/FOLDER`, and notes the files fetched whole and the bytes sent.
 
-    `server.tamper` may change what is sent of a file.
+    `FOLDER.other` is its revision `refs/pr/1`. `server.tamper` may change what is sent of a file, and `server.busy` may
+    give a status to refuse a request with.
     """
 
     def do_GET(self):
-        match = re.match(r"(?:/api/models)?/[^/]+/([^/]+)/(tree|resolve)/[^/?]+/?([^?]*)", self.path)
-        name, kind, file = match.groups() if match else ("none", "", "")
-        folder = self.server.models / name
+        match = re.match(r"(?:/api/models)?/[^/]+/([^/]+)/(tree|resolve)/([^/?]+)/?([^?]*)", self.path)
+        name, kind, revision, file = map(unquote, match.groups()) if match else ("none", "", "", "")
+        commit = OTHER_COMMIT if revision in ("refs/pr/1", OTHER_COMMIT) else COMMIT
+        folder = self.server.models / (name if commit == COMMIT else f"{name}.other")
+        if status := self.server.busy((self.command, self.path, self.headers.get("Range"))):
+            return self.answer(status, **({"Retry_After": 7} if status == 429 else {}))
         if name == "gated":
             return self.answer(401, X_Error_Code="GatedRepo")
         if not folder.is_dir():
             return self.answer(404, X_Error_Code="RepoNotFound")
+        if commit == COMMIT and revision not in ("main", COMMIT):
+            return self.answer(404, X_Error_Code="RevisionNotFound")
         if kind == "tree":
             return self.answer(200, json.dumps([entry(path, folder) for path in folder.rglob("*")]).encode())
         if not (folder / file).is_file():
@@ -56,7 +66,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(206, part, file) if self.server.ranges else self.answer(403)
         if self.command == "GET":
             self.server.fetched.add(file)
-        return self.answer(200, data, file, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=COMMIT)
+        return self.answer(200, data, file, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
@@ -88,6 +98,7 @@ def hub(models, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.models, server.fetched, server.ranges, server.cache = models, set(), True, tmp_path / "hub"
     server.sent, server.tamper = Counter(), lambda file, body: body
+    server.busy = lambda request: None
     server.url = url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(hub_files, "RETRY_PAUSE_S", 0)
     monkeypatch.setattr(hub_files, "FIRST_RANGE_BYTES", 1024)
@@ -181,9 +192,10 @@ def test_weights_are_not_downloaded_in_vain(hub, models, cold, monkeypatch):
 
 @pytest.fixture
 def ggufs(models):
-    """A repository with a whole GGUF, one of four parts in a folder, and a projector. Gives the first files by tag."""
+    """A whole GGUF, one of four parts in a folder, a projector and drafters. Gives the first files by tag."""
     (repo := models / "ggufs" / "Q8_0").mkdir(parents=True)
-    (repo.parent / "mmproj-moe-Q4_0.gguf").write_bytes(b"no language model")
+    for other in ("mmproj-moe-Q4_0.gguf", "mtp-moe-Q4_0.gguf", "dflash-moe-Q5_0.gguf"):
+        (repo.parent / other).write_bytes(b"no language model")
     return {
         "Q4_0": tiny.save_gguf(models / "moe", repo.parent / "moe.Q4_0.gguf", lambda name: "q4_0"),
         "Q8_0": tiny.save_gguf(models / "moe", repo / "moe-Q8_0.gguf", lambda name: "q8_0", split=4),
@@ -236,6 +248,11 @@ def test_each_way_to_miss_a_gguf_gets_its_message(hub, models, ggufs, cold, monk
         ("tiny/ggufs:Q4", r"no GGUF with the tag Q4\..* Its tags: F16, Q4_0, Q8_0\."),
         ("tiny/ggufs:Q4_0", r"2 GGUFs with the tag Q4_0.*: moe-UD-Q4_0, moe\.Q4_0\."),
         ("tiny/ggufs:Q8_0", "lacks Q8_0/moe-Q8_0-00003-of-00004.gguf"),
+        ("tiny/ggufs:Q5_0", "dflash-moe-Q5_0.gguf only goes with one"),
+        ("tiny/ggufs/moe.Q4_1.gguf", r"no file moe\.Q4_1\.gguf\. Did you mean moe\.Q4_0\.gguf"),
+        ("hf.co/tiny/ggufs/tree/main/Q6_K", "tiny/ggufs/Q6_K has no GGUF files"),
+        ("tiny/ggufs@v9:Q4_0", "no such revision as v9"),
+        ("tiny/moe@v9", "no such revision as v9"),
         ("tiny/ggufs:F16", "moe-F16.gguf of tiny/ggufs is truncated"),
     ]:
         with pytest.raises(ModelError, match=message):
@@ -326,3 +343,72 @@ def test_a_short_name_stands_for_its_recipes_source(hub, models, cold):
     assert locate("Granite-3.1-1B", cold).open().path == locate(source, cold).path
     with pytest.raises(ModelError, match=r"Did you mean granite-3\.1-1b\?"):
         locate("granite-3.1", cold)
+
+
+def test_addresses_open_and_remove_the_store_of_the_plain_name(hub, ggufs, cold, tmp_path):
+    store = locate(
+        "https://huggingface.co/tiny/ggufs/resolve/main/Q8_0/moe-Q8_0-00002-of-00004.gguf?download=true", cold
+    )
+    assert content(store.open()) == content(locate(ggufs["Q8_0"], tmp_path / "local").open())
+    assert locate("tiny/ggufs/Q8_0/moe-Q8_0-00001-of-00004.gguf", cold).store.path == store.path
+    assert locate("https://hf.co/tiny/ggufs/tree/main/Q8_0", cold).outline.blocks == store.outline.blocks
+    assert remove_store([cold], "hf://tiny/ggufs/Q8_0/moe-Q8_0-00004-of-00004.gguf").path == store.path
+
+    (tmp_path / "tiny").mkdir()
+    with pytest.raises(ModelError, match=r"no file or folder .* write hf\.co/tiny/ggufs/moe\.Q4_0\.gguf"):
+        locate("tiny/ggufs/moe.Q4_0.gguf", cold)
+    tagged = locate("hf.co/tiny/ggufs:q4_0", cold).open()
+    assert remove_store([cold], "tiny/ggufs:Q4_0").path == tagged.path
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_revisions_share_nothing_even_offline(hub, models, cold, monkeypatch, kind):
+    shutil.copytree(models / "llama", models / "moe.other")
+    shutil.copy(models / "moe.gguf", models / "moe/model-Q8_0.gguf")
+    tiny.save_gguf(models / "moe", models / "moe.other/model-Q8_0.gguf", lambda name: "q4_0")
+    main = "tiny/moe:Q8_0" if kind == "gguf" else "tiny/moe"
+    other = locate(f"{main}@refs/pr/1", cold).open()
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(ModelError, match="not on this machine"):
+            locate(main, cold)
+        for revision in ("refs/pr/1", OTHER_COMMIT):
+            assert locate(f"{main}@{revision}", cold / "empty").outline.blocks == other.outline.blocks
+    assert locate(main, cold).open().outline.blocks != other.outline.blocks
+    flip(other.arrays.chunk(other.outline.blocks[-1]), 5)
+    repair(other, find_damage(other, True, silent), silent)
+    assert not find_damage(other, True, silent).labels
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that the client and our own code would have slept."""
+    asked = []
+    for module in (_http, hub_files):
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": asked.append}))
+    return asked
+
+
+@pytest.mark.parametrize(("status", "keep_download"), [(429, 0), (503, 0), (429, 1 << 30), (503, 1 << 30)])
+def test_each_request_that_a_busy_hub_refuses_is_repeated(hub, sharded, cold, pauses, caplog, status, keep_download):
+    asked = Counter()
+
+    def refuse_two_of_three(request):
+        asked[request] += 1
+        return status if asked[request] % 3 else None
+
+    hub.busy = refuse_two_of_three
+    store = locate(sharded[0], cold, keep_download=keep_download).open()
+    assert content(store) == content(locate(sharded[1], cold).open())
+    assert "Cannot" not in caplog.text
+    assert status == 503 or min(pauses) >= 7
+
+
+def test_a_hub_that_stays_busy_is_given_up_on(hub, ggufs, cold, pauses):
+    located = locate("tiny/ggufs:Q4_0", cold, keep_download=0)
+    hub.busy = lambda request: 429
+    for attempt in (located.open, lambda: locate("tiny/moe", cold), lambda: locate("tiny/ggufs:Q8_0", cold)):
+        pauses.clear()
+        with pytest.raises(ModelError, match=r"too busy .*429.* HF_TOKEN"):
+            attempt()
+        assert len(pauses) == hub_files.BUSY_RETRIES

@@ -1,10 +1,11 @@
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import gguf
-import psutil
 import pytest
 
 from colibri_jax.errors import StoreError
@@ -46,10 +47,19 @@ def chunks(store):
     return [store.extents(block.index)[0].path for block in store.outline.blocks]
 
 
+def descriptors_into(store):
+    """Other threads open and close files of their own meanwhile."""
+    count = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            count += link.readlink().is_relative_to(store.path.resolve())
+    return count
+
+
 @every_reader
 def test_pieces_fill_slots_from_many_threads_and_can_be_repeated(store, name, monkeypatch):
     monkeypatch.setattr(direct_reader, "PIECE_BYTES", 8192)
-    reader, open_before = open_reader(name, store), psutil.Process().num_fds()
+    reader, open_before = open_reader(name, store), descriptors_into(store)
     slots = [aligned_zeros(block.nbytes) for block in store.outline.blocks]
     pieces = [piece for index, slot in enumerate(slots) for piece in reader.pieces(index, slot)]
     assert sum(piece.nbytes for piece in pieces) == store.outline.block_bytes
@@ -59,7 +69,9 @@ def test_pieces_fill_slots_from_many_threads_and_can_be_repeated(store, name, mo
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda piece: piece.read(), reversed(pieces)))
         assert [slot.tobytes() for slot in slots] == [path.read_bytes() for path in chunks(store)]
-    assert psutil.Process().num_fds() <= open_before
+    assert descriptors_into(store) <= open_before
+    with chunks(store)[0].open("rb"):
+        assert descriptors_into(store) > 0
 
 
 @every_reader

@@ -4,7 +4,7 @@ from colibri_jax.cli import process
 from colibri_jax.cli.main import main
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.store import recipes
-from colibri_jax.store.locate import _HUB_NAME
+from colibri_jax.store.download.hub_names import parse_hub_name
 from tests.store.probes import ROOT
 
 
@@ -13,8 +13,8 @@ def test_each_family_has_a_recipe_that_can_be_typed():
     assert {recipe.family for recipe in recipes.recipes().values()} == set(FAMILIES)
     for name, recipe in recipes.recipes().items():
         assert name == name.lower()
-        assert _HUB_NAME.fullmatch(recipe.source)
-        assert not _HUB_NAME.fullmatch(name)
+        assert str(parse_hub_name(recipe.source)) == recipe.source
+        assert not parse_hub_name(name)
 
 
 def test_models_lists_the_recipes(capsys, monkeypatch, cold):

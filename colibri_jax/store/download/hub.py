@@ -22,9 +22,12 @@ from colibri_jax.store.download.hub_files import (
     explained,
     lacking,
     list_files,
+    patiently,
     snapshots,
     to_cache,
 )
+from colibri_jax.store.download.hub_names import HubName, parse_hub_name
+from colibri_jax.store.download.hub_refs import cached_snapshots, note_revision
 from colibri_jax.store.files import forget
 from colibri_jax.store.importing.shards import Shard
 from colibri_jax.store.importing.staging import require_space
@@ -42,10 +45,12 @@ HEADER_THREADS = 4  # A large model has hundreds of shards.
 
 @dataclass(frozen=True)
 class Remote:
+    name: HubName
     source: Source  # Its tensors can be read only while their `shards` are fetched.
     snapshot: Path  # The folder in the Hub's cache, named after the revision.
     weights: Sequence[HubFile]
     shards: Sequence[Shard] = ()  # Empty if the cache has them all, or if the server gives no headers by range.
+    is_current: bool = False  # Whether the Hub has just said that the name's revision is this snapshot.
 
     @property
     def download_bytes(self) -> int:
@@ -57,10 +62,11 @@ class Remote:
         return {file.path: f"{file.nbytes} {file.revision}" for file in self.weights}
 
 
-def find(name: str, folder: Path) -> Remote:
-    """`owner/repo` for safetensors, or `owner/repo:TAG` for a GGUF. Shards would pass through `folder`."""
-    repo, _, tag = name.partition(":")
-    return _find_gguf(repo, tag, folder) if tag else _find_safetensors(repo, folder)
+def find(location: str, folder: Path) -> Remote:
+    """`location` is any spelling of a name on the Hub. Shards would pass through `folder`."""
+    if not (name := parse_hub_name(location)):
+        raise ModelError(f"{location!r:.200} is no name of a model on Hugging Face, such as owner/model.")
+    return _find_gguf(name, folder) if name.tag or name.path else _find_safetensors(name, folder)
 
 
 def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progress) -> tuple[Source, dict[str, str]]:
@@ -76,6 +82,8 @@ def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progres
     def report(before: int, count: int) -> None:
         progress("download", min(before + count, total), total)
 
+    if remote.is_current:
+        note_revision(remote.name, snapshot.name)
     done = 0
     for file in remote.weights:
         if file.cached.is_file():
@@ -91,31 +99,31 @@ def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progres
 
 def download_text(remote: Remote) -> None:
     """The small files beside safetensors. They always go to the cache."""
-    name, snapshot = remote.source.name, remote.snapshot
+    repo, snapshot = remote.name.repo, remote.snapshot
     if remote.source.kind == "gguf":
         return
     try:
-        listed = list_files(name, snapshot.name)
+        listed = list_files(repo, snapshot.name)
     except ModelError as error:
         if not (_has_weights(snapshot) and (snapshot / TOKENIZER).is_file()):
             raise
         reason = brief(error.__cause__ or error)
-        log.warning("Cannot ask Hugging Face about %s (%s); importing the files in %s.", name, reason, snapshot)
+        log.warning("Cannot ask Hugging Face about %s (%s); importing the files in %s.", repo, reason, snapshot)
         return
     for file in SMALL_FILES:
         if file in listed and not (snapshot / file).is_file():
-            forget(to_cache(name, file, snapshot.name), sync=True)
+            forget(to_cache(repo, file, snapshot.name), sync=True)
 
 
-def _find_safetensors(name: str, folder: Path) -> Remote:
+def _find_safetensors(name: HubName, folder: Path) -> Remote:
     """The revision in the local cache if its weights are all there, else the newest one."""
-    cached = hf.try_to_load_from_cache(name, CONFIG)
+    cached = hf.try_to_load_from_cache(name.repo, CONFIG, revision=name.revision)
     if isinstance(cached, str) and _has_weights(snapshot := Path(cached).parent):
-        return Remote(folders.folder_source(snapshot, name), snapshot, ())
-    snapshot = to_cache(name, CONFIG, None).parent
+        return Remote(name, folders.folder_source(snapshot, str(name)), snapshot, ())
+    snapshot = to_cache(name.repo, CONFIG, name.revision).parent
     family, config = folders.read_config(snapshot / CONFIG)
-    listed = list_files(name, snapshot.name)
-    weights, shards = _safetensors_files(name, snapshot, listed), []
+    listed = list_files(name.repo, snapshot.name)
+    weights, shards = _safetensors_files(name.repo, snapshot, listed), []
     paths = [folder / snapshot.name / file.name for file in weights]
     try:
         headers = _headers(weights, paths)
@@ -131,8 +139,9 @@ def _find_safetensors(name: str, folder: Path) -> Remote:
     else:
         tensors = folders.join_quantized(tensors, snapshot / CONFIG)
     tokenizer_bytes = listed[TOKENIZER].nbytes if TOKENIZER in listed else 0
-    source = Source(name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: folders.read_text(snapshot))
-    return Remote(source, snapshot, weights, shards)
+    read_text = partial(folders.read_text, snapshot)
+    source = Source(str(name), "safetensors", family, config, tensors, tokenizer_bytes, read_text)
+    return Remote(name, source, snapshot, weights, shards)
 
 
 def _has_weights(snapshot: Path) -> bool:
@@ -161,7 +170,8 @@ def _headers(files: Sequence[HubFile], paths: Sequence[Path]) -> list[list[Tenso
 
 
 def _header(file: HubFile, path: Path) -> list[Tensor]:
-    entries = hf.HfApi().parse_safetensors_file_metadata(file.repo, file.path, revision=file.revision).tensors
+    request = partial(hf.HfApi().parse_safetensors_file_metadata, file.repo, file.path, revision=file.revision)
+    entries = patiently(request).tensors
     # The format has the last tensor end with the file.
     start = file.nbytes - max((entry.data_offsets[1] for entry in entries.values()), default=0)
     return [
@@ -170,37 +180,40 @@ def _header(file: HubFile, path: Path) -> list[Tensor]:
     ]
 
 
-def _find_gguf(repo: str, tag: str, folder: Path) -> Remote:
-    """The newest revision, or without the Hub, one that the local cache has whole."""
+def _find_gguf(name: HubName, folder: Path) -> Remote:
+    """The revision as the Hub has it, or without the Hub, as the local cache has it whole."""
+    repo = name.repo
     try:
-        listed = list_files(repo, constants.DEFAULT_REVISION, recursive=True)
+        listed = list_files(repo, name.revision, recursive=True)
     except ModelError as error:
-        if not (cached := _cached_gguf(repo, tag)):
+        if not (cached := _cached_gguf(name)):
             raise
         reason = brief(error.__cause__ or error)
         log.warning("Cannot ask Hugging Face about %s (%s); using %s.", repo, reason, cached[0].cached)
-        return _gguf_remote(f"{repo}:{tag}", cached, folder)
-    parts = pick_gguf(repo, tag, listed)
-    with explained(repo):
-        revision = hf.get_hf_file_metadata(hf.hf_hub_url(repo, parts[0])).commit_hash or ""
-    if not revision.isalnum():
+        return _gguf_remote(name, cached, folder)
+    parts = pick_gguf(name, listed)
+    with explained(repo, name.revision):
+        url = hf.hf_hub_url(repo, parts[0], revision=name.revision)
+        commit = hf.get_hf_file_metadata(url, retry_on_errors=True).commit_hash or ""
+    if not commit.isalnum():
         raise ModelError(f"Hugging Face named no revision of {repo}. Check HF_ENDPOINT, or pass a local path.")
-    return _gguf_remote(f"{repo}:{tag}", [replace(listed[part], revision=revision) for part in parts], folder)
+    remote = _gguf_remote(name, [replace(listed[part], revision=commit) for part in parts], folder)
+    return replace(remote, is_current=True)
 
 
-def _cached_gguf(repo: str, tag: str) -> list[HubFile] | None:
-    for snapshot in sorted(snapshots(repo).glob("*"), key=lambda path: -path.stat().st_mtime):
+def _cached_gguf(name: HubName) -> list[HubFile] | None:
+    for snapshot in cached_snapshots(name):
         with suppress(ModelError):
-            files = (str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf") if path.is_file())
-            parts = pick_gguf(repo, tag, files)
-            return [HubFile(repo, snapshot.name, part, (snapshot / part).stat().st_size, None) for part in parts]
+            files = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf") if path.is_file()}
+            parts = pick_gguf(name, files)
+            return [HubFile(name.repo, snapshot.name, part, (snapshot / part).stat().st_size, None) for part in parts]
     return None
 
 
-def _gguf_remote(name: str, parts: Sequence[HubFile], folder: Path) -> Remote:
-    snapshot = snapshots(parts[0].repo) / parts[0].revision
+def _gguf_remote(name: HubName, parts: Sequence[HubFile], folder: Path) -> Remote:
+    snapshot = snapshots(name.repo) / parts[0].revision
     if all(part.cached.is_file() for part in parts):
-        return Remote(replace(gguf_source([part.cached for part in parts]), name=name), snapshot, parts)
+        return Remote(name, replace(gguf_source([part.cached for part in parts]), name=str(name)), snapshot, parts)
     files = {folder / snapshot.name / part.name: part for part in parts}
 
     def read_header(path: Path) -> GgufFile:
@@ -210,12 +223,12 @@ def _gguf_remote(name: str, parts: Sequence[HubFile], folder: Path) -> Remote:
     def read_tensor(tensor: Tensor) -> bytes:
         return files[tensor.path].read(tensor.offset, tensor.rows * tensor.row_bytes)
 
-    source = replace(gguf_source(list(files), read_header, read_tensor, name), name=name)
+    source = replace(gguf_source(list(files), read_header, read_tensor, str(name)), name=str(name))
     shards = []
     for path, part in files.items():
         tensors = [tensor for tensor in source.tensors.values() if tensor.path == path]
         shards.append(as_shard(part, path, tensors, lambda downloaded: read_gguf(downloaded).tensors))
-    return Remote(source, snapshot, parts, shards)
+    return Remote(name, source, snapshot, parts, shards)
 
 
 def _require_space(snapshot: Path, download_bytes: int, cold_dir: Path, store_bytes: int) -> None:

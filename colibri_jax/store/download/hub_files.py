@@ -5,11 +5,12 @@ import io
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, utils
@@ -28,8 +29,12 @@ FIRST_RANGE_BYTES, LARGEST_RANGE_BYTES = 64 * KIB, 4 * MIB  # Of a header, whose
 DIRTY_BYTES = 16 * MIB  # A download syncs and drops its cached pages each time it has written this much.
 ATTEMPTS = 4  # Counted anew whenever an attempt brings some bytes.
 RETRY_PAUSE_S = 1.0
+RATE_LIMITED, SERVER_FAULTS = 429, (500, 502, 503, 504)
+BUSY_RETRIES = 5  # As many as the client makes.
+LONGEST_PAUSE_S = 600
 
 Report = Callable[[int], None]
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,11 @@ class HubFile:
         if (start, end) != (0, self.nbytes):
             headers["Range"] = f"bytes={start}-{end - 1}"
         url, timeout = hf.hf_hub_url(self.repo, self.path, revision=self.revision), constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with explained(self.repo), hf.get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+        # The client waits for a busy Hub. A broken connection is left to the caller, which knows where to resume.
+        request = utils.http_stream_backoff(
+            "GET", url, headers=headers, timeout=timeout, base_wait_time=RETRY_PAUSE_S, retry_on_exceptions=()
+        )
+        with explained(self.repo), request as response:
             utils.hf_raise_for_status(response)
             position = start if response.status_code == 206 else 0  # A mirror may ignore the range.
             for chunk in response.iter_bytes():
@@ -99,7 +108,7 @@ def snapshots(repo: str) -> Path:
 
 
 def list_files(repo: str, revision: str, *, recursive: bool = False) -> dict[str, HubFile]:
-    with explained(repo):
+    with explained(repo, revision):
         entries = list(hf.HfApi().list_repo_tree(repo, revision=revision, recursive=recursive))
     return {
         entry.path: HubFile(repo, revision, entry.path, entry.size, entry.lfs.sha256 if entry.lfs else None)
@@ -123,10 +132,37 @@ def to_cache(repo: str, file: str, revision: str | None, report: Report = lambda
     # The client's other transport, Xet, sizes its buffers by itself, so no budget could allow for them.
     was_disabled, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
     try:
-        with explained(repo):
-            return Path(hf.hf_hub_download(repo, file, revision=revision, tqdm_class=Bar))
+        with explained(repo, revision):
+            request = partial(hf.hf_hub_download, repo, file, revision=revision, tqdm_class=Bar)
+            return Path(str(patiently(request, SERVER_FAULTS)))  # The client waits out a rate limit here.
     finally:
         constants.HF_HUB_DISABLE_XET = was_disabled
+
+
+def patiently(request: Callable[[], Answer], statuses: Collection[int] = (RATE_LIMITED, *SERVER_FAULTS)) -> Answer:
+    """Repeat a call that the client does not repeat itself while the Hub is busy."""
+    for retry in range(BUSY_RETRIES):
+        try:
+            return request()
+        except hf_errors.HfHubHTTPError as error:
+            if (status := error.response.status_code) not in statuses:
+                raise
+            pause_s = min(_asked_pause_s(error) or RETRY_PAUSE_S * 2**retry, LONGEST_PAUSE_S)
+        log.warning("Hugging Face is busy (HTTP %d). Trying again in %g s.", status, pause_s)
+        time.sleep(pause_s)
+    return request()
+
+
+def _asked_pause_s(error: hf_errors.HfHubHTTPError) -> int | None:
+    headers = error.response.headers
+    if (limit := utils.parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return limit.reset_in_seconds
+    retry_after = headers.get("Retry-After", "")
+    return int(retry_after) if retry_after.isdecimal() else None
+
+
+def _is_busy(error: BaseException | None) -> bool:
+    return isinstance(error, hf_errors.HfHubHTTPError) and error.response.status_code in (RATE_LIMITED, *SERVER_FAULTS)
 
 
 def as_shard(file: HubFile, path: Path, tensors: Iterable[Tensor], read: Callable[[Path], Iterable[Tensor]]) -> Shard:
@@ -160,6 +196,8 @@ def _download(file: HubFile, path: Path, report: Report) -> None:
         except ModelError as error:
             failures = 1 if part_file.stat().st_size > before else failures + 1
             if isinstance(error.__cause__, hf_errors.RepositoryNotFoundError):  # Gated, too.
+                raise
+            if _is_busy(error.__cause__):  # The client has used up its retries.
                 raise
             stopped = f"{file.path} of {file.repo} stopped at {format_size(part_file.stat().st_size)}"
             reason = brief(error.__cause__ or error)
@@ -199,7 +237,7 @@ def _sha256(path: Path) -> str:
 
 
 @contextmanager
-def explained(repo: str) -> Iterator[None]:
+def explained(repo: str, revision: str | None = None) -> Iterator[None]:
     try:
         yield
     except ColibriError:
@@ -209,12 +247,22 @@ def explained(repo: str) -> Iterator[None]:
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN or run "
             "`hf auth login`."
         ) from error
+    except hf_errors.RevisionNotFoundError as error:
+        raise ModelError(
+            f"{repo} has no such revision{f' as {revision}' if revision else ''}. Name a branch, a tag or a commit, "
+            "and write a slash in it as %2F."
+        ) from error
     except (hf_errors.RepositoryNotFoundError, hf_errors.HFValidationError) as error:
         raise ModelError(
             f"{repo} is neither a file or folder here nor a model on Hugging Face. Check the spelling; for a private "
             "model, set HF_TOKEN."
         ) from error
     except Exception as error:  # Which HTTP library's errors these are depends on the client's release.
+        if _is_busy(error) or _is_busy(error.__cause__):
+            raise ModelError(
+                f"Hugging Face stayed too busy to supply {repo} ({brief(error.__cause__ or error)}). Run again later; "
+                "what was fetched is kept. With HF_TOKEN set, its rate limits are higher."
+            ) from error
         if isinstance(error, hf_errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
             raise lacking(repo, "config.json or a shard") from error
         if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError | TimeoutError):

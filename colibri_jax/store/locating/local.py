@@ -7,6 +7,7 @@ from pathlib import Path
 from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.store.consistency import require_consistent
 from colibri_jax.store.disks.cold_folders import Disks, remove_old_stripes
+from colibri_jax.store.download.gguf_tags import model_files
 from colibri_jax.store.importing.building import copy_bytes, copy_into, import_bytes, import_into
 from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.importing.staging import build_once
@@ -54,8 +55,9 @@ def locate_store(store: Store, cold: Disks | None, quantize: str | None) -> Loca
 
 def locate_folder(folder: Path, cold: Disks, quantize: str | None, to_plan: bool) -> Located:
     if not (folder / CONFIG).is_file():
-        gguf = min(folder.glob("*.gguf"), default=None)
-        cure = f"Pass a file in it, such as {gguf}." if gguf else "Pass a folder of safetensors, a GGUF or a store."
+        cure = "Pass a folder of safetensors, a GGUF or a store."
+        if ggufs := model_files(path.name for path in folder.glob("*.gguf")):
+            cure = f"Pass a file in it, such as {folder / ggufs[0]}."
         raise ModelError(f"{folder} holds neither a model's {CONFIG} nor a store's {MANIFEST}. {cure}")
 
     def read_source() -> Source:

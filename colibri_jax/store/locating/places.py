@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from colibri_jax.store.disks.cold_folders import Disks
+from colibri_jax.store.download.hub_names import HubName
 from colibri_jax.store.files import checksum
 from colibri_jax.store.manifest import Manifest, is_store
 from colibri_jax.store.store import Store
@@ -19,10 +20,8 @@ def place_of(cold: Disks, name: str, location: str, quantize: str | None) -> Pat
     return cold.home("-".join(filter(None, (readable, quantize, location_tag(location)))))
 
 
-def place_of_hub_name(cold: Disks, name: str, quantize: str | None) -> Path:
-    repo, colon, tag = name.partition(":")
-    canonical_name = repo + colon + tag.upper()
-    return place_of(cold, canonical_name, canonical_name, quantize)
+def place_of_hub_name(cold: Disks, name: HubName, quantize: str | None) -> Path:
+    return place_of(cold, name.key, name.key, quantize)
 
 
 def location_tag(location: str) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.store.disks.cold_folders import Disks, needed_bytes
+from colibri_jax.store.download.hub_names import HubName
 from colibri_jax.store.download.origin import Origin
 from colibri_jax.store.download.remote import FETCH_BYTES, cache_bytes, fetch_all, fetch_manifest, start_cache
 from colibri_jax.store.importing.building import import_bytes, import_into
@@ -57,21 +58,22 @@ def locate_url(origin: Origin, cold: Disks, quantize: str | None, in_place: bool
     return Located(manifest.outline, place, peak_bytes, open_store, store=cached, disks=cold, fetch_bytes=fetch_bytes)
 
 
-def locate_on_hub(name: str, cold: Disks, quantize: str | None, keep_download: int) -> Located:
+def locate_on_hub(name: HubName, cold: Disks, quantize: str | None, keep_download: int) -> Located:
     """A name stands for the revision that was imported: the Hub is not asked again."""
     if is_store(place := place_of_hub_name(cold, name, quantize)):
         return already_stored(Store(place))
     from colibri_jax.store.download import hub  # Imports huggingface_hub.
 
-    remote = hub.find(name, partial_path(place) / DOWNLOAD)
+    location = str(name)
+    remote = hub.find(location, partial_path(place) / DOWNLOAD)
     expected = plan_conversion(remote.source, quantize)
 
     def build(folder: Path, progress: Progress) -> None:
         if remote.download_bytes > keep_download:
             if remote.shards:
                 hub.download_text(remote)
-                identity, stripes = Identity(name, remote.stamps, quantize), cold.stripes(place, expected.outline)
-                shards = Shards(remote.shards, progress)
+                identity = Identity(location, remote.stamps, quantize)
+                shards, stripes = Shards(remote.shards, progress), cold.stripes(place, expected.outline)
                 import_into(folder, remote.source, expected, identity, progress, shards, stripes)
                 return
             log.warning("Without its headers, all %s must be downloaded first.", format_size(remote.download_bytes))
@@ -79,7 +81,7 @@ def locate_on_hub(name: str, cold: Disks, quantize: str | None, keep_download: i
         if cold.is_striped:
             require_spaces(needs)
         source, stamps = hub.download(remote, place.parent, needs[place.parent], progress)
-        conversion, identity = plan_conversion(source, quantize), Identity(name, stamps, quantize)
+        conversion, identity = plan_conversion(source, quantize), Identity(location, stamps, quantize)
         import_into(folder, source, conversion, identity, progress, stripes=cold.stripes(place, conversion.outline))
 
     def open_store(progress: Progress) -> Store:
