@@ -251,6 +251,7 @@ def test_each_way_to_miss_a_gguf_gets_its_message(hub, models, ggufs, cold, monk
         ("tiny/ggufs:Q5_0", "dflash-moe-Q5_0.gguf only goes with one"),
         ("tiny/ggufs/moe.Q4_1.gguf", r"no file moe\.Q4_1\.gguf\. Did you mean moe\.Q4_0\.gguf"),
         ("hf.co/tiny/ggufs/tree/main/Q6_K", "tiny/ggufs/Q6_K has no GGUF files"),
+        ("hf.co/tiny/moe/blob/main/tokenizer.json", "tokenizer.json of tiny/moe is no GGUF"),
         ("tiny/ggufs@v9:Q4_0", "no such revision as v9"),
         ("tiny/moe@v9", "no such revision as v9"),
         ("tiny/ggufs:F16", "moe-F16.gguf of tiny/ggufs is truncated"),

@@ -66,6 +66,8 @@ def mtp_files(model: str, paths: Collection[str]) -> list[str]:
 
 def _pick_model(name: HubName, paths: Collection[str]) -> str:
     """Any part of it."""
+    if name.path in paths:
+        raise ModelError(f"{name.path} of {name.repo} is no GGUF. For the repository's safetensors, leave it out.")
     folder = f"{name.path}/" if name.path else ""
     where = f"{name.repo}/{name.path}" if name.path else name.repo
     ggufs = [path for path in sorted(paths) if path.startswith(folder) and path.endswith(".gguf")]
