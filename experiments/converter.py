@@ -12,12 +12,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 import colibri_jax
 from experiments.harness import print_table, run
 from tests import tiny
+from tests.specimens import specimens
 
+SPECIMENS = specimens()
 TOKENS = np.random.default_rng(0).integers(0, 300, 100).tolist()
 
 # The converter knows published vocabularies only, so it is told to write none. Nothing else of it is changed.
@@ -42,27 +44,28 @@ CHANGES = {
 }
 
 
+def save(family: str, folder: Path) -> tuple[NDArray[np.float32], Sequence[str]]:
+    """Gives the oracle's logits, and the converter's flags."""
+    if specimen := SPECIMENS.get(family):
+        return specimen.saved(folder, specimen.shapes[0] | specimen.for_converter)(TOKENS), specimen.converter_flags
+    oracle = tiny.logits_of(tiny.save_hf(folder, family, **CHANGES.get(family, {})), TOKENS)
+    config = json.loads((path := folder / "config.json").read_text())
+    path.write_text(json.dumps(config | {"model_type": "deepseek_v3"} if family == "kimi_k2" else config))
+    return oracle, ["--no-mtp"] * (family.startswith("qwen3_5") or family == "qwen3_next")
+
+
 def differences(source: Path, families: Sequence[str]) -> Iterator[Sequence[object]]:
     for family in families:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name) / "model"
-            with torch.no_grad():
-                oracle = tiny.save_hf(folder, family, **CHANGES.get(family, {}))(torch.tensor([TOKENS])).logits[0]
-            config = json.loads((path := folder / "config.json").read_text())
-            path.write_text(json.dumps(config | {"model_type": "deepseek_v3"} if family == "kimi_k2" else config))
-            options = (
-                "--outtype",
-                "f32",
-                "--outfile",
-                (gguf := folder / "model.gguf"),
-                *["--no-mtp"] * (family.startswith("qwen3_5") or family == "qwen3_next"),
-            )
+            oracle, flags = save(family, folder)
+            options = "--outtype", "f32", "--outfile", (gguf := folder / "model.gguf"), *flags
             if (done := run([sys.executable, "-c", CONVERT, source, folder, *options])).returncode:
                 yield family, f"not converted: {done.stderr.strip().splitlines()[-1]}"
                 continue
             try:
                 with colibri_jax.load(gguf, cold_dir=Path(name) / "cold") as model:
-                    yield family, f"{np.abs(model.logits(TOKENS) - oracle.numpy()).max():.1e}"
+                    yield family, f"{np.abs(model.logits(TOKENS) - oracle).max():.1e}"
             except colibri_jax.ColibriError as error:
                 yield family, f"refused: {error}"
 
@@ -70,7 +73,8 @@ def differences(source: Path, families: Sequence[str]) -> Iterator[Sequence[obje
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="The folder with convert_hf_to_gguf.py.")
-    parser.add_argument("--families", nargs="+", choices=tiny.FAMILY_SHAPES, default=list(tiny.FAMILY_SHAPES))
+    families = [*tiny.FAMILY_SHAPES, *SPECIMENS]
+    parser.add_argument("--families", nargs="+", choices=families, default=families)
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     print_table(("family", "largest difference in a logit"), differences(arguments.source, arguments.families))

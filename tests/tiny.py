@@ -97,34 +97,50 @@ K_QUANTS = {"q4_k": ((0, 2), (250, 33)), "q5_k": ((0, 2), (500, 33)), "q6_k": ((
 
 def save_hf(folder: Path, model_type: str, *, dtype="float32", shards=1, seed=0, **config_overrides):
     """Save a model with every parameter random, and return it in float32 with exactly the values saved."""
-    import torch
-    import transformers
-
-    torch.set_num_threads(1)  # The models are too small for more, and idle threads spin on another worker's core.
-    transformers.logging.disable_progress_bar()
-    values = copy.deepcopy(SHAPE | FAMILY_SHAPES[model_type] | config_overrides)
-    config = transformers.AutoConfig.for_model(ORACLES.get(model_type, model_type), **values)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    random = np.random.default_rng(seed)
-    for name, parameter in model.named_parameters():
-        noise = random.standard_normal(tuple(parameter.shape), np.float32)
-        values = noise * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2 * noise + ("norm" in name)
-        parameter.data = torch.from_numpy(values).to(getattr(torch, dtype))
-    for name, buffer in model.named_buffers():
-        if name.endswith("correction_bias"):
-            buffer.copy_(torch.from_numpy(0.2 * random.standard_normal(tuple(buffer.shape), np.float32)))
-    model.save_pretrained(folder)
+    values = SHAPE | FAMILY_SHAPES[model_type] | config_overrides
+    model = save_random(folder, ORACLES.get(model_type, model_type), values, dtype=dtype, seed=seed)
     if model_type == "kimi_k2":
         (path := Path(folder) / "config.json").write_text(
             json.dumps(json.loads(path.read_text()) | {"model_type": model_type})
         )
     if shards > 1:
         _shard(Path(folder), shards)
+    return model
+
+
+def save_random(folder: Path, model_type: str, values: dict, *, dtype="float32", seed=0, build=None, adjust=None):
+    """The same for any config of transformers. `tests/specimens` explains `build` and `adjust`."""
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)  # The models are too small for more, and idle threads spin on another worker's core.
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(values))
+    model = (build or transformers.AutoModelForCausalLM.from_config)(config).eval()
+    random = np.random.default_rng(seed)
+    for name, parameter in model.named_parameters():
+        noise = random.standard_normal(tuple(parameter.shape), np.float32)
+        drawn = noise * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2 * noise + ("norm" in name)
+        parameter.data = torch.from_numpy(drawn).to(getattr(torch, dtype))
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.copy_(torch.from_numpy(0.2 * random.standard_normal(tuple(buffer.shape), np.float32)))
+    if adjust:
+        with torch.no_grad():
+            adjust(model, random)
+    model.save_pretrained(folder)
     # Parameter by parameter: `model.to` would round the rotary frequencies as well.
     for parameter in model.parameters():
         parameter.data = parameter.data.float()
-    _save_tokenizer(Path(folder), config.vocab_size)
+    save_tokenizer(Path(folder), values["vocab_size"])
     return model
+
+
+def logits_of(model, tokens: list[int]) -> np.ndarray:
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
 
 
 def save_gguf(
@@ -183,7 +199,7 @@ def _shard(folder: Path, shards: int) -> None:
     (folder / "model.safetensors").unlink()
 
 
-def _save_tokenizer(folder: Path, vocabulary: int) -> None:
+def save_tokenizer(folder: Path, vocabulary: int) -> None:
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.formats.packing import Packing
-from colibri_jax.kernels.operands import Clamp, Experts
+from colibri_jax.kernels.formulas import Formula
+from colibri_jax.kernels.operands import Experts
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.store.stored_block import StoredBlock
 
@@ -21,7 +22,7 @@ class Arithmetic:
 
     ops: Ops
     packings: tuple[Packing, ...]  # Of gate, up and down.
-    clamp: Clamp | None
+    activation: Formula
 
 
 @jax.tree_util.register_pytree_node_class
@@ -75,4 +76,4 @@ def apply_expert(expert: PackedExpert, x: Float[Array, "*tokens width"]) -> Floa
     alone = Experts(expert.packed[None], expert._places, arithmetic.packings, expert._biases)
     chosen = jnp.zeros((len(tokens), 1), np.int32)
     outputs = jnp.zeros((len(tokens), 1, width), np.float32)
-    return arithmetic.ops.experts(outputs, tokens, chosen, alone, arithmetic.clamp).reshape(x.shape)
+    return arithmetic.ops.experts(outputs, tokens, chosen, alone, arithmetic.activation).reshape(x.shape)

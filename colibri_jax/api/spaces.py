@@ -11,6 +11,7 @@ from colibri_jax.api.selections import indices
 from colibri_jax.engine.engine import Engine
 from colibri_jax.errors import MachineError, ModelError, SettingsError
 from colibri_jax.models.family import EXPERT_BIASES
+from colibri_jax.store.blocks import as_gate_up_down
 from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.readers.failover import read_block
 from colibri_jax.store.readers.registry import open_reader
@@ -39,8 +40,8 @@ def hold_expert(engine: Engine, layer: int, index: int, space: Space) -> PackedE
     (index,) = indices([index], outline.config.experts, "expert")
     block = outline.blocks[outline.stages.experts[layer][index]]
 
-    arithmetic = Arithmetic(engine.backend.ops, tuple(part.packing for part in block.parts), spec.clamp)
-    places = np.array([[0, *store.offsets(block.index)]], np.int32)
+    arithmetic = Arithmetic(engine.backend.ops, tuple(part.packing for part in block.expert_parts), spec.activation)
+    places = np.array([[0, *as_gate_up_down(store.offsets(block.index))]], np.int32)
     biases = _biases(store, layer, index)
     if space == "tensorstore":
         # These few values are on the model's device, which makes a function that takes them run there.

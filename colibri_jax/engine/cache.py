@@ -110,6 +110,10 @@ class StateCache:
             sequence.pages.append(heapq.heappop(self._spare_pages) if self._spare_pages else self._commit_page())
             self.page_table[sequence.row, len(sequence.pages) - 1] = sequence.pages[-1]
 
+    def tables(self) -> tuple[NDArray[np.int32], NDArray[np.int32] | None]:
+        """`Batch.pages` and `Batch.window_pages`, as they are now."""
+        return self.page_table.copy(), None
+
     def saves(self, sequence: CachedSequence, count: int) -> NDArray[np.int32]:
         """`Batch.saves` for its next `count` tokens. The snapshots that they overwrite are void until `commit`."""
         rows, start = np.full(count, -1, np.int32), len(sequence.tokens)

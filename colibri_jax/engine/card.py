@@ -24,7 +24,14 @@ def load_kernels(
 ) -> Card | None:
     """Load the kernels that this model needs, if they are of a kind that is loaded."""
     packings = {part.packing for block, _ in outline.kinds for part in block.parts}
-    pages = {jax.ShapeDtypeStruct(state.paged[0].shape, KV_DTYPES[kv_dtype]) for state in outline.states if state.paged}
+    paged = {kind for state in outline.states for kind in state.paged}
+    # A page of entries without its heads, or one of transposed keys.
+    shapes = {
+        kind.shape[-2:] if kind.holds_entries else kind.shape
+        for kind in paged
+        if kind.holds_entries or kind.vector_axis == 1
+    }
+    pages = {jax.ShapeDtypeStruct(shape, KV_DTYPES[kv_dtype]) for shape in shapes}
     return start_backend(backend, device, {*packings, _OF_TRUNK}, pages, keep_compiled)
 
 
@@ -32,7 +39,7 @@ def lend_experts_to_host(outline: Outline, weights: Weights, tier: CardTier) -> 
     for layer, spec in enumerate(outline.layers):
         if spec.experts:
             for experts in weights.experts_to_lease(layer, on_host=True):
-                tier.add_experts(experts, spec.experts.clamp)
+                tier.add_experts(experts, spec.experts.activation)
 
 
 @contextmanager

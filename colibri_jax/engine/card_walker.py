@@ -45,7 +45,7 @@ class CardWalker(Walker):
     def _count_unleased(self, layers: range, count: int) -> None:
         """So as to read nothing back, this takes the tokens to share no expert."""
         sizes, top_k = self.tiers.sizes, self.outline.config.top_k
-        stops = (stop for stop in self._all_stops if stop.layer in layers and stop.blocks.start not in self._stage_at)
+        stops = (stop for stop in self._all_stops if stop.layer in layers and stop not in self._stage_at)
         used = (block for stop in stops for block in (stop.blocks[: count * top_k] if stop.is_routed else stop.blocks))
         self.tiers.accounts.count(sum(sizes[block] for block in used))
 

@@ -85,5 +85,5 @@ class ExpertRunner:
 
     def run_for_lead(self, work: Work) -> Array:
         """In any other shard: the outputs of its own experts, and zeros for the others."""
-        zeros = self.functions.zeros((*work.picks.shape, self.outline.config.width), np.float32)
+        zeros = self.functions.zeros((*work.picks.shape, self.outline.config.expert_width), np.float32)
         return self.run(work.layer, work.tokens, work.x, work.picks, work.next_picks, zeros)

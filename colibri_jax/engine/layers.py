@@ -23,7 +23,7 @@ from colibri_jax.engine.observers.taps import Taps
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
-from colibri_jax.models.family import Carry, LayerOutput, Params
+from colibri_jax.models.family import Carry, LayerOutput, Params, Routed
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
 
@@ -74,7 +74,25 @@ class LayerRunner:
         current.expert_outputs = self.experts.run(
             layer, current.count, routed.x, routed.routing.experts, next_picks, current.expert_outputs
         )
-        current.carry = self.functions.after_experts(current.carry, routed, current.expert_outputs)
+        if self.outline.family.finish_layer:
+            self._finish(layer, current, routed)
+        else:
+            current.carry = self.functions.after_experts(current.carry, routed, current.expert_outputs)
+
+    def _finish(self, layer: int, current: Pass, routed: Routed) -> None:
+        spec, arrays = self.outline.layers[layer], self.cache.arrays
+
+        def compute(_: object, leased: Sequence[int]) -> Carry:
+            params, state = self.weights.trunk[layer] | self.weights.late(layer), spec.state_in(arrays, layer)
+            carry, state = self.functions.finish(
+                spec, params, current.carry, state, routed, current.expert_outputs, current.batch
+            )
+            spec.put_state(arrays, layer, state)
+            return carry
+
+        late = self.outline.late_blocks[layer]
+        is_at_hand = self.tiers.resident.issuperset(late)
+        current.carry = compute(None, late) if is_at_hand else self.tiers.fold(late, compute, None, together=True)
 
     def _before_experts(self, layer: int, current: Pass) -> tuple[LayerOutput, Array | None]:
         """Also gives what the next layer's router picks for these tokens, if its experts are to be prefetched."""
@@ -83,12 +101,13 @@ class LayerRunner:
         next_router = self._with_preference(following, self.weights.trunk[following]) if prefetches else None
 
         def compute(_: object, leased: Sequence[int]) -> tuple[LayerOutput, Array | None]:
-            spec, state = self.outline.layers[layer], self.cache.arrays[layer]
+            spec = self.outline.layers[layer]
+            state = spec.state_in(self.cache.arrays, layer)
             params = self._with_preference(layer, self.weights.layer(layer))
             output, next_picks = self.functions.before_experts(
                 spec, params, current.carry, state, current.batch, next_router
             )
-            self.cache.arrays[layer] = output.state
+            spec.put_state(self.cache.arrays, layer, output.state)
             return output, next_picks
 
         dense = stages.dense[layer]
@@ -106,10 +125,11 @@ class LayerRunner:
         return {**params, PREFERENCE: Preference(self.tiers.are_at_hand(experts), np.float32(self.prefer_cached))}
 
     def _resident_layer(self, layer: int, current: Pass) -> None:
-        arrays = self.cache.arrays
-        current.carry, arrays[layer], current.expert_outputs, routing = self.functions.resident_layer(
-            self.weights.resident_layers[layer], current.carry, arrays[layer], current.expert_outputs, current.batch
+        arrays, resident = self.cache.arrays, self.weights.resident_layers[layer]
+        current.carry, state, current.expert_outputs, routing = self.functions.resident_layer(
+            resident, current.carry, resident.spec.state_in(arrays, layer), current.expert_outputs, current.batch
         )
+        resident.spec.put_state(arrays, layer, state)
         if routing:
             self.taps.routed(layer, routing, current.count)
         self.usage.resident_layers(range(layer, layer + 1), [routing.experts if routing else None], current.count)

@@ -119,6 +119,9 @@ class Stepper:
                 saves[span] = self.cache.saves(sequence, len(new_tokens))
             self.cache.extend(sequence, new_tokens)
             start = span.stop
-        angles = rotation(self.outline.config.rope, positions, self.cache.context)
-        arrays: Any = np.int32(count), sequences, positions, self.cache.page_table.copy(), angles, saves
+        config, context = self.outline.config, self.cache.context
+        angles = rotation(config.rope, positions, context)
+        other_angles = tuple(rope.rotation(positions, context) for rope in config.other_ropes)
+        pages, window_pages = self.cache.tables()
+        arrays: Any = np.int32(count), sequences, positions, pages, angles, saves, other_angles, window_pages
         return tokens, Batch(*arrays)

@@ -60,13 +60,17 @@ class Vocabulary:
         if not groups:
             return
         params, config = self.weights.trunk[None], self.outline.config
+        if self.outline.family.before_head:
+            groups = [
+                (self.functions.before_head(params, each, _row_count(readouts)), readouts) for each, readouts in groups
+            ]
 
         def project(_: None, leased: Sequence[int]) -> None:
             for block in leased:
                 matrix, first_token = (self.weights.rows(block),), self.outline.blocks[block].parts[0].first_row
                 for group_carry, readouts in groups:
-                    count = sum(len(readout.rows) for readout in readouts)
-                    logits = np.asarray(self.functions.head(params, group_carry, matrix, np.int32(count)))
+                    count = _row_count(readouts)
+                    logits = np.asarray(self.functions.head(params, group_carry, matrix, count))
                     logits = logits[:count] * config.logit_scale
                     for readout in readouts:
                         readout.take(readout.places, first_token, logits[: len(readout.rows)])
@@ -101,6 +105,10 @@ def _readout_groups(feeds: Sequence[Feed]) -> list[list[Readout]]:
             rows, places, room = rows[taken:], places[taken:], room - taken
         feed_start += len(feed.tokens)
     return groups
+
+
+def _row_count(readouts: Sequence[Readout]) -> np.int32:
+    return np.int32(sum(len(readout.rows) for readout in readouts))
 
 
 def _carry_of(readouts: Sequence[Readout], carry: Carry) -> Carry:

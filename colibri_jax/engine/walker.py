@@ -42,6 +42,7 @@ class Stop(NamedTuple):
     layer: int
     blocks: range
     is_routed: bool = False
+    is_late: bool = False  # Dense blocks again, after the experts.
 
 
 @dataclass
@@ -88,11 +89,20 @@ class Walker:
     def layer(self, layer: int, current: Pass, after_layer: AfterLayer) -> None:
         batch, arrays = current.batch, self.cache.arrays
         ticket = Ticket(self._address, batch.real_tokens)
-        arguments = self._layers[layer], current.carry, arrays[layer], current.expert_outputs, batch, ticket
+        spec = self.outline.layers[layer]
+        arguments = (
+            self._layers[layer],
+            current.carry,
+            spec.state_in(arrays, layer),
+            current.expert_outputs,
+            batch,
+            ticket,
+        )
         executable = self.functions.leased_layer.executable(arguments)
 
         def compute() -> None:
-            current.carry, arrays[layer], current.expert_outputs, _ = executable(*arguments)
+            current.carry, state, current.expert_outputs, _ = executable(*arguments)
+            spec.put_state(arrays, layer, state)
             jax.block_until_ready(current.carry)
 
         self._on_other_thread(compute, after_layer)
@@ -134,14 +144,16 @@ class Walker:
         return True
 
     def _leases_experts(self, layer: int) -> bool:
-        experts = self.outline.stages.experts[layer]
-        return bool(experts) and experts.start in self._stage_at
+        return self._expert_stage(layer) is not None
+
+    def _expert_stage(self, layer: int) -> Any:
+        return self._stage_at.get(Stop(layer, self.outline.stages.experts[layer], is_routed=True))
 
     def _stages(self) -> list[Stage]:
         resident = self.tiers.resident
         return [
-            Stage(blocks, self.usage.position(layer, is_routed), is_routed, resident.issuperset(blocks))
-            for layer, blocks, is_routed in self._stops
+            Stage(blocks, self.usage.position(layer, is_routed or is_late), is_routed, resident.issuperset(blocks))
+            for layer, blocks, is_routed, is_late in self._stops
         ]
 
     @cached_property
@@ -157,12 +169,17 @@ class Walker:
             stops.append(Stop(layer, dense))
             if experts:
                 stops.append(Stop(layer, experts, is_routed=True))
-        return stops + [Stop(len(stages.dense), range(block, block + 1)) for block in stages.output]
+            if late := self.outline.late_blocks[layer]:
+                stops.append(Stop(layer, late, is_late=True))
+        return stops + list(map(self._output_stop, stages.output))
+
+    def _output_stop(self, block: int) -> Stop:
+        return Stop(self.outline.config.layers, range(block, block + 1))
 
     @cached_property
-    def _stage_at(self) -> dict[int, Any]:
-        """The stages' numbers, by their first block."""
-        return {stop.blocks.start: np.int32(number) for number, stop in enumerate(self._stops)}
+    def _stage_at(self) -> dict[Stop, Any]:
+        """The stages' numbers."""
+        return {stop: np.int32(number) for number, stop in enumerate(self._stops)}
 
     @cached_property
     def _address(self) -> Array:
@@ -174,7 +191,8 @@ class Walker:
 
     def _leased_layer(self, layer: int) -> LeasedLayer:
         stages, weights = self.outline.stages, self.weights
-        dense_stage, leases_experts = self._stage_at.get(stages.dense[layer].start), self._leases_experts(layer)
+        dense_stage, leases_experts = self._stage_at.get(Stop(layer, stages.dense[layer])), self._leases_experts(layer)
+        late_stage = self._stage_at.get(Stop(layer, self.outline.late_blocks[layer], is_late=True))
         guesses = leases_experts and self.lookahead.wants_picks(layer + 1) and self._leases_experts(layer + 1)
         return LeasedLayer(
             spec=self.outline.layers[layer],
@@ -182,12 +200,15 @@ class Walker:
             dense=weights.dense(layer) if dense_stage is None else weights.dense_to_lease(layer),
             experts=weights.experts_to_lease(layer) if leases_experts else weights.experts(stages.experts[layer]),
             dense_stage=dense_stage,
-            expert_stage=self._stage_at[stages.experts[layer].start] if leases_experts else None,
+            expert_stage=self._expert_stage(layer),
             next_router=self._trunk(layer + 1) if guesses else None,
+            late=weights.late(layer) if late_stage is None else weights.late_to_lease(layer),
+            late_stage=late_stage,
         )
 
     @cached_property
     def _whole_model(self) -> Fixed:
         weights, output = self.weights, self.outline.stages.output
-        rows = [weights.rows_to_lease(block) if block in self._stage_at else weights.rows(block) for block in output]
-        return Fixed(WholeModel(self._layers, dict(weights.trunk[None]), rows, list(map(self._stage_at.get, output))))
+        stages = {block: self._stage_at.get(self._output_stop(block)) for block in output}
+        rows = [weights.rows(block) if stages[block] is None else weights.rows_to_lease(block) for block in output]
+        return Fixed(WholeModel(self._layers, dict(weights.trunk[None]), rows, list(stages.values())))

@@ -15,6 +15,7 @@ from colibri_jax.formats.packing import Packing, to_panels
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Experts, Matrix, Rows
 from colibri_jax.models.family import EXPERT_BIASES, Params
+from colibri_jax.store.blocks import as_gate_up_down
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.tiers import Tiers
 
@@ -31,6 +32,7 @@ class Weights:
         self._blocks, self._pool, self._stages = store.outline.blocks, tiers.device, store.outline.stages
         self._experts, self._offsets = store.outline.config.experts, functools.cache(store.offsets)
         self._device, self._host, self._specs = device, tiers.host, store.outline.layers
+        self._late_blocks = store.outline.late_blocks
         self._host_biases: dict[int | None, tuple[Any, ...]] = {}
         self.trunk: dict[int | None, dict[str, Any]] = defaultdict(dict)
         self._first_place = self._put(_place(0, 0))
@@ -82,6 +84,9 @@ class Weights:
     def dense_to_lease(self, layer: int) -> dict[str, Matrix]:
         return self.dense(layer, _own_index)
 
+    def late_to_lease(self, layer: int) -> dict[str, Matrix]:
+        return self.late(layer, _own_index)
+
     def experts_to_lease(self, layer: int, on_host: bool = False) -> list[Experts]:
         return self._grouped(self._stages.experts[layer], _own_index, on_host)
 
@@ -104,12 +109,12 @@ class Weights:
             key = id(block.parts), id(slab)  # Blocks that are packed alike share one tuple of parts.
             if (group := groups.get(key)) is None:
                 places: Any = np.empty((self._experts, 4), np.int32)
-                places[:] = -1, *(part.offset for part in block.parts)
-                packings = tuple(part.packing for part in block.parts)
+                places[:] = -1, *(part.offset for part in block.expert_parts)
+                packings = tuple(part.packing for part in block.expert_parts)
                 group = groups[key] = Experts(slab.array, places, packings, self._biases(block.layer, on_host))
             group.places[block.expert, 0] = slot_of(index)
             if block.in_place:
-                group.places[block.expert, 1:] = self._offsets(index)
+                group.places[block.expert, 1:] = as_gate_up_down(self._offsets(index))
         return list(groups.values())
 
     def _biases(self, layer: int | None, on_host: bool) -> tuple[Any, ...]:
@@ -122,8 +127,16 @@ class Weights:
         return self.trunk[layer] | self.dense(layer)
 
     def dense(self, layer: int, slot_of: SlotOf | None = None) -> dict[str, Matrix]:
+        return self._matrices(self._stages.dense[layer], slot_of)
+
+    def late(self, layer: int, slot_of: SlotOf | None = None) -> dict[str, Matrix]:
+        """Those of the dense matrices that are read after the experts."""
+        experts, matrices = self._specs[layer].experts, self._matrices(self._late_blocks[layer], slot_of)
+        return {name: matrices[name] for name in experts.late_matrices} if experts else {}
+
+    def _matrices(self, blocks: range, slot_of: SlotOf | None) -> dict[str, Matrix]:
         matrices: dict[str, Matrix] = {}
-        for block in self._stages.dense[layer]:
+        for block in blocks:
             for part, rows in zip(self._blocks[block].parts, self._rows(block, slot_of), strict=True):
                 matrices[part.name] = (*matrices.get(part.name, ()), rows)
         return matrices

@@ -21,7 +21,7 @@ _PACKAGE = Path(__file__).parents[1]
 class Workload:
     """What one token asks of the kernels, besides its products with the weights. A family states it."""
 
-    width: int  # Of the vectors that pass from layer to layer.
+    width: int  # The values that pass from layer to layer, at most.
     has_experts: bool = False
     picked_hidden: int = 0  # The hidden values of all the experts that it picks in a layer.
     layer_floats: int  # The most values that one layer holds at a time.

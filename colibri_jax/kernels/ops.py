@@ -6,22 +6,25 @@ from typing import Protocol
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from colibri_jax.kernels.formulas import SWIGLU, Formula, Function
 from colibri_jax.kernels.operands import (
+    PLAIN_RATING,
     PLAIN_ROUTER,
     Activations,
     Batch,
-    Clamp,
+    Chosen,
     Count,
+    Entries,
     Experts,
     Heads,
     Matrix,
+    Rating,
     Router,
     Routing,
     Rows,
 )
 
 ExpertOutputs = Float[Array, "tokens top_k width"]
-Chosen = Int[Array, "tokens count"]  # Positions, ascending, and then -1.
 
 
 class Ops(Protocol):
@@ -33,8 +36,23 @@ class Ops(Protocol):
     def embed(self, x: Activations, rows: Rows, indices: Int[Array, " tokens"], scale: float) -> Activations:
         """`x`, with each token whose index lies within `rows` replaced by that row times `scale`."""
 
-    def rms_norm(self, x: Activations, weight: Float[Array, " width"], epsilon: float) -> Activations:
-        """Rows that are longer than the weight are normalised piece by piece, as heads are."""
+    def rms_norm(self, x: Activations, weight: Array | None, epsilon: float, size: int = 0) -> Activations:
+        """Each `size` values of a row by themselves, as heads are: by default as many as the weight has, or all.
+
+        The weight repeats along the row.
+        """
+
+    def map(self, formula: Function | Formula, *operands: Array) -> Array:
+        """The formula for each value of these float32 arrays, which broadcast as NumPy's do. See `formulas.py`."""
+
+    def sum(self, formula: Function | Formula, *operands: Array, axis: int) -> Array:
+        """The sum along one axis of what `map` would give."""
+
+    def sinkhorn(self, logits: Float[Array, "tokens n n"], rounds: int, epsilon: float) -> Array:
+        """Each row's softmax plus `epsilon`. Then columns and rows in turn are divided by their sums plus `epsilon`.
+
+        The columns have the first turn and the last, and `rounds` in all.
+        """
 
     def centre(self, x: Activations) -> Activations:
         """Each row less its mean."""
@@ -60,44 +78,92 @@ class Ops(Protocol):
     def attend(
         self,
         queries: Activations,
-        keys: Activations,
-        values: Activations,
+        keys: Activations | None,
+        values: Activations | None,
         cache: tuple[Array, ...],
         batch: Batch,
         scale: float,
         window: int,
-        sinks: Float[Array, " heads"] | None = None,
+        sinks: Float[Array, "*tokens heads"] | None = None,
+        age_biases: Float[Array, "tokens heads ages"] | None = None,
+        is_chunked: bool = False,
     ) -> tuple[Activations, tuple[Array, ...]]:
-        """Put the keys and values into the paged cache, then attend causally within each sequence.
+        """Put the keys and values into the paged cache, unless it has them, and attend causally within each sequence.
 
-        A head's sink is a score that joins its softmax and brings no value.
+        Values may be narrower than keys. A window starts at a multiple of its length if it `is_chunked`. A head's sink
+        is a score that joins its softmax and brings no value. Its biases join the scaled scores of the latest
+        positions, from the token's own backwards.
         """
 
-    def attend_latent(
+    def remember(self, cache: Array, vectors: Activations, batch: Batch, ratio: int = 1, window: int = 0) -> Array:
+        """A cache of `Entries`, with the vector of each token that completes one."""
+
+    def attend_to(
         self,
         queries: Activations,
-        latents: Activations,
-        cache: Array,
+        parts: Sequence[Entries],
         batch: Batch,
         scale: float,
         value_width: int,
-        chosen: Chosen | None = None,
-    ) -> tuple[Activations, Array]:
-        """The same with one vector for each token, which is every head's key and begins with its value."""
+        sinks: Float[Array, " heads"] | None = None,
+    ) -> Activations:
+        """One softmax over one or two parts, of which each token must see an entry. A value is a vector's start."""
 
-    def select(
+    def choose(
+        self,
+        queries: Activations,
+        weights: Float[Array, "tokens heads"],
+        among: Entries,
+        batch: Batch,
+        count: int,
+        rating: Rating = PLAIN_RATING,
+    ) -> Chosen:
+        """The `count` blocks of entries with the largest weighted sum of the heads' scores, the lower on a tie.
+
+        The cache has one head. If it has a window, blocks are single entries, and any runs are of whole blocks.
+        """
+
+    def convolve(
+        self,
+        x: Activations,
+        taps: Array,
+        state: Array,
+        batch: Batch,
+        bias: Array | None = None,
+        token_taps: Float[Array, "tokens groups taps"] | None = None,
+        dilation: int = 1,
+        applies_silu: bool = True,
+    ) -> tuple[Activations, Array]:
+        """Each channel's causal convolution. `state` is `[rows, channels, (taps - 1) * dilation]`.
+
+        `taps` is flat, channel by channel, the oldest first. A token's own are added to those of a group of channels.
+        """
+
+    def pool(
+        self, values: Activations, scores: Activations, state: Array, batch: Batch, ratio: int
+    ) -> tuple[Activations, Array]:
+        """Each channel's mean over the token's group of `ratio` so far, weighted by the softmax of its scores.
+
+        `state` is `[rows, channels, groups, POOLED_FLOATS]`. With two groups, they overlap: a row of values or scores
+        has those for the next group, and then those for the token's own.
+        """
+
+    def recur(
         self,
         queries: Activations,
         keys: Activations,
-        weights: Float[Array, "tokens heads"],
-        cache: Array,
+        values: Activations,
+        decays: Activations,
+        strengths: Float[Array, "tokens heads"] | None,
+        state: Array,
         batch: Batch,
-        count: int,
-    ) -> tuple[Chosen, Array]:
-        """Cache the keys, and give the `count` positions with the largest weighted sum of their positive scores."""
+    ) -> tuple[Activations, Array]:
+        """Linear attention. `state` is `[rows, heads, key, value]`, and neighbouring heads may share query and key.
 
-    def convolve(self, x: Activations, taps: Array, state: Array, batch: Batch) -> tuple[Activations, Array]:
-        """SiLU of each channel's causal convolution. `state` is `[rows, channels, taps - 1]`, and `taps` flat."""
+        A head's state is multiplied by its decay, or by one for each of its rows. It gains the key times the value, and
+        is read with the query. With strengths, this is the delta rule: the value is first lessened by what
+        the key recalls, and multiplied by the strength.
+        """
 
     def delta(
         self,
@@ -141,10 +207,11 @@ class Ops(Protocol):
         x: Activations,
         chosen: Int[Array, "tokens top_k"],
         experts: Experts,
-        clamp: Clamp | None = None,
+        activation: Formula = SWIGLU,
     ) -> ExpertOutputs:
         """`outputs`, with each choice of an expert that is here replaced by what that expert makes of the token.
 
+        The activation takes gate and up, or up alone for experts without a gate.
         Which experts share a call depends on when they arrive from disk, so that must change no bit.
         """
 

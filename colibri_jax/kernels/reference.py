@@ -10,25 +10,27 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from colibri_jax.formats.packing import Packing, dequantize
+from colibri_jax.kernels.formulas import SWIGLU, Formula, Function
 from colibri_jax.kernels.operands import (
     OUT_OF_THE_RUNNING,
     PICKS_PER_KEPT_PICK,
     PLAIN_ROUTER,
-    Clamp,
     Experts,
     Heads,
     Matrix,
     Router,
     Routing,
     Rows,
+    norm_size,
 )
+from colibri_jax.kernels.reference_entries import EntryOps
 from colibri_jax.kernels.reference_states import EXACT, StateOps
 
 TILE_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class JaxOps(StateOps):
+class JaxOps(StateOps, EntryOps):
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return jnp.zeros(shape, dtype)
 
@@ -37,10 +39,23 @@ class JaxOps(StateOps):
         here = (indices >= 0) & (indices < len(table))
         return jnp.where(here[:, None], table[jnp.where(here, indices, 0)] * scale, x)
 
-    def rms_norm(self, x: Array, weight: Array, epsilon: float) -> Array:
-        pieces = x.reshape(-1, len(weight))
-        normed = pieces * jax.lax.rsqrt(jnp.mean(pieces * pieces, axis=-1, keepdims=True) + epsilon) * weight[None]
-        return normed.reshape(x.shape)
+    def rms_norm(self, x: Array, weight: Array | None, epsilon: float, size: int = 0) -> Array:
+        pieces = x.reshape(-1, norm_size(x, weight, size))
+        normed = pieces * jax.lax.rsqrt(jnp.mean(pieces * pieces, axis=-1, keepdims=True) + epsilon)
+        return (normed if weight is None else normed.reshape(-1, len(weight)) * weight[None]).reshape(x.shape)
+
+    def map(self, formula: Function | Formula, *operands: Array) -> Array:
+        return Formula.of(formula)(*operands)
+
+    def sum(self, formula: Function | Formula, *operands: Array, axis: int) -> Array:
+        return self.map(formula, *operands).sum(axis)
+
+    def sinkhorn(self, logits: Array, rounds: int, epsilon: float) -> Array:
+        def normalized(matrix: Array, axis: int) -> Array:
+            return matrix / (matrix.sum(axis, keepdims=True) + epsilon)
+
+        first = normalized(jax.nn.softmax(logits) + epsilon, axis=1)
+        return jax.lax.fori_loop(1, rounds, lambda _, matrix: normalized(normalized(matrix, axis=2), axis=1), first)
 
     def centre(self, x: Array) -> Array:
         return x - x.mean(axis=-1, keepdims=True)
@@ -100,7 +115,7 @@ class JaxOps(StateOps):
         real = (jnp.arange(len(scores)) < count)[:, None]
         return Routing(jnp.where(real, experts, -1), jnp.where(real, weights * router.scale, 0))
 
-    def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, clamp: Clamp | None = None) -> Array:
+    def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, activation: Formula = SWIGLU) -> Array:
         """An expert's arithmetic depends on the routing alone, and not on which other experts are here."""
         tokens, top_k = chosen.shape
         picks, count = chosen.ravel(), len(experts.places)
@@ -110,7 +125,7 @@ class JaxOps(StateOps):
             slot, *offsets = jnp.unstack(experts.places[expert])
             parts = zip(offsets, experts.packings, strict=True)
             matrices = [_weights(experts.slab, jnp.maximum(slot, 0), offset, packing) for offset, packing in parts]
-            return one_expert(x, matrices, [bias.reshape(count, -1)[expert] for bias in experts.biases], clamp)
+            return one_expert(x, matrices, [bias.reshape(count, -1)[expert] for bias in experts.biases], activation)
 
         if tokens == 1:  # Without a loop, each turn of which would have a GPU wait for the host.
             return jnp.where(is_here[None, :, None], jax.vmap(compute, (0, None), 1)(picks, x), outputs)
@@ -137,17 +152,13 @@ class JaxOps(StateOps):
         return x + scale * total
 
 
-def one_expert(x: Array, matrices: Sequence[Array], biases: Sequence[Array], clamp: Clamp | None) -> Array:
+def one_expert(x: Array, matrices: Sequence[Array], biases: Sequence[Array], activation: Formula) -> Array:
     """`matrices` are its gate, up and down, as are its `biases` if it has any."""
 
     def project(x: Array, which: int) -> Array:
         return _product(x, matrices[which].astype(x.dtype)) + (biases[which][None] if biases else 0)
 
-    gate, up = project(x, 0), project(x, 1)
-    if not clamp:
-        return project(jax.nn.silu(gate) * up, 2)
-    gate = jnp.minimum(gate, clamp.limit)
-    return project(gate * jax.nn.sigmoid(clamp.slope * gate) * (jnp.clip(up, -clamp.limit, clamp.limit) + 1), 2)
+    return project(activation(*(project(x, which) for which in range(activation.operand_count))), 2)
 
 
 def product_by_head(x: Array, weights: Array, heads: int) -> Array:

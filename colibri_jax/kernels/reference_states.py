@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from colibri_jax.kernels.operands import PAGE_TOKENS, SCALE_BYTES, Batch
+from colibri_jax.kernels.operands import PAGE_TOKENS, SCALE_BYTES, Batch, vector_width
 
 EXACT = jax.lax.Precision.HIGHEST
 
@@ -17,77 +17,98 @@ class StateOps:
     def attend(
         self,
         queries: Array,
-        keys: Array,
-        values: Array,
+        keys: Array | None,
+        values: Array | None,
         cache: tuple[Array, ...],
         batch: Batch,
         scale: float,
         window: int,
         sinks: Array | None = None,
+        age_biases: Array | None = None,
+        is_chunked: bool = False,
     ) -> tuple[Array, tuple[Array, ...]]:
-        key_cache, value_cache = _append(cache, keys, values, batch)
-        kv_heads = key_cache.shape[1]
-        grouped = queries.reshape(len(queries), kv_heads, -1, keys.shape[1] // kv_heads)
-        age = _ages(batch)
-        visible = (age >= 0) & (age < window) if window else age >= 0
+        batch = batch.within(window)
+        key_cache, value_cache = cache if keys is None or values is None else _append(cache, keys, values, batch)
+        tokens, kv_heads = len(queries), key_cache.shape[1]
+        grouped = queries.reshape(tokens, kv_heads, -1, vector_width(key_cache, axis=2))
+        age = batch.positions[:, None] - jnp.arange(batch.pages.shape[1] * PAGE_TOKENS)[None]
+        reach = batch.positions[:, None] % window + 1 if window and is_chunked else window
+        visible = (age >= 0) & (age < reach) if window else age >= 0
 
-        def within(pages: Array) -> Array:
-            scores = jnp.einsum("thgd,phdk->thgpk", grouped, _widen(key_cache[pages], axis=2), precision=EXACT)
+        def within(sequence: Array) -> Array:
+            pages = batch.pages[sequence]
+            scores = jnp.einsum("thgd,phdk->thgpk", grouped, widen(key_cache[pages], axis=2), precision=EXACT)
             flat = scores.reshape(*scores.shape[:3], -1) * scale
-            flat = jnp.where(visible[:, None, None], flat, -jnp.inf)
-            total = jax.nn.logsumexp(flat, axis=-1, keepdims=True)
-            total = total if sinks is None else jnp.logaddexp(total, sinks.reshape(1, kv_heads, -1, 1))
-            weights = jnp.exp(flat - total).reshape(scores.shape)
-            mixed = jnp.einsum("thgpk,phkd->thgd", weights, _widen(value_cache[pages], axis=3), precision=EXACT)
-            return mixed.reshape(queries.shape)
+            if age_biases is not None:
+                flat += jnp.take_along_axis(age_biases, age[:, None], 2, mode="fill", fill_value=0).reshape(flat.shape)
+            weights = softmax_with_sinks(jnp.where(visible[:, None, None], flat, -jnp.inf), sinks).reshape(scores.shape)
+            mixed = jnp.einsum("thgpk,phkd->thgd", weights, widen(value_cache[pages], axis=3), precision=EXACT)
+            return mixed.reshape(tokens, -1)
 
-        return _by_sequence(batch, within), (key_cache, value_cache)
+        return by_sequence(batch, within), (key_cache, value_cache)
 
-    def attend_latent(
+    def convolve(
+        self,
+        x: Array,
+        taps: Array,
+        state: Array,
+        batch: Batch,
+        bias: Array | None = None,
+        token_taps: Array | None = None,
+        dilation: int = 1,
+        applies_silu: bool = True,
+    ) -> tuple[Array, Array]:
+        channels = x.shape[1]
+
+        def step(past: Array, own: tuple[Array, Array | None]) -> tuple[Array, Array]:
+            inputs, added_taps = own
+            window, weights = jnp.concatenate([past, inputs[:, None]], axis=1), taps.reshape(channels, -1)
+            if added_taps is not None:
+                weights += jnp.repeat(added_taps, channels // len(added_taps), axis=0)
+            sums = (window[:, ::dilation] * weights).sum(axis=1) + (0 if bias is None else bias)
+            return window[:, 1:], jax.nn.silu(sums) if applies_silu else sums
+
+        return _walk(step, state, (x, token_taps), batch)
+
+    def pool(self, values: Array, scores: Array, state: Array, batch: Batch, ratio: int) -> tuple[Array, Array]:
+        def step(means: Array, own: tuple[Array, ...]) -> tuple[Array, Array]:
+            value, score, starts_group = own
+            moved_on = jnp.pad(means[:, :-1], ((0, 0), (1, 0), (0, 0)))
+            peak, total, weighted = jnp.unstack(jnp.where(starts_group, moved_on, means), axis=2)
+            peak = jnp.where(total == 0, score, peak)
+            new_peak = jnp.maximum(peak, score)
+            kept, weight = jnp.exp(peak - new_peak), jnp.exp(score - new_peak)
+            total, weighted = total * kept + weight, weighted * kept + weight * value
+            return jnp.stack([new_peak, total, weighted], axis=2), weighted[:, -1] / total[:, -1]
+
+        by_channel = (each.reshape(len(each), -1, state.shape[1]).swapaxes(1, 2) for each in (values, scores))
+        return _walk(step, state, (*by_channel, batch.positions % ratio == 0), batch)
+
+    def recur(
         self,
         queries: Array,
-        latents: Array,
-        cache: Array,
+        keys: Array,
+        values: Array,
+        decays: Array,
+        strengths: Array | None,
+        state: Array,
         batch: Batch,
-        scale: float,
-        value_width: int,
-        chosen: Array | None = None,
     ) -> tuple[Array, Array]:
-        cache, visible = _append_latents(cache, latents, batch), _ages(batch) >= 0
-        if chosen is not None:
-            places = jnp.arange(len(chosen))[:, None], jnp.maximum(chosen, chosen[:, :1])
-            visible = jnp.zeros_like(visible).at[places].set(True)
+        tokens, (_, heads, key_width, _) = len(values), state.shape
 
-        def within(pages: Array) -> Array:
-            scores, vectors = _latent_scores(queries, cache[pages])
-            weights = jax.nn.softmax(jnp.where(visible[:, None], scores * scale, -jnp.inf))
-            return jnp.einsum("thp,pd->thd", weights, vectors[:, :value_width], precision=EXACT).reshape(
-                len(queries), -1
-            )
+        def for_each_head(x: Array) -> Array:
+            return jnp.repeat(x.reshape(tokens, -1, key_width), heads * key_width // x.shape[1], axis=1)
 
-        return _by_sequence(batch, within), cache
+        def step(memory: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
+            query, key, value, decay, strength = inputs
+            memory *= decay[..., None]
+            if strength is not None:
+                value = (value - (memory * key[..., None]).sum(axis=1)) * strength[:, None]
+            memory += key[..., None] * value[:, None]
+            return memory, (memory * query[..., None]).sum(axis=1).ravel()
 
-    def select(
-        self, queries: Array, keys: Array, weights: Array, cache: Array, batch: Batch, count: int
-    ) -> tuple[Array, Array]:
-        cache, is_past = _append_latents(cache, keys, batch), _ages(batch) >= 0
-
-        def within(pages: Array) -> Array:
-            return jnp.einsum(
-                "th,thp->tp", weights, jax.nn.relu(_latent_scores(queries, cache[pages])[0]), precision=EXACT
-            )
-
-        totals = jnp.where(is_past, _by_sequence(batch, within) + 0.0, -jnp.inf)
-        best = jnp.sort(jax.lax.top_k(totals, min(count, totals.shape[1]))[1])
-        chosen = jnp.where(best <= batch.positions[:, None], best, -1)
-        return jnp.pad(chosen, ((0, 0), (0, count - best.shape[1])), constant_values=-1), cache
-
-    def convolve(self, x: Array, taps: Array, state: Array, batch: Batch) -> tuple[Array, Array]:
-        def step(past: Array, inputs: Array) -> tuple[Array, Array]:
-            window = jnp.concatenate([past, inputs[:, None]], axis=1)
-            return window[:, 1:], jax.nn.silu((window * taps.reshape(window.shape)).sum(axis=1))
-
-        return _walk(step, state, x, batch)
+        by_head = values.reshape(tokens, heads, -1), decays.reshape(tokens, heads, -1)
+        return _walk(step, state, (for_each_head(queries), for_each_head(keys), *by_head, strengths), batch)
 
     def delta(
         self, mixed: Array, strengths: Array, steps: Array, rates: Array, state: Array, batch: Batch, tiled: bool
@@ -101,16 +122,17 @@ class StateOps:
             x, copies = x * jax.lax.rsqrt((x * x).sum(axis=2, keepdims=True) + 1e-6), heads // x.shape[1]
             return jnp.tile(x, (1, copies, 1)) if tiled else jnp.repeat(x, copies, axis=1)
 
-        def step(memory: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-            query, key, value, strength, decay = inputs
-            memory *= decay[:, None, None]
-            change = (value - (memory * key[..., None]).sum(axis=1)) * strength[:, None]
-            memory += key[..., None] * change[:, None]
-            return memory, (memory * query[..., None]).sum(axis=1).ravel()
+        queries, keys = (x.reshape(len(x), -1) for x in (spread(queries) * key_width**-0.5, spread(keys)))
+        decays = jnp.exp(rates[None] * jax.nn.softplus(steps))
+        return self.recur(queries, keys, values, decays, jax.nn.sigmoid(strengths), state, batch)
 
-        gates = jax.nn.sigmoid(strengths), jnp.exp(rates[None] * jax.nn.softplus(steps))
-        inputs = spread(queries) * key_width**-0.5, spread(keys), values.reshape(len(values), heads, -1), *gates
-        return _walk(step, state, inputs, batch)
+
+def softmax_with_sinks(scores: Array, sinks: Array | None) -> Array:
+    """Of `[tokens, key-value heads, group, entries]`."""
+    total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+    if sinks is not None:
+        total = jnp.logaddexp(total, sinks.reshape(-1, *total.shape[1:]))
+    return jnp.exp(scores - total)
 
 
 def _walk(
@@ -130,49 +152,35 @@ def _walk(
     return outputs, state
 
 
-def _by_sequence(batch: Batch, within: Callable[[Array], Array]) -> Array:
-    """Each token's row of what `within` makes of its own sequence's pages."""
+def by_sequence(batch: Batch, within: Callable[[Array], Array]) -> Array:
+    """Each token's row of what `within` makes of its own sequence."""
 
     def add(sequence: Array, outputs: Array) -> Array:
-        return jnp.where((batch.sequences == sequence)[:, None], within(batch.pages[sequence]), outputs)
+        return jnp.where((batch.sequences == sequence)[:, None], within(sequence), outputs)
 
-    like = jax.eval_shape(within, batch.pages[0])
+    like = jax.eval_shape(within, batch.sequences[0])
     return jax.lax.fori_loop(0, len(batch.pages), add, jnp.zeros(like.shape, like.dtype))
 
 
-def _ages(batch: Batch) -> Array:
-    return batch.positions[:, None] - jnp.arange(batch.pages.shape[1] * PAGE_TOKENS)[None]
-
-
-def _slots(batch: Batch, page_count: int) -> tuple[Array, Array]:
+def slots(batch: Batch, page_count: int) -> tuple[Array, Array]:
     """Each token's page and its place there. Padding is put past the last page."""
     real = jnp.arange(len(batch.positions)) < batch.real_tokens
     pages = jnp.where(real, batch.pages[batch.sequences, batch.positions // PAGE_TOKENS], page_count)
     return pages, batch.positions % PAGE_TOKENS
 
 
-def _append_latents(cache: Array, latents: Array, batch: Batch) -> Array:
-    return cache.at[_slots(batch, len(cache))].set(_narrow(latents, cache.dtype), mode="drop")
-
-
-def _latent_scores(queries: Array, pages: Array) -> tuple[Array, Array]:
-    vectors = _widen(pages, axis=2).reshape(len(pages) * PAGE_TOKENS, -1)
-    heads = queries.reshape(len(queries), -1, vectors.shape[1])
-    return jnp.einsum("thd,pd->thp", heads, vectors, precision=EXACT), vectors
-
-
 def _append(cache: tuple[Array, ...], keys: Array, values: Array, batch: Batch) -> tuple[Array, Array]:
     """The cache with the real tokens in it."""
     key_cache, value_cache = cache
-    kv_heads, (pages, within) = key_cache.shape[1], _slots(batch, len(key_cache))
-    keys, values = (_narrow(x.reshape(len(x), kv_heads, -1), key_cache.dtype) for x in (keys, values))
+    kv_heads, (pages, within) = key_cache.shape[1], slots(batch, len(key_cache))
+    keys, values = (narrow(x.reshape(len(x), kv_heads, -1), key_cache.dtype) for x in (keys, values))
     return (
         key_cache.at[pages, :, :, within].set(keys, mode="drop"),
         value_cache.at[pages, :, within].set(values, mode="drop"),
     )
 
 
-def _narrow(vectors: Array, dtype: DTypeLike) -> Array:
+def narrow(vectors: Array, dtype: DTypeLike) -> Array:
     """Vectors as a cache holds them. Values too large for its precision saturate."""
     if dtype != jnp.int8:
         largest = float(jnp.finfo(dtype).max)
@@ -182,7 +190,7 @@ def _narrow(vectors: Array, dtype: DTypeLike) -> Array:
     return jnp.concatenate([whole, jax.lax.bitcast_convert_type(peaks[..., 0] * (1 / 127), dtype)], axis=-1)
 
 
-def _widen(cached: Array, axis: int) -> Array:
+def widen(cached: Array, axis: int) -> Array:
     """Cached vectors, which lie along `axis`, as float32."""
     if cached.dtype != jnp.int8:
         return cached.astype(jnp.float32)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from colibri_jax.kernels.backend import Workload
+from colibri_jax.kernels.formulas import SWIGLU
 from colibri_jax.kernels.operands import Activations, Batch, Clamp
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
 from colibri_jax.models import attention, delta, feed_forward, latent, mixture, transformer
@@ -81,7 +82,7 @@ def after_experts(ops: Ops, config: AnyParts, x: Activations, routed: Routed, ou
 def layers(config: AnyParts) -> list[LayerSpec]:
     attending = [latent.state(config)] * config.layers if config.latent else attention.states(config, config.windows)
     states = [delta.state(config) if config.is_recurrent(layer) else state for layer, state in enumerate(attending)]
-    return feed_forward.layer_specs(config, states, config.clamp)
+    return feed_forward.layer_specs(config, states, config.clamp.activation if config.clamp else SWIGLU)
 
 
 def workload(config: AnyParts) -> Workload:

@@ -1,7 +1,7 @@
 """What a model family gives the engine. Import, planning, tiering and batching need nothing else."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,11 @@ from jaxtyping import Array, Float, Int
 
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
-from colibri_jax.kernels.operands import Activations, Batch, Clamp, Count, Matrix, Routing
+from colibri_jax.kernels.formulas import SWIGLU, Formula
+from colibri_jax.kernels.operands import Activations, Batch, Count, Matrix, Routing
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
 from colibri_jax.models.header import Fields, GgufHeader
-from colibri_jax.models.rope import Rope
+from colibri_jax.models.rope import LaggingRope, Rope
 from colibri_jax.models.state import State
 from colibri_jax.models.weights import Weight
 
@@ -23,7 +24,7 @@ MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
 MAX_ALL_EXPERTS = 1 << 17  # Planning takes time and memory for each.
 
-EXPERT_PARTS = ("gate", "up", "down")  # The names of an expert's matrices.
+EXPERT_PARTS = ("gate", "up", "down")  # The names of an expert's matrices. It may lack the first.
 EXPERT_BIASES = tuple(f"expert_{part}_bias" for part in EXPERT_PARTS)  # Trunk arrays of a layer, if they have biases.
 
 # A layer's weights by name: an array for a vector, a `Matrix` for a matrix.
@@ -42,7 +43,7 @@ class ModelConfig:
     """
 
     vocabulary: int
-    width: int  # Of a row of the embedding, and of what an expert takes and gives.
+    width: int  # Of a row of the embedding.
     layers: int
     max_context: int
     experts: int = 0  # In each layer that has any.
@@ -53,6 +54,16 @@ class ModelConfig:
     logit_scale: float = 1.0
     spare_layers: int = 0  # After the last, which a source has to predict further tokens.
     is_multimodal: bool = False
+
+    @property
+    def expert_width(self) -> int:
+        """Of what an expert takes and gives."""
+        return self.width
+
+    @property
+    def other_ropes(self) -> tuple[LaggingRope, ...]:
+        """What makes `Batch.other_rotations`."""
+        return ()
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -68,8 +79,10 @@ class ModelConfig:
 class ExpertSpec:
     """How a layer's routed experts are picked and computed."""
 
-    clamp: Clamp | None = None
+    activation: Formula = SWIGLU  # Of gate and up, or of up alone if they have no gate.
     is_scored: bool = True  # Whether `Ops.route` picks them. Only then can a user mask one out.
+    # The dense matrices that `finish_layer` reads. Their blocks are leased again, so list them last among the weights.
+    late_matrices: tuple[str, ...] = ()
 
 
 @jax.tree_util.register_static
@@ -79,6 +92,17 @@ class LayerSpec:
 
     state: State
     experts: ExpertSpec | None = None
+    kind: Hashable = None  # Whatever else the family tells its layers apart by. Its `repr` keys compiled functions.
+    lender: int | None = None  # An earlier layer, whose state arrays this one gets after its own, and gives back.
+
+    def state_in(self, states: Sequence[StateArrays], layer: int) -> StateArrays:
+        return states[layer] if self.lender is None else (*states[layer], *states[self.lender])
+
+    def put_state(self, states: list[StateArrays], layer: int, arrays: StateArrays) -> None:
+        own_count = len(states[layer])
+        states[layer] = tuple(arrays[:own_count])
+        if self.lender is not None:
+            states[self.lender] = tuple(arrays[own_count:])
 
 
 class Routed(NamedTuple):
@@ -96,6 +120,17 @@ class LayerOutput(NamedTuple):
     routed: Routed | None = None
 
 
+class LayerEnd(NamedTuple):
+    """All that `Family.finish_layer` gets of a layer whose experts are done."""
+
+    spec: LayerSpec
+    params: Params  # Its trunk arrays, and its late matrices.
+    carry: Carry
+    state: StateArrays
+    routed: Routed
+    outputs: ExpertOutputs
+
+
 def _whole_carry(carry: Carry) -> Activations:
     return carry
 
@@ -111,25 +146,32 @@ C = TypeVar("C", bound=ModelConfig)
 class Family(Generic[C]):
     """A pass is `embed`; for each layer `before_experts`, the experts and `after_experts`; and then `head`.
 
-    Those are traced by JAX. Between `Ops`, they may only move values, since XLA rounds its own arithmetic differently
-    from one shape to the next.
+    Those are traced by JAX. Between `Ops`, they may only move values and compute with integers, since XLA rounds its
+    own arithmetic differently from one shape to the next. `Ops.map` and `Ops.sum` take any formula.
     """
 
     model_type: str  # As in config.json.
     gguf_architecture: str
+    other_model_types: tuple[str, ...] = ()  # Such as that of a multimodal model around it.
+    other_gguf_architectures: tuple[str, ...] = ()
     config_class: type[C]
     config_from_hf: Callable[[Fields], C]
     config_from_gguf: Callable[[GgufHeader], C]
 
     weights: Callable[[C], Iterator[Weight]]
+    spare_tensors: str | None = None  # An expression for the whole names of further tensors that no layer needs.
     layers: Callable[[C], Sequence[LayerSpec]]
     workload: Callable[[C], Workload]
 
     # From the tokens' rows of the embedding to the first carry. None if the rows are the carry, which saves a call.
     embed: Callable[[Ops, C, Params, Activations, TokenIds], Carry] | None = None
     before_experts: Callable[[Ops, C, LayerSpec, Params, Carry, StateArrays, Batch], LayerOutput]
-    after_experts: Callable[[Ops, C, Carry, Routed, ExpertOutputs], Carry]
-    # The logits for some rows of the output matrix. This and `embed` get the trunk arrays that belong to no layer.
+    # A family with experts has one of these two. The second is for a layer that still needs weights or state.
+    after_experts: Callable[[Ops, C, Carry, Routed, ExpertOutputs], Carry] | None = None
+    finish_layer: Callable[[Ops, C, LayerEnd, Batch], tuple[Carry, StateArrays]] | None = None
+    # From the last carry to the one that `head` takes. It runs once, and `head` for each block of the output matrix.
+    before_head: Callable[[Ops, C, Params, Carry, Count], Carry] | None = None
+    # The logits for some rows of the output matrix. These two and `embed` get the trunk arrays that belong to no layer.
     head: Callable[[Ops, C, Params, Carry, Matrix, Count], Float[Array, "tokens rows"]]
     # A layer's router alone, from trunk arrays only. The engine applies it one layer early, to know what to prefetch.
     route: Callable[[Ops, C, Params, Carry, Batch], Routed] | None = None
@@ -137,6 +179,12 @@ class Family(Generic[C]):
     # The `[tokens, width]` hidden states that users' taps see in a carry, and the carry with others in their place.
     hidden: Callable[[Carry], Activations] = _whole_carry
     with_hidden: Callable[[Carry, Activations], Carry] = _hidden_as_carry
+
+    def finish(self, ops: Ops, config: C, end: LayerEnd, batch: Batch) -> tuple[Carry, StateArrays]:
+        if self.finish_layer:
+            return self.finish_layer(ops, config, end, batch)
+        assert self.after_experts
+        return self.after_experts(ops, config, end.carry, end.routed, end.outputs), end.state
 
     def source_files(self) -> list[Path]:
         """The files whose change makes its compiled functions stale: the shared parts, and those that define it."""

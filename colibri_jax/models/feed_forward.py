@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from colibri_jax.kernels.operands import Activations, Batch, Clamp
+from colibri_jax.kernels.formulas import SWIGLU, Formula
+from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import EXPERT_PARTS, ExpertSpec, LayerSpec, Params, Routed
 from colibri_jax.models.projections import norm_weight, project, projection_weights
@@ -85,9 +86,9 @@ def expert_weights(config: TransformerConfig, layer: int, names: Names) -> Itera
             yield Weight(part, shape, "expert", {"safetensors": hf, "gguf": gguf}, layer, expert)
 
 
-def layer_specs(config: TransformerConfig, states: Sequence[State], clamp: Clamp | None = None) -> list[LayerSpec]:
+def layer_specs(config: TransformerConfig, states: Sequence[State], activation: Formula = SWIGLU) -> list[LayerSpec]:
     """Layers with these states, and with experts where the config says so."""
-    experts = ExpertSpec(clamp)
+    experts = ExpertSpec(activation)
     return [LayerSpec(state, experts if config.is_routed(layer) else None) for layer, state in enumerate(states)]
 
 
@@ -103,9 +104,13 @@ def route(ops: Ops, config: TransformerConfig, params: Params, x: Activations, b
     return Routed(normed, ops.route(scores, config.top_k, batch.real_tokens, config.router, params.get("choice_bias")))
 
 
-def network(ops: Ops, params: Params, x: Activations, batch: Batch, suffix: str = "") -> Activations:
-    gate, up = project(ops, params, x, batch, f"ffn_gate{suffix}", f"ffn_up{suffix}")
-    return project(ops, params, ops.swiglu(gate, up), batch, f"ffn_down{suffix}")[0]
+def network(
+    ops: Ops, params: Params, x: Activations, batch: Batch, suffix: str = "", activation: Formula = SWIGLU
+) -> Activations:
+    """An activation of one operand makes it a network without a gate."""
+    names = (f"ffn_gate{suffix}", f"ffn_up{suffix}")[-activation.operand_count :]
+    hidden = ops.map(activation, *project(ops, params, x, batch, *names))
+    return project(ops, params, hidden, batch, f"ffn_down{suffix}")[0]
 
 
 def _gguf_expert(config: TransformerConfig, layer: int, expert: int, part: str) -> tuple[Origin, ...]:

@@ -12,8 +12,8 @@ from jaxtyping import Array
 from colibri_jax.errors import ModelError
 from colibri_jax.formats.packing import PANEL_ROWS
 from colibri_jax.kernels.backend import Workload
-from colibri_jax.kernels.operands import Activations, Batch, Heads
-from colibri_jax.kernels.ops import Chosen, Ops
+from colibri_jax.kernels.operands import Activations, Batch, Chosen, Entries, Heads
+from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import attention
 from colibri_jax.models.family import Params, StateArrays
 from colibri_jax.models.projections import norm_weight, project, projection_weights
@@ -137,7 +137,8 @@ def attend(
     if config.indexer:
         chosen, index_cache = _select(ops, config, params, x, compressed_queries, caches[1], batch)
         others = (index_cache,)
-    mixed, cache = ops.attend_latent(queries, latents, caches[0], batch, config.attention_scale, rank, chosen)
+    cache = ops.remember(caches[0], latents, batch)
+    mixed = ops.attend_to(queries, [Entries(cache, chosen=chosen)], batch, config.attention_scale, rank)
     (values,) = ops.linear(mixed, [params["attn_v_b"]], batch.real_tokens, heads)
     return project(ops, params, values, batch, "attn_output")[0], (cache, *others)
 
@@ -159,4 +160,5 @@ def _select(
     keys = ops.add_bias(ops.rms_norm(ops.centre(keys), params["index_norm"], EPSILON), params["index_norm_bias"])
     queries, keys = ops.rotate(queries, keys, batch.rotation, indexer.interleaved, Heads(indexer.width, indexer.width))
     most = min(indexer.top_k, batch.pages.shape[1] * cache.shape[1])
-    return ops.select(queries, keys, head_weights, cache, batch, most)
+    cache = ops.remember(cache, keys, batch)
+    return ops.choose(queries, head_weights, Entries(cache), batch, most), cache

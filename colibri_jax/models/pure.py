@@ -14,7 +14,17 @@ from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Routin
 from colibri_jax.kernels.reference import one_expert
 from colibri_jax.models.config import Config
 from colibri_jax.models.decoder import DECODER, DecoderConfig
-from colibri_jax.models.family import EXPERT_BIASES, EXPERT_PARTS, Carry, ExpertSpec, Family, ModelConfig, Routed
+from colibri_jax.models.family import (
+    EXPERT_BIASES,
+    EXPERT_PARTS,
+    Carry,
+    ExpertSpec,
+    Family,
+    LayerEnd,
+    ModelConfig,
+    Routed,
+    StateArrays,
+)
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.models.rope import rotation
 
@@ -52,7 +62,7 @@ def expert(params: Params, layer: int, index: Int[ArrayLike, ""], x: Float[Array
     matrices, biases = jax.tree.map(lambda stack: _pick(stack, index), _stacks(config, params.weights["layers"][layer]))
     spec = family.layers(config)[layer].experts
     assert spec
-    return one_expert(normed, matrices, biases, spec.clamp).reshape(x.shape)
+    return one_expert(normed, matrices, biases, spec.activation).reshape(*x.shape[:-1], -1)
 
 
 def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "tokens vocabulary"]:
@@ -65,13 +75,21 @@ def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "
     carry = _pick(table, ids).astype(jnp.float32) * config.embedding_scale
     if family.embed:
         carry = family.embed(_OPS, config, weights, carry, ids)
-    for spec, layer in zip(family.layers(config), weights["layers"], strict=True):
+    states: list[StateArrays] = []
+    for index, (spec, layer) in enumerate(zip(family.layers(config), weights["layers"], strict=True)):
         shapes = [(batch.pages.size, *paged.shape) for paged in spec.state.paged]
         shapes += [(1, *shape) for shape in spec.state.recurrent]
-        empty_state = tuple(jnp.zeros(shape, jnp.float32) for shape in shapes)
-        carry, _, routed = family.before_experts(_OPS, config, spec, layer, carry, empty_state, batch)
-        if routed and spec.experts:
-            carry = _after_experts(family, config, spec.experts, layer, carry, routed)
+        states.append(tuple(jnp.zeros(shape, jnp.float32) for shape in shapes))
+        state = spec.state_in(states, index)
+        carry, state, routed = family.before_experts(_OPS, config, spec, layer, carry, state, batch)
+        if routed and spec.experts and family is DECODER:  # It needs only the weighted sum, which takes less memory.
+            carry = _add_experts(config, spec.experts, layer, carry, routed)
+        elif routed and spec.experts:
+            outputs = _expert_outputs(config, spec.experts, layer, routed)
+            carry, state = family.finish(_OPS, config, LayerEnd(spec, layer, carry, state, routed, outputs), batch)
+        spec.put_state(states, index, state)
+    if family.before_head:
+        carry = family.before_head(_OPS, config, weights, carry, batch.real_tokens)
     return family.head(_OPS, config, weights, carry, weights["output"], batch.real_tokens) * config.logit_scale
 
 
@@ -89,31 +107,33 @@ def _model(params: Params) -> tuple[Family[Any], ModelConfig]:
 
 def _stacks(config: ModelConfig, layer: dict[str, Any]) -> tuple[list[Array], list[Array]]:
     """The experts' three matrices, and their biases if they have any. Each has a row for every expert."""
-    matrices = [layer["experts"][part] for part in EXPERT_PARTS]
+    matrices = [layer["experts"].get(part, layer["experts"]["up"]) for part in EXPERT_PARTS]
     return matrices, [layer[name].reshape(config.experts, -1) for name in EXPERT_BIASES if name in layer]
 
 
-def _after_experts(
-    family: Family[Any], config: Any, spec: ExpertSpec, layer: dict[str, Any], carry: Carry, routed: Routed
-) -> Carry:
+def _add_experts(config: Any, spec: ExpertSpec, layer: dict[str, Any], carry: Carry, routed: Routed) -> Carry:
     """Shapes cannot depend on the routing, so every expert takes every token."""
     picks, weights = routed.routing
-    experts = jnp.arange(config.experts), _stacks(config, layer)
 
     def add_to_sum(total: Array, expert: tuple[Array, Any]) -> tuple[Array, None]:
         index, (matrices, biases) = expert
         weight = jnp.where(picks == index, weights, 0).sum(-1, keepdims=True)
-        return total + weight * one_expert(routed.x, matrices, biases, spec.clamp), None
+        return total + weight * one_expert(routed.x, matrices, biases, spec.activation), None
+
+    experts = jnp.arange(config.experts), _stacks(config, layer)
+    return carry + config.residual_scale * jax.lax.scan(add_to_sum, jnp.zeros_like(routed.x), experts)[0]
+
+
+def _expert_outputs(config: ModelConfig, spec: ExpertSpec, layer: dict[str, Any], routed: Routed) -> Array:
+    picks = routed.routing.experts
 
     def put_in_place(outputs: Array, expert: tuple[Array, Any]) -> tuple[Array, None]:
         index, (matrices, biases) = expert
-        output = one_expert(routed.x, matrices, biases, spec.clamp)
+        output = one_expert(routed.x, matrices, biases, spec.activation)
         return jnp.where((picks == index)[..., None], output[:, None], outputs), None
 
-    if family is DECODER:  # It needs only the weighted sum, which takes less memory.
-        return carry + config.residual_scale * jax.lax.scan(add_to_sum, jnp.zeros_like(routed.x), experts)[0]
-    outputs, _ = jax.lax.scan(put_in_place, jnp.zeros((*picks.shape, config.width), routed.x.dtype), experts)
-    return family.after_experts(_OPS, config, carry, routed, outputs)
+    experts = jnp.arange(config.experts), _stacks(config, layer)
+    return jax.lax.scan(put_in_place, jnp.zeros((*picks.shape, config.expert_width), routed.x.dtype), experts)[0]
 
 
 def _routed(params: Params, layer: int, x: Activations) -> Routed:
@@ -139,4 +159,5 @@ def _batch(config: ModelConfig, tokens: int) -> Batch:
         pages[None],
         rotation(config.rope, positions, tokens),
     )
-    return Batch(*map(jnp.asarray, arrays))
+    others = tuple(jnp.asarray(rope.rotation(positions, tokens)) for rope in config.other_ropes)
+    return Batch(*map(jnp.asarray, arrays))._replace(other_rotations=others)

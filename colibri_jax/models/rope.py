@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,14 @@ class Rope:
     def width(self) -> int:
         """How many of a head's values turn."""
         return 2 * len(self.frequencies)
+
+
+class LaggingRope(NamedTuple):
+    rope: Rope
+    lag: int = 0  # It turns a token as if that stood so many positions earlier.
+
+    def rotation(self, positions: NDArray[np.int32], context: int) -> NDArray[np.float32]:
+        return rotation(self.rope, positions - np.int32(self.lag), context)
 
 
 def rotation(rope: Rope, positions: NDArray[np.int32], context: int) -> NDArray[np.float32]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from colibri_jax.kernels.operands import PAGE_TOKENS, SCALE_BYTES
+from colibri_jax.kernels.operands import PAGE_TOKENS, POOLED_FLOATS, SCALE_BYTES
 
 Shape = tuple[int, ...]
 
@@ -19,6 +19,8 @@ KV_DTYPES = {"q8": np.int8, "f16": np.float16, "f32": np.float32}
 class Paged(NamedTuple):
     shape: Shape  # Of one page.
     vector_axis: int  # Along which one token's key or value lies.
+    holds_entries: bool = False  # Whether `Ops.remember` writes it, or else `Ops.attend`.
+    is_windowed: bool = False  # Whether only the latest `State.window` tokens are read, by `Batch.window_pages`.
 
     def shape_in(self, dtype: DTypeLike) -> Shape:
         extra = SCALE_BYTES if dtype == np.int8 else 0
@@ -35,6 +37,10 @@ class State:
     # How many of the latest tokens a token attends to, itself included; 0 for all.
     window: int = 0
 
+    def __add__(self, other: "State") -> "State":
+        """Both in one layer. Its arrays are all the paged ones, and then all the recurrent ones."""
+        return State(self.paged + other.paged, self.recurrent + other.recurrent, max(self.window, other.window))
+
     def page_bytes(self, dtype: DTypeLike) -> int:
         return sum(math.prod(paged.shape_in(dtype)) for paged in self.paged) * np.dtype(dtype).itemsize
 
@@ -43,12 +49,27 @@ class State:
         return sum(map(math.prod, self.recurrent)) * 4 * (1 + SNAPSHOTS)
 
 
-def kv_state(kv_heads: int, head_width: int, window: int = 0) -> State:
+def kv_state(kv_heads: int, head_width: int, window: int = 0, value_width: int = 0) -> State:
     """Keys and values. A page of keys is transposed, so that a vector register holds neighbouring positions."""
-    keys, values = Paged((kv_heads, head_width, PAGE_TOKENS), 1), Paged((kv_heads, PAGE_TOKENS, head_width), 2)
+    keys = Paged((kv_heads, head_width, PAGE_TOKENS), 1, is_windowed=bool(window))
+    values = Paged((kv_heads, PAGE_TOKENS, value_width or head_width), 2, is_windowed=bool(window))
     return State(paged=(keys, values), window=window)
 
 
 def latent_state(*widths: int) -> State:
     """One vector of each width for each token."""
-    return State(paged=tuple(Paged((PAGE_TOKENS, width), 1) for width in widths))
+    return State(paged=tuple(Paged((PAGE_TOKENS, width), 1, holds_entries=True) for width in widths))
+
+
+def entry_state(width: int, kv_heads: int = 1, ratio: int = 1, window: int = 0) -> State:
+    """One cache of `Entries`. Only one with an entry for each token may have a window."""
+    shape = kv_heads, math.ceil(PAGE_TOKENS / ratio), width
+    return State(paged=(Paged(shape, 2, holds_entries=True, is_windowed=bool(window)),), window=window)
+
+
+def convolution_state(channels: int, taps: int, dilation: int = 1) -> State:
+    return State(recurrent=((channels, (taps - 1) * dilation),))
+
+
+def pooling_state(channels: int, overlaps: bool = False) -> State:
+    return State(recurrent=((channels, 2 if overlaps else 1, POOLED_FLOATS),))

@@ -1,9 +1,13 @@
 """The abstract weight tree: names, shapes and origins, with no data. It drives import, planning and loading."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 Role = Literal["trunk", "dense", "expert", "embedding", "output"]
+Change = Literal["plus_one", "minus_exp", "even", "odd"] | Callable[[NDArray[np.float32]], NDArray[np.float32]]
 SourceKind = Literal["safetensors", "gguf"]
 
 # Tensors that sources carry and no layer reads: the config holds what they say.
@@ -19,7 +23,7 @@ class Origin(NamedTuple):
     runs: tuple[int, int] | None = None  # (n, period): the weight has n rows of every `period`.
     # (n, period): before rows are counted, the tensor is taken `period` rows at a time, and the first n are transposed.
     transposed: tuple[int, int] | None = None
-    change: Literal["plus_one", "minus_exp", "even", "odd"] | None = None  # To the values of a trunk weight.
+    change: Change | None = None  # To the values of a trunk weight, as `[rows, last axis]`.
     encoding: str | None = None  # This holds only for a tensor of that encoding, and then comes first.
 
 

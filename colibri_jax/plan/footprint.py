@@ -140,7 +140,7 @@ def scratch_bytes(outline: Outline, backend: Backend, settings: Settings, contex
     if outline.shard.total > 1 or (settings.host_compute and not backend.runs_on_card):
         floats += 5 * activations  # Outputs from elsewhere: in messages, and summed.
     if backend.runs_on_card:  # The host sees only the last hidden states, and the logits of one block.
-        return 4 * (floats + 2 * padded * config.width + 2 * min(padded, HEAD_TOKENS) * head_rows(outline))
+        return 4 * (floats + 2 * padded * outline.workload.width + 2 * min(padded, HEAD_TOKENS) * head_rows(outline))
     kernels_bytes = backend.step_bytes(outline.workload, outline.call_weights, padded, context, settings.batch_size)
     # Twice: the heap may still hold one call's freed buffers while the next call takes new ones.
     return 4 * (floats + activations) + kernels_bytes + 2 * call_bytes(outline, tokens)
@@ -159,12 +159,12 @@ def gpu_scratch_bytes(outline: Outline, backend: Backend, settings: Settings, co
 
 
 def staging(outline: Outline) -> Staging:
-    return staging_for(outline.config.width, outline.config.top_k, BUCKETS[-1])
+    return staging_for(outline.config.expert_width, outline.config.top_k, BUCKETS[-1])
 
 
 def _activation_floats(outline: Outline, tokens: int) -> int:
     """The hidden states, and the experts' outputs."""
-    return tokens * (1 + outline.config.top_k) * outline.config.width
+    return tokens * (outline.workload.width + outline.config.top_k * outline.config.expert_width)
 
 
 def decoding_scratch_bytes(outline: Outline, backend: Backend, settings: Settings, context: int) -> int:

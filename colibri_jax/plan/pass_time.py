@@ -142,7 +142,7 @@ class PassModel:
     def _network_s(self, tokens: int) -> float:
         """In each routed layer, two sums go round a ring of the hosts twice: the states, and the experts' outputs."""
         config, hosts = self.outline.config, self.settings.num_hosts
-        nbytes, hops = 4 * tokens * config.width * (1 + config.top_k), 2 * (hosts - 1)
+        nbytes, hops = 4 * tokens * config.expert_width * (1 + config.top_k), 2 * (hosts - 1)
         each_s = hops * (2 * self.link.latency_s + nbytes / hosts / self.link.bytes_s)
         return sum(map(bool, self.outline.stages.experts)) * (each_s + (EXCHANGE_S if hosts > 1 else 0))
 

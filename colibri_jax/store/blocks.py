@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from colibri_jax.formats.packing import PANEL_ROWS, Packing
 from colibri_jax.models.weights import Role, Weight
@@ -16,6 +17,7 @@ PART_ALIGNMENT = 64
 # row of one of them. An expert is never split: a token needs all of it at once.
 SPLIT_BYTES: dict[Role, int] = {"dense": 96 * MIB, "output": 16 * MIB, "embedding": 1 * MIB}
 
+T = TypeVar("T")
 _Matrix = tuple[str, tuple[int, ...], str]  # Its name, shape and encoding.
 
 
@@ -46,12 +48,22 @@ class Block:
         return sum(part.packing.rows * part.packing.columns for part in self.parts)
 
     @property
+    def expert_parts(self) -> tuple[Part, ...]:
+        """An expert's gate, up and down, as the kernels take them."""
+        return as_gate_up_down(self.parts)
+
+    @property
     def label(self) -> str:
         if self.expert is not None:
             return f"block {self.index} (layer {self.layer}, expert {self.expert})"
         if self.layer is not None:
             return f"block {self.index} (layer {self.layer}, dense)"
         return f"block {self.index} ({self.role} rows from {self.parts[0].first_row})"
+
+
+def as_gate_up_down(of_parts: Sequence[T]) -> tuple[T, ...]:
+    """From something for each of an expert's parts. One without a gate has its up matrix in both places."""
+    return of_parts[0], *of_parts[-2:]
 
 
 def cut_blocks(matrices: Iterable[tuple[Weight, str]]) -> tuple[Block, ...]:

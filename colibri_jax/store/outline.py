@@ -56,6 +56,16 @@ class Outline:
         return tuple(self.family.layers(self.config))
 
     @cached_property
+    def late_blocks(self) -> list[range]:
+        """For each layer, those of its dense blocks that are leased again after its experts."""
+        found = []
+        for spec, dense in zip(self.layers, self.stages.dense, strict=True):
+            names = spec.experts.late_matrices if spec.experts else ()
+            holding = (index for index in dense if any(part.name in names for part in self.blocks[index].parts))
+            found.append(range(next(holding, dense.stop), dense.stop))
+        return found
+
+    @cached_property
     def states(self) -> list[State]:
         """What each layer keeps here. Only the lead keeps anything."""
         return [layer.state if self.shard.is_lead else State() for layer in self.layers]

@@ -7,13 +7,11 @@ encoding and the odd shapes, and compares them with the same functions.
 import ctypes
 import ctypes.util
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import gguf
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from colibri_jax.formats.packing import Packing, to_panels
@@ -21,26 +19,19 @@ from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.gpu.card import card_of
 from colibri_jax.kernels.cpu.library import instruction_sets
 from colibri_jax.kernels.cpu.ops import CpuOps
-from colibri_jax.kernels.cuda.modules import Module, Modules
+from colibri_jax.kernels.cuda.modules import Modules
 from colibri_jax.kernels.cuda.ops import CudaOps
-from colibri_jax.kernels.operands import Batch, Experts, Rows
-from colibri_jax.models.state import State, kv_state, latent_state
+from colibri_jax.kernels.operands import Batch, Entries, Experts, Rows
+from colibri_jax.models.state import kv_state, latent_state
+from experiments.gpu.cases import PAGES, Case, normal, steps_of, unfilled
+from experiments.gpu.layer_operations import layer_cases
 from experiments.gpu.steps import Check, Figures, start_gpu
 from experiments.gpu.workloads import Workload
 from experiments.shapes import pool_of
 
 Arrays = list[NDArray[Any]]
 
-PAGES = np.array([[4, 0, 2, 7, 9, 11], [5, 1, 3, 6, 8, 10]], np.int32)
 TOKEN_COUNTS = 1, 7, 70  # One token, a few, and a prompt each have their own launches.
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str  # It starts with the operation's.
-    function: Callable[..., Any]  # Of the `Ops`, and then of the arguments.
-    arguments: tuple[Any, ...]
-    modules: Sequence[Module] = ()  # Besides the common one.
 
 
 def check_operations(workload: Workload) -> Iterator[Figures | Check]:
@@ -91,6 +82,7 @@ def cases(modules: Modules) -> Iterator[Case]:
     yield from _expert_cases(modules)
     yield from _attention_cases(modules)
     yield from _recurrent_cases()
+    yield from layer_cases(modules)
 
 
 def _row_cases() -> Iterator[Case]:
@@ -147,9 +139,13 @@ def _attention_cases(modules: Modules) -> Iterator[Case]:
 
     cache = unfilled(kv_state(1, 128), np.float16)
     yield through_steps("attend", lambda ops, *rest: ops.attend(*rest, 0.1, 0), cache, (4 * 128, 128, 128), False)
-    latents, keys = unfilled(latent_state(48, 8), np.float16)
-    yield through_steps("attend_latent", lambda ops, *rest: ops.attend_latent(*rest, 0.1, 32), latents, (96, 48), True)
-    yield through_steps("select", lambda ops, *rest: ops.select(*rest, 9), keys, (4 * 8, 8, 4), True)
+
+    def attend_to(ops: Any, queries: Any, latents: Any, cache: Any, batch: Batch) -> Any:
+        cache = ops.remember(cache, latents, batch)
+        return ops.attend_to(queries, [Entries(cache)], batch, 0.1, 32), cache
+
+    (latents,) = unfilled(latent_state(48), np.float16)
+    yield through_steps("attend_to", attend_to, latents, (96, 48), True)
 
 
 def _recurrent_cases() -> Iterator[Case]:
@@ -172,25 +168,6 @@ def _random_panels(packing: Packing, seed: int) -> NDArray[np.uint8]:
         len(pool), size=packing.rows * packing.columns // encoding.group_weights
     )
     return to_panels(pool[picks].reshape(packing.rows, -1), encoding)
-
-
-def normal(*shape: int, seed: int = 0, scale: float = 1.0) -> NDArray[np.float32]:
-    return (scale * np.random.default_rng([seed, *shape]).normal(size=shape)).astype(np.float32)
-
-
-def steps_of(lengths: Sequence[int]) -> Iterator[Batch]:
-    """Two long steps of two sequences, one of a few tokens, and one of a single token. All but the last are padded."""
-    tokens = sorted(((s, p) for s, length in enumerate(lengths) for p in range(length)), key=lambda t: t[1] // 50)
-    for step, padding in (tokens[:90], 7), (tokens[90:-6], 1), (tokens[-6:-1], 3), (tokens[-1:], 0):
-        sequences, positions = np.array(step + [(0, 0)] * padding, np.int32).T
-        yield Batch(np.int32(len(step)), sequences, positions, PAGES, np.zeros(1, np.float32))
-
-
-def unfilled(state: State, dtype: DTypeLike) -> tuple[NDArray[Any], ...]:
-    """Reading any of it would show."""
-    return tuple(
-        np.full((12, *page.shape_in(dtype)), -1 if dtype == np.int8 else np.nan, dtype) for page in state.paged
-    )
 
 
 def with_nearest_logarithm(steps: NDArray[np.float32]) -> NDArray[np.float32]:

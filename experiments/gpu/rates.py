@@ -23,7 +23,7 @@ from colibri_jax.models.state import kv_state
 from colibri_jax.plan.measure.disk_probes import rates_by_depth
 from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.store import Store
-from experiments.gpu.operations import normal
+from experiments.gpu.cases import normal
 from experiments.gpu.steps import Figures, start_gpu
 from experiments.gpu.workloads import PROMPT, Workload
 

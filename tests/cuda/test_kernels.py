@@ -16,18 +16,12 @@ from colibri_jax.kernels.cpu.library import instruction_sets
 from colibri_jax.kernels.cuda import attention
 from colibri_jax.kernels.cuda.modules import Modules
 from colibri_jax.kernels.cuda.ops import CudaOps
-from colibri_jax.kernels.operands import Batch, Clamp, Experts, Heads, Router
+from colibri_jax.kernels.formulas import SWIGLU, Formula, maximum
+from colibri_jax.kernels.operands import Batch, Clamp, Entries, Experts, Heads, Router
 from colibri_jax.models.state import kv_state, latent_state
-from experiments.gpu.operations import (
-    PAGES,
-    Case,
-    difference,
-    normal,
-    on_both,
-    steps_of,
-    unfilled,
-    with_nearest_logarithm,
-)
+from experiments.gpu.cases import PAGES, Case, normal, steps_of, unfilled
+from experiments.gpu.layer_operations import layer_cases
+from experiments.gpu.operations import difference, on_both, with_nearest_logarithm
 from tests.matrices import as_rows, laid_out, random_matrix
 
 pytestmark = pytest.mark.usefixtures("any_gpu")
@@ -91,14 +85,15 @@ def test_products_by_head_with_a_matrix_in_two_parts(name, tokens, head_rows):
 
 @pytest.mark.parametrize("tokens", [1, 7, 150])
 @pytest.mark.parametrize(
-    ("names", "width", "hidden", "clamp"),
+    ("names", "width", "hidden", "activation"),
     [
-        (("q4_k", "q4_k", "q6_k"), 256, 256, None),
-        (("f32", "q8_0", "bf16"), 96, 39, None),
-        (("mxfp4", "mxfp4", "mxfp4"), 64, 96, Clamp(1.702, 0.5)),
+        (("q4_k", "q4_k", "q6_k"), 256, 256, SWIGLU),
+        (("f32", "q8_0", "bf16"), 96, 39, SWIGLU),
+        (("q8_0", "q8_0", "q8_0"), 64, 96, Formula.of(lambda up: maximum(up, 0) * up)),
+        (("mxfp4", "mxfp4", "mxfp4"), 64, 96, Clamp(1.702, 0.5).activation),
     ],
 )
-def test_experts(names, width, hidden, clamp, tokens):
+def test_experts(names, width, hidden, activation, tokens):
     rng, shapes = np.random.default_rng(3), ((hidden, width), (hidden, width), (width, hidden))
     packings = tuple(Packing(name, "panels", *shape) for name, shape in zip(names, shapes, strict=True))
     matrices = [
@@ -110,12 +105,12 @@ def test_experts(names, width, hidden, clamp, tokens):
     ]
     offsets = np.cumsum([0, *map(len, matrices[0][:2])])
     places = np.array([[slot, *offsets] for slot in (2, -1, 0, 1)], np.int32)
-    biases = tuple(normal(4 * each.rows, seed=index) for index, each in enumerate(packings)) if clamp else ()
+    biases = tuple(normal(4 * each.rows, seed=index) for index, each in enumerate(packings)) if "mxfp4" in names else ()
     experts = Experts(np.stack(list(map(np.concatenate, matrices))), places, packings, biases)
     chosen = np.stack([rng.permutation(4)[:3] for _ in range(tokens)]).astype(np.int32)
     chosen[5:6] = -1
     (outputs,) = assert_same_bits(
-        lambda ops, *arguments: ops.experts(*arguments, clamp),
+        lambda ops, *arguments: ops.experts(*arguments, activation),
         *(np.full((tokens, 3, width), 7, np.float32), normal(tokens, width), chosen, experts),
         products=[(name, "panels") for name in names],
     )
@@ -217,10 +212,12 @@ def check_latent_attention(isa, dtype, heads, width, value_width, most_chosen):
         for seed, batch in enumerate(batches):
             tokens, chosen = len(batch.positions), None
             if most_chosen:
-                indexing = [np.round(normal(tokens, size, seed=seed)) for size in (66 * 8, 8, 66)]  # With many ties.
-                chosen, index_cache = ops.select(*indexing, index_cache, batch, most_chosen)
-            inputs = normal(tokens, heads * width, seed=seed), normal(tokens, width, seed=9 + seed)
-            outputs, cache = ops.attend_latent(*inputs, cache, batch, 0.1, value_width, chosen)
+                keys, *indexing = (np.round(normal(tokens, size, seed=seed)) for size in (8, 66 * 8, 66))  # Many ties.
+                index_cache = ops.remember(index_cache, keys, batch)
+                chosen = ops.choose(*indexing, Entries(index_cache), batch, most_chosen)
+            cache = ops.remember(cache, normal(tokens, width, seed=9 + seed), batch)
+            queries = normal(tokens, heads * width, seed=seed)
+            outputs = ops.attend_to(queries, [Entries(cache, chosen=chosen)], batch, 0.1, value_width)
             found += [outputs, chosen]
         return found, cache, index_cache
 
@@ -250,6 +247,11 @@ def test_the_recurrent_layers(isa, tiled):
         return mixed, past, ops.delta(mixed, normal(7, 4, seed=1), steps, rates, state, batch, tiled)
 
     assert_same_bits(layer, normal(4, channels, 3), normal(4, 4, 20, 37), batch, isa=isa)
+
+
+@pytest.mark.parametrize("case", layer_cases(Modules(FASTEST)), ids=lambda case: case.name)
+def test_the_operations_that_families_build_on(case):
+    assert difference(*on_both(case, Modules(FASTEST), jax.devices()[0])) == ""
 
 
 def test_a_recurrent_head_that_is_too_wide_is_refused():

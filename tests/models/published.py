@@ -6,7 +6,7 @@ shapes are those that the config implies. In a name, `{0-2,4}` stands for each o
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 
@@ -20,9 +20,15 @@ class Published:
     values: int  # In all its tensors: with any scales, vision tower and layers that predict further tokens.
     tensors: int | None = None  # How many it has, where that is known.
     aside: str | None = None  # An expression for the names that are no part of the text model.
+    dtypes: dict = field(default_factory=dict)  # By an expression for the name, where `dtype_of` would be wrong.
+    surplus: int = 0  # The values that the family holds beyond the tensors that it reads, such as copies.
 
     def shapes(self):
         return {name: shape for pattern, shape in self.folded.items() for name in _unfold(pattern)}
+
+    def dtype(self, name, shapes):
+        own = (dtype for pattern, dtype in self.dtypes.items() if re.search(pattern, name))
+        return next(own, None) or dtype_of(name, shapes)
 
 
 def dtype_of(name, shapes):

@@ -1,22 +1,17 @@
 """Each family's logits against those of transformers, on tiny random models."""
 
 import functools
-import itertools
 import json
 
 import jax
 import numpy as np
 import pytest
-import torch
 from safetensors.numpy import save_file
 
 import colibri_jax
-from colibri_jax.engine.feeds import Feed
-from colibri_jax.models.registry import FAMILIES
 from tests import tiny
+from tests.models.checks import SAMPLED, TOKENS, always_draft, check_against_oracle, decoded, logits, make_all_cold
 from tests.store.probes import ROOT, edit_json
-
-TOKENS = np.random.default_rng(0).integers(0, 300, 100).tolist()
 
 ROPES = {
     "linear": {"factor": 4.0},
@@ -33,13 +28,7 @@ ROPES = {
 
 
 def expected(model):
-    with torch.no_grad():
-        return model(torch.tensor([TOKENS])).logits[0].numpy()
-
-
-def logits(source, **settings):
-    with colibri_jax.load(source, **settings) as model:
-        return np.asarray(model.logits(TOKENS))
+    return tiny.logits_of(model, TOKENS)
 
 
 # Between them, these have every operation.
@@ -56,24 +45,12 @@ def saved(tmp_path_factory):
     return save
 
 
-def decoded(model):
-    """After a prompt, token by token."""
-    engine, (sequence, *_) = model._engine, model._scheduler.sequences.all
-    found = np.empty((len(TOKENS), 300), np.float32)
-    engine.cache.rollback(sequence, 0)
-    for start, stop in itertools.pairwise([0, *range(60, len(TOKENS) + 1)]):
-        engine.step([Feed(sequence, TOKENS[start:stop], found[start:stop])])
-    return found
-
-
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", tiny.FAMILY_SHAPES)
 def test_safetensors_agree_with_transformers_in_prefill_and_decoding_at_any_budget(saved, model_type):
     folder, oracle = saved(model_type)
     with colibri_jax.load(folder) as model:
-        np.testing.assert_allclose(resident := np.asarray(model.logits(TOKENS)), oracle, atol=1e-4)
-        np.testing.assert_array_equal(decoded(model), resident)
-        model.replan(memory=model.replan(hot_layers=0).least_budget_bytes)
-        assert model.plan.cold_bytes
+        resident = check_against_oracle(model, oracle)
+        make_all_cold(model)
         np.testing.assert_array_equal(model.logits(TOKENS), resident)
         np.testing.assert_array_equal(decoded(model), resident)
 
@@ -93,20 +70,15 @@ def test_the_pure_function_agrees_too(saved, model_type):
 
 
 @pytest.mark.parametrize("model_type", DESIGNS[3:])
-def test_batching_prefix_reuse_and_speculation_change_no_bit(saved, model_type, monkeypatch):
-    folder, options = saved(model_type)[0], {"max_tokens": 14, "ignore_eos": True, "temperature": 0.7, "seed": 1}
+def test_batching_prefix_reuse_and_speculation_change_no_bit(saved, model_type):
+    folder, options = saved(model_type)[0], SAMPLED
     prompts = [TOKENS[:70], TOKENS[:70], [*TOKENS[:40], 1, 2], [*TOKENS[:40], 3], TOKENS[50:]]
     with colibri_jax.load(folder, prefix_reuse=False, speculation=False) as model:
         alone = model.generate_many(prompts, **options)
         longer = model.generate(follow_up := [*prompts[0], *alone[0].token_ids, 5], **options)
     with colibri_jax.load(folder, batch_size=3, hot_layers=1, chunk_tokens=64) as model:
         assert [each.logprobs for each in model.generate_many(prompts, **options)] == [each.logprobs for each in alone]
-        truth = [*prompts[0], *alone[0].token_ids, 0, 0]
-
-        def two_right_and_one_wrong(tokens, most, report):
-            return [*truth[len(tokens) :][:2], 299][:most]
-
-        monkeypatch.setattr(model._scheduler.speculator, "propose", two_right_and_one_wrong)
+        always_draft(model, [*prompts[0], *alone[0].token_ids, 0, 0])
         guessed = model.generate(prompts[0], **options)
         assert (guessed.logprobs, guessed.accepted_tokens > 5) == (alone[0].logprobs, True)
         again = model.generate(follow_up, **options)

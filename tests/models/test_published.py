@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter
 from dataclasses import replace
-from itertools import takewhile
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +21,11 @@ from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.locate import locate
 from colibri_jax.store.sources.from_safetensors import CONFIG, encoding_of, join_quantized, read_config
 from colibri_jax.store.sources.source import Source, Tensor
-from tests.models.published import MODELS, dtype_of
+from tests import specimens
+from tests.models import published
 from tests.plan.outlines import MACHINE
 
+MODELS = (*published.MODELS, *specimens.published())
 TOKENS = 4096  # More than any window, and than any indexer picks.
 
 
@@ -60,7 +61,7 @@ def shapes(model):
 @pytest.fixture(scope="module")
 def source(model, folder, shapes):
     tensors = {
-        name: Tensor(name, encoding_of(dtype_of(name, shapes)), shape, folder, 0) for name, shape in shapes.items()
+        name: Tensor(name, encoding_of(model.dtype(name, shapes)), shape, folder, 0) for name, shape in shapes.items()
     }
     family, config = read_config(folder / CONFIG)
     return Source(model.name, "safetensors", family, config, join_quantized(tensors, folder / CONFIG), 0, lambda: None)
@@ -86,7 +87,7 @@ def test_the_config_alone_has_the_published_parameters(model, foretold, shapes, 
     assert model.tensors in (None, len(shapes))
     in_blocks = sum(block.weights * count for block, count in foretold.kinds)
     in_trunk = sum(map(math.prod, foretold.trunk.values()))
-    assert in_blocks + in_trunk == sum(math.prod(tensor.shape) for tensor in text_model.values())
+    assert in_blocks + in_trunk - model.surplus == sum(math.prod(tensor.shape) for tensor in text_model.values())
     assert foretold.family is FAMILIES[model.family]
 
 
@@ -113,16 +114,17 @@ def test_the_config_alone_foretells_the_encodings(foretold, conversion):
     assert weights_by_encoding(foretold) == weights_by_encoding(conversion.outline)
 
 
-def test_each_kind_of_layer_traces(foretold):
+def test_each_kind_of_layer_traces(foretold, monkeypatch):
     family, config = foretold.family, foretold.config
-    kinds = [(foretold.states[index], config.is_routed(index)) for index in range(config.layers)]
+    kinds = foretold.layers
     depth = max(map(kinds.index, kinds)) + 1
     tree = {"layers": [{} for _ in range(depth)]}
-    for weight in takewhile(lambda weight: (weight.layer or 0) < depth, family.weights(config)):
+    for weight in filter(lambda weight: (weight.layer or 0) < depth and not weight.expert, family.weights(config)):
         parent, shape = tree if weight.layer is None else tree["layers"][weight.layer], weight.shape
         if weight.expert is not None:
             parent, shape = parent.setdefault("experts", {}), (config.experts, *shape)
         parent[weight.name] = jax.ShapeDtypeStruct(shape, jnp.float32 if weight.role == "trunk" else jnp.bfloat16)
     tokens = jax.ShapeDtypeStruct((TOKENS,), jnp.int32)
+    monkeypatch.setitem(FAMILIES, family.model_type, replace(family, layers=lambda config: kinds[:depth]))
     logits = jax.eval_shape(pure.forward, pure.Params(tree, family.model_type, stored_config(family, config)), tokens)
     assert (logits.shape, logits.dtype) == ((TOKENS, config.vocabulary), jnp.float32)

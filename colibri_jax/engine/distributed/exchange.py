@@ -37,7 +37,7 @@ class Exchange:
 
     def __init__(self, hosts: Hosts, config: ModelConfig) -> None:
         self._hosts, self._config = hosts, config
-        self._token_words = config.width + 2 * config.top_k
+        self._token_words = config.expert_width + 2 * config.top_k
         firsts = {device.process_index: device for device in reversed(jax.devices("cpu"))}
         mesh, by_host = Mesh(np.array([firsts[host] for host in sorted(firsts)]), "hosts"), PartitionSpec("hosts")
         self._device, self._sharding = firsts[hosts.index], NamedSharding(mesh, by_host)
@@ -82,7 +82,7 @@ class Exchange:
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return self._config.width, self._config.top_k
+        return self._config.expert_width, self._config.top_k
 
     def _blank(self) -> Words:
         return np.zeros(HEADER_WORDS + self._token_words, np.int32)

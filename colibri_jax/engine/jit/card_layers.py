@@ -39,10 +39,10 @@ class CardLayers(Layers):
                 picks,
                 guesses,
                 layer.experts,
-                layer.spec.experts.clamp,
+                layer.spec.experts.activation,
                 after=(carry, routed),
             )
-        return self.after_experts(carry, routed, outputs), state, outputs, ticket
+        return self.finish_leased(layer, output, outputs, batch, ticket)
 
     def lease_rows(self, ticket: Ticket, stage: Any, tree: T, after: Any) -> tuple[Ticket, T]:
         if stage is None:

@@ -18,6 +18,7 @@ from colibri_jax.models.family import (
     Carry,
     ExpertSpec,
     Family,
+    LayerEnd,
     LayerOutput,
     LayerSpec,
     ModelConfig,
@@ -54,6 +55,8 @@ class LeasedLayer(NamedTuple):
     dense_stage: Any
     expert_stage: Any
     next_router: Params | None  # The next layer's trunk arrays, if its experts are to be prefetched.
+    late: dict[str, Matrix]  # Those of the dense matrices that are read after the experts.
+    late_stage: Any
 
 
 class WholeModel(NamedTuple):
@@ -96,11 +99,28 @@ class Layers:
 
     def experts(self, outputs: Array, spec: ExpertSpec, x: Array, picks: Array, groups: Sequence[Experts]) -> Array:
         for experts in groups:
-            outputs = jax.lax.optimization_barrier(self.ops.experts(outputs, x, picks, experts, spec.clamp))
+            outputs = jax.lax.optimization_barrier(self.ops.experts(outputs, x, picks, experts, spec.activation))
         return outputs
 
     def after_experts(self, carry: Carry, routed: Routed, outputs: Array) -> Carry:
+        assert self.family.after_experts
         return self.family.after_experts(self.ops, self.config, carry, routed, outputs)
+
+    def finish(
+        self,
+        spec: LayerSpec,
+        params: Params,
+        carry: Carry,
+        state: StateArrays,
+        routed: Routed,
+        outputs: Array,
+        batch: Batch,
+    ) -> tuple[Carry, StateArrays]:
+        return self.family.finish(self.ops, self.config, LayerEnd(spec, params, carry, state, routed, outputs), batch)
+
+    def before_head(self, params: Params, carry: Carry, count: Array) -> Carry:
+        before_head = self.family.before_head
+        return before_head(self.ops, self.config, params, carry, count) if before_head else carry
 
     def head(self, params: Params, carry: Carry, matrix: Matrix, count: Array) -> Array:
         return self.family.head(self.ops, self.config, params, carry, matrix, count)
@@ -113,7 +133,8 @@ class Layers:
             return carry, state, outputs, None
         assert layer.spec.experts
         outputs = self.experts(outputs, layer.spec.experts, routed.x, routed.routing.experts, layer.experts)
-        return self.after_experts(carry, routed, outputs), state, outputs, routed.routing
+        carry, state = self.finish(layer.spec, layer.params, carry, state, routed, outputs, batch)
+        return carry, state, outputs, routed.routing
 
     def leased_layer(
         self, layer: LeasedLayer, carry: Carry, state: StateArrays, outputs: Array, batch: Batch, ticket: Ticket
@@ -144,7 +165,18 @@ class Layers:
         ticket, outputs = in_step.fold_picked(
             ticket, layer.expert_stage, picks, guesses, wanted, output, compute, outputs
         )
-        return self.after_experts(carry, routed, outputs), state, outputs, ticket
+        return self.finish_leased(layer, output, outputs, batch, ticket)
+
+    def finish_leased(
+        self, layer: LeasedLayer, output: LayerOutput, outputs: Array, batch: Batch, ticket: Ticket
+    ) -> tuple[Carry, StateArrays, Array, Ticket]:
+        (carry, state, routed), late = output, layer.late
+        assert routed
+        if late:
+            ticket, late = self.lease_rows(ticket, layer.late_stage, late, after=(output, outputs))
+        batch = batch._replace(real_tokens=ticket.real_tokens)
+        carry, state = self.finish(layer.spec, {**layer.trunk, **late}, carry, state, routed, outputs, batch)
+        return carry, state, outputs, ticket
 
     def resident_pass(
         self,
@@ -160,8 +192,10 @@ class Layers:
         compute = jax.jit(lambda *args: self.resident_layer(*args))  # Traced once for each kind of layer.
         outputs, picks = self.expert_outputs(batch), []
         for index, layer in enumerate(model.layers):
-            carry, states[index], outputs, routing = compute(layer, carry, states[index], outputs, batch)
+            carry, state, outputs, routing = compute(layer, carry, layer.spec.state_in(states, index), outputs, batch)
+            layer.spec.put_state(states, index, state)
             picks.append(routing.experts if routing and wanted.picks else None)
+        carry = self.before_head(model.trunk, carry, batch.real_tokens)
         return states, [self.head(model.trunk, carry, (rows,), batch.real_tokens) for rows in model.output], picks
 
     def leased_pass(
@@ -177,7 +211,10 @@ class Layers:
         compute = jax.jit(lambda *args: self.leased_layer(*args))
         outputs, ticket = self.expert_outputs(batch), Ticket(walk, batch.real_tokens)
         for index, layer in enumerate(model.layers):
-            carry, states[index], outputs, ticket = compute(layer, carry, states[index], outputs, batch, ticket)
+            state = layer.spec.state_in(states, index)
+            carry, state, outputs, ticket = compute(layer, carry, state, outputs, batch, ticket)
+            layer.spec.put_state(states, index, state)
+        carry = self.before_head(model.trunk, carry, ticket.real_tokens)
         logits: list[Array] = []
         for rows, stage in zip(model.output, model.output_stages, strict=True):
             ticket, leased = self.lease_rows(ticket, stage, rows, after=logits or (carry, outputs))
@@ -190,7 +227,7 @@ class Layers:
         return ticket, with_places(tree, places)
 
     def expert_outputs(self, batch: Batch) -> Array:
-        return self.ops.zeros((len(batch.positions), self.config.top_k, self.config.width), jnp.float32)
+        return self.ops.zeros((len(batch.positions), self.config.top_k, self.config.expert_width), jnp.float32)
 
     def _guess(self, router: Params | None, carry: Carry, batch: Batch) -> Array | None:
         if router is None or self.family.route is None:

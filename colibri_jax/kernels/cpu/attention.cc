@@ -28,16 +28,17 @@ std::vector<Range> cut_tiles(const Attention& step) {
 void attend(Team& team, const Attention& step) {
   const CacheKernels& kernels = team.kernels.for_cache(step.cached_bytes);
   const int64_t width = step.head_width, group = step.heads / step.kv_heads;
-  const int64_t head_values = (width + (step.cached_bytes == 1 ? kScaleBytes : 0)) * kPageTokens;
-  const int64_t head_bytes = head_values * step.cached_bytes;
+  const int64_t value_width = step.value_width, extra = step.cached_bytes == 1 ? kScaleBytes : 0;
+  const int64_t key_size = (width + extra) * kPageTokens, value_size = (value_width + extra) * kPageTokens;
+  const int64_t key_bytes = key_size * step.cached_bytes, value_bytes = value_size * step.cached_bytes;
   const auto pages_of = [&](int64_t token) { return step.pages + step.sequences[token] * step.sequence_pages; };
 
-  team.for_each(step.kv_heads, [&](int64_t head) {
+  team.for_each(step.keys ? step.kv_heads : 0, [&](int64_t head) {
     for (int64_t token = 0; token < step.tokens; ++token) {
-      const int64_t position = step.positions[token], from = (token * step.kv_heads + head) * width;
-      const int64_t to = (pages_of(token)[position / kPageTokens] * step.kv_heads + head) * head_bytes;
-      kernels.store(step.keys + from, step.values + from, width, position % kPageTokens, step.key_cache + to,
-                    step.value_cache + to);
+      const int64_t position = step.positions[token], from = token * step.kv_heads + head;
+      const int64_t to = pages_of(token)[position / kPageTokens] * step.kv_heads + head;
+      kernels.store(step.keys + from * width, step.values + from * value_width, width, value_width,
+                    position % kPageTokens, step.key_cache + to * key_bytes, step.value_cache + to * value_bytes);
     }
   });
 
@@ -50,21 +51,22 @@ void attend(Team& team, const Attention& step) {
     for (int row = 0; row < tile.rows; ++row) {
       const int64_t token = (range.first + row) / group;
       const int64_t query_head = head * group + (range.first + row) % group;
-      const int64_t offset = (token * step.heads + query_head) * width;
-      tile.sinks[row] = step.sinks ? step.sinks + query_head : nullptr;
-      tile.queries[row] = step.queries + offset;
-      tile.outputs[row] = step.outputs + offset;
+      const int64_t own = token * step.heads + query_head;
+      tile.sinks[row] = step.sinks ? step.sinks + token * step.sink_stride + query_head : nullptr;
+      tile.age_biases[row] = step.age_biases + own * step.biased_ages;
+      tile.queries[row] = step.queries + own * width;
+      tile.outputs[row] = step.outputs + own * value_width;
       tile.end[row] = step.positions[token] + 1;
-      tile.first[row] = step.window ? std::max(tile.end[row] - step.window, 0) : 0;
+      tile.first[row] = window_start(step.positions[token], step.window, step.is_chunked);
     }
     thread_local std::vector<float> scores;
     const size_t needed = tile.rows * (*std::max_element(tile.end, tile.end + tile.rows) + kPageTokens);
     if (scores.size() < needed) scores.resize(needed);
     tile.pages = pages_of(range.first / group);
-    tile.keys = step.key_cache + head * head_bytes;
-    tile.values = step.value_cache + head * head_bytes;
-    tile.page_stride = step.kv_heads * head_values;
-    tile.head_width = width;
+    tile.keys = step.key_cache + head * key_bytes;
+    tile.values = step.value_cache + head * value_bytes;
+    tile.key_stride = step.kv_heads * key_size, tile.value_stride = step.kv_heads * value_size;
+    tile.head_width = width, tile.value_width = value_width, tile.biased_ages = step.biased_ages;
     tile.scale = step.scale;
     tile.scores = scores.data();
     kernels.attend(tile);

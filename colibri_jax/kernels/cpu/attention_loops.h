@@ -50,9 +50,10 @@ COLIBRI_INLINE void store_cached(const float* from, int count, Cached* to, int s
 }
 
 template <typename Cached>
-void store_head(const float* key, const float* value, int head_width, int position, void* keys, void* values) {
+void store_head(const float* key, const float* value, int head_width, int value_width, int position, void* keys,
+                void* values) {
   store_cached(key, head_width, static_cast<Cached*>(keys) + position, kPageTokens);
-  store_cached(value, head_width, static_cast<Cached*>(values) + position * (head_width + kExtra<Cached>), 1);
+  store_cached(value, value_width, static_cast<Cached*>(values) + position * (value_width + kExtra<Cached>), 1);
 }
 
 // sums[row] += factors[row][i] * cached[i], for each i in order. The last vector has `lanes` values.
@@ -83,11 +84,19 @@ struct Span {
   int first, end, padded;
 };
 
-template <typename Cached>
-COLIBRI_INLINE const Cached* page_at(const AttentionTile& tile, const void* head, Span span, int position) {
+COLIBRI_INLINE int64_t page_at(const AttentionTile& tile, Span span, int position) {
   const int last = span.end - 1;
-  return static_cast<const Cached*>(head) +
-         tile.pages[(position < last ? position : last) / kPageTokens] * tile.page_stride;
+  return tile.pages[(position < last ? position : last) / kPageTokens];
+}
+
+template <typename Cached>
+COLIBRI_INLINE const Cached* keys_at(const AttentionTile& tile, Span span, int position) {
+  return static_cast<const Cached*>(tile.keys) + page_at(tile, span, position) * tile.key_stride;
+}
+
+template <typename Cached>
+COLIBRI_INLINE const Cached* values_at(const AttentionTile& tile, Span span, int position) {
+  return static_cast<const Cached*>(tile.values) + page_at(tile, span, position) * tile.value_stride;
 }
 
 template <int Rows, typename Cached>
@@ -96,9 +105,9 @@ void score(const AttentionTile& tile, Span span) {
   for (int position = span.first; position < span.end; position += kVectors * kLanes) {
     const int within = position % kPageTokens, next_page = position - within + kPageTokens;
     F32 sums[Rows][kVectors] = {};
-    const Cached* keys = page_at<Cached>(tile, tile.keys, span, position) + within;
-    const Cached* upcoming = next_page < span.end ? page_at<Cached>(tile, tile.keys, span, next_page)
-                                                  : page_at<Cached>(tile, tile.values, span, span.first);
+    const Cached* keys = keys_at<Cached>(tile, span, position) + within;
+    const Cached* upcoming =
+        next_page < span.end ? keys_at<Cached>(tile, span, next_page) : values_at<Cached>(tile, span, span.first);
     accumulate(sums, tile.queries, tile.head_width, keys, kPageTokens, kLanes, upcoming + within);
     if constexpr (kExtra<Cached>) {
       COLIBRI_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -137,9 +146,9 @@ COLIBRI_INLINE void weigh_values(const AttentionTile& tile, Span span, const flo
     COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) weights[row] =
         tile.scores + row * span.padded + position - span.first;
     const int count = span.end - position < kPageTokens ? span.end - position : kPageTokens;
-    accumulate(sums, weights, count, page_at<Cached>(tile, tile.values, span, position) + column,
-               tile.head_width + kExtra<Cached>, lanes,
-               page_at<Cached>(tile, tile.values, span, position + kPageTokens) + column);
+    accumulate(sums, weights, count, values_at<Cached>(tile, span, position) + column,
+               tile.value_width + kExtra<Cached>, lanes,
+               values_at<Cached>(tile, span, position + kPageTokens) + column);
   }
   COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) {
     COLIBRI_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -153,8 +162,8 @@ template <int Rows>
 void scale_weights(const AttentionTile& tile, Span span) {
   for (int position = span.first; position < span.end; ++position) {
     const int8_t* value =
-        page_at<int8_t>(tile, tile.values, span, position) + position % kPageTokens * (tile.head_width + kScaleBytes);
-    const float scale = load<float>(value + tile.head_width);
+        values_at<int8_t>(tile, span, position) + position % kPageTokens * (tile.value_width + kScaleBytes);
+    const float scale = load<float>(value + tile.value_width);
     COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) tile.scores[row * span.padded + position - span.first] *= scale;
   }
 }
@@ -172,16 +181,20 @@ void attend_rows(const AttentionTile& tile) {
   score<Rows, Cached>(tile, span);
   float totals[Rows];
   for (int row = 0; row < Rows; ++row) {
+    float* newest = tile.scores + row * span.padded + tile.end[row] - 1 - span.first;
+    for (int age = 0; age < tile.biased_ages && age < tile.end[row] - tile.first[row]; ++age) {
+      newest[-age] += tile.age_biases[row][age];
+    }
     totals[row] = exponentiate(tile.scores + row * span.padded, tile.first[row] - span.first,
                                tile.end[row] - span.first, span.end - span.first, tile.sinks[row]);
   }
   if constexpr (kExtra<Cached>) scale_weights<Rows>(tile, span);
   int column = 0;
-  for (; column + kRowVectors<Rows> * kLanes <= tile.head_width; column += kRowVectors<Rows> * kLanes) {
+  for (; column + kRowVectors<Rows> * kLanes <= tile.value_width; column += kRowVectors<Rows> * kLanes) {
     weigh_values<Rows, kRowVectors<Rows>, Cached>(tile, span, totals, column, kLanes);
   }
-  for (; column < tile.head_width; column += kLanes) {
-    weigh_values<Rows, 1, Cached>(tile, span, totals, column, tile.head_width - column);
+  for (; column < tile.value_width; column += kLanes) {
+    weigh_values<Rows, 1, Cached>(tile, span, totals, column, tile.value_width - column);
   }
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 // For each matrix: its GGML type, whether it is in panels, its rows, its columns, and where its codebook starts.
 // The codebooks follow.
-using Packings = ffi::Span<const int64_t>;
+using Packings = Words;
 constexpr int kPackingSize = 5;
 
 std::optional<Matrix> matrix_at(const KernelSet& kernels, const uint8_t* bytes, const int64_t* packings, size_t index) {
@@ -45,7 +45,7 @@ std::optional<std::vector<Expert>> gather_experts(const HostExperts& shared, int
       const auto gate = matrix_of(expert, 0), up = matrix_of(expert, 1), down = matrix_of(expert, 2);
       if (!gate || !up || !down) return std::nullopt;
       found[expert] = experts.size();
-      experts.push_back({*gate, *up, *down, {}, {}, {}, shared.slope, shared.limit});
+      experts.push_back({*gate, *up, *down, {}, {}, {}, shared.activation});
       for (int which = 0; which < 3 && shared.biases[which]; ++which) {
         experts.back().biases[which] = shared.biases[which] + expert * (which < 2 ? gate : down)->rows;
       }
@@ -81,10 +81,11 @@ ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, int32_t 
   return ffi::Error::Success();
 }
 
-ffi::Error bind_experts(int32_t isa, int32_t threads, Packings packings, float slope, float limit, Floats, Floats x,
+ffi::Error bind_experts(int32_t isa, int32_t threads, Packings packings, Words activation, Floats, Floats x,
                         Ints chosen, Bytes slab, Ints places, ffi::RemainingArgs biases, Out<Floats> outputs) {
   Team team(threads, kernel_set(isa));
-  HostExperts shared{packings.begin(), places.typed_data(), {}, slope, limit};
+  const auto formula = from_words<Formula>(activation);
+  HostExperts shared{packings.begin(), places.typed_data(), {}, &formula};
   for (size_t which = 0; which < biases.size(); ++which) shared.biases[which] = biases.get<Floats>(which)->typed_data();
   const auto is_here = [&](int32_t expert) { return shared.places[4 * expert] >= 0; };
   const auto matrix_of = [&](int32_t expert, int which) {
@@ -134,7 +135,7 @@ COLIBRI_HANDLER(linear, bind_linear,
                 .Attr<Packings>("packings").Attr<int32_t>("heads").Arg<Floats>().Arg<Ints>()
                 .RemainingArgs().RemainingRets());
 COLIBRI_HANDLER(experts, bind_experts,
-                .Attr<Packings>("packings").Attr<float>("slope").Attr<float>("limit")
+                .Attr<Packings>("packings").Attr<Words>("activation")
                 .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Bytes>().Arg<Ints>().RemainingArgs().Ret<Floats>());
 COLIBRI_HANDLER(embed, bind_embed,
                 .Attr<Packings>("packings").Attr<float>("scale").Arg<Floats>().Arg<Bytes>().Arg<Ints>().Arg<Ints>()

@@ -9,7 +9,6 @@
 namespace colibri {
 namespace {
 
-constexpr int64_t kTaskValues = 16384;    // Less than this is not worth another thread.
 constexpr int64_t kPicksPerKeptPick = 4;  // These two are as in operands.py.
 constexpr float kOutOfTheRunning = -1e30f;
 
@@ -22,15 +21,21 @@ ffi::Error for_each_row(int32_t isa, int32_t threads, const Floats& rows, const 
   return ffi::Error::Success();
 }
 
-// A row that is longer than the weight is normalised piece by piece, as heads are.
-ffi::Error rms_norm(int32_t isa, int32_t threads, float epsilon, Floats x, Floats weight, Out<Floats> out) {
-  const int64_t size = weight.element_count();
+// Each `size` values are normalised by themselves, as heads are. The weights repeat, and there may be none.
+ffi::Error rms_norm(int32_t isa, int32_t threads, float epsilon, int32_t size, Floats x, Floats weight,
+                    Out<Floats> out) {
+  const int64_t weight_count = weight.element_count();
   return for_each_row(isa, threads, x, [&](int64_t row, int64_t width) {
     for (int64_t start = row * width; start < (row + 1) * width; start += size) {
-      const float *from = x.typed_data() + start, *weights = weight.typed_data();
+      const float* from = x.typed_data() + start;
       float* to = out->typed_data() + start;
       const float factor = 1 / std::sqrt(sum_of_squares(from, size) / size + epsilon);
-      for (int64_t i = 0; i < size; ++i) to[i] = from[i] * factor * weights[i];
+      if (weight_count) {
+        const float* weights = weight.typed_data() + start % weight_count;
+        for (int64_t i = 0; i < size; ++i) to[i] = from[i] * factor * weights[i];
+      } else {
+        for (int64_t i = 0; i < size; ++i) to[i] = from[i] * factor;
+      }
     }
   });
 }
@@ -198,7 +203,8 @@ ffi::Error route(int32_t isa, int32_t threads, bool normalizes, float scale, int
 }  // namespace
 
 // clang-format off
-COLIBRI_HANDLER(rms_norm, rms_norm, .Attr<float>("epsilon").Arg<Floats>().Arg<Floats>().Ret<Floats>());
+COLIBRI_HANDLER(rms_norm, rms_norm,
+                .Attr<float>("epsilon").Attr<int32_t>("size").Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(add_scaled, add_scaled, .Attr<float>("scale").Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(combine, combine, .Attr<float>("scale").Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(swiglu, swiglu, .Arg<Floats>().Arg<Floats>().Ret<Floats>());

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "team.h"
@@ -24,14 +25,30 @@ namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 using Bytes = ffi::Buffer<ffi::U8>;
+using Words = ffi::Span<const int64_t>;
 template <typename Buffer>
 using Out = ffi::Result<Buffer>;
+
+constexpr int64_t kTaskValues = 16384;  // Less than this is not worth another thread.
+
+// A struct that Python has laid out.
+template <typename Struct>
+Struct from_words(Words words) {
+  Struct found;
+  std::memcpy(&found, words.begin(), sizeof found);
+  return found;
+}
 
 inline const KernelSet& kernel_set(int32_t isa) { return *runnable_set(isa); }
 
 template <typename Buffer>
 int64_t dimension(const Buffer& buffer, int axis) {
   return buffer.dimensions()[axis];
+}
+
+// An operand that is left out is an empty array.
+inline const float* values_or_null(const Floats& values) {
+  return values.element_count() ? values.typed_data() : nullptr;
 }
 
 // Zero the rows that pad a batch.

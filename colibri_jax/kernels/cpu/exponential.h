@@ -24,14 +24,5 @@ void swiglu(const float* gate, const float* up, int64_t count, float* out) {
   }
 }
 
-void clamped_swiglu(const float* gate, const float* up, int64_t count, float slope, float limit, float* out) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const int lanes = count - i < kLanes ? count - i : kLanes;
-    const F32 x = smaller(splat(limit), load_first<F32>(gate + i, lanes));
-    const F32 y = smaller(splat(limit), larger(splat(-limit), load_first<F32>(up + i, lanes)));
-    store_first(out + i, x / (1 + exponential(-x * slope)) * (y + 1), lanes);
-  }
-}
-
 }  // namespace
 }  // namespace colibri

@@ -1,7 +1,7 @@
 // Experts for a caller that is not XLA: a GPU's lease, which has the host compute some of a layer's.
 #pragma once
 
-#include <cstdint>
+#include "formula.h"
 
 namespace colibri {
 
@@ -10,7 +10,7 @@ struct HostExperts {
   const int64_t* packings;  // From packings.py.
   const int32_t* places;    // Only the offsets are read.
   const float* biases[3];   // Or null.
-  float slope, limit;
+  const Formula* activation;
 };
 
 // `memory` has each expert's block, or null. The rows of `outputs` for the choices of the others are left alone.

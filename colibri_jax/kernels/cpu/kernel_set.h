@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formula.h"
+
 namespace colibri {
 
 constexpr int kPanelRows = 16;   // As formats/packing.py.
@@ -15,7 +17,8 @@ constexpr int kPageTokens = 64;  // As kernels/operands.py.
 constexpr int kScaleBytes = 4;   // The same.
 constexpr int kRun = 32;         // Columns that share one activation scale.
 constexpr int kAttentionRows = 6;
-constexpr int kUnpackedBytes = 24;  // As in ops.py.
+constexpr int kUnpackedBytes = 24;   // As in ops.py.
+constexpr int kFormulaValues = 128;  // The most that `evaluate` takes.
 
 // A token's activations over one run of columns, as an integer product takes them.
 struct QuantizedRun {
@@ -72,6 +75,12 @@ struct Codec {
   int direct_tokens;  // With `unpack`, the most tokens of a product that may go to `multiply`.
 };
 
+// The first position that a token attends to.
+constexpr int window_start(int position, int window, bool is_chunked) {
+  if (!window || position < window) return 0;
+  return is_chunked ? position / window * window : position + 1 - window;
+}
+
 // Queries of one sequence that share one key-value head.
 struct AttentionTile {
   int rows;
@@ -79,22 +88,25 @@ struct AttentionTile {
   float* outputs[kAttentionRows];
   int first[kAttentionRows];  // Each row attends to the positions from `first` up to, not including, `end`.
   int end[kAttentionRows];
-  const float* sinks[kAttentionRows];  // Null for none.
+  const float* sinks[kAttentionRows];       // Null for none.
+  const float* age_biases[kAttentionRows];  // Each has `biased_ages` of them, the newest position's first.
+  int biased_ages;
   const int32_t* pages;
-  const void* keys;    // This head's [head_width][kPageTokens] in page 0.
-  const void* values;  // This head's [kPageTokens][head_width] in page 0.
-  int64_t page_stride;
-  int head_width;
+  const void* keys;                  // This head's [head_width][kPageTokens] in page 0.
+  const void* values;                // This head's [kPageTokens][value_width] in page 0.
+  int64_t key_stride, value_stride;  // From page to page.
+  int head_width, value_width;
   float scale;
   float* scores;  // Scratch: `rows` times the positions in the pages that the tile spans.
 };
 
-// Some heads of one token, against `count` cached vectors whose first `value_width` columns are also the values.
+// Some heads of one token, against `count` cached keys. The values are the first `value_width` columns of theirs.
 struct LatentTile {
   int rows;
   const float* queries;  // [rows][width]
   float* outputs;        // [rows][value_width]
-  const void* const* vectors;
+  const float* sinks;    // One for each row, or null.
+  const void *const *keys, *const *values;
   int count, width, value_width;
   float scale;
   float* scores;  // [rows][padded]
@@ -109,11 +121,27 @@ struct DeltaHead {
   float decay, strength;
 };
 
+struct RecurrentHead {
+  float* state;  // [key_width][value_width]
+  const float *query, *key, *value;
+  const float* decays;    // One for each row of the state.
+  const float* strength;  // Null if the value is written as it is, and not as a correction.
+  float* output;
+  int key_width, value_width;
+};
+
+// A formula's operand along a stretch of results.
+struct Strided {
+  const float* values;
+  int64_t stride;
+};
+
 struct CacheKernels {
   // Write one head's key and value at `position` of a page.
-  void (*store)(const float* key, const float* value, int head_width, int position, void* keys, void* values);
+  void (*store)(const float* key, const float* value, int head_width, int value_width, int position, void* keys,
+                void* values);
   void (*attend)(const AttentionTile& tile);
-  void (*store_latent)(const float* vector, int width, int position, void* page);
+  void (*store_latent)(const float* vector, int width, void* to);
   void (*attend_latent)(const LatentTile& tile);
 };
 
@@ -122,8 +150,9 @@ struct KernelSet {
   const Codec* codecs;
   int codec_count;
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
-  void (*clamped_swiglu)(const float* gate, const float* up, int64_t count, float slope, float limit, float* out);
+  void (*evaluate)(const Formula& formula, const Strided* operands, int count, float* out);
   void (*delta)(const DeltaHead& head);
+  void (*recur)(const RecurrentHead& head);
   CacheKernels float32_cache;
   CacheKernels float16_cache;
   CacheKernels int8_cache;

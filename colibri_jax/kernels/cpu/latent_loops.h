@@ -1,4 +1,4 @@
-// Attention over a cache with one vector for each token, which is key and value at once.
+// Attention over a cache of whole vectors, wherever each lies.
 //
 // Here a score is a sum over lanes. Each lane always holds the same columns, so its order is still fixed.
 #pragma once
@@ -7,8 +7,8 @@ namespace colibri {
 namespace {
 
 template <typename Cached>
-void store_latent(const float* vector, int width, int position, void* page) {
-  store_cached(vector, width, static_cast<Cached*>(page) + position * (width + kExtra<Cached>), 1);
+void store_latent(const float* vector, int width, void* to) {
+  store_cached(vector, width, static_cast<Cached*>(to), 1);
 }
 
 template <typename Cached>
@@ -20,7 +20,7 @@ COLIBRI_INLINE float latent_scale(const Cached* vector, int width) {
 template <int Rows, typename Cached>
 void score_latent_rows(const LatentTile& tile) {
   for (int index = 0; index < tile.count; ++index) {
-    const auto* vector = static_cast<const Cached*>(tile.vectors[index]);
+    const auto* vector = static_cast<const Cached*>(tile.keys[index]);
     F32 sums[Rows] = {};
     const auto add = [&](int column, int lanes) {
       const F32 cached = load_cached(vector + column, lanes);
@@ -44,7 +44,7 @@ COLIBRI_INLINE void weigh_latents(const LatentTile& tile, const float* totals, i
   for (int index = 0; index < tile.count; ++index) {
     const float* weights[Rows];
     COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) weights[row] = tile.scores + row * tile.padded + index;
-    const auto at = [&](int which) { return static_cast<const Cached*>(tile.vectors[which]) + column; };
+    const auto at = [&](int which) { return static_cast<const Cached*>(tile.values[which]) + column; };
     accumulate(sums, weights, 1, at(index), 0, lanes, at(index + 8 < tile.count ? index + 8 : index));
   }
   COLIBRI_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -60,9 +60,9 @@ void attend_latent_rows(const LatentTile& tile) {
   float totals[Rows];
   for (int row = 0; row < Rows; ++row) {
     float* scores = tile.scores + row * tile.padded;
-    totals[row] = exponentiate(scores, 0, tile.count, tile.count, nullptr);
+    totals[row] = exponentiate(scores, 0, tile.count, tile.count, tile.sinks ? tile.sinks + row : nullptr);
     for (int index = 0; kExtra<Cached> && index < tile.count; ++index) {
-      scores[index] *= latent_scale(static_cast<const Cached*>(tile.vectors[index]), tile.width);
+      scores[index] *= latent_scale(static_cast<const Cached*>(tile.values[index]), tile.width);
     }
   }
   int column = 0;

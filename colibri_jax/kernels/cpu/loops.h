@@ -16,25 +16,27 @@
 #include "attention_loops.h"
 #include "latent_loops.h"
 #include "delta_loops.h"
+#include "formula_loops.h"
 #include "product_loops.h"
+#include "codecs.h"
 
 namespace colibri {
 namespace {
-
-constexpr Codec kCodecs[] = {
-    codec<Float32>(), codec<Float16>(), codec<BFloat16>(), codec<Q8_0>(),  codec<Q4_0>(),  codec<Q5_0>(),
-    codec<Q4_K>(),    codec<Q5_K>(),    codec<Q6_K>(),     codec<Q4_1>(),  codec<Q5_1>(),  codec<Q2_K>(),
-    codec<Q3_K>(),    codec<IQ4_NL>(),  codec<IQ4_XS>(),   codec<MXFP4>(), codec<IQ3_S>(), codec<IQ3_XXS>(),
-    codec<IQ2_S>(),   codec<IQ2_XS>(),  codec<IQ2_XXS>(),  codec<IQ1_S>(), codec<IQ1_M>(), codec<Float8>(),
-};
 
 template <typename Cached>
 constexpr CacheKernels kCacheKernels = {store_head<Cached>, attend<Cached>, store_latent<Cached>,
                                         attend_latent<Cached>};
 
 constexpr KernelSet kernel_set() {
-  return {kTileTokens,          kCodecs, sizeof kCodecs / sizeof(Codec), swiglu,
-          clamped_swiglu,       delta,   kCacheKernels<float>,           kCacheKernels<uint16_t>,
+  return {kTileTokens,
+          kCodecs,
+          sizeof kCodecs / sizeof(Codec),
+          swiglu,
+          evaluate,
+          delta,
+          recur,
+          kCacheKernels<float>,
+          kCacheKernels<uint16_t>,
           kCacheKernels<int8_t>};
 }
 

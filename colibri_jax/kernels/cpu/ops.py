@@ -12,9 +12,25 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import MachineError
 from colibri_jax.formats.packing import Packing
+from colibri_jax.kernels.broadcasting import broadcast
 from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
 from colibri_jax.kernels.cpu.packings import packing_words
-from colibri_jax.kernels.operands import PLAIN_ROUTER, Batch, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
+from colibri_jax.kernels.formulas import SWIGLU, Formula, Function
+from colibri_jax.kernels.operands import (
+    PLAIN_RATING,
+    PLAIN_ROUTER,
+    Batch,
+    Entries,
+    Experts,
+    Heads,
+    Matrix,
+    Rating,
+    Router,
+    Routing,
+    Rows,
+    norm_size,
+    vector_width,
+)
 
 _NONE: Any = np.empty(0, np.float32)
 
@@ -39,8 +55,18 @@ class CpuOps:
             "embed", x, *operands, in_place=1, packings=_describe([rows.packing]), scale=np.float32(scale)
         )
 
-    def rms_norm(self, x: Array, weight: Array, epsilon: float) -> Array:
-        return self._call("rms_norm", x, x, weight, epsilon=np.float32(epsilon))
+    def rms_norm(self, x: Array, weight: Array | None, epsilon: float, size: int = 0) -> Array:
+        size = norm_size(x, weight, size)
+        return self._call("rms_norm", x, x, *_optional(weight), epsilon=np.float32(epsilon), size=np.int32(size))
+
+    def map(self, formula: Function | Formula, *operands: Array) -> Array:
+        return self._evaluate(Formula.of(formula), operands, None)
+
+    def sum(self, formula: Function | Formula, *operands: Array, axis: int) -> Array:
+        return self._evaluate(Formula.of(formula), operands, axis)
+
+    def sinkhorn(self, logits: Array, rounds: int, epsilon: float) -> Array:
+        return self._call("sinkhorn", logits, logits, rounds=np.int32(rounds), epsilon=np.float32(epsilon))
 
     def centre(self, x: Array) -> Array:
         return self._call("centre", x, x)
@@ -70,58 +96,85 @@ class CpuOps:
     def attend(
         self,
         queries: Array,
-        keys: Array,
-        values: Array,
+        keys: Array | None,
+        values: Array | None,
         cache: tuple[Array, ...],
         batch: Batch,
         scale: float,
         window: int,
         sinks: Array | None = None,
+        age_biases: Array | None = None,
+        is_chunked: bool = False,
     ) -> tuple[Array, tuple[Array, ...]]:
-        operands = *cache, queries, keys, values, _NONE if sinks is None else sinks, *_places(batch), batch.pages
-        *new_cache, outputs = self._call(
-            "attend", [*cache, queries], *operands, in_place=2, scale=np.float32(scale), window=np.int32(window)
-        )
+        heads = queries.shape[1] // vector_width(cache[0], axis=2)
+        results = [*cache, jax.ShapeDtypeStruct((len(queries), heads * vector_width(cache[1])), np.float32)]
+        inputs = queries, *_optional(keys, values, sinks, age_biases), *_places(batch), batch.within(window).pages
+        how: Any = {"scale": np.float32(scale), "window": np.int32(window), "is_chunked": is_chunked}
+        *new_cache, outputs = self._call("attend", results, *cache, *inputs, in_place=2, **how)
         return outputs, tuple(new_cache)
 
-    def attend_latent(
+    def remember(self, cache: Array, vectors: Array, batch: Batch, ratio: int = 1, window: int = 0) -> Array:
+        operands = cache, vectors, *_places(batch), batch.within(window).pages
+        return self._call("remember", cache, *operands, in_place=1, layouts=_layouts([Entries(cache, ratio=ratio)]))
+
+    def attend_to(
         self,
         queries: Array,
-        latents: Array,
-        cache: Array,
+        parts: Sequence[Entries],
         batch: Batch,
         scale: float,
         value_width: int,
-        chosen: Array | None = None,
-    ) -> tuple[Array, Array]:
-        outputs = jax.ShapeDtypeStruct((len(queries), queries.shape[1] // latents.shape[1] * value_width), np.float32)
-        seen: Any = np.empty((len(queries), 0), np.int32) if chosen is None else chosen
-        operands = cache, queries, latents, seen, *_places(batch), batch.pages
-        cache, attended = self._call("attend_latent", [cache, outputs], *operands, in_place=1, scale=np.float32(scale))
-        return attended, cache
+        sinks: Array | None = None,
+    ) -> Array:
+        width = vector_width(parts[0].keys)
+        outputs = jax.ShapeDtypeStruct((len(queries), queries.shape[1] // width * value_width), np.float32)
+        operands = queries, *_optional(sinks), *_places(batch), *_arrays_of(parts, batch)
+        how: Any = {"scale": np.float32(scale), "width": np.int32(width), "layouts": _layouts(parts)}
+        return self._call("attend_to", outputs, *operands, **how)
 
-    def select(
-        self, queries: Array, keys: Array, weights: Array, cache: Array, batch: Batch, count: int
-    ) -> tuple[Array, Array]:
-        results = [cache, jax.ShapeDtypeStruct((len(queries), count), np.int32)]
-        cache, chosen = self._call(
-            "select", results, cache, queries, keys, weights, *_places(batch), batch.pages, in_place=1
-        )
-        return chosen, cache
+    def choose(
+        self, queries: Array, weights: Array, among: Entries, batch: Batch, count: int, rating: Rating = PLAIN_RATING
+    ) -> Array:
+        chosen = jax.ShapeDtypeStruct((len(queries), count), np.int32)
+        operands = queries, weights, *_places(batch), *_arrays_of([among], batch)
+        how: Any = {"block": np.int32(rating.block), "pinned": np.int32(rating.pinned), "rectifies": rating.rectifies}
+        return self._call("choose", chosen, *operands, layouts=_layouts([among]), **how)
 
-    def convolve(self, x: Array, taps: Array, state: Array, batch: Batch) -> tuple[Array, Array]:
-        assert batch.saves is not None
-        state, outputs = self._call("convolve", [state, x], state, x, taps, *_places(batch), batch.saves, in_place=1)
-        return outputs, state
+    def convolve(
+        self,
+        x: Array,
+        taps: Array,
+        state: Array,
+        batch: Batch,
+        bias: Array | None = None,
+        token_taps: Array | None = None,
+        dilation: int = 1,
+        applies_silu: bool = True,
+    ) -> tuple[Array, Array]:
+        operands, how = (x, taps, *_optional(bias, token_taps)), {"applies_silu": applies_silu}
+        return self._walk("convolve", x.shape[1], state, operands, batch, dilation=np.int32(dilation), **how)
+
+    def pool(self, values: Array, scores: Array, state: Array, batch: Batch, ratio: int) -> tuple[Array, Array]:
+        return self._walk("pool", state.shape[1], state, (values, scores), batch, ratio=np.int32(ratio))
+
+    def recur(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        decays: Array,
+        strengths: Array | None,
+        state: Array,
+        batch: Batch,
+    ) -> tuple[Array, Array]:
+        operands = queries, keys, values, decays, *_optional(strengths)
+        return self._walk("recur", values.shape[1], state, operands, batch)
 
     def delta(
         self, mixed: Array, strengths: Array, steps: Array, rates: Array, state: Array, batch: Batch, tiled: bool
     ) -> tuple[Array, Array]:
-        assert batch.saves is not None
-        results = [state, jax.ShapeDtypeStruct((len(mixed), state.shape[1] * state.shape[3]), np.float32)]
-        operands = state, mixed, strengths, steps, rates, *_places(batch), batch.saves
-        state, outputs = self._call("delta", results, *operands, in_place=1, tiled=tiled)
-        return outputs, state
+        operands = mixed, strengths, steps, rates
+        return self._walk("delta", state.shape[1] * state.shape[3], state, operands, batch, tiled=tiled)
 
     def swiglu(self, gate: Array, up: Array) -> Array:
         return self._call("swiglu", gate, gate, up)
@@ -141,18 +194,37 @@ class CpuOps:
         results = [jax.ShapeDtypeStruct((len(scores), top_k), dtype) for dtype in (np.int32, np.float32)]
         how: Any = {"normalizes": router.normalizes, "scale": np.float32(router.scale)}
         how |= {"groups": np.int32(router.groups), "kept_groups": np.int32(router.kept_groups)}
-        optional = [_NONE if each is None else each for each in (bias, handicaps)]
-        return Routing(*self._call("route", results, scores, *optional, count, **how))
+        return Routing(*self._call("route", results, scores, *_optional(bias, handicaps), count, **how))
 
-    def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, clamp: Clamp | None = None) -> Array:
+    def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, activation: Formula = SWIGLU) -> Array:
         operands = outputs, x, chosen, experts.slab, experts.places, *experts.biases
-        slope, limit = map(np.float32, (clamp.slope, clamp.limit) if clamp else (1, 0))
         return self._call(
-            "experts", outputs, *operands, in_place=1, packings=_describe(experts.packings), slope=slope, limit=limit
+            "experts",
+            outputs,
+            *operands,
+            in_place=1,
+            packings=_describe(experts.packings),
+            activation=activation.words(),
         )
 
     def combine(self, x: Array, outputs: Array, weights: Array, scale: float) -> Array:
         return self._call("combine", x, x, outputs, weights, scale=np.float32(scale))
+
+    def _walk(
+        self, name: str, width: int, state: Array, operands: Sequence[Array], batch: Batch, **attributes: Any
+    ) -> tuple[Array, Array]:
+        """A handler that takes each token through a recurrent state, and gives it `width` values."""
+        assert batch.saves is not None
+        results = [state, jax.ShapeDtypeStruct((len(batch.positions), width), np.float32)]
+        state, outputs = self._call(
+            name, results, state, *operands, *_places(batch), batch.saves, in_place=1, **attributes
+        )
+        return outputs, state
+
+    def _evaluate(self, formula: Formula, operands: Sequence[Array], summed_axis: int | None) -> Array:
+        walk = broadcast(formula, operands, summed_axis)
+        result = jax.ShapeDtypeStruct(walk.shape, np.float32)
+        return self._call("evaluate", result, *operands, formula=formula.words(), shape=walk.words())
 
     def _call(self, name: str, results: Any, *operands: Array, in_place: int = 0, **attributes: Any) -> Any:
         """`results` gives the results' shapes. The first `in_place` operands become the first results."""
@@ -167,6 +239,22 @@ class CpuOps:
 
 def _places(batch: Batch) -> tuple[Array, Array, Array]:
     return batch.real_tokens, batch.sequences, batch.positions
+
+
+def _optional(*arrays: Array | None) -> list[Array]:
+    return [_NONE if array is None else array for array in arrays]
+
+
+def _arrays_of(parts: Sequence[Entries], batch: Batch) -> list[Array]:
+    arrays: list[Any] = []
+    for part in parts:
+        chosen = np.empty((0, 0), np.int32) if part.chosen is None else part.chosen
+        arrays += [part.keys, part.value_cache, batch.within(part.window).pages, chosen]
+    return arrays
+
+
+def _layouts(parts: Sequence[Entries]) -> NDArray[np.int64]:
+    return np.array([(part.ratio, part.window, part.run) for part in parts], np.int64).ravel()
 
 
 def _describe(packings: Iterable[Packing]) -> NDArray[np.int64]:

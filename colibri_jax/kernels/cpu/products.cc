@@ -126,25 +126,26 @@ void run_shares(Team& team, const float* x, const std::vector<Share>& shares, fl
     const Share& share = shares[index / runs];
     const Operand* own = &operands[index / runs * stride];
     const int64_t run = index % runs, size = std::min<int64_t>(kRun, hidden - run * kRun);
-    float gate[kGroupTokens][kRun], up[kGroupTokens][kRun];
+    float gate[kGroupTokens * kRun], up[kGroupTokens * kRun];
+    if (size < kRun) std::fill_n(gate, share.count * kRun, 0.0f), std::fill_n(up, share.count * kRun, 0.0f);
     const auto multiply = [&](const Operand& input, const Matrix& matrix, float* out) {
       for (int64_t row = 0; row < size; row += kPanelRows) {
         input.multiply(matrix, (run * kRun + row) / kPanelRows, {out, kRun, nullptr}, row);
       }
     };
-    multiply(own[1], share.expert->gate, gate[0]);
-    multiply(own[stride - 1], share.expert->up, up[0]);
+    multiply(own[1], share.expert->gate, gate);
+    if (model.activation->operand_count > 1) multiply(own[stride - 1], share.expert->up, up);
     for (int64_t token = 0; token < share.count; ++token) {
       const Expert& expert = *share.expert;
-      add_bias(expert.biases[0], run * kRun, size, gate[token]);
-      add_bias(expert.biases[1], run * kRun, size, up[token]);
-      if (expert.limit) {
-        team.kernels.clamped_swiglu(gate[token], up[token], size, expert.slope, expert.limit, gate[token]);
-      } else {
-        team.kernels.swiglu(gate[token], up[token], size, gate[token]);
-      }
-      own[0].pack(token, run, gate[token], size);
+      add_bias(expert.biases[0], run * kRun, size, gate + token * kRun);
+      add_bias(expert.biases[1], run * kRun, size, up + token * kRun);
     }
+    for (int64_t first = 0; first < share.count * kRun; first += kFormulaValues) {
+      const Strided inputs[] = {{gate + first, 1}, {up + first, 1}};
+      const int values = std::min<int64_t>(kFormulaValues, share.count * kRun - first);
+      team.kernels.evaluate(*model.activation, inputs, values, gate + first);
+    }
+    for (int64_t token = 0; token < share.count; ++token) own[0].pack(token, run, gate + token * kRun, size);
   });
 
   const int64_t panels = divide_up(width, kPanelRows);

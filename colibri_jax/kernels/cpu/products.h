@@ -26,10 +26,10 @@ struct Product {
 
 struct Expert {
   Matrix gate, up, down;
-  std::vector<int32_t> tokens;   // The rows of `x` that chose it.
-  std::vector<int32_t> outputs;  // The row of the outputs for each of them.
-  const float* biases[3] = {};   // Of its three matrices, or null.
-  float slope = 1, limit = 0;    // With a limit, its activation is the clamped one.
+  std::vector<int32_t> tokens;          // The rows of `x` that chose it.
+  std::vector<int32_t> outputs;         // The row of the outputs for each of them.
+  const float* biases[3] = {};          // Of its three matrices, or null.
+  const Formula* activation = nullptr;  // Of the gate and up, or of the gate alone, and then `up` is not read.
 };
 
 void linear(Team& team, const float* x, int64_t tokens, const std::vector<Product>& products);

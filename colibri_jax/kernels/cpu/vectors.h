@@ -49,10 +49,21 @@ COLIBRI_INLINE void store_first(float* to, F32 value, int count) {
 COLIBRI_INLINE F32 splat(float value) { return value - F32{}; }
 COLIBRI_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
 COLIBRI_INLINE F32 as_floats(U32 bits) { return (F32)bits; }
+COLIBRI_INLINE U32 bits_of(F32 value) { return (U32)value; }
 COLIBRI_INLINE U16 narrow(U32 value) { return __builtin_convertvector(value, U16); }
 COLIBRI_INLINE F32 larger(F32 a, F32 b) { return a > b ? a : b; }
 COLIBRI_INLINE F32 smaller(F32 a, F32 b) { return a < b ? a : b; }
 COLIBRI_INLINE F32 magnitude(F32 value) { return (F32)((U32)value & 0x7fffffff); }
+
+COLIBRI_INLINE F32 square_root(F32 value) {
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = __builtin_sqrtf(value[lane]);
+  return value;
+}
+
+COLIBRI_INLINE F32 rounded_down(F32 value) {
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = __builtin_floorf(value[lane]);
+  return value;
+}
 
 // To the nearest integer, ties to even, for magnitudes below 2^22.
 COLIBRI_INLINE F32 rounded(F32 value) { return value + 0x1.8p23f - 0x1.8p23f; }

@@ -21,7 +21,7 @@ struct Grid {
 // The process has one. Any thread may call it, with the context current that the stream belongs to.
 class Launcher {
  public:
-  static constexpr size_t kMostArguments = 32;
+  static constexpr size_t kMostArguments = 96;
 
   explicit Launcher(void* driver_library) : driver(driver_library) {}
 

@@ -15,7 +15,15 @@ from colibri_jax.kernels.cpu.packings import packed_points
 FAST_WIDTHS = 64, 128, 256
 
 _FOLDER = Path(__file__).parent
-_SHARED_WITH_CPU = "kernel_set.h", "encodings.h", "codebook_encodings.h"
+_SHARED_WITH_CPU = (
+    "kernel_set.h",
+    "encodings.h",
+    "codebook_encodings.h",
+    "entries.h",
+    "formula.h",
+    "formula_steps.h",
+    "pooling.h",
+)
 
 # How each instruction set of the CPU's kernels adds and rounds. device/arithmetic.h explains the four.
 _ARITHMETIC = {
@@ -70,7 +78,7 @@ class Modules:
 
     @property
     def common(self) -> Module:
-        return Module(self.instruction_set, ("rows", "inputs", "routing", "recurrent", "transfers"))
+        return Module(self.instruction_set, ("rows", "formulas", "inputs", "routing", "recurrent", "transfers"))
 
     def products(self, encoding: str, layout: Layout) -> Module:
         return Module(self.instruction_set, ("products",), encoding, layout)

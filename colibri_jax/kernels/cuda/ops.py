@@ -1,5 +1,6 @@
 """The operations of `kernels.ops.Ops` as launches of CUDA kernels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,14 +10,29 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from colibri_jax.errors import ModelError
+from colibri_jax.kernels.broadcasting import broadcast
 from colibri_jax.kernels.cuda import attention, products
 from colibri_jax.kernels.cuda.launches import THREADS, WARP, Argument, Buffer, Call, Launch, blocks
 from colibri_jax.kernels.cuda.modules import Modules
-from colibri_jax.kernels.operands import PLAIN_ROUTER, Batch, Clamp, Experts, Heads, Matrix, Router, Routing, Rows
+from colibri_jax.kernels.formulas import MOST_OPERANDS, SWIGLU, Formula, Function
+from colibri_jax.kernels.operands import (
+    PLAIN_RATING,
+    PLAIN_ROUTER,
+    Batch,
+    Entries,
+    Experts,
+    Heads,
+    Matrix,
+    Rating,
+    Router,
+    Routing,
+    Rows,
+    norm_size,
+)
 from colibri_jax.notation.sizes import round_up
 
 MOST_KEY_WIDTH = 256  # Of a recurrent head, whose state must fit in shared memory.
-_CONVOLVED_CHANNELS = 64
+_BLOCK_CHANNELS = 64
 
 
 @dataclass(frozen=True)
@@ -35,11 +51,25 @@ class CudaOps:
         module = self.modules.products(packing.encoding, packing.layout)
         return call.launch([Launch(module, "embed", (len(x),), THREADS, arguments)], out)[0]
 
-    def rms_norm(self, x: Array, weight: Array, epsilon: float) -> Array:
-        call, size = Call(), weight.size
+    def rms_norm(self, x: Array, weight: Array | None, epsilon: float, size: int = 0) -> Array:
+        call, size = Call(), norm_size(x, weight, size)
         out, threads = call.result(x.shape), min(round_up(blocks(size, 4), WARP), THREADS)
-        arguments = call.operand(x), call.operand(weight), out, size, float(epsilon)
+        weights = call.optional(weight), size if weight is None else weight.size
+        arguments = call.operand(x), weights, out, size, float(epsilon)
         return call.launch([self._launch("rms_norm", (x.size // size,), arguments, threads)], out)[0]
+
+    def map(self, formula: Function | Formula, *operands: Array) -> Array:
+        return self._evaluate(Formula.of(formula), operands, None)
+
+    def sum(self, formula: Function | Formula, *operands: Array, axis: int) -> Array:
+        return self._evaluate(Formula.of(formula), operands, axis)
+
+    def sinkhorn(self, logits: Array, rounds: int, epsilon: float) -> Array:
+        call, (tokens, size, _) = Call(), logits.shape
+        _refuse_above(WARP, size, "residual streams")
+        out = call.result(logits.shape)
+        arguments = call.operand(logits), out, size, rounds, float(epsilon)
+        return call.launch([self._launch("sinkhorn", (tokens,), arguments, size)], out)[0]
 
     def centre(self, x: Array) -> Array:
         call = Call()
@@ -70,50 +100,99 @@ class CudaOps:
     def attend(
         self,
         queries: Array,
-        keys: Array,
-        values: Array,
+        keys: Array | None,
+        values: Array | None,
         cache: tuple[Array, ...],
         batch: Batch,
         scale: float,
         window: int,
         sinks: Array | None = None,
+        age_biases: Array | None = None,
+        is_chunked: bool = False,
     ) -> tuple[Array, tuple[Array, ...]]:
-        return attention.attend(self.modules, queries, keys, values, cache, batch, scale, window, sinks)
+        return attention.attend(
+            self.modules,
+            queries,
+            keys,
+            values,
+            cache,
+            batch.within(window),
+            scale,
+            window,
+            sinks,
+            age_biases,
+            is_chunked,
+        )
 
-    def attend_latent(
+    def remember(self, cache: Array, vectors: Array, batch: Batch, ratio: int = 1, window: int = 0) -> Array:
+        return attention.remember(self.modules, Entries(cache, ratio=ratio, window=window), vectors, batch)
+
+    def attend_to(
         self,
         queries: Array,
-        latents: Array,
-        cache: Array,
+        parts: Sequence[Entries],
         batch: Batch,
         scale: float,
         value_width: int,
-        chosen: Array | None = None,
-    ) -> tuple[Array, Array]:
-        return attention.attend_latent(self.modules, queries, latents, cache, batch, scale, value_width, chosen)
+        sinks: Array | None = None,
+    ) -> Array:
+        return attention.attend_to(self.modules, queries, parts, batch, scale, value_width, sinks)
 
-    def select(
-        self, queries: Array, keys: Array, weights: Array, cache: Array, batch: Batch, count: int
-    ) -> tuple[Array, Array]:
-        return attention.select(self.modules, queries, keys, weights, cache, batch, count)
+    def choose(
+        self, queries: Array, weights: Array, among: Entries, batch: Batch, count: int, rating: Rating = PLAIN_RATING
+    ) -> Array:
+        return attention.choose(self.modules, queries, weights, among, batch, count, rating)
 
-    def convolve(self, x: Array, taps: Array, state: Array, batch: Batch) -> tuple[Array, Array]:
-        call = Call()
+    def convolve(
+        self,
+        x: Array,
+        taps: Array,
+        state: Array,
+        batch: Batch,
+        bias: Array | None = None,
+        token_taps: Array | None = None,
+        dilation: int = 1,
+        applies_silu: bool = True,
+    ) -> tuple[Array, Array]:
+        call, groups = Call(), 1 if token_taps is None else token_taps.shape[1]
         states, out = call.in_place(state), call.result(x.shape)
-        arguments = states, call.operand(x), call.operand(taps), _places(call, batch), out, x.shape, state.shape[2]
-        grid = (blocks(x.shape[1], _CONVOLVED_CHANNELS),)
-        outputs, state = call.launch([self._launch("convolve", grid, arguments, _CONVOLVED_CHANNELS)], out, states)
+        operands, how = tuple(map(call.optional, (x, taps, bias, token_taps))), (groups, dilation, applies_silu)
+        arguments = states, operands, _places(call, batch), out, x.shape, state.shape[2], how
+        return self._by_channel(call, "convolve", x.shape[1], arguments, out, states)
+
+    def pool(self, values: Array, scores: Array, state: Array, batch: Batch, ratio: int) -> tuple[Array, Array]:
+        call, (_, channels, groups, _) = Call(), state.shape
+        states, out = call.in_place(state), call.result((len(values), channels))
+        operands = call.operand(values), call.operand(scores)
+        arguments = states, operands, _places(call, batch), out, len(values), channels, groups, ratio
+        return self._by_channel(call, "pool", channels, arguments, out, states)
+
+    def recur(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        decays: Array,
+        strengths: Array | None,
+        state: Array,
+        batch: Batch,
+    ) -> tuple[Array, Array]:
+        call, (_, heads, key_width, value_width) = Call(), state.shape
+        _refuse_above(MOST_KEY_WIDTH, key_width, "values in a recurrent key")
+        states, out = call.in_place(state), call.result(values.shape)
+        operands = tuple(map(call.optional, (queries, keys, values, decays, strengths)))
+        sizes = len(values), keys.shape[1] // key_width, key_width, value_width, decays.shape[1] // heads
+        launch = self._launch(
+            "recur", (heads, blocks(value_width, WARP)), (states, operands, _places(call, batch), out, sizes), WARP
+        )
+        outputs, state = call.launch([launch], out, states)
         return outputs, state
 
     def delta(
         self, mixed: Array, strengths: Array, steps: Array, rates: Array, state: Array, batch: Batch, tiled: bool
     ) -> tuple[Array, Array]:
         call, (_, heads, key_width, value_width) = Call(), state.shape
-        if key_width > MOST_KEY_WIDTH:
-            raise ModelError(
-                f"This model's recurrent keys have {key_width} values, and the GPU's kernels take at most "
-                f"{MOST_KEY_WIDTH}. Pass --device cpu."
-            )
+        _refuse_above(MOST_KEY_WIDTH, key_width, "values in a recurrent key")
         states, out = call.in_place(state), call.result((len(mixed), heads * value_width))
         gates = call.result(steps.shape), call.result(steps.shape)
         gating = tuple(map(call.operand, (strengths, steps, rates))), gates, steps.size, heads
@@ -147,17 +226,34 @@ class CudaOps:
         threads = min(round_up(experts, WARP), THREADS)
         return Routing(*call.launch([self._launch("route", (tokens,), arguments, threads)], *results))
 
-    def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, clamp: Clamp | None = None) -> Array:
+    def experts(self, outputs: Array, x: Array, chosen: Array, experts: Experts, activation: Formula = SWIGLU) -> Array:
         call = Call()
         out, inputs = call.in_place(outputs), products.Inputs(self.modules, call, x)
         choices, places = call.operand(chosen), call.operand(experts.places)
         launches = products.expert_launches(
-            self.modules, call, inputs, choices, chosen.shape[1], experts, places, clamp, out
+            self.modules, call, inputs, choices, chosen.shape[1], experts, places, activation, out
         )
         return call.launch([*inputs.launches, *launches], out)[0]
 
     def combine(self, x: Array, outputs: Array, weights: Array, scale: float) -> Array:
         return self._by_value("combine", [x, outputs, weights], weights.shape[1], float(scale))
+
+    def _evaluate(self, formula: Formula, operands: Sequence[Array], summed_axis: int | None) -> Array:
+        call, walk = Call(), broadcast(formula, operands, summed_axis)
+        out, count = call.result(walk.shape), math.prod(walk.shape)
+        buffers = *map(call.operand, operands), *[None] * (MOST_OPERANDS - len(operands))
+        arguments = buffers, out, count, tuple(walk.words().tolist()), tuple(formula.words().tolist())
+        if walk.summed and walk.sums_last_axis:
+            threads = min(round_up(walk.summed.size, WARP), THREADS)
+            return call.launch([self._launch("evaluate_sum", (count,), arguments, threads)], out)[0]
+        return call.launch([self._launch("evaluate_each", (blocks(count, THREADS),), arguments)], out)[0]
+
+    def _by_channel(
+        self, call: Call, function: str, channels: int, arguments: Argument, out: Buffer, states: Buffer
+    ) -> tuple[Array, Array]:
+        launch = self._launch(function, (blocks(channels, _BLOCK_CHANNELS),), arguments, _BLOCK_CHANNELS)
+        outputs, state = call.launch([launch], out, states)
+        return outputs, state
 
     def _by_value(self, function: str, operands: Sequence[Array], *more: Argument) -> Array:
         """A thread for each value of the result, which has the shape of the first operand."""
@@ -168,6 +264,13 @@ class CudaOps:
 
     def _launch(self, function: str, grid: Sequence[int], arguments: Argument, threads: int = THREADS) -> Launch:
         return Launch(self.modules.common, function, grid, threads, arguments)
+
+
+def _refuse_above(most: int, found: int, what: str) -> None:
+    if found > most:
+        raise ModelError(
+            f"This model has {found} {what}, and the GPU's kernels take at most {most}. Pass --device cpu."
+        )
 
 
 def _places(call: Call, batch: Batch) -> tuple[Buffer, ...]:

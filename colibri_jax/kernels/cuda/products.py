@@ -9,7 +9,8 @@ from jax import Array
 from colibri_jax.formats.packing import PANEL_ROWS, Packing
 from colibri_jax.kernels.cuda.launches import THREADS, TILE, Buffer, Call, Launch, blocks
 from colibri_jax.kernels.cuda.modules import Modules, is_float
-from colibri_jax.kernels.operands import Clamp, Experts, Matrix
+from colibri_jax.kernels.formulas import Formula
+from colibri_jax.kernels.operands import Experts, Matrix
 
 FEW_TOKENS = 16  # Up to so many, each token takes a panel by itself. More share a tile of weights.
 RUN, RUN_BYTES = 32, 48  # The columns that share a scale, and what they take as a product's input.
@@ -97,7 +98,7 @@ def expert_launches(
     top_k: int,
     experts: Experts,
     places: Buffer,
-    clamp: Clamp | None,
+    activation: Formula,
     outputs: Buffer,
 ) -> list[Launch]:
     """Those that follow `inputs.launches`. `places` stands for `experts.places`."""
@@ -120,13 +121,16 @@ def expert_launches(
     for which, packing in enumerate([gate] if gate == up else [gate, up]):
         first = product(which, inputs.for_matrix(packing), both.plus(4 * which * hidden), 2 * hidden)
         first = first._replace(items_per_input=top_k)
-        launches.append(_multiply(modules, packing, first, tokens, most_shares, matrices=2 if gate == up else 1))
+        launches.append(
+            _multiply(
+                modules, packing, first, tokens, most_shares, matrices=activation.operand_count if gate == up else 1
+            )
+        )
 
     takes_floats = is_float(down.encoding)
     activated = call.result((items, hidden)) if takes_floats else _new_runs(call, items, hidden)
     targets = (None, activated) if takes_floats else (activated, None)
-    activation = (float(clamp.slope), float(clamp.limit)) if clamp else (1.0, 0.0)
-    activating = choices, both, gate_biases, up_biases, targets, hidden, activation
+    activating = choices, both, gate_biases, up_biases, targets, hidden, tuple(activation.words().tolist())
     launches.append(Launch(modules.common, "activate", _packing_grid(tokens, items, hidden), THREADS, activating))
 
     last = product(2, activated, outputs, down.rows)._replace(biases=down_biases)

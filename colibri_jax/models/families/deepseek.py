@@ -175,7 +175,7 @@ def _with_indexer(model_type: str, gguf_architecture: str, interleaved: bool) ->
 
 FAMILIES = (
     DEEPSEEK_V3,
-    replace(DEEPSEEK_V3, model_type="kimi_k2"),
+    replace(DEEPSEEK_V3, model_type="kimi_k2", other_model_types=("kimi_k25",)),
     replace(
         DEEPSEEK_V3,
         model_type="glm4_moe_lite",

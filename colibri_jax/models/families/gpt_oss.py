@@ -110,7 +110,9 @@ GPT_OSS = Family(
     config_from_hf=transformer.text_model(from_hf),
     config_from_gguf=from_gguf,
     weights=weights,
-    layers=lambda config: feed_forward.layer_specs(config, attention.states(config, config.windows), config.clamp),
+    layers=lambda config: feed_forward.layer_specs(
+        config, attention.states(config, config.windows), config.clamp.activation
+    ),
     workload=lambda config: transformer.workload(config, attention.workload(config)),
     before_experts=before_experts,
     after_experts=transformer.add_experts,

@@ -17,7 +17,9 @@ from colibri_jax.store.sources.source import FLOATS, Source, Tensor, read_floats
 SLICE_VALUES = 1 << 20
 
 # Beside a text model: towers for images and sound, and heads that predict further tokens.
-_OTHER_MODELS = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|mm_projector|mtp)\.")
+_OTHER_MODELS = re.compile(
+    r"(model\.)?(visual|vision_(tower|model)|audio_tower|embed_(vision|audio)|multi_modal_projector|mm_projector|mtp)\."
+)
 _LAYER = re.compile(r"(?:layers|blk)\.(\d{1,6})\.")
 _CHANGES: dict[str | None, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
     None: lambda values: values,
@@ -61,7 +63,8 @@ class Found(NamedTuple):
     def array(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """All of a trunk weight. A vector is all of its tensor."""
         values = self.floats(0, shape[0] if len(shape) > 1 else self.stored.rows)
-        return np.ascontiguousarray(_CHANGES[self.origin.change](values)).reshape(shape)
+        change = self.origin.change if callable(self.origin.change) else _CHANGES[self.origin.change]
+        return np.ascontiguousarray(change(values), np.float32).reshape(shape)
 
     def _gather(self, read: Callable[[int, int], NDArray[Any]], first: int, count: int) -> NDArray[Any]:
         if not self.origin.runs:
@@ -129,6 +132,8 @@ def refuse_unused(source: Source, used: set[str]) -> None:
 
     def is_spare(name: str) -> bool:
         if name.endswith(spare) or _OTHER_MODELS.match(name):
+            return True
+        if source.family.spare_tensors and re.fullmatch(source.family.spare_tensors, name):
             return True
         layer = _LAYER.search(name)  # Some models have further layers after the last, which predict draft tokens.
         return layer is not None and 0 <= int(layer[1]) - source.config.layers < source.config.spare_layers

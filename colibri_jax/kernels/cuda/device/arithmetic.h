@@ -38,6 +38,11 @@ struct alignas(16) FourWords {
 };
 
 COLIBRI_INLINE float as_floats(uint32_t bits) { return __uint_as_float(bits); }
+COLIBRI_INLINE uint32_t bits_of(float value) { return __float_as_uint(value); }
+COLIBRI_INLINE float splat(float value) { return value; }
+COLIBRI_INLINE float magnitude(float value) { return fabsf(value); }
+COLIBRI_INLINE float square_root(float value) { return sqrtf(value); }
+COLIBRI_INLINE float rounded_down(float value) { return floorf(value); }
 COLIBRI_INLINE float to_float(int32_t value) { return static_cast<float>(value); }
 COLIBRI_INLINE uint32_t widen(uint16_t value) { return value; }
 COLIBRI_INLINE int32_t widen(int8_t value) { return value; }
@@ -82,6 +87,26 @@ COLIBRI_INLINE float sum_of_lanes(const float* lanes) {
   return sums[0];
 }
 
+// The sum of `term(index)`, in so many partial sums that take the terms in turn. The whole block calls it.
+template <int Partials, typename Term>
+COLIBRI_INLINE float ordered_sum(int count, Term term) {
+  constexpr int kRound = 2048;
+  __shared__ float terms[kRound], partials[Partials];
+  float partial = 0, total = 0;
+  for (int first = 0; first < count; first += kRound) {
+    const int size = smaller(kRound, count - first);
+    for (int i = threadIdx.x; i < size; i += blockDim.x) terms[i] = term(first + i);
+    __syncthreads();
+    if (threadIdx.x < Partials) {
+      for (int i = threadIdx.x; i < size; i += Partials) partial += terms[i];
+      partials[threadIdx.x] = partial;
+    }
+    __syncthreads();
+  }
+  COLIBRI_UNROLL for (int i = 0; i < Partials; ++i) total += partials[i];
+  return total;
+}
+
 // The factor that brings values up to this magnitude into the range of a byte.
 COLIBRI_INLINE float to_bytes(float peak) { return peak > 1e-30f ? 127 / peak : 0; }
 COLIBRI_INLINE float from_bytes(float peak) { return peak * (1.0f / 127); }
@@ -97,11 +122,6 @@ COLIBRI_INLINE float exponential(float x) {
 }
 
 COLIBRI_INLINE float swiglu(float gate, float up) { return gate / (1 + exponential(-gate)) * up; }
-
-COLIBRI_INLINE float clamped_swiglu(float gate, float up, float slope, float limit) {
-  const float x = smaller(limit, gate), y = smaller(limit, larger(-limit, up));
-  return x / (1 + exponential(-x * slope)) * (y + 1);
-}
 
 // What the CPU's kernels get from `expf`. That is not always the nearest float: glibc and musl round a power of two in
 // steps of 1/32 times a cubic, with the coefficients of Arm's Optimized Routines.

@@ -16,7 +16,7 @@ COLIBRI_INLINE void attend_rows(const Rows& rows, Workbench& bench) {
   float own_peaks[4];
   COLIBRI_UNROLL for (int r = 0; r < 4; ++r) {
     firsts[r] = step.first(rows.token(Patch::row(r))), ends[r] = step.end(rows.token(Patch::row(r)));
-    own_peaks[r] = step.sinks ? step.sinks[rows.head(Patch::row(r))] : -infinity();
+    own_peaks[r] = step.sink(rows.token(Patch::row(r)), rows.head(Patch::row(r)));
   }
   const auto sees = [&](int r, int entry) { return entry >= firsts[r] && entry < ends[r]; };
 
@@ -64,7 +64,8 @@ COLIBRI_INLINE void attend_rows(const Rows& rows, Workbench& bench) {
 
   COLIBRI_UNROLL for (int lane = 0; lane < kOwnLanes; ++lane) lanes[own_row][first_lane + lane] = partials[lane];
   __syncthreads();
-  if (threadIdx.x < kTile) totals[own_row] = step.total(lanes[own_row], rows.head(own_row), peaks[own_row]);
+  if (threadIdx.x < kTile)
+    totals[own_row] = step.total(lanes[own_row], rows.token(own_row), rows.head(own_row), peaks[own_row]);
   __syncthreads();
   COLIBRI_UNROLL for (int tile = 0; tile < Tiles; ++tile) {
     Patch::for_each([&](int r, int c) {
@@ -131,7 +132,7 @@ COLIBRI_KERNEL(weigh, kWeighingThreads, Attention step) {
             end = step.end(token);
   const float* kept = step.kept(token * step.heads + head);
 
-  float peak = step.sinks ? step.sinks[head] : -infinity(), partial = 0, sum = 0;
+  float peak = step.sink(token, head), partial = 0, sum = 0;
   for (int page = start / kTile + lane; page * kTile < end; page += kWeighedColumns) {
     peak = larger(peak, kept[page * kKeptPageFloats + kTile]);
   }
@@ -142,7 +143,7 @@ COLIBRI_KERNEL(weigh, kWeighingThreads, Attention step) {
   float next_scores[kOwnScores];
   const auto fetch = [&](int first, float* round_scales) {
     for (int i = threadIdx.x; i < kRound; i += kWeighingThreads) {
-      const Vector value = step.value(token, kv_head, step.position(token, smaller(first + i, end - 1)));
+      const Vector value = step.value(token, kv_head, smaller(first + i, end - 1));
       starts[i] = value.start, round_scales[i] = value.scale();
     }
     __syncthreads();
@@ -172,7 +173,8 @@ COLIBRI_KERNEL(weigh, kWeighingThreads, Attention step) {
   lanes[row][lane] = partial;
   __syncthreads();
   if (member >= step.group() || column >= step.value_width) return;
-  step.outputs[(token * step.heads + head) * step.value_width + column] = sum / step.total(lanes[row], head, peak);
+  step.outputs[(token * step.heads + head) * step.value_width + column] =
+      sum / step.total(lanes[row], token, head, peak);
 }
 
 }  // namespace colibri

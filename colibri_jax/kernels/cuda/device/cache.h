@@ -1,9 +1,10 @@
 // The paged cache, and the scores of a tile of queries against it. The module states `Cached` and `kIsLatent`.
 //
 // A *row* is one head of one token. Those that share a key-value head are numbered token by token. A row sees a range
-// of *entries*: positions, or with `chosen`, the positions that its token has chosen.
+// of *entries*: positions, or in a latent module, those of its token's `Entries`, one part after the other.
 #pragma once
 
+#include "entries.h"
 #include "tiles.h"
 
 namespace colibri {
@@ -29,49 +30,81 @@ struct Vector {
   }
 };
 
-// As `_Attention` in ../attention.py. A latent cache has one key-value head, and its keys are its values too.
+// As `_Attention` in ../attention.py. Outside a latent module, only the first part's caches, pages and window count.
 struct Attention {
-  Cached *key_cache, *value_cache;
-  const float *queries, *new_keys, *new_values, *sinks;
-  const int32_t *real_tokens, *sequences, *positions, *pages, *chosen;
+  Entries parts[2];
+  const int32_t *real_tokens, *sequences, *positions;
+  int64_t tokens, heads, kv_heads, width, value_width;
+  const float *queries, *new_keys, *new_values, *sinks, *age_biases;
   float *outputs, *scores;
-  int64_t first_token, tokens;  // Of this launch. `scores` has rows for these alone.
-  int64_t sequence_pages, heads, kv_heads, width, value_width, window, most_chosen;
+  int64_t first_token;  // Of this launch, which has `tokens`. `scores` has rows for these alone.
+  int64_t sink_stride, biased_ages, is_chunked;
   int64_t kept_floats;  // In a row of `scores`.
   Real scale;
 
   COLIBRI_INLINE int group() const { return static_cast<int>(heads) / static_cast<int>(kv_heads); }
-  COLIBRI_INLINE int first(int token) const { return window ? larger<int>(positions[token] + 1 - window, 0) : 0; }
-
   COLIBRI_INLINE float* kept(int64_t row) const { return scores + (row - first_token * heads) * kept_floats; }
 
+  COLIBRI_INLINE int first(int token) const {
+    return kIsLatent ? 0 : window_start(positions[token], parts[0].window, is_chunked);
+  }
+
   COLIBRI_INLINE int end(int token) const {
-    return chosen ? smaller<int>(most_chosen, positions[token] + 1) : positions[token] + 1;
+    if (!kIsLatent) return positions[token] + 1;
+    return parts[0].count(token, positions[token]) + (parts[1].keys ? parts[1].count(token, positions[token]) : 0);
   }
 
-  COLIBRI_INLINE int position(int token, int entry) const {
-    return chosen ? smaller(larger(chosen[token * most_chosen + entry], 0), positions[token]) : entry;
+  // Whether an entry is the same one for every token of a sequence.
+  COLIBRI_INLINE bool shares_entries() const {
+    return !kIsLatent || !(parts[0].chosen || parts[0].window || parts[1].keys);
   }
 
-  COLIBRI_INLINE int64_t page_start(int token, int kv_head, int position) const {
-    const int64_t page = pages[sequences[token] * sequence_pages + position / kPageTokens];
-    return (page * kv_heads + kv_head) * (width + kExtra) * kPageTokens;
+  COLIBRI_INLINE Vector key(int token, int kv_head, int entry) const {
+    if (kIsLatent) return gathered<true>(token, kv_head, entry);
+    const int64_t start = head_page(token, kv_head, entry) * (width + kExtra) * kPageTokens + entry % kPageTokens;
+    return {static_cast<Cached*>(parts[0].keys) + start, kPageTokens, static_cast<int>(width)};
   }
 
-  COLIBRI_INLINE Vector value(int token, int kv_head, int position) const {
-    const int64_t start = page_start(token, kv_head, position) + position % kPageTokens * (width + kExtra);
-    return {value_cache + start, 1, static_cast<int>(width)};
+  COLIBRI_INLINE Vector value(int token, int kv_head, int entry) const {
+    if (kIsLatent) return gathered<false>(token, kv_head, entry);
+    return whole_vector(parts[0].values, head_page(token, kv_head, entry) * kPageTokens + entry % kPageTokens,
+                        value_width);
   }
 
-  COLIBRI_INLINE Vector key(int token, int kv_head, int position) const {
-    if (kIsLatent) return value(token, kv_head, position);
-    const int64_t start = page_start(token, kv_head, position) + position % kPageTokens;
-    return {key_cache + start, kPageTokens, static_cast<int>(width)};
+  // Minus infinity for none.
+  COLIBRI_INLINE float sink(int token, int head) const {
+    return sinks ? sinks[token * sink_stride + head] : -infinity();
+  }
+
+  // A row's scaled score, with its bias.
+  COLIBRI_INLINE float biased(float score, int token, int head, int position) const {
+    const int age = biased_ages ? positions[token] - position : -1;
+    return age >= 0 && age < biased_ages ? score + age_biases[(token * heads + head) * biased_ages + age] : score;
   }
 
   // The sum of a row's weights, from the CPU's partial sums.
-  COLIBRI_INLINE float total(const float* lanes, int head, float peak) const {
-    return sum_of_lanes(lanes) + (sinks ? exponential(sinks[head] - peak) : 0);
+  COLIBRI_INLINE float total(const float* lanes, int token, int head, float peak) const {
+    return sum_of_lanes(lanes) + (sinks ? exponential(sink(token, head) - peak) : 0);
+  }
+
+  static COLIBRI_INLINE Vector whole_vector(void* cache, int64_t number, int width) {
+    return {static_cast<Cached*>(cache) + number * (width + kExtra), 1, width};
+  }
+
+ private:
+  COLIBRI_INLINE int64_t head_page(int token, int kv_head, int position) const {
+    return parts[0].pages[sequences[token] * parts[0].sequence_pages + position / kPageTokens] * kv_heads + kv_head;
+  }
+
+  template <bool IsKey>
+  COLIBRI_INLINE Vector gathered(int token, int kv_head, int index) const {
+    const auto in = [&](const Entries& part, int index) {
+      const int entry = part.entry(token, positions[token], index);
+      return whole_vector(IsKey ? part.keys : part.values, part.vector(sequences[token], kv_head, kv_heads, entry),
+                          width);
+    };
+    const int in_first = parts[1].keys ? parts[0].count(token, positions[token]) : index + 1;
+    return index < in_first ? in(parts[0], index) : in(parts[1], index - in_first);
   }
 };
 
@@ -87,7 +120,7 @@ struct Rows {
     const int group = step.group(), lead = first_row / group;
     int next = lead + 1;
     first = step.first(lead), end = step.end(lead);
-    for (; !step.chosen && next * group < end_row && step.sequences[next] == step.sequences[lead]; ++next) {
+    for (; step.shares_entries() && next * group < end_row && step.sequences[next] == step.sequences[lead]; ++next) {
       first = smaller(first, step.first(next)), end = larger(end, step.end(next));
     }
     count = smaller(next * group, end_row) - first_row;
@@ -130,9 +163,7 @@ struct Workbench {
     if (threadIdx.x < kTile) {
       const Attention& step = rows.step;
       const int token = rows.token(0), entry = smaller<int>(first_entry + threadIdx.x, rows.end - 1);
-      const int position = step.position(token, entry);
-      vectors[threadIdx.x] =
-          AreKeys ? step.key(token, rows.kv_head, position) : step.value(token, rows.kv_head, position);
+      vectors[threadIdx.x] = AreKeys ? step.key(token, rows.kv_head, entry) : step.value(token, rows.kv_head, entry);
       queries[threadIdx.x] = step.queries + rows.index(threadIdx.x) * step.width;
     }
     __syncthreads();
@@ -181,6 +212,13 @@ struct Workbench {
       COLIBRI_UNROLL for (int r = 0; r < 4; ++r) {
         sums.at[r][c] = kIsLatent ? sums.at[r][c] * (scale * key_scale) : sums.at[r][c] * key_scale * scale;
       }
+    }
+    if (!kIsLatent && rows.step.biased_ages) {
+      Patch::for_each([&](int r, int c) {
+        const int row = Patch::row(r);
+        sums.at[r][c] =
+            rows.step.biased(sums.at[r][c], rows.token(row), rows.head(row), first_entry + Patch::column(c));
+      });
     }
     return sums;
   }

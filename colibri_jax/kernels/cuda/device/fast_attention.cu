@@ -19,8 +19,8 @@ COLIBRI_INLINE uint32_t two_halves(float low, float high) {
 struct Softmax {
   float peak, total;
 
-  COLIBRI_INLINE Softmax(const Attention& step, int head)
-      : peak(step.sinks ? step.sinks[head] * kLog2E : -infinity()), total(step.sinks ? 1 : 0) {}
+  COLIBRI_INLINE Softmax(const Attention& step, int token, int head)
+      : peak(step.sink(token, head) * kLog2E), total(step.sinks ? 1 : 0) {}
 
   // How the sums so far and those of a page are to be weighed.
   struct Blend {
@@ -127,13 +127,15 @@ class WarpRows {
 
   COLIBRI_INLINE void exponentiate(int first, float (&scores)[kPageTokens / 8][4],
                                    uint32_t (&weights)[kPageTokens / 8][2]) {
-    const float scale = rows_.step.scale.value * kLog2E;
+    const Attention& step = rows_.step;
     COLIBRI_UNROLL for (int half = 0; half < 2; ++half) {
+      const int token = rows_.token(row(half)), head = rows_.head(row(half));
       float peak = -infinity(), total = 0;
       COLIBRI_UNROLL for (int i = 0; i < kPageTokens / 4; ++i) {
         const int entry = first + column(i / 2) + i % 2;
         float& score = scores[i / 2][2 * half + i % 2];
-        score = entry >= firsts_[half] && entry < ends_[half] ? score * scale : -infinity();
+        const bool is_seen = entry >= firsts_[half] && entry < ends_[half];
+        score = is_seen ? step.biased(score * step.scale.value, token, head, entry) * kLog2E : -infinity();
         peak = larger(peak, score);
       }
       peaks[half] = peak = largest_among<4>(peak);
@@ -157,7 +159,8 @@ template <int Width>
 COLIBRI_INLINE void attend_and_merge(const Rows& rows) {
   const Attention& step = rows.step;
   WarpRows<Width> own(rows);
-  Softmax softmax[2] = {{step, rows.head(own.row(0))}, {step, rows.head(own.row(1))}};
+  Softmax softmax[2] = {{step, rows.token(own.row(0)), rows.head(own.row(0))},
+                        {step, rows.token(own.row(1)), rows.head(own.row(1))}};
   Softmax::Blend blends[2];
   float sums[Width / 8][4] = {};
   for (int first = rows.first; first < rows.end; first += kPageTokens) {
@@ -172,8 +175,8 @@ COLIBRI_INLINE void attend_and_merge(const Rows& rows) {
   COLIBRI_UNROLL for (int eight = 0; eight < Width / 8; ++eight) {
     COLIBRI_UNROLL for (int i = 0; i < 4; ++i) {
       const int row = own.row(i / 2), column = own.column(eight) + i % 2;
-      if (row >= rows.count || column >= step.width) continue;
-      step.outputs[rows.index(row) * step.width + column] = sums[eight][i] / softmax[i / 2].total;
+      if (row >= rows.count || column >= step.value_width) continue;
+      step.outputs[rows.index(row) * step.value_width + column] = sums[eight][i] / softmax[i / 2].total;
     }
   }
 }
@@ -201,7 +204,7 @@ COLIBRI_INLINE void attend_and_keep(const Rows& rows) {
     own.attend_to_page(first, keep_softmax, [&](int eight, const float* sums) {
       COLIBRI_UNROLL for (int i = 0; i < 4; ++i) {
         const int column = own.column(eight) + i % 2;
-        if (own.row(i / 2) < rows.count && column < step.width) results[i / 2][column] = sums[i];
+        if (own.row(i / 2) < rows.count && column < step.value_width) results[i / 2][column] = sums[i];
       }
     });
   }
@@ -222,16 +225,16 @@ COLIBRI_KERNEL(attend_to_pages, kFastThreads, Attention step) {
 // Blocks: (head, token).
 COLIBRI_KERNEL(merge_pages, kThreads, Attention step) {
   const int token = step.first_token + blockIdx.y, column = threadIdx.x;
-  if (token >= *step.real_tokens || column >= step.width) return;
+  if (token >= *step.real_tokens || column >= step.value_width) return;
   const int64_t row = token * step.heads + blockIdx.x;
   const int start = step.first(token) / kPageTokens * kPageTokens, end = step.end(token);
-  Softmax softmax(step, blockIdx.x);
+  Softmax softmax(step, token, blockIdx.x);
   float sum = 0;
   _Pragma("unroll 8") for (int first = start; first < end; first += kPageTokens) {
     const float* result = page_result(step, row, first);
     sum = softmax.merge(result[step.width], result[step.width + 1])(sum, result[column]);
   }
-  step.outputs[row * step.width + column] = sum / softmax.total;
+  step.outputs[row * step.value_width + column] = sum / softmax.total;
 }
 
 }  // namespace colibri

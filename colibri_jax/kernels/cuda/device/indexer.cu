@@ -1,4 +1,4 @@
-// The choice of the positions that latent attention sees, as `select_tokens` in ../../cpu/bind_latent.cc.
+// The choice of the entries that attention sees, as `choose` in ../../cpu/bind_entries.cc.
 #include "cache.h"
 
 namespace colibri {
@@ -23,20 +23,21 @@ COLIBRI_INLINE int count_before(int count, int thread) {
 
 }  // namespace
 
-// As `_Indexing` in ../attention.py. `step.scores` has a row for each token, and not for each head.
+// As `choose` in ../attention.py. `step.scores` has a row for each token, and not for each head.
 struct Indexing {
   Attention step;
   const float* weights;
   int32_t* chosen;
-  int64_t count;
+  int64_t count, block, pinned, rectifies;
 };
 
-// Each entry's weighted sum of its positive scores. Blocks: (token, some entries).
+// Each entry's weighted sum of its scores. Blocks: (token, some entries).
 COLIBRI_KERNEL(rate_entries, kThreads, Indexing indexing) {
   __shared__ Workbench bench;
   const Attention& step = indexing.step;
   const int token = step.first_token + blockIdx.x, heads = step.heads;
-  if (token >= *step.real_tokens || step.end(token) <= indexing.count) return;
+  if (token >= *step.real_tokens || step.end(token) <= indexing.count * indexing.block) return;
+  const float least = indexing.rectifies ? 0 : -infinity();
   for (int first = blockIdx.y * kTile; first < step.end(token); first += gridDim.y * kTile) {
     float total = 0;
     for (int head = 0; head < heads; head += kTile) {
@@ -46,32 +47,42 @@ COLIBRI_KERNEL(rate_entries, kThreads, Indexing indexing) {
       Patch::for_each([&](int r, int c) { bench.left.at[Patch::row(r)][Patch::column(c)] = scores.at[r][c]; });
       __syncthreads();
       for (int row = 0; threadIdx.x < kTile && row < rows.count; ++row) {
-        total += indexing.weights[rows.first_row + row] * larger(0.0f, bench.left.at[row][threadIdx.x]);
+        total += indexing.weights[rows.first_row + row] * larger(least, bench.left.at[row][threadIdx.x]);
       }
     }
     if (threadIdx.x < kTile) step.scores[blockIdx.x * step.kept_floats + first + threadIdx.x] = total;
   }
 }
 
-// The best entries in ascending order, the lower on a tie. Each thread has a stretch of them. Blocks: (token).
+// The best blocks in ascending order, the lower on a tie. Each thread has a stretch of them. Blocks: (token).
 COLIBRI_KERNEL(keep_best, kThreads, Indexing indexing) {
   const Attention& step = indexing.step;
   const int token = step.first_token + blockIdx.x, count = indexing.count;
-  const int end = token < *step.real_tokens ? step.end(token) : 0;
+  const int entries = token < *step.real_tokens ? step.end(token) : 0, block = indexing.block;
+  const int end = divide_up(entries, block);
+  const auto number = [&](int index) {
+    return step.parts[0].entry(token, step.positions[token], index * block) / block;
+  };
   int32_t* chosen = indexing.chosen + token * indexing.count;
   if (end <= count) {
-    for (int entry = threadIdx.x; entry < count; entry += kThreads) chosen[entry] = entry < end ? entry : -1;
+    for (int index = threadIdx.x; index < count; index += kThreads) chosen[index] = index < end ? number(index) : -1;
     return;
   }
-  const float* totals = step.scores + blockIdx.x * step.kept_floats;
+  float* totals = step.scores + blockIdx.x * step.kept_floats;
   const int stretch = divide_up(end, kThreads), first = threadIdx.x * stretch, last = smaller(first + stretch, end);
+  for (int index = first; index < last; ++index) {  // A block's worth takes the place of its first entry's.
+    float* own = totals + index * block;
+    for (int i = 1; i < smaller(block, entries - index * block); ++i)
+      *own = sort_key(own[i]) > sort_key(*own) ? own[i] : *own;
+    if (index + indexing.pinned >= end) *own = infinity();
+  }
   const auto own_count = [&](auto holds) {
     int found = 0;
-    for (int entry = first; entry < last; ++entry) found += holds(sort_key(totals[entry]));
+    for (int index = first; index < last; ++index) found += holds(sort_key(totals[index * block]));
     return found;
   };
 
-  uint32_t least = 0;  // Becomes the key of the worst entry that is kept, from its top bit down.
+  uint32_t least = 0;  // Becomes the key of the worst block that is kept, from its top bit down.
   for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
     if (count_before(own_count([&](uint32_t key) { return key >= (least | bit); }), kThreads) >= count) least |= bit;
   }
@@ -79,9 +90,9 @@ COLIBRI_KERNEL(keep_best, kThreads, Indexing indexing) {
   const int kept_ties = count - count_before(own_better, kThreads);
   int ties = count_before(own_count([&](uint32_t key) { return key == least; }), threadIdx.x);
   int next = count_before(own_better, threadIdx.x) + smaller(ties, kept_ties);
-  for (int entry = first; entry < last; ++entry) {
-    const uint32_t key = sort_key(totals[entry]);
-    if (key > least || (key == least && ties++ < kept_ties)) chosen[next++] = entry;
+  for (int index = first; index < last; ++index) {
+    const uint32_t key = sort_key(totals[index * block]);
+    if (key > least || (key == least && ties++ < kept_ties)) chosen[next++] = number(index);
   }
 }
 

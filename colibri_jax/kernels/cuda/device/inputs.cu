@@ -1,4 +1,5 @@
 // What comes before a product: making its inputs, and sorting its items by expert.
+#include "evaluation.h"
 #include "product.h"
 #include "tiles.h"
 
@@ -46,15 +47,15 @@ COLIBRI_KERNEL(pack, kThreads, const float* x, Run* runs, int columns) {
 // The input of each choice's down matrix, as runs or else as floats. `both` has its gate values, then its up values.
 // Blocks: (choice, some of its columns).
 COLIBRI_KERNEL(activate, kThreads, const int32_t* chosen, const int32_t* places, int64_t experts, const float* both,
-               const float* gate_biases, const float* up_biases, Run* runs, float* floats, int hidden, float slope,
-               float limit) {
+               const float* gate_biases, const float* up_biases, Run* runs, float* floats, int hidden,
+               Formula activation) {
   const int expert = Choices{chosen, places, experts}.expert(blockIdx.x);
   if (expert < 0) return;
   const int64_t first = int64_t{blockIdx.x} * hidden;
   const auto value = [&](int column) {
     float gate = both[2 * first + column], up = both[2 * first + hidden + column];
     if (gate_biases) gate += gate_biases[expert * hidden + column], up += up_biases[expert * hidden + column];
-    return limit ? clamped_swiglu(gate, up, slope, limit) : swiglu(gate, up);
+    return evaluate(activation, [&](int operand) { return operand ? up : gate; });
   };
   if (runs) return quantize(hidden, runs + first / kRun, value);
   for (int column = blockIdx.y * kThreads + threadIdx.x; column < hidden; column += gridDim.y * kThreads) {

@@ -11,34 +11,18 @@ COLIBRI_INLINE void for_own_value(int width, Visitor visit) {
   if (column < width) visit(column, int64_t{blockIdx.x} * width + column);
 }
 
-// The sum of `term(index)`, in so many partial sums that take the terms in turn. The whole block calls it.
-template <int Partials, typename Term>
-COLIBRI_INLINE float ordered_sum(int count, Term term) {
-  constexpr int kRound = 2048;
-  __shared__ float terms[kRound], partials[Partials];
-  float partial = 0, total = 0;
-  for (int first = 0; first < count; first += kRound) {
-    const int size = smaller(kRound, count - first);
-    for (int i = threadIdx.x; i < size; i += blockDim.x) terms[i] = term(first + i);
-    __syncthreads();
-    if (threadIdx.x < Partials) {
-      for (int i = threadIdx.x; i < size; i += Partials) partial += terms[i];
-      partials[threadIdx.x] = partial;
-    }
-    __syncthreads();
-  }
-  COLIBRI_UNROLL for (int i = 0; i < Partials; ++i) total += partials[i];
-  return total;
-}
-
 }  // namespace
 
 // Blocks: (piece).
-COLIBRI_KERNEL(rms_norm, kThreads, const float* x, const float* weights, float* out, int size, float epsilon) {
+COLIBRI_KERNEL(rms_norm, kThreads, const float* x, const float* weights, int weight_count, float* out, int size,
+               float epsilon) {
   const int64_t start = int64_t{blockIdx.x} * size;
   const float squares = ordered_sum<16>(size, [&](int i) { return x[start + i] * x[start + i]; });
   const float factor = 1 / sqrtf(squares / size + epsilon);
-  for (int i = threadIdx.x; i < size; i += blockDim.x) out[start + i] = x[start + i] * factor * weights[i];
+  const int first_weight = start % weight_count;
+  for (int i = threadIdx.x; i < size; i += blockDim.x) {
+    out[start + i] = x[start + i] * factor * (weights ? weights[first_weight + i] : 1);
+  }
 }
 
 // Blocks: (row).

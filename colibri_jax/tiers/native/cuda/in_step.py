@@ -17,7 +17,8 @@ from jax import Array
 from colibri_jax.kernels.cuda import products
 from colibri_jax.kernels.cuda.launches import Call
 from colibri_jax.kernels.cuda.modules import Modules
-from colibri_jax.kernels.operands import Clamp, Experts
+from colibri_jax.kernels.formulas import Formula
+from colibri_jax.kernels.operands import Experts
 from colibri_jax.tiers.native.in_step import Ticket
 
 
@@ -56,7 +57,7 @@ class CardLeases:
         picks: Array,
         guesses: Array | None,
         groups: Sequence[Experts],
-        clamp: Clamp | None,
+        activation: Formula,
         after: Any,
     ) -> tuple[Ticket, Array]:
         """As `Ops.experts` for all picks of the next stage. The places of `groups` name blocks."""
@@ -67,7 +68,9 @@ class CardLeases:
         for experts in groups:
             places = call.result(experts.places.shape, np.int32)
             tables += [call.operand(experts.places), places]
-            wave += products.expert_launches(self.modules, call, inputs, chosen, top_k, experts, places, clamp, out)
+            wave += products.expert_launches(
+                self.modules, call, inputs, chosen, top_k, experts, places, activation, out
+            )
         for operand in ticket.real_tokens, *jax.tree.leaves(after):
             call.operand(operand)
         layer = _Layer._make([*map(call.index, (count, chosen, guessed, inputs.floats, out)), top_k, x.shape[1]])

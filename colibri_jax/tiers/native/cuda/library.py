@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
 from colibri_jax.gpu import card
@@ -39,7 +39,7 @@ class DeviceSetup(ctypes.Structure):
 
 
 class HostExperts(ctypes.Structure):
-    _fields_ = (*fields(c_void_p, "packings places"), ("biases", c_void_p * 3), *fields(c_float, "slope limit"))
+    _fields_ = (*fields(c_void_p, "packings places"), ("biases", c_void_p * 3), ("activation", c_void_p))
 
 
 _NUMBER, _BLOCKS = c_int32, (POINTER(c_int32), c_int32)

@@ -14,7 +14,8 @@ from colibri_jax.errors import MachineError
 from colibri_jax.gpu.card import Card
 from colibri_jax.kernels.cpu import library as cpu_kernels
 from colibri_jax.kernels.cpu.packings import packing_words
-from colibri_jax.kernels.operands import Clamp, Experts
+from colibri_jax.kernels.formulas import Formula
+from colibri_jax.kernels.operands import Experts
 from colibri_jax.tiers.device.pool import HYSTERESIS_FACTOR, HYSTERESIS_MARGIN, DeviceSlab, NewSlab, copy_of_slot
 from colibri_jax.tiers.native.cuda import library as native
 from colibri_jax.tiers.native.cuda.staging import SHORT_TOKENS, Staging
@@ -99,12 +100,11 @@ class CardTier:
             described.append(native.DeviceSlab(array.unsafe_buffer_pointer(), size, slots, cache_slots))
         self._open(described)
 
-    def add_experts(self, experts: Experts, clamp: Clamp | None) -> None:
+    def add_experts(self, experts: Experts, activation: Formula) -> None:
         """Let the host compute these. Their places name blocks, and their biases are NumPy's."""
-        arrays: list[Any] = [packing_words(experts.packings), experts.places, *experts.biases]
-        packings, places, *biases = (array.ctypes.data for array in arrays)
-        activation = (clamp.slope, clamp.limit) if clamp else (1, 0)
-        described = native.HostExperts(packings, places, tuple(biases), *activation)
+        arrays: list[Any] = [packing_words(experts.packings), experts.places, activation.words(), *experts.biases]
+        packings, places, formula, *biases = (array.ctypes.data for array in arrays)
+        described = native.HostExperts(packings, places, tuple(biases), formula)
         blocks = [block for block in arrays[1][:, 0].tolist() if block != NO_SLOT]
         self._experts.append((described, blocks, arrays))
         self._call("add_experts", described, *c_blocks(blocks))
