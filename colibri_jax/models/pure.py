@@ -152,12 +152,12 @@ def _pick(rows: ArrayLike, indices: ArrayLike) -> Array:
 
 def _batch(config: ModelConfig, tokens: int) -> Batch:
     positions, pages = np.arange(tokens, dtype=np.int32), np.arange(-(-tokens // PAGE_TOKENS), dtype=np.int32)
-    arrays = (
+    arrays: Any = (
         np.int32(tokens),
         np.zeros_like(positions),
         positions,
         pages[None],
         rotation(config.rope, positions, tokens),
     )
-    others = tuple(jnp.asarray(rope.rotation(positions, tokens)) for rope in config.other_ropes)
-    return Batch(*map(jnp.asarray, arrays))._replace(other_rotations=others)
+    others: Any = tuple(rope.rotation(positions, tokens) for rope in config.other_ropes)
+    return jax.tree.map(jnp.asarray, Batch(*arrays)._replace(other_rotations=others))

@@ -249,7 +249,7 @@ def test_the_recurrent_layers(isa, tiled):
     assert_same_bits(layer, normal(4, channels, 3), normal(4, 4, 20, 37), batch, isa=isa)
 
 
-@pytest.mark.parametrize("case", layer_cases(Modules(FASTEST)), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", list(layer_cases(Modules(FASTEST))), ids=lambda case: case.name)
 def test_the_operations_that_families_build_on(case):
     assert difference(*on_both(case, Modules(FASTEST), jax.devices()[0])) == ""
 

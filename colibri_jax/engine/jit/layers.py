@@ -60,7 +60,7 @@ class LeasedLayer(NamedTuple):
 
 
 class WholeModel(NamedTuple):
-    layers: Sequence[ResidentLayer] | Sequence[LeasedLayer]
+    layers: Sequence[ResidentLayer | LeasedLayer]
     trunk: Params  # Of no layer.
     output: Sequence[Rows]
     output_stages: Sequence[Any] = ()  # One for each of those, if they are leased.

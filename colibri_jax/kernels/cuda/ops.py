@@ -69,7 +69,7 @@ class CudaOps:
         _refuse_above(WARP, size, "residual streams")
         out = call.result(logits.shape)
         arguments = call.operand(logits), out, size, rounds, float(epsilon)
-        return call.launch([self._launch("sinkhorn", (tokens,), arguments, size)], out)[0]
+        return call.launch([self._launch("sinkhorn", (tokens,), arguments, WARP)], out)[0]
 
     def centre(self, x: Array) -> Array:
         call = Call()

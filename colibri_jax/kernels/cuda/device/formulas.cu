@@ -67,19 +67,20 @@ COLIBRI_KERNEL(sinkhorn, kWarp, const float* logits, float* out, int size, int r
   __shared__ float matrix[kWarp * kWarp];
   const int line = threadIdx.x;
   const int64_t row_start = (int64_t{blockIdx.x} * size + line) * size;
-  float* row = matrix + line * size;
+  float* row = matrix + smaller(line, size - 1) * size;
+  const int count = line < size ? size : 0;
   float peak = -infinity();
-  for (int i = 0; i < size; ++i) peak = larger(peak, logits[row_start + i]);
-  for (int i = 0; i < size; ++i) row[i] = library_exp(logits[row_start + i] - peak);
-  normalize_line(row, size, 1, 0);
-  for (int i = 0; i < size; ++i) row[i] += epsilon;
+  for (int i = 0; i < count; ++i) peak = larger(peak, logits[row_start + i]);
+  for (int i = 0; i < count; ++i) row[i] = library_exp(logits[row_start + i] - peak);
+  normalize_line(row, count, 1, 0);
+  for (int i = 0; i < count; ++i) row[i] += epsilon;
   for (int round = 0; round < rounds; ++round) {
-    if (round) normalize_line(row, size, 1, epsilon);
+    if (round) normalize_line(row, count, 1, epsilon);
     __syncthreads();
-    normalize_line(matrix + line, size, size, epsilon);
+    normalize_line(matrix + line, count, size, epsilon);
     __syncthreads();
   }
-  for (int i = 0; i < size; ++i) out[row_start + i] = row[i];
+  for (int i = 0; i < count; ++i) out[row_start + i] = row[i];
 }
 
 }  // namespace colibri
