@@ -59,12 +59,17 @@ def listed_values(branch: Schema) -> list[Any] | None:
 
 def types_of(parameters: Schema, key: str) -> frozenset[str]:
     """The JSON types that one of a tool's arguments may have. Empty if it may have any."""
-    properties, types = parameters.get("properties"), set[str]()
-    for branch in branches(properties.get(key) if isinstance(properties, Mapping) else None, parameters):
+    properties = parameters.get("properties")
+    return value_types(properties.get(key) if isinstance(properties, Mapping) else None, parameters)
+
+
+def value_types(schema: Any, root: Schema) -> frozenset[str]:
+    types = set[str]()
+    for branch in branches(schema, root):
         if isinstance(branch.get("type"), str):
             types.add(branch["type"])
         elif values := listed_values(branch):
-            types.update(map(_type_of, values))
+            types.update(map(type_of, values))
         else:
             return frozenset()
     return frozenset(types | {"integer", "number"} if types & {"integer", "number"} else types)
@@ -74,14 +79,14 @@ def as_json(text: str, types: frozenset[str]) -> str:
     """What is not JSON stays a string, for the tool to refuse."""
     with suppress(ValueError, RecursionError):
         value = json.loads(_PYTHON.get(text.strip(), text))
-        if "string" not in types or _type_of(value) in types - {"string"}:
+        if "string" not in types or type_of(value) in types - {"string"}:
             written = json.dumps(value, ensure_ascii=False, allow_nan=False)
             written.encode()  # An escape may have spelled half of a surrogate pair.
             return written
     return json.dumps(text, ensure_ascii=False)
 
 
-def _type_of(value: Any) -> str:
+def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 
 

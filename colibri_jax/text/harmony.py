@@ -62,7 +62,7 @@ class PlainChannels:
     def __init__(self) -> None:
         self._parser, self._is_thinking = ChannelParser(may_call=False), False
 
-    def push(self, text: str, is_final: bool) -> str:
+    def filtered(self, text: str, is_final: bool) -> str:
         shown = []
         for kind, piece in self._parser.push(text, is_final):
             if self._is_thinking != (kind == "reasoning"):

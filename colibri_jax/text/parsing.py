@@ -43,15 +43,26 @@ class Parser:
         return state
 
     def _take_until(self, marks: Collection[str]) -> tuple[str, bool]:
-        """Take the text before the first mark, and say whether one was found. A mark's possible start is left."""
+        """Take the text before the first mark, and say whether one was found. A mark's possible start is left.
+
+        At an answer's end it is taken too, unless a limit has cut off a mark of several tokens after the first.
+        """
         text = self._buffer
         found = [at for mark in marks if (at := text.find(mark)) >= 0]
         end = min(found, default=len(text))
-        if marks and not found and not self._is_final:
+        if marks and not found:
             tails = range(max(end - max(map(len, marks)), 0), end)
-            end = next((at for at in tails if any(mark.startswith(text[at:]) for mark in marks)), end)
+            start = next((at for at in tails if any(mark.startswith(text[at:]) for mark in marks)), end)
+            if not self._is_final or (self._is_cut and ">" in text[start:]):
+                end = start
         self._buffer = text[end:]
         return text[:end], bool(found)
+
+    def _take_mark(self, marks: Collection[str]) -> str:
+        """Take the one that `_take_until` has found."""
+        mark = next(filter(self._buffer.startswith, marks))
+        self._buffer = self._buffer.removeprefix(mark)
+        return mark
 
     def _pass_on(self, kind: Kind, marks: Collection[str]) -> bool:
         """Emit the text before the first mark, and say whether one was found. The space before it is kept back."""
@@ -64,6 +75,27 @@ class Parser:
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
             self._parts.append(Part(kind, text))
+
+
+class TextFilter(Parser):
+    """Rewrites an answer's text as it comes."""
+
+    def filtered(self, text: str, is_final: bool) -> str:
+        return "".join(part.text for part in self.push(text, is_final, is_cut=is_final))
+
+
+class WithoutMarks(TextFilter):
+    def __init__(self, marks: Collection[str]) -> None:
+        super().__init__(self._text)
+        self._marks = marks
+
+    def _text(self) -> State | None:
+        text, is_found = self._take_until(self._marks)
+        self._emit("text", text)
+        if not is_found:
+            return None
+        self._take_mark(self._marks)
+        return self._text
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:

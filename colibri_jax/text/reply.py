@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from colibri_jax.text.arguments import Schema, as_json, types_of
-from colibri_jax.text.dialects import HERMES, ID, NAME, NUMBER, Dialect, Tags
+from colibri_jax.text.dialects import HERMES, ID, KEY, NAME, NUMBER, TYPE, Dialect, Tags
 from colibri_jax.text.marks import THINK_TAGS, Thought
+from colibri_jax.text.nested import NestedReader, nested_reader
 from colibri_jax.text.parsing import Kind, Parser, Part, State, joined
 
 _END_CALL = "</tool_call>"
-_JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+_JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters|args)"\s*:\s*(?=\{)')
 _WORD = r'([^\n<>"]{1,256}?)'  # The name of a tool or an argument.
 _LONGEST_HEAD = 400  # Text that has begun no call or argument within this many characters is none.
 
@@ -42,11 +43,15 @@ class ReplyParser(Parser):
         self._in_string = self._is_escaped = self._in_arguments = False
 
     def _start(self) -> State | None:
-        opening = self._thought.opening
+        opening, closing = self._thought
         if (begun := self._buffer.lstrip()).startswith(opening):
             self._buffer = begun.removeprefix(opening)
             return self._trim(self._reasoning)
-        return None if opening.startswith(begun) and not self._is_final else self._answer
+        if begun.startswith(closing):  # So MiniMax M3 says that it will not reason.
+            self._buffer = begun.removeprefix(closing)
+            return self._trim(self._answer)
+        is_undecided = opening.startswith(begun) or closing.startswith(begun)
+        return None if is_undecided and not self._is_final else self._answer
 
     def _reasoning(self) -> State | None:
         closing = self._thought.closing
@@ -88,12 +93,14 @@ class ReplyParser(Parser):
         if (head := _head(dialect).match(rest[:_LONGEST_HEAD])) and self._is_tool(head[1]):
             self._emit("call", head[1])
             self._buffer, self._follows_call = rest[head.end() :], True
+            if dialect.nesting:
+                return functools.partial(self._nested, nested_reader(dialect.nesting, self._tools.get(head[1], {})))
             if dialect.tags:
                 self._emit("arguments", "{")
                 return functools.partial(self._argument, dialect.tags, self._tools.get(head[1], {}), "")
             self._depth, self._in_arguments = 1, True
             return self._call
-        is_undecided = any(mark.startswith(rest) for mark in (*self._marks, _END_CALL))
+        is_undecided = any(mark.startswith(rest) for mark in (*self._marks, *_end_tags(dialect)))
         if not dialect.is_json:
             is_undecided = len(rest) < _LONGEST_HEAD
         elif rest.startswith("{"):
@@ -102,7 +109,7 @@ class ReplyParser(Parser):
             with suppress(ValueError, RecursionError):
                 value, end = json.JSONDecoder().raw_decode(rest)
                 is_undecided = False
-                arguments = value.get("arguments", value.get("parameters", {}))
+                arguments = value.get("arguments", value.get("parameters", value.get("args", {})))
                 if isinstance(arguments, str):
                     arguments = _unquoted(arguments)
                 if self._is_tool(value.get("name")) and isinstance(arguments, dict):
@@ -141,6 +148,11 @@ class ReplyParser(Parser):
         self._emit("arguments", self._buffer[:end])
         self._buffer = ""
         return None
+
+    def _nested(self, reader: NestedReader) -> State | None:
+        self._parts += reader.push(self._buffer, self._is_final, self._is_cut)
+        self._buffer = reader.rest or ""
+        return None if reader.rest is None else self._between_calls
 
     def _argument(self, tags: Tags, parameters: Schema, comma: str) -> State | None:
         """Before an argument between tags, or after the last."""
@@ -195,7 +207,8 @@ class ReplyParser(Parser):
             return True
         begun, before_name = "".join(text.split()), "".join(self._dialect.head.partition(NAME)[0].split())
         heads = [before_name + name for name in self._tools]
-        is_frame = any(frame.strip().startswith(begun) for frame in self._dialect.texts)
+        frames = (*self._dialect.texts, *_frame_tags(self._dialect))
+        is_frame = any("".join(frame.split()).startswith(begun) for frame in frames)
         return is_frame or any(head.startswith(begun) or begun.startswith(head) for head in heads)
 
     def _is_tool(self, name: object) -> bool:
@@ -241,13 +254,25 @@ def split_reasoning(text: str, thought: Thought, is_thinking: bool) -> tuple[str
     return parts.get("reasoning", ""), parts.get("text", "")
 
 
+def _frame_tags(dialect: Dialect) -> list[str]:
+    """What stands around calls, one tag at a time."""
+    frame = "\n".join((*dialect.marks, dialect.opening, dialect.separator, dialect.closing, dialect.tail))
+    return re.findall(".+", frame.replace("><", ">\n<"))
+
+
+def _end_tags(dialect: Dialect) -> tuple[str, ...]:
+    """Those that may follow a call in JSON."""
+    return _END_CALL, *re.findall(r"</\w+>", dialect.closing)
+
+
 @functools.cache
 def _filler(dialect: Dialect) -> re.Pattern[str]:
     """What may stand around calls, in any order."""
     if dialect.is_json:
-        return re.compile("(?:" + "|".join([*map(re.escape, (*dialect.marks, _END_CALL)), r"[\s\[\],;]"]) + ")*")
-    frame = " ".join((*dialect.marks, dialect.opening, dialect.separator, dialect.closing, dialect.tail))
-    return re.compile("(?:" + "|".join([*map(re.escape, frame.replace("><", "> <").split()), r"\s"]) + ")*")
+        marks, single = [*dialect.marks, *_end_tags(dialect)], r"[\s\[\],;]"
+    else:
+        marks, single = _frame_tags(dialect), r"\s"
+    return re.compile("(?:" + "|".join([*map(re.escape, marks), single]) + ")*")
 
 
 @functools.cache
@@ -258,13 +283,18 @@ def _head(dialect: Dialect) -> re.Pattern[str]:
     pattern = _loosely(dialect.head)
     for field, meaning in ((NAME, _WORD + r"\s*"), (NUMBER, "[0-9]+"), (ID, r"\w*")):
         pattern = pattern.replace(re.escape(field), meaning)
-    starts = (dialect.tags.key, dialect.tail or dialect.closing) if dialect.tags else ("{",)
+    starts: tuple[str, ...] = ("{",)
+    if dialect.tags:
+        starts = dialect.tags.key, dialect.tail or dialect.closing.replace("><", "> <").split()[0]
+    elif dialect.nesting:
+        starts = (dialect.nesting.object[0] or dialect.nesting.member[0].partition(KEY)[0],)
     return re.compile(rf"{pattern}\s*(?={'|'.join(map(re.escape, starts))})")
 
 
 @functools.cache
 def _key(tags: Tags) -> re.Pattern[str]:
-    return re.compile(f"{re.escape(tags.key)}{_WORD}(?:({_loosely(tags.text)})|{_loosely(tags.other)})")
+    other = _loosely(tags.other).replace(re.escape(TYPE), r"\w+")
+    return re.compile(f"{re.escape(tags.key)}{_WORD}(?:({_loosely(tags.text)})|{other})")
 
 
 def _loosely(text: str) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from colibri_jax.errors import SettingsError
-from colibri_jax.text import harmony
-from colibri_jax.text.marks import Thought
+from colibri_jax.text import harmony, inkling
+from colibri_jax.text.marks import INKLING_THOUGHT, UNSHOWN_MARKS, Thought
+from colibri_jax.text.parsing import TextFilter, WithoutMarks
 from colibri_jax.text.tokenizer import Tokenizer
 
 _PROMPT_TAIL_TOKENS = 16  # Enough to hold what a template writes to begin an answer.
@@ -73,7 +74,8 @@ class TextStream:
     ) -> None:
         """Of the special tokens, only the marks of reasoning and the `spelled` ones appear.
 
-        Without `spelled`, Harmony's channels become plain text.
+        Without `spelled`, Harmony's channels become plain text. What wraps the parts of an Inkling's or a Kimi K3's
+        answer is always taken off.
         """
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
@@ -81,17 +83,23 @@ class TextStream:
         self.stopped_by: str | None = None
         ending, thought = tokenizer.spell(prompt_ids[-_PROMPT_TAIL_TOKENS:]), tokenizer.thought
         self.begins_thinking = start.is_thinking or thought.is_opened_by(ending)
-        self._channels = self._reasoning = None
+        self._filter: harmony.PlainChannels | TextFilter | None = None
+        self._reasoning, marks = None, list(thought)
         if tokenizer.has_channels and spelled:
             thought = harmony.BEFORE_FINAL
         elif tokenizer.has_channels and ending.endswith(harmony.ANSWER):
-            self._channels = harmony.PlainChannels()
-            spelled = frozenset(tokenizer.specials_in("".join(harmony.MARKS)).values())
+            self._filter = harmony.PlainChannels()
+            marks += harmony.MARKS
+        elif thought == INKLING_THOUGHT:
+            self._filter = inkling.PlainMessages(ending, self.begins_thinking)
+            marks += inkling.MARKS
+        elif thought in UNSHOWN_MARKS:
+            self._filter = WithoutMarks(UNSHOWN_MARKS[thought])
         has_marks = tokenizer.may_think or tokenizer.token_id(thought.closing) is not None
         may_think = self.begins_thinking or (has_marks and not thought.is_closed_by(ending))
         if self._stops and may_think and not any(thought.closing in text for text in self._stops):
             self._reasoning = _Reasoning(thought, self.begins_thinking)
-        self._tokenizer, self._spelled = tokenizer, {*spelled, *map(tokenizer.token_id, tokenizer.thought)}
+        self._tokenizer, self._spelled = tokenizer, {*spelled, *tokenizer.specials_in("".join(marks)).values()}
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # keeps an unfinished character
         self._held = ""  # may yet turn out to be the start of a stop string
         # After a prompt that ends in text a leading space is real; after a special token it is SentencePiece's own.
@@ -123,8 +131,8 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._utf8.decode(data, final)
-        if self._channels:
-            text = self._channels.push(text, final)
+        if self._filter:
+            text = self._filter.filtered(text, final)
         reasoning, answer = self._reasoning.split(text, final) if self._reasoning else ("", text)
         return reasoning + self._before_stop(self._held + answer, final)
 

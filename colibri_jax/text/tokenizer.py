@@ -11,8 +11,9 @@ from colibri_jax.errors import PromptError
 from colibri_jax.text import harmony
 from colibri_jax.text.backend import CHARACTER_OF, leading_ids, load_backend
 from colibri_jax.text.dialects import HARMONY, dialect_of
-from colibri_jax.text.marks import MISTRAL_THOUGHT, THINK_TAGS, ends_of_turn
-from colibri_jax.text.prompting.thinking import EFFORTS, OFF, ON, close_thought, thinking_variables
+from colibri_jax.text.marks import MISTRAL_THOUGHT, THINK_TAGS, ends_of_turn, signed_thought
+from colibri_jax.text.prompting.openings import with_text_opened, with_turn_opened
+from colibri_jax.text.prompting.thinking import EFFORT_VARIABLES, EFFORTS, OFF, ON, close_thought, thinking_variables
 from colibri_jax.text.prompting.turns import regular, trial_of
 from colibri_jax.text.spec import TextSpec
 from colibri_jax.text.template import LONGEST_CONTEXT, ChatTemplate
@@ -54,12 +55,17 @@ class Tokenizer:
         self._byte_level = self._join("a", "\u0120") == "a "
         self._byte_fallback = self._join("<0x41>") == "A"
         # Some of Mistral's templates leave the marks to the system prompt, so the vocabulary tells too.
-        is_mistrals = (
-            MISTRAL_THOUGHT.closing in (self.template or "") or self.token_id(MISTRAL_THOUGHT.closing) is not None
-        )
-        self.thought = MISTRAL_THOUGHT if is_mistrals else THINK_TAGS
-        self.may_open_thought = is_mistrals or self.thought.closing in (self.template or "")  # Unprompted.
-        self.may_think = self.may_open_thought or self.has_channels or self.thought.opening in (self.template or "")
+        source, has_mistrals = self.template or "", self.token_id(MISTRAL_THOUGHT.closing) is not None
+        known = signed_thought(source) or (MISTRAL_THOUGHT if has_mistrals else None)
+        self.thought = known or THINK_TAGS
+        self.may_open_thought = known == MISTRAL_THOUGHT or self.thought.closing in source  # Unprompted.
+        self.may_think = bool(known) or self.has_channels or self.thought.opening in source
+
+    @property
+    def thought_ids(self) -> tuple[int | None, int | None]:
+        """The token with which the model opens its reasoning, and the one that ends it, if a single token does."""
+        opening, closing = self.thought
+        return next(iter(self.specials_in(opening).values()), self.token_id(opening)), self.token_id(closing)
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt, with one BOS if the model wants it. Special tokens may be spelled out in it."""
@@ -115,6 +121,8 @@ class Tokenizer:
         turns = regular(self.chat_template, self.as_text(with_plain_calls(messages)), bool(variables.get("tools")))
         text = self.chat_template.render(list(map(self._for_template, turns)), self.as_text(variables), context)
         text = text.replace(_ESCAPED_WEDGE, _WEDGE)
+        if variables.get("add_generation_prompt", True):
+            text = with_turn_opened(text)
         if opening:
             return self._continued(text, opening)
         return close_thought(text, self.thought) if thinking == OFF and not is_overruled else text
@@ -124,7 +132,7 @@ class Tokenizer:
         if not self.chat_template:
             return False
         if thinking in EFFORTS:
-            return self.template_reads("reasoning_effort")
+            return any(map(self.template_reads, EFFORT_VARIABLES))
         if thinking == ON:
             return self.may_think or bool(thinking_variables(self.chat_template, ON))
         if not self.may_think or thinking_variables(self.chat_template, OFF):
@@ -212,13 +220,20 @@ class Tokenizer:
         if self.thought == MISTRAL_THOUGHT and (reasoning := message.get("reasoning_content")):
             marked = self.thought.opening + reasoning + self.thought.closing + message["content"]
             return {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": marked}
+        if self.thought not in (THINK_TAGS, MISTRAL_THOUGHT) and message["role"] == "assistant":
+            # An answer may come back as one text. Its marks are escaped by now, so the template would not find them.
+            opening, closing = map(self.as_text, self.thought)
+            reasoning, has_reasoning, content = message["content"].partition(closing)
+            if has_reasoning and not message.get("reasoning_content"):
+                reasoning = reasoning.lstrip().removeprefix(opening).strip()
+                return {**message, "reasoning_content": reasoning, "content": content.lstrip()}
         return message
 
     def _continued(self, prompt: str, opening: str) -> str:
         """An opening is the start of the answer, unless it begins with the mark of reasoning."""
         thought, has_reasoning = self.thought, opening.lstrip().startswith(self.thought.opening)
         if not has_reasoning:
-            prompt = prompt + harmony.FINAL if self.has_channels else self._past_thought(prompt)
+            prompt = prompt + harmony.FINAL if self.has_channels else with_text_opened(self._past_thought(prompt))
             return prompt + self.as_text(opening)
         reasoning, closing, answer = opening.lstrip().removeprefix(thought.opening).partition(thought.closing)
         reasoning, answer = self.as_text(reasoning), self.as_text(answer)
@@ -226,7 +241,7 @@ class Tokenizer:
             ending = closing and harmony.END + harmony.ANSWER + harmony.FINAL
             return prompt + harmony.ANALYSIS + reasoning.strip() + ending + answer.lstrip()
         start = reasoning.lstrip() if thought.is_opened_by(prompt) else thought.opening + reasoning
-        return prompt + start + closing + answer
+        return with_text_opened(prompt + start + closing) + answer
 
     def _past_thought(self, prompt: str) -> str:
         """A model that opens its reasoning by itself is given the empty one that its template has for none."""

@@ -69,7 +69,7 @@ def with_tools(tokenizer: Tokenizer, messages: Sequence[Json], tools: Sequence[J
         return list(messages)
     support = tool_support(tokenizer)
     dialect = support.dialect
-    written = list(_mended(dialect, messages))
+    written = list(_mended(dialect, messages, _takes_stray_results(tokenizer, dialect)))
     if not dialect.separator:
         written = list(_one_call_each(written))
     elif not dialect.call_id:
@@ -105,7 +105,13 @@ def _forgets_format(tokenizer: Tokenizer, dialect: Dialect) -> bool:
     return bool(replaced) and dialect.mark in alone and dialect.mark not in replaced
 
 
-def _mended(dialect: Dialect, messages: Sequence[Json]) -> Iterator[Json]:
+def _takes_stray_results(tokenizer: Tokenizer, dialect: Dialect) -> bool:
+    """Whether the template writes a result whose call was trimmed away. Gemma 4's drops it, and MiniMax's refuse."""
+    template = tokenizer.chat_template
+    return not _checks_ids(dialect) and (not template or trial_text(1) in trial_of(template, "user", "tool"))
+
+
+def _mended(dialect: Dialect, messages: Sequence[Json], takes_stray_results: bool) -> Iterator[Json]:
     """Give calls and results ids of the dialect's form. Tags cannot hold garbled arguments, so those are left out.
 
     A result that names no call answers the first that has had none.
@@ -122,7 +128,7 @@ def _mended(dialect: Dialect, messages: Sequence[Json]) -> Iterator[Json]:
         elif message["role"] == "tool" and waiting:
             named = waiting.pop(places.get(message.get("tool_call_id", ""), -1), None)
             rewritten["tool_call_id"] = named or waiting.popitem(last=False)[1]
-        elif message["role"] == "tool" and _checks_ids(dialect):
+        elif message["role"] == "tool" and not takes_stray_results:
             rewritten = result_as_user(message)
         yield rewritten
 
@@ -133,7 +139,7 @@ def _checks_ids(dialect: Dialect) -> bool:
 
 def _mended_call(dialect: Dialect, call: Json, number: int) -> Json:
     function, call_id = call["function"], call["id"]
-    if dialect.tags and not isinstance(function["arguments"], Mapping):
+    if dialect.rewrites_arguments and not isinstance(function["arguments"], Mapping):
         function = function | {"arguments": {}}
     if dialect.call_id:
         call_id = filled(dialect.call_id, function["name"], number)

@@ -13,8 +13,8 @@ from colibri_jax.generation.grammars.grammar import Grammars
 from colibri_jax.generation.grammars.lark import Form
 from colibri_jax.generation.grammars.matcher_worker import Matchers
 from colibri_jax.machine.worker import Worker
-from colibri_jax.text import harmony
-from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES
+from colibri_jax.text import harmony, inkling
+from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES, MINIMAX_TAG
 from colibri_jax.text.parsing import joined
 from colibri_jax.text.reply import ReplyParser
 from colibri_jax.text.spec import TextSpec
@@ -24,6 +24,7 @@ from experiments.hostile_inputs import COSTLY_SCHEMAS
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["é b", 2]}}, "required": ["a"], "additionalProperties": False}
 SPECIAL = ["</s>", "[TOOL_CALLS]", "<|tool_call|>", *harmony.MARKS]
+SPECIAL += ['<|"|>', MINIMAX_TAG, "<|open|>", "<|close|>", "<|sep|>", *inkling.MARKS]
 MORE_SPECIAL = [
     "[ARGS]",
     "｜DSML｜",
@@ -33,6 +34,9 @@ MORE_SPECIAL = [
     "</arg_value>",
     "<tool_call>",
 ]
+VOCABULARY = 320
+LOOKALIKES = "deepseek_v4", "mimo", "minimax_m1", "nemotron"  # They differ from another dialect in words only.
+DISTINCT = {name: dialect for name, dialect in DIALECTS.items() if name not in LOOKALIKES}
 RICH = {
     "type": "object",
     "properties": {
@@ -70,14 +74,14 @@ def form(schema=None, tools=None, strict=(), dialect=HERMES, may_talk=False):
 
 
 def matcher(tokenizer, *arguments, **keywords):
-    own = Grammars(tokenizer, 288).matcher(form(*arguments, **keywords))
+    own = Grammars(tokenizer, VOCABULARY).matcher(form(*arguments, **keywords))
     own.check().result()
     return own
 
 
 def walk(tokenizer, matcher, opening=(), seed=0):
     random, pieces = np.random.default_rng(seed), []
-    stream = TextStream(tokenizer, spelled=[token for token in range(288) if tokenizer.special_spelling(token)])
+    stream = TextStream(tokenizer, spelled=[token for token in range(VOCABULARY) if tokenizer.special_spelling(token)])
     for forced in [*opening, *[None] * 2000]:
         token = random.choice(np.flatnonzero(matcher.allowed())) if forced is None else forced
         if token in tokenizer.stop_ids:
@@ -102,7 +106,7 @@ def parse(dialect, tools, text):
     return joined((harmony.ChannelParser() if dialect == HARMONY else ReplyParser(dialect, tools)).push(text, True))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+@pytest.mark.parametrize("dialect", DISTINCT.values(), ids=DISTINCT)
 @pytest.mark.parametrize("may_talk", [False, True])
 def test_each_dialects_calls_are_of_the_schema(tokenizer, dialect, may_talk):
     tools, opening = {"f": SCHEMA, "f_2": RICH}, ""
@@ -175,26 +179,46 @@ def test_a_strict_tool_allows_what_its_schema_does_and_no_more(tokenizer, dialec
         assert accepts(tokenizer, own, dialect.spell([("f", {"p": value})])) == is_valid, value
 
 
+@pytest.mark.parametrize("name", ["gemma4", "minimax_m3"])
+@pytest.mark.parametrize("any_order", [True, False])
+def test_a_nested_notation_is_held_to_a_schema_that_refers_to_itself(tokenizer, name, any_order):
+    below = {"type": "array", "items": {"$ref": "#/$defs/tree"}, "minItems": 1, "maxItems": 2}
+    tree = {"type": "object", "properties": {"x": {"type": "boolean"}, "y": {"type": "integer"}, "below": below}}
+    schema = {"properties": {"p": {"$ref": "#/$defs/tree"}}, "$defs": {"tree": tree | {"required": ["y"]}}}
+    wanted = Form(None, {"f": schema}, ["f"], DIALECTS[name], may_talk=False, any_order=any_order)
+    own, leaf = Grammars(tokenizer, VOCABULARY).matcher(wanted), {"x": True, "y": 1}
+    for value in [{}, {"x": True}, {"y": "a"}, {"y": 1}, *({"y": 1, "below": [leaf] * count} for count in range(4))]:
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid({"p": value})
+        assert accepts(tokenizer, own, DIALECTS[name].spell([("f", {"p": value})])) == is_valid, value
+
+
+def test_a_line_break_after_a_call_does_not_force_another(tokenizer):
+    own = matcher(tokenizer, None, {"f": POINT}, dialect=DIALECTS["qwen"])
+    assert accepts(tokenizer, own, DIALECTS["qwen"].spell([("f", {"y": 1})]) + "\n")
+
+
 def test_one_bad_tool_costs_the_others_nothing(tokenizer):
     own = matcher(tokenizer, None, {"good": POINT, "bad": {"properties": {"a": {"$ref": "#/$defs/missing"}}}})
     calls = ("good", {"y": 1, "x": 2}), ("good", {"x": 2}), ("bad", {"a": 1})
     assert [accepts(tokenizer, own, HERMES.spell([call])) for call in calls] == [True, False, True]
 
 
-@pytest.mark.parametrize("dialect", [each for each in DIALECTS.values() if each.mark and each != HARMONY])
+@pytest.mark.parametrize("dialect", [each for each in DISTINCT.values() if each.mark and each != HARMONY])
 def test_reasoning_may_end_in_a_call_or_go_on_after_one(tokenizer, dialect):
-    own = Grammars(tokenizer, 288).matcher(Form(None, {"f": POINT}, ["f"], dialect, may_talk=False, is_thinking=True))
+    own = Grammars(tokenizer, VOCABULARY).matcher(
+        Form(None, {"f": POINT}, ["f"], dialect, may_talk=False, is_thinking=True)
+    )
     good, bad = (dialect.spell([("f", arguments)]) for arguments in ({"y": 1}, {"x": 1}))
     texts = f"So {good}", f"So {good} or not</think>{good}", f"So</think>\n\n{good}", f"So {bad}", f"So {good} or"
     assert [accepts(tokenizer, own, text) for text in texts] == [True, True, True, False, False]
 
 
-@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+@pytest.mark.parametrize("dialect", DISTINCT.values(), ids=DISTINCT)
 def test_arguments_may_come_in_any_order_but_each_once_and_the_required_for_sure(tokenizer, dialect):
     is_allowed = functools.partial(accepts, tokenizer, matcher(tokenizer, None, {"f": NESTED}, ["f"], dialect))
     backwards = dialect.spell([("f", {"edits": [{"old": 1, "all": True}], "limit": 3, "path": "p"})])
     assert is_allowed(backwards)
-    assert not is_allowed(backwards.replace('"old": 1, ', ""))
+    assert not is_allowed(dialect.spell([("f", {"edits": [{"all": True}], "limit": 3})]))
     assert not is_allowed(dialect.spell([("f", {"path": "p"})]))
     assert not is_allowed(dialect.spell([("f", {"limit": 1, "twice": 2})]).replace("twice", "limit"))
 
@@ -281,7 +305,7 @@ def run_to_first_mask(own):
 
 @pytest.mark.parametrize("name", COSTLY_SCHEMAS)
 def test_a_costly_schema_is_refused_by_its_check_and_an_answer_beside_it_goes_on(tokenizer, name):
-    grammars = Grammars(tokenizer, 288)
+    grammars = Grammars(tokenizer, VOCABULARY)
     running, costly = (grammars.matcher(form(schema)) for schema in (SCHEMA, COSTLY_SCHEMAS[name]))
     run_to_first_mask(running)
     with pytest.raises(ValueError, match=r"compiling it (overflowed the stack|needed more than|took more than)"):
@@ -291,7 +315,7 @@ def test_a_costly_schema_is_refused_by_its_check_and_an_answer_beside_it_goes_on
 
 
 def test_a_schema_that_grows_costly_late_fails_alone_and_the_others_are_rebuilt(tokenizer):
-    grammars = Grammars(tokenizer, 288)
+    grammars = Grammars(tokenizer, VOCABULARY)
     late = {"type": "array", "prefixItems": [{"type": "boolean"}, COSTLY_SCHEMAS["repeats"]], "minItems": 2}
     other, costly = (grammars.matcher(form(schema)) for schema in ({"enum": ["ab", "cd"]}, late))
     for own, text in (other, b'"c'), (costly, b"[t"):
@@ -318,7 +342,7 @@ def test_definitions_that_each_argument_repeats_are_refused_before_they_are_all_
 
 
 def test_the_choices_of_a_request_share_one_compilation_and_leave_nothing_behind(tokenizer, monkeypatch):
-    grammars, compiled, compile_ = Grammars(tokenizer, 288), [], Matchers._compile
+    grammars, compiled, compile_ = Grammars(tokenizer, VOCABULARY), [], Matchers._compile
     service = Matchers(grammars._encode, *grammars._masker._arguments)
     monkeypatch.setattr(Worker, "call", lambda _, limits, method, *arguments: getattr(service, method)(*arguments))
     monkeypatch.setattr(Matchers, "_compile", lambda self, lark: compiled.append(lark) or compile_(self, lark))

@@ -52,8 +52,11 @@ def test_merges_from_scores_tokenize_as_sentencepiece_does(spm_metadata, text, p
     [
         ("gpt-2 refact", "myVar|'|S| | 12345|;/|\n"),
         ("smollm starcoder", "myVar|'|S|  |1|2|3|4|5|;/|\n"),
-        ("llama-bpe llama3 llama-v3 dbrx", "myVar|'S| | |123|45|;/\n"),
+        ("llama-bpe llama3 llama-v3 dbrx smaug-bpe chatglm-bpe", "myVar|'S| | |123|45|;/\n"),
         ("qwen2", "myVar|'S| | |1|2|3|4|5|;/\n"),
+        ("gpt-4o llama4 minimax-m2 inkling inkling2", "my|Var'S| | |123|45|;/\n"),
+        ("tekken-num3", "my|Var|'S| | |12|345|;/\n"),
+        ("default", "myVar|'|S| | |123|45|;/|\n"),
         ("tekken", "my|Var|'S| | |1|2|3|4|5|;/\n"),
     ],
 )
@@ -62,6 +65,32 @@ def test_each_pre_tokenizer_cuts_words_its_own_way(bpe_metadata, names, words):
     for name in names.split():
         library = tokenizers.Tokenizer.from_str(text_from_gguf(changed(bpe_metadata, pre=name)).tokenizer_json)
         assert "|".join(text[start:end] for _, (start, end) in library.pre_tokenizer.pre_tokenize_str(text)) == words
+
+
+def test_a_file_that_names_no_pre_tokenizer_is_known_by_its_tokens_or_warned_of(bpe_metadata, caplog):
+    tokens = [*bpe_metadata["tokenizer.ggml.tokens"][:-2], "<|header_start|>", "[PAD]"]
+    named, unnamed = (text_from_gguf(changed(bpe_metadata, tokens=tokens, pre=pre)) for pre in ("llama4", None))
+    assert named == unnamed and not caplog.records
+    assert rebuilt(bpe_metadata, pre=None).encode("a") and "names no pre-tokenizer" in caplog.text
+
+
+@pytest.mark.parametrize("labels", [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}])
+def test_gemma_4_merges_in_the_listed_order_and_adds_no_space(spm_metadata, labels):
+    tokenizer = rebuilt(spm_metadata, merges=["a b", "▁ ab", "b c"], **labels)
+    ids = tokenizer.encode("abc ab\n")
+    assert [spm_metadata["tokenizer.ggml.tokens"][i] for i in ids] == ["<s>", "ab", "c", "▁ab", "<0x0A>"]
+
+
+def test_gemma_3s_runs_of_spaces_are_matched_however_a_file_spells_them(spm_metadata):
+    tokens = spm_metadata["tokenizer.ggml.tokens"]
+    kinds = [*spm_metadata["tokenizer.ggml.token_type"][:-3], 4, 4, 4]
+    tokenizer = rebuilt(spm_metadata, token_type=kinds, add_space_prefix=False)
+    assert tokenizer.encode("a   b")[1:] == [tokens.index(token) for token in ("a", "▁▁▁", "b")]
+
+
+def test_phi_3s_marks_take_the_line_break_after_them(spm_metadata):
+    tokenizer = rebuilt(spm_metadata | {"general.architecture": "phi3"})
+    assert tokenizer.encode("<|im_end|>\nab") == tokenizer.encode("<|im_end|>ab")
 
 
 def test_llama_3_takes_a_whole_word_that_no_merge_reaches(bpe_metadata, trained):
@@ -79,6 +108,7 @@ def test_bos_follows_the_file_and_then_the_family(bpe_metadata, pre, stated, add
 def test_stop_ids_come_from_every_role_and_from_known_ends_of_turn(bpe_metadata):
     assert rebuilt(bpe_metadata).stop_ids == {1, 3}
     assert rebuilt(bpe_metadata, eot_token_id=2, eom_token_id=0, eos_token_id=2**32 - 1).stop_ids == {0, 2, 3}
+    assert rebuilt(bpe_metadata, eos_token_ids=[1, 2]).stop_ids == {1, 2, 3}
 
 
 def test_a_stop_token_of_the_wrong_kind_is_still_special(spm_metadata):
@@ -101,7 +131,6 @@ def test_a_file_may_have_no_vocabulary(metadata):
     ("keys", "message"),
     [
         ({"pre": "falcon"}, "'falcon' is not known"),
-        ({"pre": None}, "'default' is not known"),
         ({"model": "bert"}, "'bert' tokenizer"),
         ({"model": "llama"}, "scores is missing"),
         ({"tokens": [1, 2]}, "tokens is missing or of the wrong type"),

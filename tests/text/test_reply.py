@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES
+from colibri_jax.text.dialects import DIALECTS, HARMONY, HERMES, MINIMAX_TAG
 from colibri_jax.text.harmony import ChannelParser
 from colibri_jax.text.marks import MISTRAL_THOUGHT
 from colibri_jax.text.parsing import joined
@@ -28,6 +28,7 @@ def parse(pieces, dialect=HERMES, is_thinking=False, schema=None):
         (None, "<think>\nhm\n</think>\n\nyes", [("reasoning", "hm"), ("text", "yes")]),
         (None, "<think>never ends", [("reasoning", "never ends")]),
         (None, "a <think>b</think>", [("text", "a <think>b</think>")]),
+        (None, "</think>yes", [("text", "yes")]),
         (None, "<thi", [("text", "<thi")]),
         (
             HERMES,
@@ -65,6 +66,19 @@ WRITTEN = {
     "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     "deepseek_v32": '<｜DSML｜function_calls>\n<｜DSML｜invoke name="add">\n<｜DSML｜parameter name="a" string="false">'
     "1</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+    "deepseek_v4": '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="add">\n<｜DSML｜parameter name="a" string="false">'
+    "1</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+    "deepseek_v41": '<｜DSML｜ calls>\n<｜DSML｜ invoke name="add">\n<｜DSML｜ parameter name="a" string="false">'
+    "1</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n</｜DSML｜ calls>",
+    "gemma4": "<|tool_call>call:add{a:1}<tool_call|>",
+    "kimi_k3": '<|open|>tools<|sep|><|open|>call tool="add" index="1"<|sep|><|open|>argument key="a" type="number"'
+    "<|sep|>1<|close|>argument<|sep|><|close|>call<|sep|><|close|>tools<|sep|>",
+    "mimo": "<tool_call>\n<function=add>\n<parameter=a>1</parameter>\n</function>\n</tool_call>",
+    "minimax_m1": '<tool_calls>\n{"name": "add", "arguments": {"a": 1}}\n</tool_calls>',
+    "minimax_m2": '<minimax:tool_call>\n<invoke name="add">\n<parameter name="a">1</parameter>\n</invoke>\n'
+    "</minimax:tool_call>",
+    "minimax_m3": '@<tool_call>\n@<invoke name="add">@<a>1@</a>@</invoke>\n@</tool_call>'.replace("@", MINIMAX_TAG),
+    "nemotron": '<TOOLCALL>[{"name": "add", "arguments": {"a": 1}}]</TOOLCALL>',
 }
 
 
@@ -160,7 +174,7 @@ def test_no_part_of_a_call_that_is_cut_off_becomes_text(dialect, must_call):
     """A model writes its marks as whole tokens, unless a grammar has it spell them."""
     text = dialect.spell([("add", {"a": "x"})] * (2 if dialect.separator else 1))
     for end in range(1, len(text)):
-        if must_call or not re.search(r"<[^>]*$|\[[A-Z_]*$", text[:end]):
+        if must_call or not re.search(r"<[^>]*$|\[[A-Z_]*$|^\]$", text[:end]):
             parts = ReplyParser(dialect, {"add": {}}, must_call=must_call).push(text[:end], is_final=True, is_cut=True)
             assert "text" not in dict(parts), text[:end]
 
@@ -207,7 +221,35 @@ values = st.recursive(
 @given(st.lists(st.fixed_dictionaries({}, optional={"a": texts, "b c": st.lists(values, max_size=2)}), min_size=1))
 def test_calls_read_back_as_they_were_written(dialect, calls):
     calls = calls[: 3 if dialect.separator else 1]
+    if dialect.nesting:  # Its keys cannot be any text, and MiniMax M3's values have no types without a schema.
+        calls = [{key: [] if key == "b c" else value for key, value in each.items()} for each in calls]
     schema = {"properties": {"a": {"type": "string"}, "b c": {"type": "array"}}}
     parts = parse(dialect.spell(("add", each) for each in calls), dialect, schema=schema)
-    spelled = [json.dumps(each, ensure_ascii=False) for each in calls]
+    separators = (",", ":") if dialect.is_compact else None
+    spelled = [json.dumps(each, ensure_ascii=False, separators=separators) for each in calls]
     assert parts == [part for each in spelled for part in (("call", "add"), ("arguments", each))]
+
+
+def schema_of(value):
+    if isinstance(value, dict):
+        return {"type": "object", "properties": {key: schema_of(each) for key, each in value.items()}}
+    if isinstance(value, list):
+        return {"type": "array", "items": schema_of(value[0]) if value else {}}
+    return {"type": {str: "string", int: "integer", bool: "boolean", float: "number"}.get(type(value), "null")}
+
+
+keys = st.sampled_from(["a", "b c", "item", "é"])
+nested = st.recursive(
+    texts | st.sampled_from(["12", 12, -0.5, True, None]),
+    lambda inner: (
+        st.builds(lambda item, count: [item] * count, inner, st.integers(0, 2)) | st.dictionaries(keys, inner)
+    ),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "minimax_m3"])
+@given(arguments=st.dictionaries(keys, nested))
+def test_nested_values_read_back_a_character_at_a_time(name, arguments):
+    parts = parse(DIALECTS[name].spell([("add", arguments)]), DIALECTS[name], schema=schema_of(arguments))
+    assert parts == [("call", "add"), ("arguments", json.dumps(arguments, ensure_ascii=False))]

@@ -45,7 +45,12 @@ def having(bpe_metadata):
 
 @pytest.mark.parametrize("name", DIALECTS)
 def test_a_template_gives_its_dialect_away(name):
-    besides = {"llama3": "ipython", "deepseek_v3": "<｜tool▁outputs▁begin｜>"}.get(name, "")
+    besides = {
+        "llama3": "ipython",
+        "deepseek_v3": "<｜tool▁outputs▁begin｜>",
+        "mimo": "<parameter=example_parameter_1>value_1",
+        "minimax_m1": r"<tool_calls>\n{",
+    }.get(name, "")
     assert dialect_of(DIALECTS[name].spell([("f", {"a": 1})]) + besides) == DIALECTS[name]
 
 
@@ -80,6 +85,11 @@ def test_kimi_sees_ids_of_its_own_form(having):
     _, asked, *results = with_tools(having("{{ tools }}<|tool_calls_section_begin|>"), HISTORY, [])
     assert [each["id"] for each in asked["tool_calls"]] == ["functions.f:0", "functions.g:1"]
     assert [each["tool_call_id"] for each in results] == ["functions.g:1", "functions.f:0"]
+
+
+def test_a_result_without_its_call_reaches_a_template_that_would_drop_it(having):
+    tokenizer = having("{{ tools }} <parameter= {% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}")
+    assert "of g" in tokenizer.chat_text(with_tools(tokenizer, [HISTORY[0], HISTORY[2]], []))
 
 
 def test_garbled_arguments_are_left_out_of_tags(having):

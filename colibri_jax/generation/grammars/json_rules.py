@@ -4,6 +4,7 @@ Its own `%json` holds an object's keys to the schema's order. A model that begin
 back for an earlier one, so the objects in a call's arguments get rules that take their keys in any order.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -19,7 +20,7 @@ MOST_WALKED_CHARACTERS = 16 * MAX_CHARACTERS  # They may also branch at each ste
 MOST_COUNTED_ITEMS = 1024
 
 # Free white space would let a model that has lost its way write nothing else for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_LAYOUT = {"whitespace_flexible": False, "coerce_one_of": True}
 _DEFINITIONS = "$defs", "definitions"
 _ANNOTATIONS = {
     "title",
@@ -34,7 +35,7 @@ _ANNOTATIONS = {
 }
 _FOR_ANY_TYPE = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"}  # These could rule null out.
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
-_PLAIN_KEY = r'/"([^"\\\x00-\x1f]|\\["\\nrt])*": /'
+_PLAIN_KEY = r'/"([^"\\\x00-\x1f]|\\["\\nrt])*"/'
 
 
 def require_short(characters: int) -> None:
@@ -48,15 +49,18 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def json_rule(schema: Schema, is_strict: bool = True) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT | {'lenient': not is_strict}})}"
+def json_rule(schema: Schema, is_strict: bool = True, comma: str = ", ", colon: str = ": ") -> str:
+    layout = _LAYOUT | {"item_separator": comma, "key_separator": colon, "lenient": not is_strict}
+    return f"%json {json.dumps({**schema, 'x-guidance': layout})}"
 
 
 class ArgumentRules:
     """Collects the `rules` that the expressions it gives refer to."""
 
-    def __init__(self, any_order: bool) -> None:
+    def __init__(self, any_order: bool, is_compact: bool = False) -> None:
         self.rules: list[str] = []
+        self._comma, self._colon = (",", ":") if is_compact else (", ", ": ")
+        self._numbers = itertools.count()
         self._any_order, self._characters, self._walked_characters = any_order, 0, 0
         self._names: dict[str, str] = {}  # Of the rules, by their bodies.
 
@@ -75,9 +79,30 @@ class ArgumentRules:
         if may_open and (lark := self._container(schema, root, is_strict, depth + 1)):
             return lark
         if schema is root:
-            return self.counted(json_rule(schema, is_strict))
+            return self.counted(json_rule(schema, is_strict, self._comma, self._colon))
         keywords = {key: schema[key] for key in schema if not _is_annotation(key)}
-        return self._rule(json_rule(_self_contained(keywords, root) if '"$ref"' in text else keywords, is_strict))
+        whole = _self_contained(keywords, root) if '"$ref"' in text else keywords
+        return self._rule(json_rule(whole, is_strict, self._comma, self._colon))
+
+    def new_name(self) -> str:
+        """For a rule that is defined later, since it may refer to itself."""
+        return f"value_{next(self._numbers)}"
+
+    def define(self, name: str, body: str) -> None:
+        self.rules.append(self.counted(f"{name}: {body}"))
+
+    def members(self, members: Mapping[str, str], required: Collection[str], separator: str) -> str:
+        """In any order where that can be allowed, and else in the order given."""
+        if self.may_reorder(members):
+            return self.in_any_order(members, required, separator)
+        if not separator:
+            return " ".join(f"({member})" + ("" if name in required else "?") for name, member in members.items())
+        start = rest = ""  # From a member on: if none has come before it, and if one has.
+        for name, member in reversed(list(members.items())):
+            own, is_optional = self._rule(member), name not in required
+            start = self._rule(f"{own} {rest}" + (f" | {start}" if is_optional and start else ""))
+            rest = self._rule(f"({literal(separator)} {own}){'?' if is_optional else ''} {rest}")
+        return start + ("" if required else "?")
 
     def may_reorder(self, names: Collection[str]) -> bool:
         return self._any_order and 1 < len(names) <= MOST_REORDERED
@@ -130,7 +155,7 @@ class ArgumentRules:
             return None
         item = self._rule(self.value(items, root, is_strict, depth))
         further = f"{{{max(int(least) - 1, 0)},{'' if most is None else int(most) - 1}}}"
-        return f'"[" ({item} (", " {item}){further}){"" if least else "?"} "]"'
+        return f'"[" ({item} ({literal(self._comma)} {item}){further}){"" if least else "?"} "]"'
 
     def _object(self, schema: Schema, root: Schema, is_strict: bool, depth: int) -> str | None:
         properties, required = schema.get("properties"), schema.get("required", [])
@@ -140,17 +165,17 @@ class ArgumentRules:
             return None
         if not set(required) <= properties.keys():
             return None
-        keys = {name: literal(json.dumps(name, ensure_ascii=False) + ": ") for name in properties}
+        keys = {name: literal(json.dumps(name, ensure_ascii=False) + self._colon) for name in properties}
         members = {
             name: f"{keys[name]} {self.value(each, root, is_strict, depth)}" for name, each in properties.items()
         }
         other = ""
         if (others := schema.get("additionalProperties", True)) is not False:
             key = f"KEY_{len(self.rules)}"
-            self.rules.append(f"{key}: {_PLAIN_KEY} & ~({' | '.join(keys.values())})")
+            self.rules.append(f"{key}: ({_PLAIN_KEY} {literal(self._colon)}) & ~({' | '.join(keys.values())})")
             value = self.value(others if isinstance(others, Mapping) else {}, root, is_strict, depth)
             other = self._rule(f"{key} {value}")
-        return f'"{{" {self.in_any_order(members, set(required), ", ", other)} "}}"'
+        return f'"{{" {self.in_any_order(members, set(required), self._comma, other)} "}}"'
 
 
 def _self_contained(part: Schema, root: Schema) -> Schema:

@@ -8,10 +8,11 @@ from colibri_jax.text.template import ChatTemplate
 
 ON, OFF = "on", "off"
 EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"  # From least to most.
+EFFORT_VARIABLES = "reasoning_effort", "thinking_effort"
 
 _SWITCHES = "enable_thinking", "thinking"
 _MODE, _MODE_VALUES = "thinking_mode", (("disabled", "enabled"), ("chat", "thinking"))  # Off, then on.
-_EFFORT, _EFFORTS_FOR_OFF = "reasoning_effort", ("none", "no_think")
+_EFFORTS_FOR_OFF = "none", "no_think"
 _USUAL_EFFORTS = "low", "medium", "high"  # gpt-oss was trained on these. Its template prints whatever it is given.
 
 
@@ -23,8 +24,8 @@ def thinking_variables(template: ChatTemplate, thinking: str) -> dict[str, Any]:
     if _MODE in read:
         values = next((pair for pair in _MODE_VALUES if quoted & set(pair)), _MODE_VALUES[0])
         variables[_MODE] = values[is_on]
-    if _EFFORT in read and (effort := _effort(thinking, quoted)):
-        variables[_EFFORT] = effort
+    if effort := _effort(thinking, quoted):
+        variables |= {name: effort for name in EFFORT_VARIABLES if name in read}
     return variables
 
 

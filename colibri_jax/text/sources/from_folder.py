@@ -12,6 +12,7 @@ from colibri_jax.notation.json_text import HEADER_MEMORY_BYTES
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.text.backend import Json, bos_processor, leading_ids, load_backend
 from colibri_jax.text.marks import ends_of_turn, is_frame
+from colibri_jax.text.sources.from_tekken import NAMED_TOKENS, tokenizer_from_tekken
 from colibri_jax.text.sources.from_tiktoken import tokenizer_from_tiktoken
 from colibri_jax.text.sources.sampling_defaults import from_generation_config
 from colibri_jax.text.sources.small_files import damaged, read_bytes, read_json
@@ -21,12 +22,13 @@ log = logging.getLogger(__name__)
 
 TOKENIZER_MEMORY_BYTES = 768 * MIB  # By `parse_json`'s estimate, which is about twice what a real tokenizer takes.
 
-_OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tekken.json", "tokenizer_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model", "tekken.json")  # The first that is there counts.
+_OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tokenizer_config.json")
 
 
 def text_from_folder(folder: Path) -> TextSpec | None:
     """None if the folder has no tokenizer at all."""
-    path = next(filter(_is_listed, (folder / "tokenizer.json", folder / "tiktoken.model")), None)
+    path = next(filter(_is_listed, (folder / name for name in _TOKENIZER_FILES)), None)
     if path is None:
         if other := next((name for name in _OTHER_TOKENIZER_FILES if _is_listed(folder / name)), None):
             raise ModelError(
@@ -36,7 +38,10 @@ def text_from_folder(folder: Path) -> TextSpec | None:
         return None
 
     config = _read_json(folder / "tokenizer_config.json")
-    if path.suffix == ".json":
+    if path.name == "tekken.json":
+        tokenizer = tokenizer_from_tekken(path, _read_json(path, TOKENIZER_MEMORY_BYTES))
+        config = NAMED_TOKENS | config
+    elif path.suffix == ".json":
         tokenizer = _read_json(path, TOKENIZER_MEMORY_BYTES)
     else:
         tokenizer = tokenizer_from_tiktoken(path, _read_text(path), config)

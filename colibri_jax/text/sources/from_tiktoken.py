@@ -1,33 +1,41 @@
-"""A tokenizer rebuilt from tiktoken's list of ranks, as Kimi K2 ships it."""
+"""A tokenizer rebuilt from tiktoken's list of ranks, as Kimi's models ship it."""
 
 import base64
+from collections.abc import Iterable
 from pathlib import Path
 
 from colibri_jax.errors import ModelError
 from colibri_jax.text.backend import CHARACTER_OF, Json, added_token
 from colibri_jax.text.sources.pre_tokenizers import PRE_TOKENIZERS, byte_level_bpe
 
+_KIMI_TOKENS = "<|im_middle|>", "<|end_of_msg|>"  # K2's and Kimi Linear's, and K3's.
+
 
 def tokenizer_from_tiktoken(path: Path, ranks: str, config: Json) -> Json:
     """`ranks` is the text of `path`, and `config` is its tokenizer_config.json."""
-    vocab = _vocabulary(path, ranks)
+    vocab = vocabulary_of(path, filter(str.strip, ranks.splitlines()))
     added = _added_tokens(path.with_name("tokenizer_config.json"), config, len(vocab))
     # The rule that cuts words is in the repository's Python, which is never run, so the vocabulary must be a known one.
-    if not any(token["content"] == "<|im_middle|>" for token in added):
+    if not any(token["content"] in _KIMI_TOKENS for token in added):
         raise ModelError(
-            f"{path} does not say how to cut text into words, and tokenizer_config.json lacks the <|im_middle|> of "
-            "Kimi K2, whose rule is the only one known. Add a tokenizer.json, or use a GGUF of the model."
+            f"{path} does not say how to cut text into words, and tokenizer_config.json lacks the <|im_middle|> or "
+            "<|end_of_msg|> of Kimi, whose rule is the only one known. Add a tokenizer.json, or use a GGUF."
         )
-    # tiktoken joins the two neighbours that make the token of the lowest rank, so every cut of a token is a merge.
-    cuts = ((token[:at], token[at:]) for token in vocab for at in range(1, len(token)))
-    merges = [f"{left} {right}" for left, right in cuts if left in vocab and right in vocab]
+    merges = merges_of(vocab)
     vocab |= {token["content"]: token["id"] for token in added}  # Or the library would close the gaps between ids.
     return {"version": "1.0", "added_tokens": added, **byte_level_bpe(PRE_TOKENIZERS["kimi-k2"], vocab, merges)}
 
 
-def _vocabulary(path: Path, ranks: str) -> dict[str, int]:
+def merges_of(vocab: dict[str, int]) -> list[str]:
+    """tiktoken joins the two neighbours that make the token of the lowest rank, so every cut of a token is a merge."""
+    cuts = ((token[:at], token[at:]) for token in vocab for at in range(1, len(token)))
+    return [f"{left} {right}" for left, right in cuts if left in vocab and right in vocab]
+
+
+def vocabulary_of(path: Path, lines: Iterable[str]) -> dict[str, int]:
+    """Each line is a token in base64, and its rank."""
     vocab: dict[str, int] = {}
-    for number, line in enumerate(filter(str.strip, ranks.splitlines())):
+    for number, line in enumerate(lines):
         try:
             data, rank = line.split()
             token = base64.b64decode(data, validate=True).decode("latin-1").translate(CHARACTER_OF)

@@ -26,6 +26,11 @@ def byte_level_bpe(pre: PreTokenizer, vocab: dict[str, int], merges: list[str]) 
     }
 
 
+def with_pattern(pattern: str) -> PreTokenizer:
+    """As tiktoken works."""
+    return PreTokenizer((_split(pattern), byte_level(gpt2_words=False)), whole_words=True)
+
+
 def _split(pattern: str) -> Json:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
@@ -57,12 +62,32 @@ _DEEPSEEK = (
     _split("[\u4e00-\u9fa5\u3040-\u30ff]+"),  # Han and kana
     *_words(r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*"),
 )
-_TEKKEN = PreTokenizer(_words(*_cased(), r"\p{N}", _SYMBOLS + r"[\r\n/]*"), whole_words=True, add_bos=True)
+_THREES_FROM_THE_RIGHT = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+_TEKKEN, _TEKKEN_THREES = (
+    PreTokenizer(_words(*_cased(), digits, _SYMBOLS + r"[\r\n/]*"), whole_words=True, add_bos=True)
+    for digits in (r"\p{N}", _THREES_FROM_THE_RIGHT)
+)
+_LLAMA_CPP_DEFAULT = (
+    _split(r"[\p{P}$+<=>^~|]+"),
+    _split(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"),
+    _split(r"\p{N}+"),
+    _split("[0-9]{3}"),
+    byte_level(gpt2_words=False),
+)
 _QWEN2 = PreTokenizer(_DIGITS_ALONE, _NFC)
 _GLM = PreTokenizer(_DIGITS_IN_THREES, whole_words=True)
 _LLAMA3 = PreTokenizer(_DIGITS_IN_THREES, whole_words=True, add_bos=True)
 
+UNNAMED = "default"
+# For a file that names none, as many of Ollama's do: special tokens that only the vocabularies of one rule have.
+NAMES_BY_TOKEN = {
+    "<|start_header_id|>": "llama-bpe",
+    "<|header_start|>": "llama4",
+    "<|constrain|>": "gpt-4o",
+    "[AVAILABLE_TOOLS]": "tekken",
+}
 PRE_TOKENIZERS = {
+    UNNAMED: PreTokenizer(_LLAMA_CPP_DEFAULT),
     "gpt-2": PreTokenizer(_GPT2),
     # Granite's files carry this name. llama.cpp cuts digits off first; IBM's own tokenizer does not, and the two
     # disagree on a digit after several spaces. This follows IBM.
@@ -73,15 +98,23 @@ PRE_TOKENIZERS = {
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
     "dbrx": PreTokenizer(_DIGITS_IN_THREES),
+    "smaug-bpe": PreTokenizer(_DIGITS_IN_THREES),
+    "chatglm-bpe": PreTokenizer(_DIGITS_IN_THREES),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "qwen35": PreTokenizer(_WITH_ACCENTS, _NFC),
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
+    "tekken-num3": _TEKKEN_THREES,
     "olmo": PreTokenizer(_GPT2, _NFC),
     "gpt-4o": PreTokenizer(_O200K, whole_words=True),
+    "inkling": PreTokenizer(_O200K, whole_words=True),
+    "inkling2": PreTokenizer(_O200K, whole_words=True),
+    "llama4": PreTokenizer(_O200K, whole_words=True, add_bos=True),
+    "minimax-m2": PreTokenizer(_O200K, _NFC),
     "glm4": _GLM,
     "glm5": _GLM,
     "deepseek-v3": PreTokenizer(_DEEPSEEK, add_bos=True),
+    "joyai-llm": PreTokenizer(_DEEPSEEK),  # The name that DeepSeek's vocabulary gets if it adds no BOS.
     "kimi-k2": PreTokenizer(_HAN_APART, whole_words=True),
 }
