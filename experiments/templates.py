@@ -86,7 +86,7 @@ def tokenizer_with(template: str) -> Tokenizer:
     backend.decoder = tokenizers.decoders.ByteLevel()
     special = sorted({*SPECIAL_TOKEN.findall(template), *ENDS})
     backend.add_special_tokens(special)
-    stop_ids = tuple(map(backend.token_to_id, ends_of_turn(ENDS, special, add_usual=True)))
+    stop_ids = tuple(backend.get_vocab()[end] for end in ends_of_turn(ENDS, special, add_usual=True))
     return Tokenizer(TextSpec(backend.to_str(), template, {"bos_token": "<s>", "eos_token": "</s>"}, stop_ids))
 
 

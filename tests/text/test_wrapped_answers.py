@@ -1,10 +1,12 @@
 """The formats whose reasoning has marks of its own, from the prompt through the grammar and the stream to the parts."""
 
+from dataclasses import replace
+
 import pytest
 
 from colibri_jax.generation.grammars.grammar import Grammars
 from colibri_jax.generation.grammars.lark import Form
-from colibri_jax.text.dialects import DIALECTS, dialect_of
+from colibri_jax.text.dialects import DIALECTS, HERMES, dialect_of
 from colibri_jax.text.parsing import joined
 from colibri_jax.text.prompting.templates import template_for_family
 from colibri_jax.text.reply import ReplyParser
@@ -71,22 +73,25 @@ def test_an_answer_is_parted_and_no_mark_shows(tokenizers, name):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_required_call_may_follow_reasoning_and_a_text_may_not(tokenizers, name):
+def test_after_reasoning_comes_only_what_was_asked_for(tokenizers, name):
     tokenizer, (start, text, call) = tokenizers[name], ANSWERS[name]
     grammars = Grammars(tokenizer, 320)
 
-    def accepts(answer, may_talk):
-        form = Form(None, TOOLS, ["add"], DIALECTS[name], may_talk, may_think=True, is_thinking=name == "kimi_k3")
-        matcher = grammars.matcher(form)
+    form = Form(None, TOOLS, ["add"], DIALECTS[name], may_talk=False, may_think=True, is_thinking=name == "kimi_k3")
+
+    def accepts(answer, **changes):
+        matcher = grammars.matcher(replace(form, **changes))
         for token in [*tokenizer.encode_within(answer), min(tokenizer.stop_ids)]:
             if not matcher.allowed()[token]:
                 return False
             matcher.accept(token)
         return True
 
-    verdicts = [accepts(start + rest, may_talk) for may_talk in (False, True) for rest in (call, text)]
+    verdicts = [accepts(start + rest, may_talk=may_talk) for may_talk in (False, True) for rest in (call, text)]
+    as_json = {"schema": {"type": "integer"}, "tools": {}, "dialect": HERMES}
+    verdicts += [accepts(start + rest, **as_json) for rest in (text.replace("So", "12"), text)]
     grammars.close()
-    assert verdicts == [True, False, True, True]
+    assert verdicts == [True, False, True, True, True, False]
 
 
 def test_inklings_messages_of_one_kind_are_joined_and_late_reasoning_is_not_text(tokenizers):
