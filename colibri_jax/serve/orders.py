@@ -236,7 +236,7 @@ class OrderBuilder:
         if budget is None:
             return matcher
         tokenizer = self.prompts.text_tokenizer
-        opening, end = map(tokenizer.token_id, tokenizer.thought)
+        opening, end = tokenizer.thought_ids
         if end is None:
             self.ignore("the budget for thinking", "this model has no token that ends its reasoning")
             return matcher
