@@ -42,6 +42,7 @@ from colibri_jax.plan.preload import preload_order
 from colibri_jax.settings import plugins
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.readers.table_reader import TableReader
 from colibri_jax.store.records.routing import heat_path
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.native.cuda.in_step import CardLeases
@@ -226,7 +227,8 @@ class Engine:
             self.taps,
             settings.prefer_cached,
         )
-        vocabulary = Vocabulary(outline, functions, weights, tiers, lookahead, usage)
+        tables = {table.name: TableReader(self.store, table) for table in outline.tables}
+        vocabulary = Vocabulary(outline, functions, weights, tiers, lookahead, usage, tables)
         fuses_layers = self.backend.fuses_layers and outline.shard.total == 1
         functions.resident_pass.while_compiling = functions.leased_pass.while_compiling = self._compiling_a_pass
         self._walker = None

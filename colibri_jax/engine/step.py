@@ -20,6 +20,7 @@ from colibri_jax.engine.vocabulary import Vocabulary
 from colibri_jax.engine.walker import Walker
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
+from colibri_jax.models.family import Ngrams, ngrams_of
 from colibri_jax.models.rope import rotation
 from colibri_jax.plan.footprint import bucket
 from colibri_jax.plan.one_call import OneCall
@@ -49,12 +50,13 @@ class Stepper:
         count = sum(len(feed.tokens) for feed in feeds)
         self.usage.begin_pass(lengths_before[feeds[0].sequence], count)
         try:
+            ngrams = self._ngrams(feeds)
             tokens, batch = self._batch(feeds, count)
             if self._is_one_call(feeds, count):
-                self.vocabulary.hand_out(self._one_call(tokens, batch, after_layer), feeds)
+                self.vocabulary.hand_out(self._one_call(tokens, ngrams, batch, after_layer), feeds)
             else:
                 batch, vectors, expert_outputs = self.functions.begin(batch)
-                current = Pass(batch, count, self.vocabulary.embed(vectors, tokens), expert_outputs)
+                current = Pass(batch, count, self.vocabulary.embed(vectors, tokens, ngrams), expert_outputs)
                 self._layer_by_layer(current, tidy_heap, after_layer)
                 self.vocabulary.project(current.carry, feeds, tidy_heap)
             self.cache.commit(lengths_before)
@@ -68,7 +70,7 @@ class Stepper:
         """Have a streamed step of so many tokens ready, and read nothing for it."""
         if count <= self.one_call.most_tokens and (walker := self._walker_for_pass()):
             tokens, batch = self._batch([], count)
-            walker.prepare(self.vocabulary.first_carry(self._zero_vectors(tokens), tokens), batch)
+            walker.prepare(self.vocabulary.first_carry(self._zero_vectors(tokens), tokens, self._ngrams([])), batch)
 
     def _is_one_call(self, feeds: Sequence[Feed], count: int) -> bool:
         """A longer step has no use for the lower overhead, and gives memory back between its layers."""
@@ -78,8 +80,10 @@ class Stepper:
         is_as_planned = self.one_call.is_leased != self.weights.is_all_resident
         return is_as_planned and any(len(feed.readout.rows) for feed in feeds)
 
-    def _one_call(self, tokens: NDArray[np.int32], batch: Batch, after_layer: Callable[[int], None]) -> list[Array]:
-        carry, walker = self.vocabulary.embed(self._zero_vectors(tokens), tokens), self._walker_for_pass()
+    def _one_call(
+        self, tokens: NDArray[np.int32], ngrams: Ngrams, batch: Batch, after_layer: Callable[[int], None]
+    ) -> list[Array]:
+        carry, walker = self.vocabulary.embed(self._zero_vectors(tokens), tokens, ngrams), self._walker_for_pass()
         logits = walker.whole_pass(carry, batch, after_layer) if walker else self.layers.resident_pass(carry, batch)
         after_layer(self.outline.config.layers - 1)
         return logits
@@ -104,6 +108,12 @@ class Stepper:
 
     def _walker_for_pass(self) -> Walker | None:
         return None if self.weights.is_all_resident or self.taps.look_inside_layers else self.walker
+
+    def _ngrams(self, feeds: Sequence[Feed]) -> Ngrams:
+        """Before the sequences are extended. A model without tables has no use for any."""
+        length, wanted = self.outline.config.ngram_tokens, feeds if self.outline.tables else ()
+        of_feeds = [ngrams_of(sequence.tokens, tokens, length) for sequence, tokens, _ in wanted]
+        return np.concatenate(of_feeds) if of_feeds else np.empty((0, length), np.int64)
 
     def _batch(self, feeds: Sequence[Feed], count: int) -> tuple[NDArray[np.int32], Batch]:
         """The feeds' tokens in one padded row, and where each belongs. The cache makes room for them."""

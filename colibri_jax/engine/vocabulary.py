@@ -1,6 +1,6 @@
 """The two ends of a pass, whose matrices have a row for each token: the embedding, and the output matrix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -13,9 +13,10 @@ from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
-from colibri_jax.models.family import Carry
+from colibri_jax.models.family import Carry, Ngrams
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
 from colibri_jax.store.outline import Outline
+from colibri_jax.store.readers.table_reader import TableReader
 from colibri_jax.tiers.tiers import Tiers
 
 
@@ -27,8 +28,9 @@ class Vocabulary:
     tiers: Tiers
     lookahead: Lookahead
     usage: Usage
+    tables: Mapping[str, TableReader]
 
-    def embed(self, vectors: Array, tokens: NDArray[np.int32]) -> Carry:
+    def embed(self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams) -> Carry:
         """`vectors` is the buffer for the tokens' rows. Only the blocks that hold those are read."""
         stage = self.outline.stages.embedding or self.outline.stages.output
         block_rows = self.outline.blocks[stage.start].parts[0].packing.rows
@@ -48,10 +50,22 @@ class Vocabulary:
         else:
             vectors = self.tiers.fold(blocks, look_up, vectors, ahead=self.lookahead.certain_after(-1))
         self.usage.embedded(stage, len(real_tokens))
-        return self.first_carry(vectors, tokens)
+        return self.first_carry(vectors, tokens, ngrams)
 
-    def first_carry(self, vectors: Array, tokens: NDArray[np.int32]) -> Carry:
-        return self.functions.embed(self.weights.trunk[None], vectors, tokens) if self.functions.embed else vectors
+    def first_carry(self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams) -> Carry:
+        """`ngrams` are those of the real tokens, which come first."""
+        if not self.functions.embed:
+            return vectors
+        return self.functions.embed(self.weights.trunk[None] | self._table_rows(ngrams, len(tokens)), vectors, tokens)
+
+    def _table_rows(self, ngrams: Ngrams, padded_count: int) -> dict[str, NDArray[np.float32]]:
+        pick_rows, found = self.outline.family.pick_rows, {}
+        picks = pick_rows(self.outline.config, ngrams) if pick_rows else {}
+        for table in self.outline.tables:
+            rows = picks[table.name]
+            found[table.name] = values = np.zeros((padded_count, rows.shape[1], table.columns), np.float32)
+            self.tables[table.name].read_into(values.reshape(-1, table.columns), rows.ravel())
+        return found
 
     def project(self, carry: Carry, feeds: Sequence[Feed], tidy_heap: Callable[[], None]) -> None:
         """Give each feed the logits that it asks for, one block of the output matrix at a time."""

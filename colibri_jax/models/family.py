@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float, Int
+from numpy.typing import NDArray
 
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
@@ -33,6 +35,8 @@ StateArrays = tuple[Array, ...]
 # What passes from layer to layer: any pytree whose arrays have the step's tokens as their first axis.
 Carry = Any
 TokenIds = Int[Array, " tokens"]  # Padding is -1.
+# `[tokens, ngram_tokens]`: a token's id, that of the token before it, and so on. Before a sequence's start it is -1.
+Ngrams = NDArray[np.int64]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +63,11 @@ class ModelConfig:
     def expert_width(self) -> int:
         """Of what an expert takes and gives."""
         return self.width
+
+    @property
+    def ngram_tokens(self) -> int:
+        """How many ids `Family.pick_rows` gets for each token."""
+        return 1
 
     @property
     def other_ropes(self) -> tuple[LaggingRope, ...]:
@@ -103,6 +112,13 @@ class LayerSpec:
         states[layer] = tuple(arrays[:own_count])
         if self.lender is not None:
             states[self.lender] = tuple(arrays[own_count:])
+
+
+def ngrams_of(earlier: Sequence[int], tokens: Sequence[int], length: int) -> Ngrams:
+    """For `tokens`, which follow `earlier` in one sequence."""
+    before = earlier[max(len(earlier) - length + 1, 0) :]
+    ids = np.array([*[-1] * (length - 1 - len(before)), *before, *tokens], np.int64)
+    return ids[np.arange(len(tokens))[:, None] + np.arange(length)[::-1]]
 
 
 class Routed(NamedTuple):
@@ -163,6 +179,9 @@ class Family(Generic[C]):
     layers: Callable[[C], Sequence[LayerSpec]]
     workload: Callable[[C], Workload]
 
+    # By table, the `[tokens, picks]` rows that the tokens need. It runs on the host. `embed` finds them among its
+    # params, as float32 `[tokens, picks, columns]`; `Workload.layer_floats` must be no less than a token's values.
+    pick_rows: Callable[[C, Ngrams], Mapping[str, NDArray[np.int64]]] | None = None
     # From the tokens' rows of the embedding to the first carry. None if the rows are the carry, which saves a call.
     embed: Callable[[Ops, C, Params, Activations, TokenIds], Carry] | None = None
     before_experts: Callable[[Ops, C, LayerSpec, Params, Carry, StateArrays, Batch], LayerOutput]

@@ -24,6 +24,7 @@ from colibri_jax.models.family import (
     ModelConfig,
     Routed,
     StateArrays,
+    ngrams_of,
 )
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.models.rope import rotation
@@ -74,7 +75,7 @@ def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "
     batch, table = _batch(config, len(ids)), weights.get("embedding", weights["output"])
     carry = _pick(table, ids).astype(jnp.float32) * config.embedding_scale
     if family.embed:
-        carry = family.embed(_OPS, config, weights, carry, ids)
+        carry = family.embed(_OPS, config, weights | _table_rows(family, config, weights, ids), carry, ids)
     states: list[StateArrays] = []
     for index, (spec, layer) in enumerate(zip(family.layers(config), weights["layers"], strict=True)):
         shapes = [(batch.pages.size, *paged.shape) for paged in spec.state.paged]
@@ -103,6 +104,20 @@ def _model(params: Params) -> tuple[Family[Any], ModelConfig]:
         dense_layers=tuple(index for index, layer in enumerate(layers) if "router" not in layer),
         windows=params.config.windows[: len(layers)],
     )
+
+
+def _table_rows(family: Family[Any], config: ModelConfig, weights: dict[str, Any], ids: Array) -> dict[str, Array]:
+    """The host picks them, since a hash takes 64-bit integers."""
+    if (pick_rows := family.pick_rows) is None:
+        return {}
+
+    def pick(tokens: ArrayLike) -> dict[str, Any]:
+        known = np.clip(np.asarray(tokens), 0, config.vocabulary - 1).tolist()
+        picks = pick_rows(config, ngrams_of((), known, config.ngram_tokens))
+        return {name: rows.astype(np.int32) for name, rows in picks.items()}
+
+    picks = jax.pure_callback(pick, pick(np.zeros(len(ids), np.int32)), ids, vmap_method="sequential")
+    return {name: _pick(weights[name], rows).astype(jnp.float32) for name, rows in picks.items()}
 
 
 def _stacks(config: ModelConfig, layer: dict[str, Any]) -> tuple[list[Array], list[Array]]:

@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Role = Literal["trunk", "dense", "expert", "embedding", "output"]
+Role = Literal["trunk", "dense", "expert", "embedding", "output", "table"]
 Change = Literal["plus_one", "minus_exp", "even", "odd"] | Callable[[NDArray[np.float32]], NDArray[np.float32]]
 SourceKind = Literal["safetensors", "gguf"]
+
+SHARD_NUMBER = "{}"  # In the name of a table's tensor, it stands for 0, 1 and so on: shards, one below another.
 
 # Tensors that sources carry and no layer reads: the config holds what they say.
 DERIVED_TENSORS = ("rotary_emb.inv_freq", "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -28,7 +30,10 @@ class Origin(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """One array of a model. Every weight outside the trunk is a matrix of `[outputs, inputs]`."""
+    """One array of a model. Every weight outside the trunk is a matrix of `[outputs, inputs]`.
+
+    A table belongs to no layer. It stays on disk, and a token reads the rows that `Family.pick_rows` names.
+    """
 
     name: str
     shape: tuple[int, ...]

@@ -119,6 +119,8 @@ def _tiers(plan: Figures) -> Section:
         ("per layer", most, "" if least == most else f"the smallest has {least}"),
         ("layers", str(len(plan.layer_bytes)), describe_layers(plan)),
     ]
+    if plan.table_bytes:
+        rows.insert(3, ("tables", format_size(plan.table_bytes), "besides, on disk; a token reads a few rows"))
     shard = f", in share {layout_of(plan).shard.number + 1} of {plan.shares}" if plan.shares > 1 else ""
     return Section(f"Weights: {format_size(plan.weights_bytes)}{shard}", "<><", rows)
 

@@ -62,6 +62,7 @@ class Figures:
     gpu_bytes: int = 0  # All that it takes of a GPU's own memory, which is outside the budget.
     gpu_budget_bytes: int = 0
     other_devices_bytes: int = 0  # The part of the budget that their shards take.
+    table_bytes: int = 0  # They stay on disk under any budget, and are no part of `weights_bytes`.
     speed: Speed | None = None  # Absent if the machine's rates are not known, or the budget is too small.
     advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
 

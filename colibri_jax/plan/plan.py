@@ -13,7 +13,7 @@ _JSON_KEYS = (
     "host_bytes cold_bytes layer_bytes hot_layers hot_layer_indices context batch_size chunk_tokens kv_dtype "
     "predicted_peak_bytes predicted_decode_tok_s draft_bytes gpu_bytes gpu_budget_bytes shares "
     "other_devices_bytes warnings usual_peak_bytes device_hot_bytes device_cache_bytes device_ring_bytes "
-    "gpu_scratch_bytes"
+    "gpu_scratch_bytes table_bytes"
 )
 
 

@@ -58,7 +58,8 @@ class Block:
             return f"block {self.index} (layer {self.layer}, expert {self.expert})"
         if self.layer is not None:
             return f"block {self.index} (layer {self.layer}, dense)"
-        return f"block {self.index} ({self.role} rows from {self.parts[0].first_row})"
+        matrix = self.parts[0].name if self.role == "table" else self.role
+        return f"block {self.index} ({matrix} rows from {self.parts[0].first_row})"
 
 
 def as_gate_up_down(of_parts: Sequence[T]) -> tuple[T, ...]:

@@ -27,7 +27,7 @@ def _check(outline: Outline) -> None:
     for what, value, most in (
         ("the tokenizer's size", outline.tokenizer_bytes, MOST_TOKENIZER_BYTES),
         ("the trunk's size", outline.trunk_bytes, MOST_TRUNK_BYTES),
-        ("a block's size", max(block.nbytes for block in outline.blocks), MOST_BLOCK_BYTES),
+        ("a block's size", max(block.nbytes for block in outline.stored_blocks), MOST_BLOCK_BYTES),
         ("the number of layers", config.layers, MAX_LAYERS),
         ("the number of experts", config.experts, MAX_EXPERTS),
         ("the context", config.max_context, MAX_COUNT),
@@ -35,7 +35,7 @@ def _check(outline: Outline) -> None:
         if type(value) is not int or not 0 <= value <= most:
             raise ValueError(f"{what} is not from 0 to {most}")
     shapes: dict[object, tuple[int, ...]] = dict(outline.trunk.items())
-    for block in outline.blocks:
+    for block in outline.stored_blocks:
         for part in block.parts:
             key, packing = (block.role, block.layer, block.expert, part.name), part.packing
             rows, columns = shapes.get(key, (0, packing.columns))

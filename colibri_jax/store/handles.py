@@ -23,19 +23,19 @@ class Handles:
         return {name: self._open(self.path / TRUNK / name) for name in self._store.outline.trunk}
 
     def block(self, index: int) -> Any:
-        if (block := self._store.outline.blocks[index]).in_place:
+        if (block := self._store.outline.stored_blocks[index]).in_place:
             raise StoreError(f"{block.label} lies in the GGUF, and so in no array. Load the model without in_place.")
         if self._store.is_unfetched(index):
             self._store.fetch(index)
         return self.arrays[block.nbytes][self._store.arrays.rows[index]]
 
     def __repr__(self) -> str:
-        return f"<the store {self.path}: {len(self._store.outline.blocks)} blocks>"
+        return f"<the store {self.path}: {len(self._store.outline.stored_blocks)} blocks>"
 
     def _array(self, size: int) -> Any:
         import tensorstore as ts
 
-        arrays, blocks = self._store.arrays, self._store.outline.blocks
+        arrays, blocks = self._store.arrays, self._store.outline.stored_blocks
         disks = [arrays.disks[block.index] for block in blocks if block.nbytes == size and not block.in_place]
         opened = {disk: self._open(arrays.folders[disk] / str(size)) for disk in set(disks)}
         if len(opened) == 1:

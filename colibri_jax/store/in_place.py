@@ -29,12 +29,12 @@ def leave_in_place(conversion: Conversion) -> Conversion:
     # A slot's size and its parts, by the identity of the original parts: blocks that shared those share these.
     shared: dict[int, tuple[int, tuple[Part, ...]]] = {}
 
-    def lies_as_needed(block: Block, part: Part) -> bool:
-        found = conversion.matrices[block.layer, block.expert, part.name]
-        return found.is_in_one_piece and found.tensor.encoding == part.packing.encoding
+    def lies_as_needed(layer: int | None, expert: int | None, name: str, encoding: str) -> bool:
+        found = conversion.matrices[layer, expert, name]
+        return found.is_in_one_piece and found.tensor.encoding == encoding
 
     def leave(block: Block) -> Block:
-        if not all(lies_as_needed(block, part) for part in block.parts):
+        if not all(lies_as_needed(block.layer, block.expert, part.name, part.packing.encoding) for part in block.parts):
             return block
         if id(block.parts) not in shared:
             parts = tuple(replace(part, offset=0, packing=replace(part.packing, layout="rows")) for part in block.parts)
@@ -42,7 +42,10 @@ def leave_in_place(conversion: Conversion) -> Conversion:
         return Block(block.index, block.role, block.layer, block.expert, *shared[id(block.parts)], in_place=True)
 
     outline = conversion.outline
-    return replace(conversion, outline=replace(outline, blocks=tuple(map(leave, outline.blocks))))
+    tables = tuple(
+        replace(table, in_place=lies_as_needed(None, None, table.name, table.encoding)) for table in outline.tables
+    )
+    return replace(conversion, outline=replace(outline, blocks=tuple(map(leave, outline.blocks)), tables=tables))
 
 
 def slot_bytes(parts: Sequence[Part]) -> int:
@@ -53,7 +56,7 @@ def slot_bytes(parts: Sequence[Part]) -> int:
 def find_places(conversion: Conversion) -> Places | None:
     files: dict[Path, int] = {}
     starts: list[list[int]] = []
-    for block in conversion.outline.blocks:
+    for block in conversion.outline.stored_blocks:
         starts.append([])
         if not block.in_place:
             continue

@@ -63,7 +63,14 @@ def locate(
         raise ModelError("The model's name is empty. Pass a Hugging Face name, a GGUF file, a folder or a store.")
     cold = Disks.of(cold_dir, mirror)
     if is_url(model):
-        return locate_url(Origin(str(model)), cold, quantize, in_place, whole)
+        origin = Origin(str(model))
+        located = locate_url(origin, cold, quantize, in_place, whole)
+        if located.outline.tables:
+            raise ModelError(
+                f"{origin.name} has the table {located.outline.tables[0].name}, whose rows each token reads at random, "
+                "so it cannot run from a URL. Copy the store's folder to this machine, and pass that."
+            )
+        return located
     found = _find(model, cold, bool(cold_dir), quantize, to_plan, in_place, keep_download)
     return on_disks(found, cold, whole)
 

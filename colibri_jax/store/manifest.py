@@ -22,10 +22,12 @@ from colibri_jax.store.disks.spread import Stripes
 from colibri_jax.store.files import checksum, write_file
 from colibri_jax.store.in_place import Places, slot_bytes
 from colibri_jax.store.outline import Outline
+from colibri_jax.store.tables import Table
 
 VERSION = 1
 IN_PLACE_VERSION = 2  # Only a store with blocks in place has it, so that older releases open all others.
 STRIPED_VERSION = 3  # Likewise.
+TABLES_VERSION = 4  # Likewise. It may have either of those too.
 MANIFEST, TOKENIZER, TRUNK = "manifest.json", "tokenizer.json", "trunk"
 
 # Enough for a model with the most experts.
@@ -90,7 +92,7 @@ def repair_cure(folder: Path) -> str:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     outline = manifest.outline
     values = {
-        "version": STRIPED_VERSION if manifest.stripes else IN_PLACE_VERSION if manifest.places else VERSION,
+        "version": _version(manifest),
         "name": outline.name,
         "source": asdict(manifest.source),
         "digest": manifest.digest,
@@ -126,14 +128,20 @@ def parse_manifest(data: bytes, where: str, cure: str) -> Manifest:
         raise StoreError(f"{where}/{MANIFEST} does not match its checksum. The store is damaged: {cure}")
     try:
         values = parse_json(b"{" + body, MANIFEST_MEMORY_BYTES, has_paths=True)
-        if values["version"] not in (VERSION, IN_PLACE_VERSION, STRIPED_VERSION):
+        if values["version"] not in (VERSION, IN_PLACE_VERSION, STRIPED_VERSION, TABLES_VERSION):
             raise StoreError(
                 f"{where} is a store of format version {values['version']!r:.20}; this release reads up to "
-                f"{STRIPED_VERSION}. Upgrade colibri_jax, or import the model again into another folder."
+                f"{TABLES_VERSION}. Upgrade colibri_jax, or import the model again into another folder."
             )
         return _manifest(values, where)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, msgspec.ValidationError) as error:
         raise StoreError(f"{where}/{MANIFEST} is malformed ({error!r:.200}). The store is damaged: {cure}") from error
+
+
+def _version(manifest: Manifest) -> int:
+    if manifest.outline.tables:
+        return TABLES_VERSION
+    return STRIPED_VERSION if manifest.stripes else IN_PLACE_VERSION if manifest.places else VERSION
 
 
 def _block_tables(outline: Outline) -> dict[str, list[Any]]:
@@ -148,6 +156,7 @@ def _block_tables(outline: Outline) -> dict[str, list[Any]]:
             for nbytes, parts, in_place in layouts
         ],
         "blocks": blocks,
+        **({"tables": list(map(asdict, outline.tables))} if outline.tables else {}),
     }
 
 
@@ -161,20 +170,33 @@ def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
     for name in (values["digest"], *trunk):
         if not _NAME.fullmatch(name):  # Each becomes a folder's name.
             raise ValueError(f"{name:.80} is not a plain name")
-    if len(values["block_checksums"]) != len(blocks) or values["trunk_checksums"].keys() != trunk.keys():
+    tables = _tables(values["tables"]) if values["version"] == TABLES_VERSION else ()
+    stored_count = len(blocks) + sum(len(table.first_rows) for table in tables)
+    if len(values["block_checksums"]) != stored_count or values["trunk_checksums"].keys() != trunk.keys():
         raise ValueError("checksums are missing")
     family = find_family(values["family"], "safetensors", where)
     config = read_config(family.config_class, values["config"])
+    name = msgspec.convert(values["name"], str)
+    outline = Outline(name, family, config, blocks, trunk, values["tokenizer_bytes"], tables=tables)
+    stored = outline.stored_blocks
+    is_striped = values["version"] == STRIPED_VERSION or (tables and "stripes" in values)
     return Manifest(
         source=msgspec.convert(values["source"], Identity),
         digest=values["digest"],
-        outline=Outline(msgspec.convert(values["name"], str), family, config, blocks, trunk, values["tokenizer_bytes"]),
+        outline=outline,
         block_checksums=msgspec.convert(values["block_checksums"], tuple[str, ...]),
         trunk_checksums=values["trunk_checksums"],
         text=msgspec.convert(values["text"], TextEntry | None),
-        places=_places(blocks, **values["places"]) if any(in_place for *_, in_place in layouts) else None,
-        stripes=_stripes(blocks, **values["stripes"]) if values["version"] == STRIPED_VERSION else None,
+        places=_places(stored, **values["places"]) if any(block.in_place for block in stored) else None,
+        stripes=_stripes(stored, **values["stripes"]) if is_striped else None,
     )
+
+
+def _tables(entries: list[Any]) -> tuple[Table, ...]:
+    try:
+        return msgspec.convert(entries, tuple[Table, ...])
+    except ModelError as error:
+        raise ValueError(str(error)) from error
 
 
 def _stripes(blocks: tuple[Block, ...], folders: list[str], disks: list[int]) -> Stripes:

@@ -15,6 +15,7 @@ from colibri_jax.models.family import Family, LayerSpec, ModelConfig
 from colibri_jax.models.state import State
 from colibri_jax.store.blocks import Block
 from colibri_jax.store.stages import Stages, find_stages
+from colibri_jax.store.tables import Table
 
 
 class ExpertShard(NamedTuple):
@@ -40,12 +41,24 @@ class Outline:
     trunk: Mapping[str, tuple[int, ...]]  # The shape of each float32 trunk array, by `Weight.path`.
     tokenizer_bytes: int  # The length of the tokenizer's JSON, from which its memory is estimated.
     shard: ExpertShard = ExpertShard()
+    tables: tuple[Table, ...] = ()
 
     def for_shard(self, shard: ExpertShard) -> "Outline":
         """The model as one shard sees it. The blocks of other shards keep their indices, and have no size."""
         if shard == self.shard:
             return self
         return replace(self, shard=shard, tokenizer_bytes=self.tokenizer_bytes if shard.is_lead else 0)
+
+    @cached_property
+    def segments(self) -> tuple[Block, ...]:
+        """Of the tables. Their indices go on from those of the blocks."""
+        places = ((table, first_row) for table in self.tables for first_row in table.first_rows)
+        return tuple(table.segment(index, row) for index, (table, row) in enumerate(places, len(self.blocks)))
+
+    @cached_property
+    def stored_blocks(self) -> tuple[Block, ...]:
+        """All that lie on disk."""
+        return self.blocks + self.segments
 
     @cached_property
     def stages(self) -> Stages:
@@ -111,6 +124,15 @@ class Outline:
         return int(self.sizes.sum())
 
     @property
+    def table_bytes(self) -> int:
+        return sum(table.nbytes for table in self.tables)
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        return self.block_bytes + sum(segment.nbytes for segment in self.segments)
+
+    @cached_property
     def in_place_bytes(self) -> int:
         """Of the blocks that stay in a GGUF, and so take no room in the store."""
-        return sum(block.nbytes * count for block, count in self.kinds if block.in_place)
+        of_tables = sum(segment.nbytes for segment in self.segments if segment.in_place)
+        return of_tables + sum(block.nbytes * count for block, count in self.kinds if block.in_place)

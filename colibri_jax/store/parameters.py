@@ -24,7 +24,9 @@ from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.files import try_space
 from colibri_jax.store.readers.failover import read_block
 from colibri_jax.store.readers.registry import open_reader
+from colibri_jax.store.readers.table_reader import TableReader
 from colibri_jax.store.store import Store
+from colibri_jax.store.tables import Table
 from colibri_jax.store.trunk import quiet_absl
 
 _dequantize = jax.jit(packing.dequantize, static_argnums=1)
@@ -69,6 +71,9 @@ def weight_tree(store: Store, dtype: DTypeLike) -> dict[str, Any]:
         if weight.role == "trunk":
             parent, array = tree if weight.layer is None else tree["layers"][weight.layer], trunk[weight.path]
             parent[weight.name] = Unread(array.shape, array.dtype, array.copy)
+    for table in outline.tables:
+        shape = table.rows, table.columns
+        tree[table.name] = Unread(shape, np.dtype(dtype), partial(_whole_table, store, table, dtype))
     add(tree, outline.stages.embedding)
     add(tree, outline.stages.output)
     for layer, dense, experts in zip(tree["layers"], outline.stages.dense, outline.stages.experts, strict=True):
@@ -136,6 +141,16 @@ def _save(tree: Any, path: Path, metadata: dict[str, Any]) -> None:
     registry = ocp.type_handlers.create_type_handler_registry((Unread, OneByOne()))
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=registry)) as checkpointer:
         checkpointer.save(path, args=ocp.args.PyTreeSave(tree), custom_metadata=metadata)
+
+
+def _whole_table(store: Store, table: Table, dtype: DTypeLike) -> NDArray[Any]:
+    array, reader = np.empty((table.rows, table.columns), dtype), TableReader(store, table)
+    for first in table.first_rows:
+        rows = np.arange(first, min(first + table.segment_rows, table.rows))
+        values = np.empty((len(rows), table.columns), np.float32)
+        reader.read_into(values, rows)
+        array[rows] = values
+    return array
 
 
 def _gather(store: Store, blocks: list[int], name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -37,7 +37,9 @@ class Store:
         self.path = path.absolute()
         self.manifest = read_manifest(self.path)
         self.outline = self.manifest.outline
-        self.arrays = BlockArrays.striped(self.path, self.manifest.digest, self.outline.blocks, self.manifest.stripes)
+        self.arrays = BlockArrays.striped(
+            self.path, self.manifest.digest, self.outline.stored_blocks, self.manifest.stripes
+        )
         self.stripes = self.arrays.roots[1:]
         self.caches_url = is_url(self.manifest.source.location)  # A local copy of a store at a URL; it may lack blocks.
         self.origin: Origin | None = None  # Of a cache that was opened by its URL.
@@ -52,13 +54,13 @@ class Store:
     def spread(self) -> Spread:
         if self.stripes:
             roots = self.arrays.roots
-            return Spread(tuple(roots), bytes_by_disk(self.outline.blocks, self.arrays.disks, len(roots)))
+            return Spread(tuple(roots), bytes_by_disk(self.outline.stored_blocks, self.arrays.disks, len(roots)))
         return Spread(tuple(self.mirrors.paths) if self.mirrors else (self.weights_path,))
 
     def use_mirrors(self, paths: Sequence[Path], rates: Sequence[float]) -> None:
         """`paths` are this store's folder and those of its copies."""
-        self.mirrors, self._extents = Mirrors(paths, rates, self.outline.blocks), {}
-        self.arrays = BlockArrays(paths, self.manifest.digest, self.outline.blocks, self.mirrors.disks)
+        self.mirrors, self._extents = Mirrors(paths, rates, self.outline.stored_blocks), {}
+        self.arrays = BlockArrays(paths, self.manifest.digest, self.outline.stored_blocks, self.mirrors.disks)
 
     def require_stripes(self) -> None:
         if not self.stripes:
@@ -80,10 +82,10 @@ class Store:
         return not is_here
 
     def unfetched(self) -> list[Block]:
-        return [block for block in self.outline.blocks if self.is_unfetched(block.index)]
+        return [block for block in self.outline.stored_blocks if self.is_unfetched(block.index)]
 
     def fetch(self, index: int) -> None:
-        block, arrays = self.outline.blocks[index], self.arrays
+        block, arrays = self.outline.stored_blocks[index], self.arrays
         if not self.origin:
             url = self.manifest.source.location
             raise FetchError(f"{self.path} is a cache that lacks {block.label}. Pass {url} as the model, to fetch it.")
@@ -101,7 +103,7 @@ class Store:
         disk = self.arrays.disks[index]
         key = index, disk
         if key not in self._extents:  # Cached, because joining a path takes longer than starting its read.
-            block = self.outline.blocks[index]
+            block = self.outline.stored_blocks[index]
             if self.original and block.in_place:
                 self._extents[key] = self.original.extents(block)
             else:
@@ -110,19 +112,23 @@ class Store:
 
     def offsets(self, index: int) -> tuple[int, ...]:
         """Where in its slot each part of a block starts."""
-        block = self.outline.blocks[index]
+        block = self.outline.stored_blocks[index]
         return lay_out(self.extents(index)).data_offsets if block.in_place else tuple(p.offset for p in block.parts)
 
     def cure(self, index: int) -> str:
         """What to do about a block that cannot be read, as the end of a sentence."""
-        return self.original.cure if self.original and self.outline.blocks[index].in_place else repair_cure(self.path)
+        return (
+            self.original.cure
+            if self.original and self.outline.stored_blocks[index].in_place
+            else repair_cure(self.path)
+        )
 
     def unreadable(self, index: int, error: OSError) -> StoreError:
-        label = self.outline.blocks[index].label
+        label = self.outline.stored_blocks[index].label
         return self._damaged(index, f"Cannot read {label} from {error.filename}: {error.strerror}")
 
     def verify(self, index: int, data: memoryview) -> None:
-        block, extents = self.outline.blocks[index], self.extents(index)
+        block, extents = self.outline.stored_blocks[index], self.extents(index)
         found = checksum_in_slot(extents, data) if block.in_place else checksum(data)
         if found != self.manifest.block_checksums[index]:
             raise self._damaged(index, f"The checksum of {block.label} in {extents[0].path} does not match")
@@ -165,6 +171,6 @@ class Store:
         return trunk
 
     def _damaged(self, index: int, what: str) -> StoreError:
-        if self.outline.blocks[index].in_place:
+        if self.outline.stored_blocks[index].in_place:
             return StoreError(f"{what}. The GGUF has changed or is damaged: {self.cure(index)}")
         return damaged(self.path, what)

@@ -86,6 +86,7 @@ def test_the_config_alone_has_the_published_parameters(model, foretold, shapes, 
     assert sum(map(math.prod, shapes.values())) == model.values
     assert model.tensors in (None, len(shapes))
     in_blocks = sum(block.weights * count for block, count in foretold.kinds)
+    in_blocks += sum(table.rows * table.columns for table in foretold.tables)
     in_trunk = sum(map(math.prod, foretold.trunk.values()))
     assert in_blocks + in_trunk - model.surplus == sum(math.prod(tensor.shape) for tensor in text_model.values())
     assert foretold.family is FAMILIES[model.family]
@@ -99,8 +100,7 @@ def test_the_config_alone_plans_in_a_small_part_of_the_models_size(foretold):
 
 
 def test_import_reads_the_text_model_and_leaves_the_rest(conversion, text_model):
-    read = {found.stored.name for found in (*conversion.matrices.values(), *conversion.trunk.values())}
-    assert read == text_model.keys()
+    assert conversion.tensor_names == text_model.keys()
 
 
 def test_the_config_alone_foretells_the_encodings(foretold, conversion):

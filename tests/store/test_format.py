@@ -68,7 +68,7 @@ def test_any_flipped_byte_in_the_manifest_is_noticed(original_store, tmp_path_fa
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda values: values.update(version=4), "format version 4.*Upgrade"),
+        (lambda values: values.update(version=5), "format version 5.*Upgrade"),
         (lambda values: values.update(digest="x/../../y"), "not a plain name"),
         (lambda values: values["trunk"].update({"../x": [1]}), "not a plain name"),
         (lambda values: values["layouts"][0].update(nbytes=4096), "parts do not fit"),

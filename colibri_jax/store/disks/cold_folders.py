@@ -67,13 +67,13 @@ class Disks:
         """Which disk gets each block of a new store, if it is striped. This may measure the disks."""
         if not (folders := self.stripe_folders(home)) or outline.in_place_bytes:
             return None
-        return Stripes(list(map(str, folders)), deal(outline.blocks, known_rates([home, *folders])))
+        return Stripes(list(map(str, folders)), deal(outline.stored_blocks, known_rates([home, *folders])))
 
     def spread(self, home: Path, outline: Outline) -> Spread:
         """Where the reads of a new store will go."""
         if stripes := self.stripes(home, outline):
             paths = home, *map(Path, stripes.folders)
-            return Spread(paths, bytes_by_disk(outline.blocks, stripes.disks, len(paths)))
+            return Spread(paths, bytes_by_disk(outline.stored_blocks, stripes.disks, len(paths)))
         return Spread(tuple(folder / home.name for folder in self.folders) if self.mirror else (home,))
 
     def require_no_orphans(self, home: Path) -> None:

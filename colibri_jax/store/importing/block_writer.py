@@ -40,13 +40,13 @@ class _Write(NamedTuple):
 
 def store_bytes(outline: Outline) -> int:
     """The disk space that a store takes, with room for its manifest and for the trunk's many small files."""
-    overhead = 100 * len(outline.blocks) + ARRAY_OVERHEAD_BYTES * len(outline.trunk) + MIB
-    return outline.block_bytes - outline.in_place_bytes + outline.trunk_bytes + outline.tokenizer_bytes + overhead
+    overhead = 100 * len(outline.stored_blocks) + ARRAY_OVERHEAD_BYTES * len(outline.trunk) + MIB
+    return outline.stored_bytes - outline.in_place_bytes + outline.trunk_bytes + outline.tokenizer_bytes + overhead
 
 
 def writer_bytes(outline: Outline) -> int:
     """The block being filled, and those in flight: once in TensorStore and once in the page cache."""
-    return 3 * max(WINDOW_BYTES, *(block.nbytes for block in outline.blocks))
+    return 3 * max(WINDOW_BYTES, *(block.nbytes for block in outline.stored_blocks))
 
 
 class BlockWriter:
@@ -64,10 +64,10 @@ class BlockWriter:
         progress: Progress,
         stripes: Stripes | None = None,
     ) -> None:
-        self._blocks = [block for block in outline.blocks if not block.in_place]
-        self._total_bytes = outline.block_bytes - outline.in_place_bytes
+        self._blocks = [block for block in outline.stored_blocks if not block.in_place]
+        self._total_bytes = outline.stored_bytes - outline.in_place_bytes
         self._stage, self._progress = stage, progress
-        self._arrays = BlockArrays.striped(folder, digest, outline.blocks, stripes)
+        self._arrays = BlockArrays.striped(folder, digest, outline.stored_blocks, stripes)
         self._journal = self._arrays.folder / "journal"
         self._checksums: dict[int, str] = {}
         self._done_bytes = 0

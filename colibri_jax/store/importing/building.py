@@ -51,12 +51,14 @@ def import_bytes(conversion: Conversion) -> int:
     steps = (TOKENIZER_FACTOR * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline))
     compiles = any(found.tensor.encoding not in FLOATS for found in conversion.trunk.values())
     compiler_bytes = COMPILER_BYTES if compiles else 0
-    return LIBRARY_BYTES + MATRIX_BYTES * len(conversion.matrices) + max(steps) + compiler_bytes
+    return (
+        LIBRARY_BYTES + MATRIX_BYTES * (len(conversion.matrices) + len(outline.segments)) + max(steps) + compiler_bytes
+    )
 
 
 def copy_bytes(outline: Outline) -> int:
     """The same for a copy, which builds no tokenizer but reads each block into a slot first."""
-    slot_bytes = max(block.nbytes for block in outline.blocks)
+    slot_bytes = max(block.nbytes for block in outline.stored_blocks)
     steps = (6 * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline) + slot_bytes)
     return LIBRARY_BYTES + max(steps)
 
@@ -74,7 +76,7 @@ def import_into(
     outline = conversion.outline
     digest = digest_of(identity, outline)
     writer = BlockWriter(folder, digest, outline, "import", progress, stripes)
-    places, copied = find_places(conversion), format_size(outline.block_bytes - outline.in_place_bytes)
+    places, copied = find_places(conversion), format_size(outline.stored_bytes - outline.in_place_bytes)
     if places:
         message = "Reading %s once for its checksums, to run it in place. %s gets the trunk and %s of blocks."
         log.info(message, outline.name, folder.with_suffix(""), copied)
@@ -92,9 +94,9 @@ def import_into(
     checksums: dict[int, str] = {}  # By block.
     if places:
         checksums.update(_checksums_in_place(Original(folder, places, identity.files), outline, progress))
-    written = [block.index for block in outline.blocks if not block.in_place]
+    written = [block.index for block in outline.stored_blocks if not block.in_place]
     checksums.update(zip(written, writer.write(partial(fill_block, conversion)), strict=True))
-    block_checksums = tuple(checksums[block.index] for block in outline.blocks)
+    block_checksums = tuple(checksums[block.index] for block in outline.stored_blocks)
     outline = replace(outline, tokenizer_bytes=tokenizer_bytes)
     manifest = Manifest(identity, digest, outline, block_checksums, trunk_checksums, text, places, stripes)
     write_manifest(folder, manifest)
@@ -104,7 +106,7 @@ def copy_into(folder: Path, store: Store, progress: Progress, stripes: Stripes |
     """Every byte is verified as it is read; the trunk, which is copied as files, again where it lands."""
     outline, reader = store.outline, open_reader("direct", store)
     writer = BlockWriter(folder, store.manifest.digest, outline, "copy", progress, stripes)
-    log.info("Copying %s (%s) to %s.", store.path, format_size(outline.block_bytes), folder.with_suffix(""))
+    log.info("Copying %s (%s) to %s.", store.path, format_size(outline.stored_bytes), folder.with_suffix(""))
 
     def fill(block: Block, buffer: Bytes) -> None:
         slot = aligned_zeros(block.nbytes)
@@ -135,7 +137,7 @@ def _import_text(folder: Path, source: Source) -> tuple[TextEntry | None, int]:
 
 
 def _checksums_in_place(original: Original, outline: Outline, progress: Progress) -> Iterator[tuple[int, str]]:
-    blocks = [block for block in outline.blocks if block.in_place]
+    blocks = [block for block in outline.stored_blocks if block.in_place]
     reader = DirectReader(lambda index: original.extents(blocks[index]))
     slot, done, total = aligned_zeros(max(block.nbytes for block in blocks)), 0, outline.in_place_bytes
     for index, block in enumerate(blocks):

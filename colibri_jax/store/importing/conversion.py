@@ -19,7 +19,9 @@ from colibri_jax.store.extents import Bytes
 from colibri_jax.store.importing.precision import stored_encoding, wanted_encoding
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.sources.matching import Found, find, refuse_unused
+from colibri_jax.store.sources.sharded import Sharded, find_table
 from colibri_jax.store.sources.source import Source
+from colibri_jax.store.tables import new_table, seal
 
 SLICE_BYTES = 1 * MIB  # How much of a tensor is read and rearranged at a time.
 
@@ -27,41 +29,61 @@ SLICE_BYTES = 1 * MIB  # How much of a tensor is read and rearranged at a time.
 @dataclass(frozen=True)
 class Conversion:
     outline: Outline
-    matrices: Mapping[tuple[int | None, int | None, str], Found]  # By layer, expert and name.
+    matrices: Mapping[tuple[int | None, int | None, str], Found | Sharded]  # By layer, expert and name.
     trunk: Mapping[str, Found]  # By `Weight.path`.
     notices: tuple[str, ...]  # Where the store differs from what was asked for.
+
+    @property
+    def tensor_names(self) -> set[str]:
+        """Of those that it reads."""
+        weights = (*self.matrices.values(), *self.trunk.values())
+        return {
+            each.tensor.name for found in weights for each in (found.shards if isinstance(found, Sharded) else [found])
+        }
 
 
 def plan_conversion(source: Source, target: str | None) -> Conversion:
     """Check the source against its family, from headers alone. `target` is the `quantize` setting."""
     mix = parse_mix(target) if target else Mix(None, {})
-    matrices, trunk, shapes, encoded = {}, {}, {}, []
+    matrices, trunk, shapes, encoded, tables = {}, {}, {}, [], []
     # The tensors that cannot have the wanted encoding, as an ordered set of names, by wanted and stored encoding.
     misfits: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     is_applied = False
     no_origins: dict[SourceKind, tuple[Origin, ...]] = {}
     for weight in source.family.weights(source.config):
-        found = find(weight, source)
         if weight.role == "trunk":
-            trunk[weight.path], shapes[weight.path] = found, weight.shape
+            trunk[weight.path], shapes[weight.path] = find(weight, source), weight.shape
             continue
+        found = find_table(weight, source) if weight.role == "table" else find(weight, source)
         matrices[weight.layer, weight.expert, weight.name] = found
         wanted = wanted_encoding(mix, weight, source.config.layers)
         encoding = stored_encoding(weight, found.tensor, wanted)
-        encoded.append((weight._replace(origins=no_origins), encoding))  # Those would be most of the memory.
+        if weight.role == "table":
+            tables.append(new_table(weight.name, encoding, *weight.shape))
+        else:
+            encoded.append((weight._replace(origins=no_origins), encoding))  # Those would be most of the memory.
         is_applied |= wanted is not None
         if wanted and encoding != wanted:
             misfits[wanted, encoding][found.tensor.name] = None
     if target and not is_applied:
         raise SettingsError(f"{source.name} has no part that --quantize {target} names. Name another, such as dense.")
-    refuse_unused(source, {found.tensor.name for found in (*matrices.values(), *trunk.values())})
-    outline = Outline(source.name, source.family, source.config, cut_blocks(encoded), shapes, source.tokenizer_bytes)
+    outline = Outline(
+        source.name,
+        source.family,
+        source.config,
+        cut_blocks(encoded),
+        shapes,
+        source.tokenizer_bytes,
+        tables=tuple(tables),
+    )
     notices = tuple(
         f"{len(names)} tensors, {next(iter(names))} among them, are stored as {encoding}: {wanted} needs rows that are "
         f"a multiple of {ENCODINGS[wanted].group_weights} long."
         for (wanted, encoding), names in misfits.items()
     )
-    return Conversion(outline, matrices, trunk, notices)
+    conversion = Conversion(outline, matrices, trunk, notices)
+    refuse_unused(source, conversion.tensor_names)
+    return conversion
 
 
 def fill_block(conversion: Conversion, block: Block, buffer: Bytes) -> None:
@@ -78,12 +100,14 @@ def fill_block(conversion: Conversion, block: Block, buffer: Bytes) -> None:
                 data = found.rows(first, count)
             else:
                 data = _quantized(found, first, count, encoding.name)
-            panels = to_panels(data, encoding)
-            buffer[offset : offset + len(panels)] = panels
-            offset += len(panels)
+            packed = to_panels(data, encoding) if part.packing.layout == "panels" else data.reshape(-1)
+            buffer[offset : offset + len(packed)] = packed
+            offset += len(packed)
+    if block.role == "table":
+        seal(buffer, block.index)
 
 
-def _quantized(found: Found, first: int, count: int, encoding: str) -> Bytes:
+def _quantized(found: Found | Sharded, first: int, count: int, encoding: str) -> Bytes:
     floats = found.floats(first, count)
     if not np.isfinite(floats).all():
         raise ModelError(

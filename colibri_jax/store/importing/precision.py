@@ -24,6 +24,7 @@ _PARTS = {
     "expert": ("experts",),
     "dense": ("dense",),
     "embedding": ("embedding", "dense"),
+    "table": ("embedding", "dense"),
     "output": ("output", "dense"),
 }
 

@@ -44,7 +44,7 @@ class Damage:
 def find_damage(store: Store, deep: bool, progress: Progress) -> Damage:
     """Without `deep`, blocks are judged by their files' sizes. All else is small, and is always verified."""
     reader, outline = DirectReader(store.extents), store.outline
-    slot, blocks, done = aligned_zeros(int(outline.sizes.max())), [], 0
+    slot, blocks, done = aligned_zeros(max(block.nbytes for block in outline.stored_blocks)), [], 0
 
     def check(block: Block) -> None:
         if not block.in_place and store.arrays.chunk(block).stat().st_size != block.nbytes:
@@ -54,11 +54,11 @@ def find_damage(store: Store, deep: bool, progress: Progress) -> Damage:
                 piece.read()
             store.verify(block.index, slot[: block.nbytes].data)
 
-    for block in outline.blocks:
+    for block in outline.stored_blocks:
         if not store.is_unfetched(block.index) and _fails(check, block):
             blocks.append(block)
         done += block.nbytes
-        progress("verify", done, outline.block_bytes)
+        progress("verify", done, outline.stored_bytes)
     metadata = any(_fails(store.arrays.open, disk) for disk in range(len(store.arrays.roots)))
     return Damage(blocks, metadata, _fails(store.read_trunk), _fails(store.text))
 
@@ -128,7 +128,7 @@ def _make_again(store: Store, damage: Damage, progress: Progress) -> None:
     conversion = plan_conversion(source, store.manifest.source.quantize)
     if store.original:
         conversion = leave_in_place(conversion)
-    if conversion.outline.blocks != store.outline.blocks:
+    if conversion.outline.stored_blocks != store.outline.stored_blocks:
         raise _changed(store)
     done, total, trunk = 0, sum(block.nbytes for block in damage.blocks), {}
     items: list[Item] = [*damage.blocks, *(store.outline.trunk if damage.trunk else ())]

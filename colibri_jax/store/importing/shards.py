@@ -21,6 +21,7 @@ from colibri_jax.store.files import write_file
 from colibri_jax.store.importing.block_writer import BlockWriter
 from colibri_jax.store.importing.conversion import Conversion, fill_block
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.sources.sharded import Sharded
 from colibri_jax.store.trunk import Trunk
 
 log = logging.getLogger(__name__)
@@ -116,6 +117,9 @@ class Shards:
 def _files_of(conversion: Conversion, item: Item) -> Iterator[Path]:
     if isinstance(item, str):
         return _paths_in(conversion.trunk[item])
+    first = item.parts[0]
+    if isinstance(found := conversion.matrices[item.layer, item.expert, first.name], Sharded):
+        return _paths_in([shard for shard, _ in found.holding(first.first_row, first.packing.rows)])
     return _paths_in([conversion.matrices[item.layer, item.expert, part.name] for part in item.parts])
 
 

@@ -100,7 +100,7 @@ class Recovery:
         return self.attempt(index, read_again)
 
     def _label(self, index: int) -> str:
-        return self._store.outline.blocks[index].label
+        return self._store.outline.stored_blocks[index].label
 
 
 def _read_another_copy(
@@ -137,14 +137,14 @@ def _read_once(store: Store, reader: Reader, index: int, slot: Bytes) -> OSError
     try:
         for piece in reader.pieces(index, slot):
             piece.read()
-        store.verify(index, slot[: store.outline.blocks[index].nbytes].data)
+        store.verify(index, slot[: store.outline.stored_blocks[index].nbytes].data)
     except (OSError, StoreError) as error:
         return error
     return None
 
 
 def _problem(store: Store, index: int, disk: int, error: Exception) -> str:
-    block = store.outline.blocks[index]
+    block = store.outline.stored_blocks[index]
     if isinstance(error, OSError):
         return f"Cannot read {block.label} from {error.filename}: {error.strerror}"
     return f"The checksum of {block.label} in {store.arrays.chunk(block, disk)} does not match"
