@@ -132,8 +132,15 @@ def save_random(folder: Path, model_type: str, values: dict, *, dtype="float32",
     # Parameter by parameter: `model.to` would round the rotary frequencies as well.
     for parameter in model.parameters():
         parameter.data = parameter.data.float()
-    save_tokenizer(Path(folder), values["vocab_size"])
+    save_tokenizer(Path(folder), values.get("text_config", values)["vocab_size"])
     return model
+
+
+def save_multimodal(folder: Path, model_type: str, values: dict):
+    """A model with a vision tower, whose `values` have a text_config."""
+    import transformers
+
+    return save_random(folder, model_type, values, build=transformers.AutoModelForImageTextToText.from_config)
 
 
 def logits_of(model, tokens: list[int]) -> np.ndarray:

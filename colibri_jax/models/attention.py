@@ -1,6 +1,6 @@
 """Grouped-query attention over a paged cache of keys and values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -9,7 +9,7 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch, Heads
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import Params, StateArrays
-from colibri_jax.models.projections import norm_weight, project, projection_weights
+from colibri_jax.models.projections import also_in_gguf, fused_origins, norm_weight, project, projection_weights
 from colibri_jax.models.state import State, kv_state
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Weight
@@ -19,17 +19,25 @@ def input_norm_weight(config: TransformerConfig, layer: int) -> Weight:
     return norm_weight("attn_norm", config.width, "input_layernorm", layer)
 
 
+def input_rows(config: TransformerConfig, gated: bool = False) -> dict[str, int]:
+    """Of the matrices that take the layer's input, in the order in which sources fuse them."""
+    queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
+    return {"attn_q": 2 * queries if gated else queries, "attn_k": keys, "attn_v": keys}
+
+
 def weights(config: TransformerConfig, layer: int, gated: bool = False) -> Iterator[Weight]:
     """With a gate, each head's query is followed by its gate."""
     queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
     has_input_bias = config.attention_bias or config.qkv_bias
+    rows = input_rows(config, gated)
+    fused = fused_origins(f"blk.{layer}.attn_qkv", rows, config.width)
     for name, shape, hf, bias in (
-        ("attn_q", (2 * queries if gated else queries, config.width), "q_proj", has_input_bias),
+        ("attn_q", (rows["attn_q"], config.width), "q_proj", has_input_bias),
         ("attn_k", (keys, config.width), "k_proj", has_input_bias),
         ("attn_v", (keys, config.width), "v_proj", has_input_bias),
         ("attn_output", (config.width, queries), "o_proj", config.attention_bias),
     ):
-        yield from projection_weights(name, shape, f"self_attn.{hf}", layer, bias)
+        yield from also_in_gguf(projection_weights(name, shape, f"self_attn.{hf}", layer, bias), fused)
     if config.qk_norm:
         for name, width in ("q_norm", queries), ("k_norm", keys):
             size = config.head_width if config.qk_norm == "head" else width
@@ -67,6 +75,7 @@ def attend(
     window: int = 0,
     sinks: Array | None = None,
     gated: bool = False,
+    scale_queries: Callable[[Activations], Activations] | None = None,
 ) -> tuple[Activations, StateArrays]:
     """The attention's output, and the cache with these tokens in it."""
     queries, keys, values = project(ops, params, x, batch, "attn_q", "attn_k", "attn_v")
@@ -78,6 +87,8 @@ def attend(
         keys = ops.rms_norm(keys, params["attn_k_norm"], config.norm_epsilon)
     heads = Heads(config.head_width, config.head_width)
     queries, keys = ops.rotate(queries, keys, batch.rotation, config.rope.interleaved, heads)
+    if scale_queries:
+        queries = scale_queries(queries)
     attended, kv = ops.attend(queries, keys, values, kv, batch, config.attention_scale, window, sinks)
     if gated:
         attended = ops.gate(attended, gates)

@@ -7,12 +7,15 @@ from colibri_jax.kernels.formulas import SWIGLU, Formula
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import EXPERT_PARTS, ExpertSpec, LayerSpec, Params, Routed
-from colibri_jax.models.projections import norm_weight, project, projection_weights
+from colibri_jax.models.header import Fields, require
+from colibri_jax.models.projections import also_in_gguf, fused_origins, norm_weight, project, projection_weights
 from colibri_jax.models.state import State
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight, whole
 
-# Where safetensors keep an expert's matrix, by layer, expert and part.
+SOFTMAX = 1  # GGUF's number for that gating function.
+
+# Where a source keeps an expert's matrix, by layer, expert and part.
 ExpertOrigins = Callable[[TransformerConfig, int, int, str], tuple[Origin, ...]]
 
 
@@ -35,6 +38,16 @@ def usual_experts(config: TransformerConfig, layer: int, expert: int, part: str)
     return single, stacked(f"{prefix}.gate_up_proj", f"{prefix}.down_proj", config, expert, part)
 
 
+def usual_gguf_experts(config: TransformerConfig, layer: int, expert: int, part: str) -> tuple[Origin, ...]:
+    """GGUF stacks the experts part by part, or names each, or stacks gate and up together."""
+    shape, prefix = part_shape(config, config.hidden_width, part), f"blk.{layer}.ffn"
+    return (
+        Origin(f"{prefix}_{part}_exps.weight", (config.experts, *shape), expert * shape[0]),
+        Origin(f"{prefix}_{part}.{expert}.weight", shape),
+        stacked(f"{prefix}_gate_up_exps.weight", f"{prefix}_down_exps.weight", config, expert, part),
+    )
+
+
 @dataclass(frozen=True)
 class Names:
     """What a family's sources call these weights."""
@@ -43,6 +56,7 @@ class Names:
     experts: ExpertOrigins = usual_experts
     shared: str = "mlp.shared_experts"
     gguf_norm: str = "ffn_norm"
+    gguf_experts: ExpertOrigins = usual_gguf_experts
 
 
 USUAL_NAMES = Names()
@@ -65,9 +79,13 @@ def input_norm_weight(config: TransformerConfig, layer: int, names: Names) -> We
 def network_weights(
     config: TransformerConfig, layer: int, hidden: int, hf: str = "mlp", suffix: str = ""
 ) -> Iterator[Weight]:
+    """A GGUF may keep the gate above the up, under the name of the up."""
+    rows = {f"ffn_gate{suffix}": hidden, f"ffn_up{suffix}": hidden}
+    fused = fused_origins(f"blk.{layer}.ffn_up{suffix}", rows, config.width)
     for part in EXPERT_PARTS:
         shape = part_shape(config, hidden, part)
-        yield from projection_weights(f"ffn_{part}{suffix}", shape, f"{hf}.{part}_proj", layer, config.mlp_bias)
+        separate = projection_weights(f"ffn_{part}{suffix}", shape, f"{hf}.{part}_proj", layer, config.mlp_bias)
+        yield from also_in_gguf(separate, fused)
 
 
 def router_weights(config: TransformerConfig, layer: int, names: Names) -> Iterator[Weight]:
@@ -81,9 +99,14 @@ def router_weights(config: TransformerConfig, layer: int, names: Names) -> Itera
 def expert_weights(config: TransformerConfig, layer: int, names: Names) -> Iterator[Weight]:
     for expert in range(config.experts):
         for part in EXPERT_PARTS:
-            hf, gguf = names.experts(config, layer, expert, part), _gguf_expert(config, layer, expert, part)
+            hf, gguf = names.experts(config, layer, expert, part), names.gguf_experts(config, layer, expert, part)
             shape = part_shape(config, config.hidden_width, part)
             yield Weight(part, shape, "expert", {"safetensors": hf, "gguf": gguf}, layer, expert)
+
+
+def require_plain_router(gguf_fields: Fields) -> None:
+    require(gguf_fields, "expert_gating_func", (SOFTMAX,))
+    require(gguf_fields, "expert_weights_norm", (True,))
 
 
 def layer_specs(config: TransformerConfig, states: Sequence[State], activation: Formula = SWIGLU) -> list[LayerSpec]:
@@ -111,13 +134,3 @@ def network(
     names = (f"ffn_gate{suffix}", f"ffn_up{suffix}")[-activation.operand_count :]
     hidden = ops.map(activation, *project(ops, params, x, batch, *names))
     return project(ops, params, hidden, batch, f"ffn_down{suffix}")[0]
-
-
-def _gguf_expert(config: TransformerConfig, layer: int, expert: int, part: str) -> tuple[Origin, ...]:
-    """GGUF stacks the experts part by part, or names each, or stacks gate and up together."""
-    shape, prefix = part_shape(config, config.hidden_width, part), f"blk.{layer}.ffn"
-    return (
-        Origin(f"{prefix}_{part}_exps.weight", (config.experts, *shape), expert * shape[0]),
-        Origin(f"{prefix}_{part}.{expert}.weight", shape),
-        stacked(f"{prefix}_gate_up_exps.weight", f"{prefix}_down_exps.weight", config, expert, part),
-    )

@@ -1,13 +1,29 @@
 """A source's description of its model, read with checks."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from colibri_jax.errors import ModelError
 
 MAX_COUNT = 1 << 26  # Above any width, vocabulary or context in use.
+
+# Families derive `Fields` from one another as they like, so no one of those sees all the questions.
+_ASKED: ContextVar[set[str] | None] = ContextVar("asked", default=None)
+
+
+@contextmanager
+def keys_asked() -> Iterator[set[str]]:
+    """Collects the keys that this thread asks of any `Fields`."""
+    asked: set[str] = set()
+    token = _ASKED.set(asked)
+    try:
+        yield asked
+    finally:
+        _ASKED.reset(token)
 
 
 @dataclass(frozen=True)
@@ -18,6 +34,8 @@ class Fields:
     where: str
 
     def get(self, key: str, default: Any = None) -> Any:
+        if (asked := _ASKED.get()) is not None:
+            asked.add(key)
         value = self.values.get(key)
         return default if value is None else value
 
@@ -29,6 +47,18 @@ class Fields:
     def optional_count(self, key: str, most: int = MAX_COUNT) -> int:
         """0 if it is that, or absent."""
         return self.count(key, most=most) if self.get(key) else 0
+
+    def uniform_count(self, key: str, default: int | None = None) -> int:
+        """A count, or a list of one for each layer in which all agree. A 0 is for a layer that lacks that part."""
+        if not isinstance(value := self.get(key), list):
+            return default if value == 0 and default else self.count(key, default)
+        counts = set(self.items(key, int)) - {0}
+        if len(counts) > 1:
+            raise ModelError(
+                f"{self.where}: {key} differs between layers ({min(counts)} to {max(counts)}), which is not supported "
+                "for this architecture."
+            )
+        return Fields({key: max(counts, default=None)}, self.where).count(key, default)
 
     def items(self, key: str, kind: type) -> list[Any]:
         def valid(value: Any) -> bool:

@@ -11,7 +11,7 @@ from colibri_jax.models.family import MAX_EXPERTS, LayerSpec, Params, Routed
 from colibri_jax.models.feed_forward import USUAL_NAMES, Names
 from colibri_jax.models.header import GgufHeader
 from colibri_jax.models.projections import project
-from colibri_jax.models.transformer import TransformerConfig
+from colibri_jax.models.transformer import TransformerConfig, gguf_expert_width
 from colibri_jax.models.weights import Weight, whole
 
 SHARED = "_shexp"  # Ends the names of a shared expert's matrices.
@@ -47,8 +47,8 @@ def with_gguf_experts(config: C, header: GgufHeader) -> C:
     return replace(
         config,
         experts=fields.count("expert_count", most=MAX_EXPERTS),
-        top_k=fields.count("expert_used_count"),
-        hidden_width=fields.count("expert_feed_forward_length", config.hidden_width),
+        top_k=fields.uniform_count("expert_used_count"),
+        hidden_width=gguf_expert_width(header) or config.hidden_width,
         dense_width=config.hidden_width,
         dense_layers=tuple(layer for layer in range(config.layers) if f"blk.{layer}.ffn_up.weight" in shapes),
         shared_width=next(shared_widths, 0),

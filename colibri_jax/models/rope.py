@@ -107,7 +107,9 @@ def rope_from_gguf(header: GgufHeader, head_width: int, max_context: int) -> Rop
             _yarn_kept(len(frequencies), theta, trained, turns, fields.get("rope.scaling.yarn_truncate", True)),
             factor,
         )
-        gain *= _yarn_gain(factor)
+        # A config's `attention_factor`. Below 1 it is an `attn_factor`, which transformers and llama.cpp both ignore.
+        stated_gain = fields.number("rope.scaling.yarn_attn_factor", _yarn_gain(factor))
+        gain *= stated_gain if stated_gain >= 1 else _yarn_gain(factor)
 
     def divided_by(tensor: str) -> tuple[float, ...]:
         divisors = Fields({tensor: header.read_vector(tensor)}, fields.where).numbers(tensor, len(frequencies))

@@ -11,9 +11,10 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import PLAIN_ROUTER, Activations, Count, Matrix, Router
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
 from colibri_jax.models.family import MAX_LAYERS, ModelConfig, Params, Routed
-from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.header import Fields, GgufHeader, keys_asked, require
 from colibri_jax.models.projections import norm_weight
-from colibri_jax.models.rope import rope_from_gguf, rope_from_hf
+from colibri_jax.models.rope import rope_from_gguf, rope_from_hf, rope_parameters
+from colibri_jax.models.variants import CONFIG_KEYS, refuse_ignored
 from colibri_jax.models.weights import Weight, whole
 
 MAX_HEAD_WIDTH = 1024
@@ -88,7 +89,7 @@ class TransformerConfig(ModelConfig):
     @classmethod
     def from_gguf(cls, header: GgufHeader, interleaved: bool = False, **own_fields: Any) -> Self:
         fields, shapes = header.fields, header.shapes
-        width, heads = fields.count("embedding_length"), fields.count("attention.head_count")
+        width, heads = fields.count("embedding_length"), fields.uniform_count("attention.head_count")
         head_width = fields.count("attention.key_length", width // heads, most=MAX_HEAD_WIDTH)
         require(fields, "attention.value_length", (head_width,))
         max_context = fields.count("context_length")
@@ -99,16 +100,16 @@ class TransformerConfig(ModelConfig):
             width=width,
             layers=max(fields.count("block_count", most=MAX_LAYERS) - spare_layers, 1),
             heads=heads,
-            kv_heads=fields.count("attention.head_count_kv", heads),
+            kv_heads=fields.uniform_count("attention.head_count_kv", heads),
             head_width=head_width,
-            hidden_width=fields.count("feed_forward_length", fields.get("expert_feed_forward_length")),
+            hidden_width=fields.uniform_count("feed_forward_length", gguf_expert_width(header)),
             max_context=max_context,
             norm_epsilon=fields.number("attention.layer_norm_rms_epsilon"),
             rope=replace(rope_from_gguf(header, head_width, max_context), interleaved=interleaved),
             attention_scale=head_width**-0.5,
             tied_embedding="output.weight" not in shapes,
             attention_bias=has_bias,
-            qkv_bias="blk.0.attn_q.bias" in shapes and not has_bias,
+            qkv_bias=("blk.0.attn_q.bias" in shapes or "blk.0.attn_qkv.bias" in shapes) and not has_bias,
             qk_norm="head" if "blk.0.attn_q_norm.weight" in shapes else None,
             spare_layers=spare_layers,
             mlp_bias="blk.0.ffn_up.bias" in shapes,
@@ -119,15 +120,29 @@ class TransformerConfig(ModelConfig):
 C = TypeVar("C", bound=TransformerConfig)
 
 
+def gguf_expert_width(header: GgufHeader) -> int | None:
+    """Inside one expert. Ollama's files leave it to the tensors."""
+    widths = (shape[-1] for name, shape in header.shapes.items() if name.endswith(".ffn_down_exps.weight"))
+    in_tensors, key = next(widths, None), "expert_feed_forward_length"
+    return header.fields.uniform_count(key, in_tensors) if header.fields.get(key) else in_tensors
+
+
 def text_model(from_hf: Callable[[Fields], C]) -> Callable[[Fields], C]:
-    """`from_hf`, made to take the config.json of a multimodal model too."""
+    """`from_hf`, made to take the config.json of a multimodal model too, and to refuse keys that it would ignore."""
+
+    def checked(fields: Fields) -> C:
+        with keys_asked() as asked:
+            config = from_hf(fields)
+        for section in fields, rope_parameters(fields):
+            refuse_ignored(section, asked, CONFIG_KEYS)
+        return config
 
     def text_config(fields: Fields) -> C:
         if fields.get("text_config") is None:
-            return from_hf(fields)
+            return checked(fields)
         text = fields.section("text_config")
         tied = {"tie_word_embeddings": fields.get("tie_word_embeddings") or text.get("tie_word_embeddings")}
-        return replace(from_hf(Fields({**text.values, **tied}, text.where)), is_multimodal=True)
+        return replace(checked(Fields({**text.values, **tied}, text.where)), is_multimodal=True)
 
     return text_config
 

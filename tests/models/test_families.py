@@ -134,6 +134,13 @@ def test_llama_variants_agree_from_both_sources(tmp_path, shape):
     np.testing.assert_allclose(logits(tiny.save_gguf(tmp_path / "hf", tmp_path / "m.gguf")), oracle, atol=1e-4)
 
 
+def test_a_mistral_may_have_a_window_in_some_layers_only(tmp_path):
+    kinds = {"head_dim": 16, "sliding_window": 20, "layer_types": ["full_attention", "sliding_attention"]}
+    oracle = expected(tiny.save_random(tmp_path, "ministral", tiny.SHAPE | kinds))
+    edit_json(tmp_path / "config.json", model_type="mistral")  # As such models are published.
+    np.testing.assert_allclose(logits(tmp_path), oracle, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", ROPES)
 def test_rope_scalings_agree_in_the_new_spelling_and_the_old(tmp_path, kind):
     rope = {"rope_type": kind, "rope_theta": 1000.0, **ROPES[kind]}

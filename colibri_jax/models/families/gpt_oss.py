@@ -23,6 +23,7 @@ from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
 from colibri_jax.models.weights import Origin, Weight, whole
 
 CLAMP = Clamp(slope=1.702, limit=7.0)
+OLLAMA_GATE_UP = "ffn_gate_up_exps.interleaved"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ def before_experts(
 
 
 def weights(config: GptOssConfig) -> Iterator[Weight]:
-    names = Names("mlp.router", expert_origins, gguf_norm="post_attention_norm")
+    names = Names("mlp.router", expert_origins, gguf_norm="post_attention_norm", gguf_experts=gguf_experts)
     yield from transformer.outer_weights(config)
     for layer in range(config.layers):
         yield attention.input_norm_weight(config, layer)
@@ -61,24 +62,36 @@ def expert_origins(config: TransformerConfig, layer: int, expert: int, part: str
     if part == "down":
         packed = Origin(f"{prefix}.down_proj", (config.experts, rows, columns), expert * rows)
     else:
-        first_row = 2 * expert * rows + (1 if part == "up" else 0)
-        packed = Origin(f"{prefix}.gate_up_proj", (config.experts, 2 * rows, columns), first_row, runs=(1, 2))
+        packed = _alternating(f"{prefix}.gate_up_proj", config, expert, part)
     floats = packed._replace(shape=(config.experts, columns, packed.shape[1]), transposed=(columns, columns))
     return floats, packed._replace(encoding="mxfp4")
+
+
+def gguf_experts(config: TransformerConfig, layer: int, expert: int, part: str) -> tuple[Origin, ...]:
+    usual = feed_forward.usual_gguf_experts(config, layer, expert, part)
+    if part == "down":
+        return usual
+    return *usual, _alternating(f"blk.{layer}.{OLLAMA_GATE_UP}.weight", config, expert, part)
+
+
+def _alternating(tensor: str, config: TransformerConfig, expert: int, part: str) -> Origin:
+    first_row = 2 * expert * config.hidden_width + (1 if part == "up" else 0)
+    return Origin(tensor, (config.experts, 2 * config.hidden_width, config.width), first_row, runs=(1, 2))
 
 
 def expert_biases(config: GptOssConfig, layer: int) -> Iterator[Weight]:
     prefix = f"model.layers.{layer}.mlp.experts"
     for name, part in zip(EXPERT_BIASES, EXPERT_PARTS, strict=True):
         rows, _ = part_shape(config, config.hidden_width, part)
+        gguf = [Origin(f"blk.{layer}.ffn_{part}_exps.bias", (config.experts, rows))]
         if part == "down":
             hf = Origin(f"{prefix}.down_proj_bias", (config.experts, rows))
         else:
             hf = Origin(
                 f"{prefix}.gate_up_proj_bias", (config.experts, 2 * rows), change="odd" if part == "up" else "even"
             )
-        gguf = Origin(f"blk.{layer}.ffn_{part}_exps.bias", (config.experts, rows))
-        yield Weight(name, (config.experts * rows,), "trunk", {"safetensors": (hf,), "gguf": (gguf,)}, layer)
+            gguf.append(hf._replace(tensor=f"blk.{layer}.{OLLAMA_GATE_UP}.bias"))
+        yield Weight(name, (config.experts * rows,), "trunk", {"safetensors": (hf,), "gguf": tuple(gguf)}, layer)
 
 
 def from_hf(fields: Fields) -> GptOssConfig:
@@ -106,6 +119,7 @@ def from_gguf(header: GgufHeader) -> GptOssConfig:
 GPT_OSS = Family(
     model_type="gpt_oss",
     gguf_architecture="gpt-oss",
+    other_gguf_architectures=("gptoss",),
     config_class=GptOssConfig,
     config_from_hf=transformer.text_model(from_hf),
     config_from_gguf=from_gguf,

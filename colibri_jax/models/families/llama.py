@@ -17,7 +17,7 @@ from colibri_jax.models.family import (
 )
 from colibri_jax.models.feed_forward import USUAL_NAMES, Names, part_shape
 from colibri_jax.models.header import Fields, GgufHeader
-from colibri_jax.models.transformer import TransformerConfig
+from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
 from colibri_jax.models.weights import Origin, Weight
 
 
@@ -53,7 +53,11 @@ def mixtral_experts(config: TransformerConfig, layer: int, expert: int, part: st
 
 def mistral_from_hf(fields: Fields) -> LlamaConfig:
     window = fields.optional_count("sliding_window") if "sliding_window" in fields.values else 4096
-    return _windowed(LlamaConfig.from_hf(fields), window)
+    config = LlamaConfig.from_hf(fields)
+    if not window:
+        return config
+    sliding = layers_of_kind(fields, "layer_types", "sliding_attention", config.layers, range(config.layers))
+    return replace(config, windows=tuple(window if layer in sliding else 0 for layer in range(config.layers)))
 
 
 def mixtral_from_hf(fields: Fields) -> LlamaConfig:
@@ -68,7 +72,8 @@ def mixtral_from_hf(fields: Fields) -> LlamaConfig:
 def from_gguf(header: GgufHeader) -> LlamaConfig:
     config, fields = LlamaConfig.from_gguf(header, interleaved=True), header.fields
     if experts := fields.optional_count("expert_count", MAX_EXPERTS):
-        config = replace(config, experts=experts, top_k=fields.count("expert_used_count"))
+        feed_forward.require_plain_router(fields)
+        config = replace(config, experts=experts, top_k=fields.uniform_count("expert_used_count"))
     return _windowed(config, fields.optional_count("attention.sliding_window"))
 
 

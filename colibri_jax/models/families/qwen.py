@@ -70,6 +70,7 @@ def with_experts(config: mixture.C, fields: Fields) -> mixture.C:
 
 
 def from_gguf(header: GgufHeader) -> QwenConfig:
+    feed_forward.require_plain_router(header.fields)
     config = QwenConfig.from_gguf(header)
     return mixture.with_gguf_experts(config, header) if header.fields.get("expert_count") else config
 

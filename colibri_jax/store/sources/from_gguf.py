@@ -3,19 +3,24 @@
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
 from colibri_jax.errors import ModelError
-from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.header import Fields, GgufHeader, keys_asked
 from colibri_jax.models.registry import find_family
+from colibri_jax.models.variants import GGUF_KEYS, refuse_ignored
+from colibri_jax.store.sources import ollama
 from colibri_jax.store.sources.gguf_header import GgufFile, read_gguf
+from colibri_jax.store.sources.matching import GGUF_TOWERS
 from colibri_jax.store.sources.source import FLOATS, Allowance, Source, Tensor, by_name, read_rows
 from colibri_jax.text.spec import TextSpec
 
 MAX_VECTOR = 1 << 16
+UNPREFIXED_KEYS = ("prism.",)  # Those that describe the model, and lack its architecture's name.
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
@@ -60,8 +65,9 @@ def gguf_source(
             "Keep the parts in one folder, named like model-00001-of-00003.gguf."
         )
     family = find_family(metadata.get("general.architecture"), "gguf", where)
+    architecture = metadata["general.architecture"]
     later_tensors = (tensor for path in paths[1:] for tensor in read_charged(path).tensors)
-    tensors = by_name(itertools.chain(first.tensors, later_tensors))
+    tensors = ollama.usual_tensors(architecture, by_name(itertools.chain(first.tensors, later_tensors)))
 
     def read_vector(name: str) -> list[float]:
         tensor = tensors.get(name)
@@ -72,12 +78,18 @@ def gguf_source(
     def read_text() -> TextSpec | None:
         from colibri_jax.text.sources.from_gguf import text_from_gguf
 
-        return text_from_gguf(read_header(paths[0]).metadata)  # Parsed again, so that no source holds a vocabulary.
+        # Parsed again, so that no source holds a vocabulary.
+        return text_from_gguf(ollama.usual_tokenizer(read_header(paths[0]).metadata))
 
-    prefix = f"{family.gguf_architecture}."
-    fields = Fields({key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}, where)
+    prefix = f"{architecture}."
+    values = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith((prefix, *UNPREFIXED_KEYS))}
+    fields = Fields(ollama.usual_keys(architecture, values), where)
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    config = family.config_from_gguf(GgufHeader(fields, shapes, read_vector))
+    with keys_asked() as asked:
+        config = family.config_from_gguf(GgufHeader(fields, shapes, read_vector))
+    refuse_ignored(fields, asked, GGUF_KEYS)
+    if any(name.startswith(GGUF_TOWERS) for name in tensors):
+        config = replace(config, is_multimodal=True)
     return Source(gguf_name(paths[0]), "gguf", family, config, tensors, _tokenizer_bytes(metadata), read_text)
 
 

@@ -20,6 +20,7 @@ SLICE_VALUES = 1 << 20
 _OTHER_MODELS = re.compile(
     r"(model\.)?(visual|vision_(tower|model)|audio_tower|embed_(vision|audio)|multi_modal_projector|mm_projector|mtp)\."
 )
+GGUF_TOWERS = ("v.", "a.", "mm.")  # Start the names of the same, which Ollama keeps in the text model's file.
 _LAYER = re.compile(r"(?:layers|blk)\.(\d{1,6})\.")
 _CHANGES: dict[str | None, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
     None: lambda values: values,
@@ -47,7 +48,7 @@ class Found(NamedTuple):
     @property
     def is_in_one_piece(self) -> bool:
         """Whether the weight's rows lie in the tensor as they are, one after another from `first_row`."""
-        return not (self.origin.runs or self.origin.transposed)
+        return not (self.origin.runs or self.origin.transposed or self.stored.assembly)
 
     def rows(self, first: int, count: int) -> Bytes:
         """Some of the weight's rows, in the tensor's encoding."""
@@ -131,14 +132,14 @@ def refuse_unused(source: Source, used: set[str]) -> None:
     spare = (*DERIVED_TENSORS, "lm_head.weight") if source.config.tied_embedding else DERIVED_TENSORS
 
     def is_spare(name: str) -> bool:
-        if name.endswith(spare) or _OTHER_MODELS.match(name):
+        if name.endswith(spare) or name.startswith(GGUF_TOWERS) or _OTHER_MODELS.match(name):
             return True
         if source.family.spare_tensors and re.fullmatch(source.family.spare_tensors, name):
             return True
         layer = _LAYER.search(name)  # Some models have further layers after the last, which predict draft tokens.
         return layer is not None and 0 <= int(layer[1]) - source.config.layers < source.config.spare_layers
 
-    if unused := [name for name in source.tensors if name not in used and not is_spare(name)]:
+    if unused := [each.name for each in source.tensors.values() if each.name not in used and not is_spare(each.name)]:
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise ModelError(
             f"{source.name} has the tensor {unused[0]:.120}{more}, which a {source.family.model_type} model of its "
