@@ -108,11 +108,18 @@ def workload(config: DeltaConfig) -> Workload:
 
 
 def mix(
-    ops: Ops, config: DeltaConfig, params: Params, x: Activations, arrays: StateArrays, batch: Batch
+    ops: Ops,
+    config: DeltaConfig,
+    params: Params,
+    x: Activations,
+    arrays: StateArrays,
+    batch: Batch,
+    has_sigmoid_gate: bool = False,
 ) -> tuple[Activations, StateArrays]:
     names = "delta_q", "delta_k", "delta_v", "delta_gate", "delta_strength", "delta_step"
     *inputs, gates, strengths, steps = project(ops, params, x, batch, *names)
     mixed, past = ops.convolve(jnp.concatenate(inputs, axis=1), params["delta_taps"], arrays[0], batch)
     read, memory = ops.delta(mixed, strengths, steps, params["delta_rates"], arrays[1], batch, config.delta.is_tiled)
-    gated = ops.swiglu(gates, ops.rms_norm(read, params["delta_norm"], config.norm_epsilon))
+    normed = ops.rms_norm(read, params["delta_norm"], config.norm_epsilon)
+    gated = ops.gate(normed, gates) if has_sigmoid_gate else ops.swiglu(gates, normed)
     return project(ops, params, gated, batch, "ssm_out")[0], (past, memory)

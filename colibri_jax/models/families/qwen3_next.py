@@ -17,6 +17,8 @@ from colibri_jax.models.mixture import MixtureConfig
 from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
 from colibri_jax.models.weights import Weight
 
+NAMES = Names(shared="mlp.shared_expert", gguf_norm="post_attention_norm")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen3NextConfig(DeltaConfig, MixtureConfig):
@@ -53,7 +55,6 @@ def weights(config: Qwen3NextConfig) -> Iterator[Weight]:
 
 
 def _weights(config: Qwen3NextConfig) -> Iterator[Weight]:
-    names = Names(shared="mlp.shared_expert", gguf_norm="post_attention_norm")
     yield from transformer.outer_weights(config)
     for layer in range(config.layers):
         yield attention.input_norm_weight(config, layer)
@@ -61,7 +62,7 @@ def _weights(config: Qwen3NextConfig) -> Iterator[Weight]:
             yield from delta.weights(config, layer)
         else:
             yield from attention.weights(config, layer, config.has_attention_gate)
-        yield from mixture.weights(config, layer, names)
+        yield from mixture.weights(config, layer, NAMES)
 
 
 def with_one_added(weight: Weight) -> Weight:
