@@ -1,10 +1,6 @@
 """The state of every sequence: paged KV, and whatever else the layers declare."""
 
-import heapq
-import math
-import mmap
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,20 +11,18 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from colibri_jax.engine.pool import PagePool
 from colibri_jax.errors import PromptError
 from colibri_jax.kernels.operands import PAGE_TOKENS
-from colibri_jax.machine.memory import discard_memory
 from colibri_jax.models.family import StateArrays
-from colibri_jax.models.state import SNAPSHOTS, State
+from colibri_jax.models.state import SNAPSHOTS, Paged, State
+from colibri_jax.models.windows import ROLLBACK_TOKENS, kept_pages, longest_window, pages_for, pool_pages, window_span
 
 Zeros = Callable[[tuple[int, ...], type], Array]
 
-# So many free pages keep their memory, so that drafts that are rolled back across a page's edge cost no system call.
-SPARE_PAGES = 1
-
 
 class Snapshot(IntEnum):
-    """Recurrent state cannot forget tokens, so a sequence keeps these copies of it to go back to."""
+    """Points that a sequence can go back to. It keeps a copy of its recurrent state at each, and its window's pages."""
 
     ROUND = 0  # After the user's last question, from where the template will write an agent's steps anew.
     FORK = 1  # Where its prompt parted from another sequence's, or where its system prompt ends.
@@ -44,8 +38,15 @@ class CachedSequence:
     row: int  # In the page table, and in each recurrent array.
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
+    window_pages: dict[int, int] = field(default_factory=dict)  # As `pages`, by index, for the arrays with a window.
+    has_recurrent_state: bool = True  # False while its pages are being filled from elsewhere.
     snapshots_due: dict[Snapshot, int] = field(default_factory=dict)  # The length at which each is to be taken.
     snapshots: dict[Snapshot, int] = field(default_factory=dict)  # The length at which each was taken.
+
+    @property
+    def lasting_snapshots(self) -> set[int]:
+        """The lengths of those that a later prompt may go on from."""
+        return {length for snapshot, length in self.snapshots.items() if snapshot != Snapshot.DRAFT}
 
 
 class StateCache:
@@ -55,7 +56,8 @@ class StateCache:
     `draw` is told of memory before it is touched. With `lazy`, that is page by page, as tokens arrive, and the
     memory of pages that are forgotten goes back to the system, after which `repay` is told.
 
-    A page is *committed* while it may cost memory. It then belongs to one sequence, or is *spare*.
+    The arrays with a window have a small pool of pages to themselves, with room for steps of `chunk_tokens`. After a
+    step, each sequence gives up what it has of these beyond `kept_pages`.
     """
 
     def __init__(
@@ -70,22 +72,32 @@ class StateCache:
         repay: Callable[[int], None],
         lazy: bool,
         lock: AbstractContextManager[Any],
+        chunk_tokens: int,
     ) -> None:
         self.states, self.context, self.dtype = states, context, dtype
         self.is_recurrent = any(state.recurrent for state in states)
-        self.page_table: NDArray[np.int32] = np.zeros((sequences, _pages_for(context)), np.int32)
+        self.window = longest_window(states)
+        # Otherwise a sequence can go on from any of its tokens.
+        self.needs_snapshots = self.is_recurrent or (self.window > 0 and kept_pages(self.window) < pages_for(context))
+        self.page_table: NDArray[np.int32] = np.zeros((sequences, pages_for(context)), np.int32)
+        self._window_table = np.zeros_like(self.page_table)  # An entry is stale once its page is given up.
         self.page_bytes = sum(state.page_bytes(dtype) for state in states)
-        self.committed_bytes = 0
         self._zeros, self._copy_row, self._lock = zeros, copy_row, lock
-        self._draw, self._repay, self._is_lazy = draw, repay, lazy
-        self._recurrent_bytes = sequences * sum(state.sequence_bytes for state in states)
-        self._arrays_by_part_bytes = Counter(
-            math.prod(paged.shape_in(dtype)) * np.dtype(dtype).itemsize for state in states for paged in state.paged
-        )
-        self._spare_pages = [] if lazy else list(range(self.page_table.size))  # A heap, to keep the pages together.
         self._sequences: dict[int, CachedSequence] = {}
-        self._set_committed(np.full(self.page_table.size, not lazy))
+        self._recurrent_bytes = sequences * sum(state.sequence_bytes for state in states)
+        if self._recurrent_bytes:
+            draw(self._recurrent_bytes)
+        kinds = [kind for state in states for kind in state.paged]
+        full_parts = [kind.page_bytes(dtype) for kind in kinds if not kind.is_windowed]
+        window_parts = [kind.page_bytes(dtype) for kind in kinds if kind.is_windowed]
+        window_pool_pages = pool_pages(self.window, context, sequences, chunk_tokens)
+        self._full_pool = PagePool(self.page_table.size, full_parts, draw, repay, lazy)
+        self._window_pool = PagePool(window_pool_pages, window_parts, draw, repay, lazy)
         self.arrays = [self._allocate(state) for state in states]
+
+    @property
+    def committed_bytes(self) -> int:
+        return self._recurrent_bytes + self._full_pool.committed_bytes + self._window_pool.committed_bytes
 
     def open(self) -> CachedSequence:
         row = next((row for row in range(len(self.page_table)) if row not in self._sequences), None)
@@ -103,16 +115,18 @@ class StateCache:
         self.reserve(sequence, len(sequence.tokens) + len(tokens))
         sequence.tokens += tokens
 
-    def reserve(self, sequence: CachedSequence, length: int) -> None:
+    def reserve(self, sequence: CachedSequence, length: int, with_window: bool = True) -> None:
         if length > self.context:
             raise PromptError(f"The sequence would have {length} tokens, but the context is {self.context}.")
-        while len(sequence.pages) < _pages_for(length):
-            sequence.pages.append(heapq.heappop(self._spare_pages) if self._spare_pages else self._commit_page())
-            self.page_table[sequence.row, len(sequence.pages) - 1] = sequence.pages[-1]
+        for index in range(len(sequence.pages), pages_for(length)):
+            if self.window and with_window and index not in sequence.window_pages:
+                self._window_table[sequence.row, index] = sequence.window_pages[index] = self._window_pool.take()
+            self.page_table[sequence.row, index] = page = self._full_pool.take()
+            sequence.pages.append(page)
 
     def tables(self) -> tuple[NDArray[np.int32], NDArray[np.int32] | None]:
         """`Batch.pages` and `Batch.window_pages`, as they are now."""
-        return self.page_table.copy(), None
+        return self.page_table.copy(), self._window_table.copy() if self.window else None
 
     def saves(self, sequence: CachedSequence, count: int) -> NDArray[np.int32]:
         """`Batch.saves` for its next `count` tokens. The snapshots that they overwrite are void until `commit`."""
@@ -123,16 +137,47 @@ class StateCache:
         return rows
 
     def commit(self, lengths_before: dict[CachedSequence, int]) -> None:
-        """Note the snapshots that a step has taken."""
-        if self.is_recurrent:
-            for sequence, before in lengths_before.items():
+        """After a step: note the snapshots that it has taken, and let the windows move on."""
+        if not self.needs_snapshots:
+            return
+        for sequence, before in lengths_before.items():
+            if self.is_recurrent:
                 sequence.snapshots |= self._due(sequence, before, len(sequence.tokens))
+            else:  # Any window that is still there will do, whichever step wrote it.
+                for snapshot, length in sequence.snapshots_due.items():
+                    if 0 < length <= len(sequence.tokens) and self._has_window(length, sequence.window_pages):
+                        sequence.snapshots[snapshot] = length
+            self.trim_windows(sequence)
+
+    def trim_windows(self, sequence: CachedSequence) -> None:
+        """Of the pages that it does not need, the earliest stay longest, since other prompts most often share them."""
+        excess = len(sequence.window_pages) - kept_pages(self.window)
+        if excess <= 0:
+            return
+        first_recent = window_span(len(sequence.tokens) - ROLLBACK_TOKENS, self.window).start
+        at_snapshots = {index for length in sequence.lasting_snapshots for index in window_span(length, self.window)}
+        unneeded = sorted(index for index in sequence.window_pages.keys() - at_snapshots if index < first_recent)
+        for index in unneeded[-excess:]:
+            self._window_pool.give_back(sequence.window_pages.pop(index))
+        self._return_spare_pages()
 
     def resumable_length(self, sequence: CachedSequence, length: int) -> int:
         """The most of its first `length` tokens that the sequence can go on from."""
-        if not self.is_recurrent or length >= len(sequence.tokens):
-            return min(length, len(sequence.tokens))
-        return max((taken_at for taken_at in sequence.snapshots.values() if taken_at <= length), default=0)
+        length = min(length, len(sequence.tokens))
+        return self.resumable_from(length, sequence.window_pages, self.recurrent_rows(sequence))
+
+    def resumable_from(self, length: int, window_pages: Container[int], state_lengths: Iterable[int]) -> int:
+        """Likewise for any `length` tokens, of which these pages have their windows and these lengths their state."""
+        if self.is_recurrent:
+            candidates = sorted((each for each in state_lengths if each <= length), reverse=True)
+        else:  # Within a page, going back only adds to the pages that are needed.
+            candidates = [length, *range(length // PAGE_TOKENS * PAGE_TOKENS, 0, -PAGE_TOKENS)]
+        return next((each for each in candidates if self._has_window(each, window_pages)), 0)
+
+    def recurrent_rows(self, sequence: CachedSequence) -> dict[int, int]:
+        """By length, the row that has the state after so many of its tokens."""
+        rows = {taken_at: self._row_of(sequence, snapshot) for snapshot, taken_at in sequence.snapshots.items()}
+        return rows | {len(sequence.tokens): sequence.row} if sequence.has_recurrent_state else rows
 
     def rollback(self, sequence: CachedSequence, length: int) -> int:
         """Forget the tokens after `length`, and more if no snapshot is there. Gives the length that is left."""
@@ -142,13 +187,13 @@ class StateCache:
 
     def truncate(self, sequence: CachedSequence, length: int) -> None:
         """Forget the tokens after `length` in the paged state alone."""
+        sequence.has_recurrent_state = False
         self._truncate(sequence, length)
         self._return_spare_pages()
 
     def copy_recurrent(self, source: CachedSequence, length: int, target: CachedSequence) -> None:
         """Give `target` the recurrent state that `source` had at one of its resumable lengths."""
-        rows = {taken_at: self._row_of(source, snapshot) for snapshot, taken_at in source.snapshots.items()}
-        source_row, target_row = np.int32(rows.get(length, source.row)), np.int32(target.row)
+        source_row, target_row = np.int32(self.recurrent_rows(source)[length]), np.int32(target.row)
         with self._lock:
             try:
                 for layer, state in enumerate(self.states):
@@ -162,6 +207,7 @@ class StateCache:
                 target.snapshots = {}
                 self.recover({target: 0})
                 raise
+        target.has_recurrent_state = True
 
     def recover(self, lengths_before: dict[CachedSequence, int]) -> None:
         """After a step failed part of the way: take its sequences back to where they were, or further if need be."""
@@ -184,66 +230,41 @@ class StateCache:
 
     def _rollback(self, sequence: CachedSequence, length: int) -> int:
         length = self.resumable_length(sequence, length)
-        if self.is_recurrent and 0 < length < len(sequence.tokens):
+        if self.is_recurrent and length and self.recurrent_rows(sequence)[length] != sequence.row:
             self.copy_recurrent(sequence, length, sequence)
         self._truncate(sequence, length)
+        sequence.has_recurrent_state = True
         return length
 
     def _truncate(self, sequence: CachedSequence, length: int) -> None:
         del sequence.tokens[length:]
         sequence.snapshots = {name: taken_at for name, taken_at in sequence.snapshots.items() if taken_at <= length}
-        while len(sequence.pages) > _pages_for(length):
-            heapq.heappush(self._spare_pages, sequence.pages.pop())
+        while len(sequence.pages) > pages_for(length):
+            self._full_pool.give_back(sequence.pages.pop())
+        for index in [index for index in sequence.window_pages if index >= pages_for(length)]:
+            self._window_pool.give_back(sequence.window_pages.pop(index))
 
-    def _commit_page(self) -> int:
-        """The lowest that is not committed."""
-        is_committed, page = self._is_committed.copy(), int(self._is_committed.argmin())
-        is_committed[page] = True
-        self._set_committed(is_committed)
-        return page
+    def _has_window(self, length: int, window_pages: Container[int]) -> bool:
+        return all(index in window_pages for index in window_span(length, self.window))
 
     def _return_spare_pages(self) -> None:
-        """Give back the memory of all but the lowest few. If the system refuses, they stay spare and paid for."""
-        if not self._is_lazy or len(self._spare_pages) <= SPARE_PAGES:
-            return
-        spare, is_committed = sorted(self._spare_pages), self._is_committed.copy()
-        is_committed[spare[SPARE_PAGES:]] = False
-        # Whole gaps, since a page that was returned earlier may share a page of the system with one of these.
-        gaps = [gap for gap in _gaps(is_committed) if self._is_committed[gap.start : gap.stop].any()]
-        with self._lock:
-            if self.arrays and self._discard(gaps):
-                self._spare_pages = spare[:SPARE_PAGES]
-                self._set_committed(is_committed)
+        for pool in self._full_pool, self._window_pool:
+            if pool.has_memory_to_return:
+                with self._lock:
+                    if self.arrays:
+                        self.wait_for_compute()
+                        pool.return_memory(self._arrays_of(pool))
 
-    def _discard(self, gaps: Sequence[range]) -> bool:
-        self.wait_for_compute()  # A call in flight may write to these pages, and would commit them again.
-        for state, arrays in zip(self.states, self.arrays, strict=True):
-            for array in arrays[: len(state.paged)]:
-                if array.is_deleted():
-                    continue
-                address, part_bytes = array.unsafe_buffer_pointer(), array.nbytes // len(array)
-                if not all(discard_memory(address + gap.start * part_bytes, len(gap) * part_bytes) for gap in gaps):
-                    return False
-        return True
+    def _arrays_of(self, pool: PagePool) -> list[Array]:
+        return [
+            array
+            for state, arrays in zip(self.states, self.arrays, strict=True)
+            for kind, array in zip(state.paged, arrays, strict=False)
+            if self._pool_of(kind) is pool
+        ]
 
-    def _set_committed(self, is_committed: NDArray[np.bool_]) -> None:
-        """Draw or repay the difference. If there is no room for it, nothing changes."""
-        nbytes = self._recurrent_bytes + int(is_committed.sum()) * self.page_bytes + self._edge_bytes(is_committed)
-        added_bytes = nbytes - self.committed_bytes
-        if added_bytes > 0:
-            self._draw(added_bytes)
-        self._is_committed, self.committed_bytes = is_committed, nbytes
-        if added_bytes < 0:
-            self._repay(-added_bytes)
-
-    def _edge_bytes(self, is_committed: NDArray[np.bool_]) -> int:
-        """The most that gaps below a committed page still cost: in each array, a page of the system at either end."""
-        return sum(
-            arrays * min(len(gap) * part_bytes, 2 * mmap.PAGESIZE)
-            for gap in _gaps(is_committed)
-            if gap.stop < len(is_committed)
-            for part_bytes, arrays in self._arrays_by_part_bytes.items()
-        )
+    def _pool_of(self, kind: Paged) -> PagePool:
+        return self._window_pool if kind.is_windowed else self._full_pool
 
     def _due(self, sequence: CachedSequence, start: int, stop: int) -> dict[Snapshot, int]:
         """One token saves to one row, so of two snapshots that are due at one length only the first is taken."""
@@ -254,17 +275,8 @@ class StateCache:
         return sequence.row + (1 + snapshot) * len(self.page_table)
 
     def _allocate(self, state: State) -> StateArrays:
-        pages, rows = self.page_table.size, len(self.page_table) * (1 + SNAPSHOTS)
-        paged = [self._zeros((pages, *kind.shape_in(self.dtype)), self.dtype) for kind in state.paged]
+        rows = len(self.page_table) * (1 + SNAPSHOTS)
+        shapes = [(self._pool_of(kind).size, *kind.shape_in(self.dtype)) for kind in state.paged]
+        paged = [self._zeros(shape, self.dtype) for shape in shapes]
         recurrent = [self._zeros((rows, *shape), np.float32) for shape in state.recurrent]
         return (*paged, *recurrent)
-
-
-def _gaps(is_committed: NDArray[np.bool_]) -> list[range]:
-    """The runs of pages that are not committed."""
-    edges = np.flatnonzero(np.diff(is_committed, prepend=True, append=True))
-    return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)

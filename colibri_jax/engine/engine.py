@@ -38,6 +38,7 @@ from colibri_jax.machine.memory import trim_heap
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of
+from colibri_jax.plan.footprint import longest_chunk
 from colibri_jax.plan.preload import preload_order
 from colibri_jax.settings import plugins
 from colibri_jax.settings.schema import Settings
@@ -207,6 +208,7 @@ class Engine:
             repay=self._repay_kv,
             lazy=self.backend.commits_lazily,
             lock=self.turn.lock,
+            chunk_tokens=longest_chunk(self.backend, settings, plan.chunk_tokens),
         )
         self.pages = Pages(cache, functions, self.turn)
         self._weights = weights = Weights(self.store, tiers, self.device)

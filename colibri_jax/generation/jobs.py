@@ -37,7 +37,7 @@ class Job(ABC):
     def __init__(self, prompt: Sequence[int]) -> None:
         self.prompt, self.tokens = prompt, list(prompt)
         self.reusable = len(prompt) - 1  # The tokens that may come from a cache. The last is needed for its logits.
-        # Where recurrent state is worth keeping for the conversation's next turn.
+        # Where a snapshot is worth keeping for the conversation's next turn.
         self.snapshot_length = len(prompt) - REWRITTEN_TOKENS
         # Likewise for its next question, where the template changes more, and for other conversations. 0 if unknown.
         self.round_length = self.preamble_length = 0

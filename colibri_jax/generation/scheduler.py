@@ -110,13 +110,19 @@ class Scheduler:
                 self._prepare(job)
 
     def _should_wait(self, job: Job) -> bool:
-        """Whether a running job has yet to compute tokens that this one could then copy."""
-        return self.sequences.reuses and any(
-            shared_length(job.tokens[: job.reusable], other.prompt)
-            >= shared_length(sequence.tokens, other.prompt) + WORTH_WAITING_TOKENS
-            for other, sequence in self.running.items()
-            if not other.is_decoding
-        )
+        """Whether a running job has yet to compute tokens that this one could then copy.
+
+        That job takes a snapshot where the two part, unless one is due at another fork.
+        """
+        for other, sequence in self.running.items():
+            if self.sequences.reuses and not other.is_decoding:
+                shared = shared_length(job.tokens[: job.reusable], other.prompt)
+                if shared >= shared_length(sequence.tokens, other.prompt) + WORTH_WAITING_TOKENS:
+                    has_fork = sequence.snapshots_due.get(Snapshot.FORK, 0) > other.cached_tokens
+                    if not has_fork and shared < other.snapshot_length:
+                        sequence.snapshots_due[Snapshot.FORK] = shared
+                    return True
+        return False
 
     def _admit(self, job: Job) -> None:
         job.began = Counters.of(self.engine)

@@ -4,17 +4,18 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
-
-from numpy.typing import NDArray
+from functools import partial
+from itertools import takewhile
 
 from colibri_jax.engine.cache import CachedSequence, Snapshot
 from colibri_jax.engine.engine import Engine
 from colibri_jax.generation.jobs import REWRITTEN_TOKENS
+from colibri_jax.generation.prefixes import InMemory, OnDisk
 from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.models.windows import pages_for, window_span
 from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of
-from colibri_jax.plan.footprint import kv_bytes
+from colibri_jax.plan.footprint import state_sizes
 from colibri_jax.settings.fields import expand
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.files import checksum
@@ -32,14 +33,10 @@ IDLE_STEPS = 512
 
 def open_prefix_cache(store: Store, plan: Plan, settings: Settings, spills: bool) -> PrefixCache | None:
     """In the `sessions` folder, or with `spills` in a temporary one."""
-    is_paged = not store.outline.is_recurrent
     can_resume = layout_of(plan).backend.is_batch_invariant
-    if not (settings.prefix_reuse and can_resume and settings.sessions_size and is_paged):
+    if not (settings.prefix_reuse and can_resume and settings.sessions_size):
         if settings.sessions:
-            log.warning(
-                "No KV cache is kept in %s: that takes prefix_reuse, C++ kernels, room, and no recurrent layers.",
-                settings.sessions,
-            )
+            log.warning("No KV cache is kept in %s: that takes prefix_reuse, C++ kernels and room.", settings.sessions)
         return None
     manifest, rope = store.manifest, store.outline.config.rope
     has_long_rope = bool(rope.long_frequencies) and plan.context > rope.short_context
@@ -49,7 +46,8 @@ def open_prefix_cache(store: Store, plan: Plan, settings: Settings, spills: bool
     if (backend := layout_of(plan).backend).trades_accuracy:
         causes.append(backend.name)
     subject = checksum(json.dumps(causes).encode())
-    sizes = kv_bytes(store.outline, PAGE_TOKENS, plan.kv_dtype), settings.sessions_size
+    page_bytes, window_bytes, state_bytes = state_sizes(store.outline, plan.kv_dtype)
+    sizes = page_bytes, settings.sessions_size, window_bytes, state_bytes
     if settings.sessions:
         sessions = PrefixCache(expand(settings.sessions).absolute(), subject, *sizes)
         if READERS[settings.reader].kernel_caches and plan.cache_bytes:
@@ -104,23 +102,27 @@ class Sequences:
         False if `pause` said so after a page. It is then called again, and goes on from whatever is there by then.
         """
         tokens = tokens if self.reuses else []
-        shared = {each: shared_length(each.tokens, tokens) for each in self.all}
-        if self._engine.cache.is_recurrent:
-            return self._prepare_recurrent(sequence, tokens, shared)
-        if shared[sequence] < len(sequence.tokens) and not self._save(sequence, len(sequence.tokens), pause):
+        if self._engine.cache.needs_snapshots:
+            return self._prepare_from_snapshot(sequence, tokens, pause)
+        pages, shared = self._engine.pages, {each: shared_length(each.tokens, tokens) for each in self.all}
+        if shared[sequence] < len(sequence.tokens) and not self._save(sequence, pause):
             return False
         keep_shared(self._engine, sequence, tokens)
         source = max(shared, key=shared.__getitem__)
-        stored = self.prefix_cache.find(tokens) if self.prefix_cache else []
-        for index in range(len(sequence.tokens) // PAGE_TOKENS, -(-len(tokens) // PAGE_TOKENS)):
+        stored = (
+            list(takewhile(lambda page: page.is_whole, self.prefix_cache.find(tokens))) if self.prefix_cache else []
+        )
+        for index in range(len(sequence.tokens) // PAGE_TOKENS, pages_for(len(tokens))):
             start, end = index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS
             in_memory = min(shared[source], len(source.tokens), end)
             on_disk = start + stored[index].shared if index < len(stored) else 0
-            is_better = on_disk > max(in_memory, len(sequence.tokens))
-            if is_better and self.prefix_cache and (data := self.prefix_cache.read(stored[index].key)):
-                self._fill(sequence, tokens[start:on_disk], start, self._engine.pages.parts_of(data))
+            if self.prefix_cache and on_disk > max(in_memory, len(sequence.tokens)):
+                if (data := self.prefix_cache.read(stored[index].key)) is None:
+                    stored = []  # The later ones went with it.
+                else:
+                    pages.fill(sequence, index, tokens[start:on_disk], pages.decode(data, is_whole=True))
             if in_memory > len(sequence.tokens):
-                self._fill(sequence, tokens[start:in_memory], start, self._engine.pages.read(source.pages[index]))
+                pages.fill(sequence, index, tokens[start:in_memory], pages.read(source, index))
             if len(sequence.tokens) < end:
                 break
             if pause():
@@ -131,7 +133,7 @@ class Sequences:
         """After a pass, and the rollback of its wrong draft tokens."""
         in_full_pages = len(sequence.tokens) // PAGE_TOKENS * PAGE_TOKENS
         if self.prefix_cache and self.prefix_cache.is_persistent and before < in_full_pages:
-            self._save(sequence, in_full_pages)
+            self._put(sequence, in_full_pages, sequence.lasting_snapshots)
         self._steps += 1
         if self._engine.plan.cold_bytes and (overdue := next(filter(self._is_overdue, self.idle), None)):
             self._retire(overdue)
@@ -141,7 +143,7 @@ class Sequences:
         self._memory_only.discard(sequence)
         self.idle.append(sequence)
         if self.prefix_cache and self.prefix_cache.is_persistent:
-            self._save(sequence, len(sequence.tokens))
+            self._save(sequence)
 
     def reclaim(self) -> None:
         """When no job runs. An interrupt may have left a sequence that is neither idle nor a job's."""
@@ -155,28 +157,41 @@ class Sequences:
         if self._prefix_cache:
             self._prefix_cache.close()
 
-    def _prepare_recurrent(
-        self, sequence: CachedSequence, tokens: Sequence[int], shared: dict[CachedSequence, int]
+    def _prepare_from_snapshot(
+        self, sequence: CachedSequence, tokens: Sequence[int], pause: Callable[[], bool]
     ) -> bool:
-        """It starts from a snapshot. Where more was shared than any snapshot holds, one is taken for the next time."""
+        """Where more was shared than can be gone on from, a snapshot is taken for the next time."""
+        own = InMemory(self._engine, sequence, tokens)
+        loses_place = own.shared < len(sequence.tokens) and not _is_next_turn(own)
+        if loses_place and not self._save(sequence, pause):
+            return False
+        prefixes: list[InMemory | OnDisk] = [own]
+        prefixes += [InMemory(self._engine, each, tokens) for each in self.all if each is not sequence]
+        if self.prefix_cache:
+            prefixes.append(OnDisk(self._engine, self.prefix_cache, tokens))
+        best = max(prefixes, key=lambda prefix: prefix.length)
+        is_next_turn = isinstance(best, InMemory) and _is_next_turn(best)
+        sequence.snapshots_due = {} if is_next_turn else {Snapshot.FORK: max(prefix.shared for prefix in prefixes)}
+        if best is own:
+            self._engine.cache.rollback(sequence, own.length)
+            return True
+        return self._copy(best, sequence, tokens[: best.length], pause)
+
+    def _copy(
+        self, prefix: InMemory | OnDisk, sequence: CachedSequence, tokens: Sequence[int], pause: Callable[[], bool]
+    ) -> bool:
+        """False after a pause, or a damaged file. The pages that it has by then need not be copied again."""
         cache = self._engine.cache
-        source = max([sequence, *shared], key=lambda each: cache.resumable_length(each, shared[each]))
-        length = cache.resumable_length(source, shared[source])
-        # A conversation's next turn parts from it within the answer or the round, where no other prompt will.
-        prompt_end = source.snapshots.get(Snapshot.PROMPT, math.inf) + REWRITTEN_TOKENS
-        is_next_turn = shared[source] >= prompt_end or length == source.snapshots.get(Snapshot.ROUND)
-        sequence.snapshots_due = {} if is_next_turn else {Snapshot.FORK: max(shared.values())}
-        cache.rollback(sequence, length if source is sequence else 0)
-        if source is not sequence:
-            try:
-                for start in range(0, length, PAGE_TOKENS):
-                    parts = self._engine.pages.read(source.pages[start // PAGE_TOKENS])
-                    self._fill(sequence, tokens[start : min(start + PAGE_TOKENS, length)], start, parts)
-            except BaseException:
-                cache.truncate(sequence, 0)
-                raise
-            cache.copy_recurrent(source, length, sequence)
-        return True
+        # From here on the pages are always copied, and all at once, so that the window is whole.
+        closing_page = min([pages_for(len(tokens)) - 1, *window_span(len(tokens), cache.window)])
+        first_page = min(shared_length(sequence.tokens, tokens) // PAGE_TOKENS, closing_page)
+        for index in range(first_page, pages_for(len(tokens))):
+            if (page := prefix.page(index)) is None:
+                return False
+            self._engine.pages.fill(sequence, index, tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS], page)
+            if index < closing_page and pause():
+                return False
+        return not cache.is_recurrent or prefix.give_state(sequence)
 
     def _is_overdue(self, sequence: CachedSequence) -> bool:
         patience = IDLE_STEPS + (len(sequence.tokens) if sequence in self._memory_only else 0)
@@ -185,10 +200,10 @@ class Sequences:
     def _retire(self, sequence: CachedSequence) -> None:
         """Write one page at each call, so that no answer stalls, and empty the sequence after the last."""
         if self.reuses and sequence not in self._memory_only:
-            if not self._save(sequence, len(sequence.tokens), pause=lambda: True):
+            if not self._save(sequence, pause=lambda: True):
                 return
-            stored = self.prefix_cache.find(sequence.tokens) if self.prefix_cache else []
-            if sum(page.shared for page in stored) < len(sequence.tokens):
+            stored = OnDisk(self._engine, self.prefix_cache, sequence.tokens).length if self.prefix_cache else 0
+            if stored < len(sequence.tokens):
                 self._memory_only.add(sequence)
                 return
         self._engine.cache.rollback(sequence, 0)
@@ -203,16 +218,35 @@ class Sequences:
             return best
         return next((each for each in self.idle if not each.tokens), self.idle[0])
 
-    def _fill(self, sequence: CachedSequence, tokens: Sequence[int], start: int, parts: Iterable[NDArray[Any]]) -> None:
-        """Make the page from `start` on hold these. The sequence claims no token whose values are not there yet."""
-        cache = self._engine.cache
-        cache.truncate(sequence, start)
-        cache.reserve(sequence, start + len(tokens))
-        self._engine.pages.write(sequence.pages[-1], parts)
-        sequence.tokens += tokens
+    def _save(self, sequence: CachedSequence, pause: Callable[[], bool] = lambda: False) -> bool:
+        """All of it. False if `pause` said so after a page."""
+        length = len(sequence.tokens)
+        return self._put(sequence, length, {*sequence.lasting_snapshots, length}, pause)
 
-    def _save(self, sequence: CachedSequence, length: int, pause: Callable[[], bool] = lambda: False) -> bool:
-        def contents(index: int) -> Iterable[memoryview]:
-            return (part.data for part in self._engine.pages.read(sequence.pages[index]))
+    def _put(
+        self, sequence: CachedSequence, length: int, points: set[int], pause: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """The pages of its first `length` tokens, and then its recurrent state at these points."""
+        if not self.prefix_cache:
+            return True
+        cache, pages, tokens = self._engine.cache, self._engine.pages, sequence.tokens[:length]
 
-        return not self.prefix_cache or self.prefix_cache.put(sequence.tokens[:length], contents, pause)
+        def page(index: int) -> Iterable[memoryview]:
+            return (part.data for part in pages.read(sequence, index).parts)
+
+        def state(point: int) -> Iterable[memoryview]:
+            return (part.data for part in pages.read_state(sequence, point))
+
+        if not self.prefix_cache.put(tokens, page, pause, partial(pages.is_whole, sequence)):
+            return False
+        if cache.is_recurrent:
+            resumable = [point for point in points if cache.resumable_length(sequence, point) == point]
+            self.prefix_cache.put_states(tokens, resumable, state)
+        return True
+
+
+def _is_next_turn(prefix: InMemory) -> bool:
+    """A conversation's next turn parts from it within the answer or the round, where no other prompt will."""
+    snapshots = prefix.sequence.snapshots
+    prompt_end = snapshots.get(Snapshot.PROMPT, math.inf) + REWRITTEN_TOKENS
+    return prefix.shared >= prompt_end or prefix.length == snapshots.get(Snapshot.ROUND)

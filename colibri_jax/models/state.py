@@ -26,6 +26,9 @@ class Paged(NamedTuple):
         extra = SCALE_BYTES if dtype == np.int8 else 0
         return tuple(size + extra * (axis == self.vector_axis) for axis, size in enumerate(self.shape))
 
+    def page_bytes(self, dtype: DTypeLike) -> int:
+        return math.prod(self.shape_in(dtype)) * np.dtype(dtype).itemsize
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -42,11 +45,19 @@ class State:
         return State(self.paged + other.paged, self.recurrent + other.recurrent, max(self.window, other.window))
 
     def page_bytes(self, dtype: DTypeLike) -> int:
-        return sum(math.prod(paged.shape_in(dtype)) for paged in self.paged) * np.dtype(dtype).itemsize
+        return sum(paged.page_bytes(dtype) for paged in self.paged)
+
+    def windowed_page_bytes(self, dtype: DTypeLike) -> int:
+        """The part of `page_bytes` that is in arrays with a window."""
+        return sum(paged.page_bytes(dtype) for paged in self.paged if paged.is_windowed)
+
+    @property
+    def recurrent_bytes(self) -> int:
+        return sum(map(math.prod, self.recurrent)) * 4
 
     @property
     def sequence_bytes(self) -> int:
-        return sum(map(math.prod, self.recurrent)) * 4 * (1 + SNAPSHOTS)
+        return self.recurrent_bytes * (1 + SNAPSHOTS)
 
 
 def kv_state(kv_heads: int, head_width: int, window: int = 0, value_width: int = 0) -> State:

@@ -82,7 +82,8 @@ class CardPassModel(PassModel):
         picks = self.chosen * self.shard_experts
         layer = self._picked_experts(max(round(picks), 1), missed_bytes / max(picked_bytes, 1))
         uploaded_bytes = min(self.hosted_layers * layer.uploaded * self.expert.nbytes, missed_bytes)
-        attention_s = max(kv_bytes / card.decode_bytes_s("f16"), depth * self._pair_s())
+        attended = footprint.attended_bytes(self.outline, depth, self.plan.kv_dtype)
+        attention_s = max(attended / card.decode_bytes_s("f16"), depth * self._pair_s())
         device_s = self.dense.read_s + self.output.read_s + self.routed_layers * picks * self.expert.read_s
         device_s += attention_s
         waiting_s = max(self.hosted_layers * (layer.seconds - picks * self.expert.read_s), 0)

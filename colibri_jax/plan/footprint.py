@@ -1,11 +1,12 @@
 """The memory that a model takes besides its blocks."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from colibri_jax.kernels.backend import Backend
-from colibri_jax.kernels.operands import PAGE_TOKENS
-from colibri_jax.models.state import KV_DTYPES
-from colibri_jax.notation.sizes import KIB, MIB, round_up
+from colibri_jax.models.state import KV_DTYPES, SNAPSHOTS
+from colibri_jax.models.windows import longest_window, pages_for, pool_pages
+from colibri_jax.notation.sizes import KIB, MIB
 from colibri_jax.settings.schema import Serving, Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers.registry import READERS
@@ -56,12 +57,43 @@ def kv_dtype(outline: Outline, settings: Settings) -> str:
     return settings.kv_dtype or ("f32" if outline.encodings == {"f32"} else "f16")
 
 
-def kv_bytes(outline: Outline, context: int, dtype: str) -> int:
-    """For one sequence of `context` tokens."""
-    pages = round_up(context, PAGE_TOKENS) // PAGE_TOKENS
-    return sum(
-        n * (pages * s.page_bytes(KV_DTYPES[dtype]) + s.sequence_bytes) for s, n in Counter(outline.states).items()
+def longest_chunk(backend: Backend, settings: Settings, chunk_tokens: int) -> int:
+    """What a plan's chunk may become when a loaded model is planned again. The pool of windows is made for that."""
+    return chunk_tokens if settings.chunk_tokens or not backend.is_batch_invariant else BUCKETS[-1]
+
+
+class StateSizes(NamedTuple):
+    """Over all layers."""
+
+    page_bytes: int
+    window_bytes: int  # The part of a page that is in arrays with a window.
+    state_bytes: int  # One copy of the recurrent state.
+
+
+def state_sizes(outline: Outline, dtype: str) -> StateSizes:
+    counts = Counter(outline.states).items()
+    return StateSizes(
+        page_bytes=sum(count * state.page_bytes(KV_DTYPES[dtype]) for state, count in counts),
+        window_bytes=sum(count * state.windowed_page_bytes(KV_DTYPES[dtype]) for state, count in counts),
+        state_bytes=sum(count * state.recurrent_bytes for state, count in counts),
     )
+
+
+def kv_bytes(outline: Outline, context: int, dtype: str, sequences: int = 1, chunk_tokens: int = SMALL_CHUNK) -> int:
+    """The most for sequences of `context` tokens, which are computed in steps of `chunk_tokens`."""
+    window_pages = pool_pages(longest_window(outline.states), context, sequences, chunk_tokens)
+    return _state_bytes(state_sizes(outline, dtype), sequences, pages_for(context), window_pages)
+
+
+def attended_bytes(outline: Outline, depth: int, dtype: str) -> int:
+    """The part of `kv_bytes` that counts for the time of the token after `depth` others."""
+    window_pages = pages_for(min(depth, longest_window(outline.states)))
+    return _state_bytes(state_sizes(outline, dtype), 1, pages_for(depth), window_pages)
+
+
+def _state_bytes(sizes: StateSizes, sequences: int, sequence_pages: int, window_pages: int) -> int:
+    each = sequence_pages * (sizes.page_bytes - sizes.window_bytes) + (1 + SNAPSHOTS) * sizes.state_bytes
+    return sequences * each + window_pages * sizes.window_bytes
 
 
 def runtime_bytes(outline: Outline, backend: Backend, settings: Settings, context: int) -> int:
@@ -85,8 +117,9 @@ def long_bucket_bytes(chunk_tokens: int) -> int:
 
 
 def paging_bytes(outline: Outline, settings: Settings) -> int:
-    """To move KV pages: one in a buffer, the same in the page cache, and the code that copies it."""
-    return PAGING_COMPILER_BYTES + 2 * kv_bytes(outline, PAGE_TOKENS, kv_dtype(outline, settings))
+    """To move a page or a recurrent state: one in a buffer, the same in the page cache, and the code that copies it."""
+    sizes = state_sizes(outline, kv_dtype(outline, settings))
+    return PAGING_COMPILER_BYTES + 2 * max(sizes.page_bytes, sizes.state_bytes)
 
 
 def server_bytes(outline: Outline, settings: Settings, serving: Serving) -> int:

@@ -87,8 +87,9 @@ class PassModel:
     def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
         kv_bytes = footprint.kv_bytes(self.outline, depth, self.plan.kv_dtype)
         disk_bytes, hits = self._disk_misses(kv_bytes, hit_curve, is_first)
-        memory_s = (self.used_bytes + kv_bytes) / self.rates.memory_bytes_s
-        attention_s = max(kv_bytes / self.rates.memory_bytes_s, depth * self.pair_s) / self.fit.attention_efficiency
+        attended = footprint.attended_bytes(self.outline, depth, self.plan.kv_dtype)
+        memory_s = (self.used_bytes + attended) / self.rates.memory_bytes_s
+        attention_s = max(attended / self.rates.memory_bytes_s, depth * self.pair_s) / self.fit.attention_efficiency
         compute_s = self.decode_s / self.fit.product_efficiency + attention_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
         cached_share = max(self.device.cache_slot_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)

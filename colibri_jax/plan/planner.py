@@ -102,7 +102,6 @@ def _plan_shard(
     context, threads = _context(outline, settings), settings.threads or machine.threads
     reserve, budget = _budget(machine, settings)
     kv_dtype = footprint.kv_dtype(outline, settings)
-    kv = settings.batch_size * footprint.kv_bytes(outline, context, kv_dtype)
     computing = for_gpu(settings, machine.gpu)
     backend = choose_backend(computing.kernels, threads)
     host_backend = choose_backend(None, threads) if machine.gpu and not backend.runs_on_card else backend
@@ -113,11 +112,18 @@ def _plan_shard(
     elsewhere = sum(other.predicted_peak_bytes for other in others)
     chunks = _chunk_sizes(backend, computing, context)
 
+    def kv_for(tokens: int) -> int:
+        """Windows need room for a step. Where memory is committed at once, that is for the longest there may be."""
+        step_tokens = tokens if backend.commits_lazily else footprint.longest_chunk(backend, computing, tokens)
+        return footprint.kv_bytes(outline, context, kv_dtype, settings.batch_size, step_tokens)
+
+    kv = kv_for(chunks[0])
+
     def scratch(tokens: int) -> int:
         return footprint.scratch_bytes(outline, host_backend, settings, context, tokens)
 
     def for_chunks(tokens: int) -> int:
-        return scratch(tokens) + footprint.long_bucket_bytes(tokens)
+        return scratch(tokens) + footprint.long_bucket_bytes(tokens) + kv_for(tokens) - kv
 
     fixed = runtime + draft + outline.trunk_bytes + elsewhere
 
@@ -174,7 +180,7 @@ def _plan_shard(
         runtime_bytes=runtime + one_call.kept_bytes + footprint.long_bucket_bytes(chunk),
         draft_bytes=draft,
         trunk_bytes=outline.trunk_bytes,
-        kv_bytes=kv,
+        kv_bytes=kv_for(chunk),
         scratch_bytes=scratch(chunk),
         weights_bytes=outline.trunk_bytes + outline.block_bytes,
         hot_bytes=splitter.size(split.hot),

@@ -10,13 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import colibri_jax
-from colibri_jax.engine import cache as cache_module
-from colibri_jax.engine.cache import SPARE_PAGES, Snapshot, StateCache
+from colibri_jax.engine import pool
+from colibri_jax.engine.cache import Snapshot, StateCache
+from colibri_jax.engine.pool import SPARE_PAGES
 from colibri_jax.errors import BudgetError, PromptError
 from colibri_jax.machine.memory import anonymous_rss_bytes
-from colibri_jax.models.state import State, kv_state, latent_state
+from colibri_jax.models.state import State, entry_state, kv_state, latent_state
 
 KV = kv_state(kv_heads=1, head_width=2)
+CHUNK = 300
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux takes pages back.")
 
@@ -25,7 +27,7 @@ def copy_row(arrays, source, target):
     return tuple(array.at[target].set(array[source]) for array in arrays)
 
 
-def make_cache(*states, drawn=None, context=200, lazy=True):
+def make_cache(*states, drawn=None, context=200, lazy=True, copy_row=copy_row):
     drawn = [] if drawn is None else drawn
     return StateCache(
         states,
@@ -38,6 +40,7 @@ def make_cache(*states, drawn=None, context=200, lazy=True):
         lambda nbytes: drawn.append(-nbytes),
         lazy=lazy,
         lock=threading.RLock(),
+        chunk_tokens=CHUNK,
     )
 
 
@@ -75,6 +78,84 @@ def test_sequences_keep_their_own_pages_and_whatever_memory_is_not_returned_is_p
     assert sum(drawn) <= SPARE_PAGES * cache.page_bytes + len(memories) * 2 * mmap.PAGESIZE
 
 
+class PlainModel:
+    """Steps on a cache as kernels would, with a digest of all the tokens so far as each token's key and state."""
+
+    def __init__(self, window, is_recurrent, lazy):
+        state = entry_state(20) + entry_state(20, window=window) + State(recurrent=((1,),) * is_recurrent)
+        self.window, self.drawn = window, []
+        self.cache = make_cache(state, drawn=self.drawn, context=2500, lazy=lazy, copy_row=self.copy_row)
+        self.full, self.windowed, *self.states = map(memory_of, self.cache.arrays[0])
+
+    def copy_row(self, arrays, source, target):
+        self.states[0][target] = self.states[0][source]
+        return arrays
+
+    def step(self, feeds, fails):
+        before, saves = {held: len(held.tokens) for held in feeds}, {}
+        for held, tokens in feeds.items():
+            saves[held] = self.cache.saves(held, len(tokens)) if self.states else None
+            self.cache.extend(held, tokens)
+        for held, start in before.items():
+            positions, digests = np.arange(start, len(held.tokens)), self.digests(held)
+            for memory, table in zip((self.full, self.windowed), self.cache.tables(), strict=True):
+                memory[table[held.row, positions // 64], positions % 64] = digests[positions]
+            for memory in self.states:
+                memory[saves[held][saves[held] >= 0], 0] = digests[positions][saves[held] >= 0]
+                memory[held.row] = digests[-1]
+        for held, start in before.items():
+            self.check(held, start)
+        (self.cache.recover if fails else self.cache.commit)(before)
+
+    def check(self, held, first_query):
+        """That all is there which the tokens from `first_query` on attend to."""
+        digests, firsts = self.digests(held), (0, max(first_query + 1 - self.window, 0))
+        for memory, table, first in zip((self.full, self.windowed), self.cache.tables(), firsts, strict=True):
+            positions = np.arange(first, len(held.tokens))
+            assert (memory[table[held.row, positions // 64], positions % 64] == digests[positions]).all()
+        assert all(memory[held.row] == digests[-1] for memory in self.states if held.tokens)
+
+    def digests(self, held):
+        return 1 + np.cumsum(held.tokens) % 1_000_003
+
+
+@pytest.mark.parametrize(
+    ("window", "is_recurrent", "lazy"), [(2, False, True), (65, False, False), (130, False, True), (100, True, True)]
+)
+def test_random_steps_rollbacks_and_closes_leave_every_sequence_what_it_needs(window, is_recurrent, lazy):
+    random, model = np.random.default_rng(window), PlainModel(window, is_recurrent, lazy)
+    cache, longest = model.cache, 0
+    sequences = [cache.open() for _ in range(3)]
+    for _ in range(500):
+        held, action = sequences[index := random.integers(3)], random.random()
+        length = len(held.tokens)
+        if action < 0.7:
+            held.snapshots_due = {Snapshot(random.integers(4)): length + int(random.integers(1, 100))}
+            counts = random.multinomial(random.choice([3, CHUNK]), random.dirichlet([1] * 3))
+            fitting = [(each, n) for each, n in zip(sequences, counts, strict=True) if 0 < n <= 2500 - len(each.tokens)]
+            before = [len(each.tokens) for each in sequences]
+            model.step({each: random.integers(1000, size=n).tolist() for each, n in fitting}, fails := action < 0.04)
+            assert not fails or is_recurrent or [len(each.tokens) for each in sequences] == before
+            if action > 0.5 and not is_recurrent and held in dict(fitting):  # As after draft tokens.
+                accepted = max(len(held.tokens) - 15, length)
+                assert cache.rollback(held, accepted) == accepted
+        elif action < 0.8 and held.lasting_snapshots:
+            assert cache.rollback(held, point := max(held.lasting_snapshots)) == point
+        elif action < 0.85:
+            wanted = int(random.integers(length + 1))
+            least = max((point for point in held.lasting_snapshots if point <= wanted), default=0)
+            assert least <= cache.rollback(held, wanted) <= wanted
+        elif action < 0.87:
+            cache.close(held)
+            sequences[index] = cache.open()
+        for each in sequences:
+            model.check(each, len(each.tokens))
+            longest = max(longest, len(each.tokens))
+        most_bytes = model.full.nbytes + model.windowed.nbytes + sum(memory.nbytes for memory in model.states)
+        assert sum(model.drawn) == cache.committed_bytes <= most_bytes
+    assert longest > 2000 and 2 * model.windowed.nbytes < model.full.nbytes
+
+
 def test_drafts_that_are_rolled_back_across_an_edge_draw_its_page_once():
     cache = make_cache(KV, drawn=(drawn := []))
     cache.extend(held := cache.open(), [7] * 126)
@@ -86,7 +167,7 @@ def test_drafts_that_are_rolled_back_across_an_edge_draw_its_page_once():
 
 @pytest.mark.parametrize("lazy", [True, False], ids=["the system refuses", "committed from the start"])
 def test_memory_that_stays_is_not_repaid_or_drawn_again(monkeypatch, lazy):
-    monkeypatch.setattr(cache_module, "discard_memory", lambda address, nbytes: not lazy)
+    monkeypatch.setattr(pool, "discard_memory", lambda address, nbytes: not lazy)
     cache = make_cache(KV, drawn=(drawn := []), lazy=lazy)
     cache.extend(held := cache.open(), [7] * 200)
     before = list(drawn)
@@ -100,7 +181,7 @@ def test_a_page_that_the_budget_refuses_is_not_taken():
         raise BudgetError("No room.")
 
     cache = make_cache(KV)
-    cache._draw, held = refuse, cache.open()
+    cache._full_pool._draw, held = refuse, cache.open()
     for _ in range(2):
         with pytest.raises(BudgetError):
             cache.extend(held, [7])

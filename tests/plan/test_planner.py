@@ -16,7 +16,7 @@ from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import locate
-from tests.plan.outlines import DENSE, MACHINE, MOE, outlines
+from tests.plan.outlines import DENSE, MACHINE, MOE, outline_of, outlines
 
 any_settings = st.builds(
     Settings,
@@ -38,6 +38,20 @@ def test_a_plan_stays_within_its_budget_or_names_the_least_that_does(outline, se
     assert plan.predicted_peak_bytes <= max(settings.memory, plan.least_budget_bytes)
     assert min(plan.cache_bytes, plan.ring_bytes, plan.cold_bytes) >= 0
     assert plan_for(outline, MACHINE, replace(settings, memory=plan.least_budget_bytes)).verdict != "too-small"
+
+
+@given(st.sampled_from([1, 128, 4096]), st.sampled_from([100, 4096, 131_072]), any_settings)
+def test_windows_take_room_for_a_chunk_and_a_few_of_themselves_and_never_more_than_the_context(
+    window, context, settings
+):
+    shape, settings = {"layers": 2, "width": 1024, "hidden_width": 512}, replace(settings, context=context)
+    plan = plan_for(outline_of("mistral", **shape, windows=(window, window)), MACHINE, settings)
+    token_bytes, sequences = 2 * 2 * 4 * 64 * 2, settings.batch_size  # Layers, keys and values, heads, width, f16.
+    least = min(sequences * window + plan.chunk_tokens, sequences * context)
+    most = sequences * 4 * (window + 3 * 64) + plan.chunk_tokens
+    assert least <= plan.kv_bytes // token_bytes <= most
+    assert plan.kv_bytes <= plan_for(outline_of("mistral", **shape), MACHINE, settings).kv_bytes
+    assert plan.predicted_peak_bytes <= max(settings.memory, plan.least_budget_bytes)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

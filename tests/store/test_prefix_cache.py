@@ -30,7 +30,7 @@ def put(prefix_cache, tokens):
 
 def found(prefix_cache, tokens):
     length = 0
-    for key, shared in prefix_cache.find(tokens):
+    for key, shared, _ in prefix_cache.find(tokens):
         length += shared
         assert bytes(prefix_cache.read(key))[:length] == bytes(tokens[:length])
     return length
@@ -79,11 +79,42 @@ def test_a_temporary_shelf_goes_when_closed_or_when_its_process_has_died(tmp_pat
     assert list(tmp_path.iterdir()) == [live.folder]
 
 
+@given(st.lists(st.tuples(sequences, st.booleans()), min_size=1, max_size=5), st.sampled_from([2, 4, 100]))
+def test_states_and_pages_without_windows_stay_within_the_limit_and_come_back(tmp_path_factory, stored, files):
+    sizes = PAGE_BYTES, files * FILE_BYTES, PAGE_BYTES // 4, PAGE_BYTES
+    prefix_cache = PrefixCache(folder := tmp_path_factory.mktemp("states"), "model", *sizes)
+
+    def state(tokens):
+        return bytes(tokens).ljust(PAGE_BYTES, b"\xee")
+
+    def states(tokens):
+        keys = prefix_cache.find_states(tokens, prefix_cache.find(tokens))
+        assert all(prefix_cache.read(key) == state(tokens[:length]) for length, key in keys.items())
+        return set(keys)
+
+    for tokens, is_whole in stored:
+        contents = [memoryview(bytes(PAGE_BYTES if is_whole else PAGE_BYTES * 3 // 4))]
+        prefix_cache.put(tokens, lambda _, c=contents: c, is_whole=lambda _, whole=is_whole: whole)
+        lengths = {len(tokens), (len(tokens) + 1) // 2}
+        prefix_cache.put_states(tokens, lengths, lambda length, t=tokens: [memoryview(state(t[:length]))])
+        assert sum(path.stat().st_size for path in folder.glob("*.kv*")) == prefix_cache.nbytes <= files * FILE_BYTES
+        if len(tokens) <= 64 * (files - 1):
+            assert len(tokens) in states(tokens)
+        if files == 100:
+            assert lengths <= states(tokens)
+            assert all(each.is_whole for each in prefix_cache.find(tokens)) or not is_whole
+    before = [states(tokens) for tokens, _ in stored]
+    prefix_cache.close()
+    prefix_cache = PrefixCache(folder, "model", *sizes)
+    assert [states(tokens) for tokens, _ in stored] == before
+    prefix_cache.close()
+
+
 def test_files_of_a_later_version_are_refused_and_kept(tmp_path):
     for name in "chat.json", "0" * 32 + ".kv":
-        (tmp_path / name).write_text('{"version": 2}')
+        (tmp_path / name).write_text('{"version": 3, "kind": "new"}')
     for read in lambda: read_history(tmp_path), lambda: PrefixCache(tmp_path, "model", PAGE_BYTES, 1 << 20):
-        with pytest.raises(RecordError, match=r"version 2\. Upgrade"):
+        with pytest.raises(RecordError, match=r"version 3\. Upgrade"):
             read()
     assert len(list(tmp_path.glob("[c0]*"))) == 2
 
