@@ -28,6 +28,8 @@ FLAT_FAMILIES = {
     *("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
     *("deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe_lite", "glm_moe_dsa"),
 }
+# Fields of their own configs that the flat one lacks. A model that sets one is written as it is.
+VARIANT_FIELDS = {"layers_without_indexer"}
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,10 @@ class Config:
 
 def stored_config(family: Family[Any], config: ModelConfig) -> Config | ModelConfig:
     """The flat form, if that describes the family's layer and not only its numbers."""
-    names = _names(family.config_class)
-    is_from_decoder = names == _names(Config)  # As in a family that `decoder.family` makes.
-    if is_from_decoder or (family.model_type in FLAT_FAMILIES and names <= _names(Config)):
-        return Config(**vars(config))
+    values = {name: value for name, value in vars(config).items() if value or name not in VARIANT_FIELDS}
+    is_from_decoder = _names(family.config_class) == _names(Config)  # As in a family that `decoder.family` makes.
+    if is_from_decoder or (family.model_type in FLAT_FAMILIES and values.keys() <= _names(Config)):
+        return Config(**values)
     return config
 
 

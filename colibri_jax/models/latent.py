@@ -5,6 +5,7 @@ Keys and values are never expanded. Each head's query is taken into the compress
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -17,11 +18,12 @@ from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import attention
 from colibri_jax.models.family import Params, StateArrays
 from colibri_jax.models.projections import norm_weight, project, projection_weights
+from colibri_jax.models.rope import Rope
 from colibri_jax.models.state import State, latent_state
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight, whole
 
-EPSILON = 1e-6  # Of the norms in here, whatever the model's others have.
+EPSILON = 1e-6  # Of the norms in here, in most models, whatever their others have.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,20 @@ class LatentConfig(TransformerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check(self)
+
+
+class Inputs(NamedTuple):
+    """What attention makes of the tokens before it looks at any other."""
+
+    queries: Activations  # In the compressed space.
+    latents: Activations
+    compressed_queries: Activations | None  # From which an indexer makes its own.
+    gates: Activations | None
+
+
+def no_rotation(shared_width: int) -> Rope:
+    """For a model whose heads share so many values of each key, and do not turn them."""
+    return Rope((0.0,) * (shared_width // 2))
 
 
 def check(config: LatentConfig) -> None:
@@ -116,49 +132,74 @@ def workload(config: LatentConfig) -> Workload:
 def attend(
     ops: Ops, config: LatentConfig, params: Params, x: Activations, caches: StateArrays, batch: Batch
 ) -> tuple[Activations, StateArrays]:
+    inputs, chosen, others = prepare(ops, config, params, x, batch), None, caches[1:]
+    if config.indexer:
+        chosen, index_cache = select(ops, config, params, x, inputs, caches[1], batch)
+        others = (index_cache,)
+    attended, cache = attend_to(ops, config, params, inputs, caches[0], batch, chosen)
+    return attended, (cache, *others)
+
+
+def prepare(
+    ops: Ops, config: LatentConfig, params: Params, x: Activations, batch: Batch, epsilon: float = EPSILON
+) -> Inputs:
+    """A layer with an `attn_gate` matrix gets a gate for each of its heads' values."""
     heads, rank, rope, tokens = config.heads, config.latent.rank, config.rope, len(x)
+    names = ["attn_q_a" if config.latent.query_rank else "attn_q", "attn_kv_a_mqa"]
+    queries, latents, *gates = project(ops, params, x, batch, *names, *params.keys() & {"attn_gate"})
+    compressed_queries = None
     if config.latent.query_rank:
-        compressed_queries, latents = project(ops, params, x, batch, "attn_q_a", "attn_kv_a_mqa")
-        compressed_queries = ops.rms_norm(compressed_queries, params["attn_q_a_norm"], EPSILON)
+        compressed_queries = ops.rms_norm(queries, params["attn_q_a_norm"], epsilon)
         (queries,) = project(ops, params, compressed_queries, batch, "attn_q_b")
-    else:
-        queries, latents = project(ops, params, x, batch, "attn_q", "attn_kv_a_mqa")
-    ends = Heads(config.head_width, rank + rope.width, at_end=True)
-    queries, latents = ops.rotate(queries, latents, batch.rotation, rope.interleaved, ends)
+    if any(rope.frequencies):
+        ends = Heads(config.head_width, rank + rope.width, at_end=True)
+        queries, latents = ops.rotate(queries, latents, batch.rotation, rope.interleaved, ends)
     latents = jnp.concatenate(
-        [ops.rms_norm(latents[:, :rank], params["attn_kv_a_norm"], EPSILON), latents[:, rank:]], 1
+        [ops.rms_norm(latents[:, :rank], params["attn_kv_a_norm"], epsilon), latents[:, rank:]], 1
     )
 
     plain, turned = jnp.split(queries.reshape(tokens, heads, -1), [config.head_width - rope.width], axis=2)
     (absorbed,) = ops.linear(plain.reshape(tokens, -1), [params["attn_k_b"]], batch.real_tokens, heads)
     queries = jnp.concatenate([absorbed.reshape(tokens, heads, rank), turned], axis=2).reshape(tokens, -1)
-
-    chosen, others = None, caches[1:]
-    if config.indexer:
-        chosen, index_cache = _select(ops, config, params, x, compressed_queries, caches[1], batch)
-        others = (index_cache,)
-    cache = ops.remember(caches[0], latents, batch)
-    mixed = ops.attend_to(queries, [Entries(cache, chosen=chosen)], batch, config.attention_scale, rank)
-    (values,) = ops.linear(mixed, [params["attn_v_b"]], batch.real_tokens, heads)
-    return project(ops, params, values, batch, "attn_output")[0], (cache, *others)
+    return Inputs(queries, latents, compressed_queries, gates[0] if gates else None)
 
 
-def _select(
+def attend_to(
     ops: Ops,
     config: LatentConfig,
     params: Params,
-    x: Activations,
-    compressed_queries: Activations,
+    inputs: Inputs,
     cache: Array,
     batch: Batch,
+    chosen: Chosen | None,
+    run: int = 1,
+) -> tuple[Activations, Array]:
+    """The output for the chosen runs of tokens, or for all, and the cache with these tokens in it."""
+    cache = ops.remember(cache, inputs.latents, batch)
+    seen = Entries(cache, chosen=chosen, run=run)
+    mixed = ops.attend_to(inputs.queries, [seen], batch, config.attention_scale, config.latent.rank)
+    (values,) = ops.linear(mixed, [params["attn_v_b"]], batch.real_tokens, config.heads)
+    if inputs.gates is not None:
+        values = ops.gate(values, inputs.gates)
+    return project(ops, params, values, batch, "attn_output")[0], cache
+
+
+def select(
+    ops: Ops, config: LatentConfig, params: Params, x: Activations, inputs: Inputs, cache: Array, batch: Batch
 ) -> tuple[Chosen, Array]:
     """Only the order of the indexer's scores matters, so its two constant factors are left out."""
     indexer = config.indexer
-    assert indexer
-    (queries,) = project(ops, params, compressed_queries, batch, "index_q")
+    assert indexer and inputs.compressed_queries is not None
+    (queries,) = project(ops, params, inputs.compressed_queries, batch, "index_q")
     keys, head_weights = project(ops, params, x, batch, "index_k", "index_weights")
-    keys = ops.add_bias(ops.rms_norm(ops.centre(keys), params["index_norm"], EPSILON), params["index_norm_bias"])
-    queries, keys = ops.rotate(queries, keys, batch.rotation, indexer.interleaved, Heads(indexer.width, indexer.width))
+    keys = normed_index_keys(ops, params, keys)
+    if any(config.rope.frequencies):
+        starts = Heads(indexer.width, indexer.width)
+        queries, keys = ops.rotate(queries, keys, batch.rotation, indexer.interleaved, starts)
     most = min(indexer.top_k, batch.pages.shape[1] * cache.shape[1])
     cache = ops.remember(cache, keys, batch)
     return ops.choose(queries, head_weights, Entries(cache), batch, most), cache
+
+
+def normed_index_keys(ops: Ops, params: Params, keys: Activations) -> Activations:
+    return ops.add_bias(ops.rms_norm(ops.centre(keys), params["index_norm"], EPSILON), params["index_norm_bias"])

@@ -4,7 +4,7 @@ They have latent attention, experts chosen by a sigmoid from the best groups, an
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -90,10 +90,7 @@ def with_gguf_experts(config: mixture.C, header: GgufHeader) -> mixture.C:
 
 def from_hf(fields: Fields, leading_dense: int = 3) -> DeepSeekConfig:
     rope_width = fields.count("qk_rope_head_dim")
-    ranks = Latent(fields.optional_count("q_lora_rank"), fields.count("kv_lora_rank"), fields.count("v_head_dim"))
-    rope_heads = Fields({**fields.values, "head_dim": rope_width, "num_key_value_heads": 1}, fields.where)
-    config = DeepSeekConfig.from_hf(rope_heads, latent=ranks)
-    config = with_experts(config, fields.with_defaults(first_k_dense_replace=leading_dense))
+    config = _with_heads_of(rope_width, fields.with_defaults(first_k_dense_replace=leading_dense))
     scaling = rope_parameters(fields)
     strength = 0.1 * scaling.number("mscale_all_dim") if scaling.get("mscale_all_dim") else 0
     head_width = rope_width + fields.count("qk_nope_head_dim")
@@ -117,34 +114,94 @@ def from_gguf(header: GgufHeader) -> DeepSeekConfig:
     return replace(config, attention_scale=scale, rope=replace(config.rope, gain=1.0))
 
 
-def sparse_from_hf(fields: Fields, interleaved: bool) -> DeepSeekConfig:
-    if (
-        "shared" in fields.items("indexer_types", str)
-        or fields.get("index_topk_freq", 1) != 1
-        or "S" in str(fields.get("index_topk_pattern")).upper()
-    ):
-        raise _shared_indexer_error(fields)
-    config = from_hf(fields)
+def lite_from_gguf(header: GgufHeader) -> DeepSeekConfig:
+    """Ollama's files have the two pairs of sizes the other way round."""
+    own_sizes = {key: value for key, value in header.fields.values.items() if not key.endswith("_length_mla")}
+    return from_gguf(replace(header, fields=Fields(own_sizes, header.fields.where)))
+
+
+def unrotated_from_hf(fields: Fields) -> DeepSeekConfig:
+    """For a model whose attention knows no positions."""
+    require(fields, "mla_use_nope", (True,))
+    shared_width = fields.optional_count("qk_rope_head_dim")
+    config = _with_heads_of(shared_width + fields.count("qk_nope_head_dim"), fields)
+    return replace(config, rope=latent.no_rotation(shared_width))
+
+
+def unrotated_from_gguf(header: GgufHeader) -> DeepSeekConfig:
+    fields = header.fields
+    without_rope = {key: value for key, value in fields.values.items() if not key.startswith("rope.")}
+    config = from_gguf(replace(header, fields=Fields(without_rope, fields.where)))
+    return replace(config, rope=latent.no_rotation(fields.optional_count("rope.dimension_count", config.head_width)))
+
+
+def indexer_from_hf(fields: Fields, interleaved: bool = False) -> Indexer:
     heads, width, top_k = (fields.count(f"index_{key}") for key in ("n_heads", "head_dim", "topk"))
-    return replace(config, indexer=Indexer(heads, width, top_k, interleaved))
+    return Indexer(heads, width, top_k, interleaved)
 
 
-def sparse_from_gguf(header: GgufHeader, interleaved: bool) -> DeepSeekConfig:
-    config, fields = from_gguf(header), header.fields
-    has_weights = all(f"blk.{layer}.indexer.proj.weight" in header.shapes for layer in range(config.layers))
-    if not (has_weights and all(fields.items("attention.indexer.types", bool))):
-        raise _shared_indexer_error(fields)
+def indexer_from_gguf(fields: Fields, interleaved: bool = False) -> Indexer:
     heads, width, top_k = (fields.count(f"attention.indexer.{key}") for key in ("head_count", "key_length", "top_k"))
-    return replace(config, indexer=Indexer(heads, width, top_k, interleaved))
+    return Indexer(heads, width, top_k, interleaved)
+
+
+def sharing_layers_from_hf(fields: Fields, layers: int) -> tuple[int, ...]:
+    """Those that have no indexer, and take the choice of the last layer that has one."""
+    pattern = fields.get("index_topk_pattern")
+    if fields.get("indexer_types") is not None:
+        kinds = fields.items("indexer_types", str)
+    elif isinstance(pattern, str):
+        kinds = [{"F": "full", "S": "shared"}.get(letter, letter) for letter in pattern[:layers]]
+    elif pattern is not None:
+        kinds = fields.items("index_topk_pattern", str)
+    else:
+        offset = fields.with_defaults(index_skip_topk_offset=2).optional_count("index_skip_topk_offset")
+        return scheduled_sharing(layers, fields.optional_count("index_topk_freq") or 1, offset)
+    if len(kinds) < layers or not {*kinds} <= {"full", "shared"}:
+        raise ModelError(
+            f"{fields.where}: indexer_types or index_topk_pattern must call each of {layers} layers full or shared."
+        )
+    return tuple(layer for layer in range(layers) if kinds[layer] == "shared")
+
+
+def scheduled_sharing(layers: int, period: int, offset: int) -> tuple[int, ...]:
+    """The first `offset` layers have an indexer, and from then on one in every `period`."""
+    return tuple(layer for layer in range(layers) if max(layer - offset + 1, 0) % period)
+
+
+def sharing_layers_from_gguf(header: GgufHeader, layers: int) -> tuple[int, ...]:
+    """Some files keep unused copies of an indexer in these layers, so a list of them comes first."""
+    if has_indexer := header.fields.items("attention.indexer.types", bool):
+        return tuple(layer for layer, has in enumerate(has_indexer[:layers]) if not has)
+    return tuple(layer for layer in range(layers) if f"blk.{layer}.indexer.proj.weight" not in header.shapes)
+
+
+def refuse_sharing(fields: Fields, sharing_layers: Collection[int]) -> None:
+    if sharing_layers:
+        raise ModelError(f"{fields.where}: some layers reuse another's indexer, which only glm_moe_dsa models may.")
+
+
+def sparse_from_hf(fields: Fields) -> DeepSeekConfig:
+    config = from_hf(fields)
+    refuse_sharing(fields, sharing_layers_from_hf(fields, config.layers))
+    return replace(config, indexer=indexer_from_hf(fields))
+
+
+def sparse_from_gguf(header: GgufHeader) -> DeepSeekConfig:
+    config = from_gguf(header)
+    refuse_sharing(header.fields, sharing_layers_from_gguf(header, config.layers))
+    return replace(config, indexer=indexer_from_gguf(header.fields))
+
+
+def _with_heads_of(head_width: int, fields: Fields) -> DeepSeekConfig:
+    ranks = Latent(fields.optional_count("q_lora_rank"), fields.count("kv_lora_rank"), fields.count("v_head_dim"))
+    with_heads = Fields({**fields.values, "head_dim": head_width, "num_key_value_heads": 1}, fields.where)
+    return with_experts(DeepSeekConfig.from_hf(with_heads, latent=ranks), fields)
 
 
 def _attention_scale(head_width: int, strength: float, factor: float) -> float:
     """YaRN sharpens all of a head here, and not only the part that turns."""
     return head_width**-0.5 * (1 + strength * math.log(max(factor, 1))) ** 2
-
-
-def _shared_indexer_error(fields: Fields) -> ModelError:
-    return ModelError(f"{fields.where}: some layers reuse another's indexer, which is not supported.")
 
 
 DEEPSEEK_V3 = Family(
@@ -161,18 +218,6 @@ DEEPSEEK_V3 = Family(
     head=transformer.head,
     route=feed_forward.route,
 )
-
-
-def _with_indexer(model_type: str, gguf_architecture: str, interleaved: bool) -> Family[DeepSeekConfig]:
-    return replace(
-        DEEPSEEK_V3,
-        model_type=model_type,
-        gguf_architecture=gguf_architecture,
-        config_from_hf=transformer.text_model(partial(sparse_from_hf, interleaved=interleaved)),
-        config_from_gguf=partial(sparse_from_gguf, interleaved=interleaved),
-    )
-
-
 FAMILIES = (
     DEEPSEEK_V3,
     replace(DEEPSEEK_V3, model_type="kimi_k2", other_model_types=("kimi_k25",)),
@@ -180,7 +225,14 @@ FAMILIES = (
         DEEPSEEK_V3,
         model_type="glm4_moe_lite",
         config_from_hf=transformer.text_model(partial(from_hf, leading_dense=1)),
+        other_gguf_architectures=("glm4moelite",),  # Ollama's. One from llama.cpp opens as DeepSeek V3.
+        config_from_gguf=lite_from_gguf,
     ),
-    _with_indexer("deepseek_v32", "deepseek32", interleaved=False),
-    _with_indexer("glm_moe_dsa", "glm-dsa", interleaved=True),
+    replace(
+        DEEPSEEK_V3,
+        model_type="deepseek_v32",
+        gguf_architecture="deepseek32",
+        config_from_hf=transformer.text_model(sparse_from_hf),
+        config_from_gguf=sparse_from_gguf,
+    ),
 )
