@@ -125,14 +125,16 @@ def before_experts(
 
 def route(ops: Ops, config: Gemma4Config, params: Params, carry: Carry, batch: Batch) -> Routed:
     normed = ops.rms_norm(carry.hidden, params["router_norm"], config.norm_epsilon)
-    picks, shares = ops.route(*project(ops, params, normed, batch, "router"), config.top_k, batch.real_tokens)
+    (scores,) = project(ops, params, normed, batch, "router")
+    picks, shares = ops.route(scores, config.top_k, batch.real_tokens)
     shares = ops.map(lambda share, scale: share * scale, shares, params["expert_scales"][jnp.maximum(picks, 0)])
     return Routed(ops.rms_norm(carry.hidden, params["pre_ffw_norm_2"], config.norm_epsilon), Routing(picks, shares))
 
 
 def finish_layer(ops: Ops, config: Gemma4Config, end: LayerEnd, batch: Batch) -> tuple[Carry, StateArrays]:
-    mixed = ops.combine(jnp.zeros_like(end.carry.dense), end.outputs, end.routed.routing.weights, 1.0)
-    both = gemma.add_normed(ops, config, end.carry.dense, mixed, end.params["post_ffw_norm_2"])
+    dense = end.carry.dense
+    mixed = ops.combine(jnp.zeros_like(dense), end.outputs, end.routed.routing.weights, 1.0)
+    both = gemma.add_normed(ops, config, dense, mixed, end.params["post_ffw_norm_2"])
     return _end_layer(ops, config, end.params, end.carry, both, batch), end.state
 
 
