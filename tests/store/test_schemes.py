@@ -113,6 +113,30 @@ def test_fp8_rows_that_128_does_not_divide_become_floats(joined):
     assert_delivers(joined(pieces, FP8), weights, "f32", lambda data: data.view(np.float32))
 
 
+def powers_of_two(*shape):
+    return torch.randint(115, 130, shape, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+
+
+def decode_bf16(data):
+    return torch.from_numpy(data).view(torch.bfloat16).float().numpy()
+
+
+@pytest.mark.parametrize(("tile", "encoding", "decode"), [(128, "fp8", decode_fp8), (32, "bf16", decode_bf16)])
+def test_fp8_with_powers_of_two_is_kept_exactly(joined, tile, encoding, decode):
+    values, scales = random_fp8("weight", (256, 384))[0]["weight"], powers_of_two(256 // tile, 384 // tile)
+    weights = values.float() * scales.float().repeat_interleave(tile, 0).repeat_interleave(tile, 1)
+    tensor = joined({"weight": values, "scale": scales}, FP8 | {"weight_block_size": [tile, tile]})
+    assert_delivers(tensor, weights, encoding, decode)
+
+
+def test_fp4_experts_among_fp8_become_mxfp4_as_transformers_reads_them(joined):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    pieces = {"weight": torch.randint(-128, 128, (20, 48), dtype=torch.int8), "scale": powers_of_two(20, 3)}
+    weights, kind = Fp8Dequantize(None)._dequantize_one(*pieces.values()).float(), gguf.GGMLQuantizationType.MXFP4
+    assert_delivers(joined(pieces, FP8), weights, "mxfp4", lambda data: gguf.dequantize(data, kind))
+
+
 def test_mxfp4_becomes_ggufs(joined):
     pieces, weights = random_mxfp4("weight", (3, 20, 96))
     kind = gguf.GGMLQuantizationType.MXFP4

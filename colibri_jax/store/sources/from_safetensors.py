@@ -7,6 +7,7 @@ from typing import Any
 
 from colibri_jax.errors import ModelError
 from colibri_jax.machine.disk import drop_cached
+from colibri_jax.models.engram import EngramConfig
 from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import find_family
@@ -45,6 +46,7 @@ def folder_files(folder: Path) -> list[Path]:
 
 def folder_source(folder: Path, name: str) -> Source:
     family, config = read_config(folder / CONFIG)
+    config = completed(config, folder)
     allowance = Allowance()
     tensors = by_name(tensor for shard in find_shards(folder) for tensor in read_safetensors(shard, allowance))
     tensors = join_quantized(tensors, folder / CONFIG)
@@ -104,6 +106,17 @@ def read_config(path: Path) -> tuple[Family[Any], ModelConfig]:
     family = find_family(fields.get("model_type"), "safetensors", fields.where)
     find_scheme(fields)  # A method that cannot be read is refused before any download.
     return family, family.config_from_hf(fields)
+
+
+def completed(config: ModelConfig, folder: Path) -> ModelConfig:
+    """With what it takes from the folder's tokenizer. A plan can do without that, and an import cannot."""
+    if not (isinstance(config, EngramConfig) and config.needs_tokenizer):
+        return config
+    from colibri_jax.store.sources.token_classes import token_classes
+
+    if (text := read_text(folder)) is None:
+        raise ModelError(f"{folder} has no {TOKENIZER}, which this model's Engram layers need. Download it.")
+    return config.with_classes(token_classes(text.tokenizer_json))
 
 
 def find_shards(folder: Path) -> list[Path]:

@@ -4,9 +4,9 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, NoReturn, Protocol
 
 import jax
 import ml_dtypes
@@ -17,6 +17,7 @@ from colibri_jax.errors import ModelError
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.machine.disk import drop_cached
 from colibri_jax.machine.regular_files import require_regular
+from colibri_jax.models.engram import EngramConfig
 from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.weights import SourceKind
 from colibri_jax.notation.sizes import KIB, MIB, format_size
@@ -28,7 +29,10 @@ from colibri_jax.text.spec import TextSpec
 
 FLOATS: dict[str, DTypeLike] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 # The types in which quantized safetensors keep their values, and the bytes of each.
-CONTAINERS = {"F8_E4M3": 1, "U8": 1, "I32": 4}
+CONTAINERS = {"F8_E4M3": 1, "F8_E8M0": 1, "U8": 1, "I8": 1, "I32": 4, "I64": 8}
+# The containers whose items are numbers as they stand: integers, and powers of two.
+NUMBERS: dict[str, DTypeLike] = {"I32": np.int32, "I64": np.int64, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+ROUTING_TABLES = ("tid2eid", "tid2eid.weight")  # End the names of the only integer tensors that are weights.
 STAMP_SAMPLES = 4
 MAX_NAME_CHARACTERS = 256  # Of a tensor, and of its type.
 ALL_HEADERS_MEMORY_BYTES = 512 * MIB  # Kimi K2 in FP8, with 140,000 tensors, is charged less than half.
@@ -76,6 +80,36 @@ class Source:
     tensors: Mapping[str, Tensor]
     tokenizer_bytes: int  # An estimate: the tokenizer is built only at import.
     read_text: Callable[[], TextSpec | None]
+
+    def __post_init__(self) -> None:
+        tables = {
+            name: replace(tensor, encoding="f32", assembly=_AsFloats((tensor,)))
+            for name, tensor in self.tensors.items()
+            if tensor.encoding in NUMBERS and name.endswith(ROUTING_TABLES)
+        }
+        if tables:
+            object.__setattr__(self, "tensors", {**self.tensors, **tables})
+        if isinstance(self.config, EngramConfig) and self.config.needs_tokenizer:
+            object.__setattr__(self, "read_text", self._refuse_import)  # Every import calls it, and no plan does.
+
+    def _refuse_import(self) -> NoReturn:
+        raise ModelError(
+            f"{self.name} has Engram layers, which need its tokenizer.json from the start of an import. Download the "
+            "model into a folder, and pass that."
+        )
+
+
+@dataclass(frozen=True)
+class _AsFloats:
+    """The trunk holds float32, which is exact for the number of any expert."""
+
+    pieces: tuple[Tensor]
+
+    def rows(self, first: int, count: int) -> Bytes:
+        return self.floats(first, count).view(np.uint8)
+
+    def floats(self, first: int, count: int) -> NDArray[np.float32]:
+        return read_floats(self.pieces[0], first, count)
 
 
 class Allowance:
@@ -136,8 +170,8 @@ def read_floats(tensor: Tensor, first_row: int, rows: int) -> NDArray[np.float32
     if tensor.assembly:
         return tensor.assembly.floats(first_row, rows)
     data = read_rows(tensor, first_row, rows)
-    if tensor.encoding in FLOATS:
-        return data.view(FLOATS[tensor.encoding]).astype(np.float32)
+    if (dtype := (FLOATS | NUMBERS).get(tensor.encoding)) is not None:
+        return data.view(dtype).astype(np.float32)
     encoding = ENCODINGS[tensor.encoding]
     return np.array(jax.jit(encoding.dequantize)(data.reshape(rows, -1, encoding.group_bytes))).reshape(rows, -1)
 

@@ -1,4 +1,7 @@
-"""Block FP8: `weight` in float8_e4m3fn, and `weight_scale_inv`, by which each tile of it is multiplied."""
+"""Block FP8: `weight` in float8_e4m3fn, and `weight_scale_inv`, by which each tile of it is multiplied.
+
+DeepSeek V4 calls the scales `scale` and makes them powers of two. Its routed experts may be MXFP4 in place of FP8.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,11 +15,14 @@ from colibri_jax.models.header import MAX_COUNT, Fields, require
 from colibri_jax.models.weights import Weight
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.sources.schemes.modules import Modules
+from colibri_jax.store.sources.schemes.mxfp4 import from_pairs
 from colibri_jax.store.sources.schemes.scheme import CURE, expect, partner
 from colibri_jax.store.sources.source import FLOATS, Tensor, read_floats, read_rows
 
 GROUP_WEIGHTS = 128
-UNLISTED_FLOATS = "indexer.weights_proj"  # Published in bfloat16, though the config does not exempt it.
+# Published in bfloat16, though the config does not exempt them.
+UNLISTED_FLOATS = "indexer.weights_proj", ".compressor.wkv", ".compressor.wgate", ".attn.indexer.wk"
+TABLES = ".engram.embed.weight"  # Ends the names of those whose tiles are one row high.
 VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
@@ -31,25 +37,41 @@ class BlockFp8:
                     f"{fields.where}: weight_block_size is {tile!r:.60}; only FP8 in blocks, such as [128, 128], "
                     f"is supported. {CURE}"
                 )
+        require(fields, "expert_dtype", ("fp4", "fp8"))
         self._exempt = Modules(fields, "modules_to_not_convert", "ignored_layers")
+        self._has_fp4_experts = fields.get("expert_dtype") == "fp4"
+        self._has_powers = fields.get("scale_fmt") == "ue8m0"
 
     def join(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
         for name, values in tensors.items():
+            short_name = f"{name.removesuffix('weight')}scale"
             if values.encoding == "F8_E4M3":
-                expect(values, ("F8_E4M3",))
-                *stack, rows, columns = values.shape
-                scales = partner(tensors, values, f"{name}_scale_inv")
-                expect(scales, FLOATS, (*stack, -(-rows // self._tile[0]), -(-columns // self._tile[1])))
-                tiles = _Tiles((values, scales), *self._tile, self._encoding(columns))
-                yield Tensor(name, tiles.encoding, values.shape, values.path, 0, tiles), (name, scales.name)
+                scales = tensors.get(short_name) or partner(tensors, values, f"{name}_scale_inv")
+                yield self._tiled(values, scales), (name, scales.name)
+            elif values.encoding == "I8":
+                yield from_pairs(name, values, partner(tensors, values, short_name)), (name, short_name)
 
     def assume(self, weight: Weight, module: str) -> str | None:
         is_exempt = module in self._exempt or module.endswith(UNLISTED_FLOATS)
-        is_quantized = weight.role in ("dense", "expert") and not is_exempt
-        return self._encoding(weight.shape[-1]) if is_quantized else None
+        if is_exempt or not (weight.role in ("dense", "expert") or f"{module}.weight".endswith(TABLES)):
+            return None
+        if weight.role == "expert" and self._has_fp4_experts:
+            return "mxfp4" if weight.shape[-1] % 32 == 0 else None
+        return self._encoding(weight.shape[-1], self._has_powers)
 
-    def _encoding(self, columns: int) -> str:
-        return "f32" if columns % GROUP_WEIGHTS or self._tile[1] % GROUP_WEIGHTS else "fp8"
+    def _tiled(self, values: Tensor, scales: Tensor) -> Tensor:
+        expect(values, ("F8_E4M3",))
+        *stack, rows, columns = values.shape
+        height, width = 1 if values.name.endswith(TABLES) else self._tile[0], self._tile[1]
+        expect(scales, (*FLOATS, "F8_E8M0"), (*stack, -(-rows // height), -(-columns // width)))
+        tiles = _Tiles((values, scales), height, width, self._encoding(columns, scales.encoding == "F8_E8M0"))
+        return Tensor(values.name, tiles.encoding, values.shape, values.path, 0, tiles)
+
+    def _encoding(self, columns: int, has_powers: bool) -> str:
+        """Each is exact: an FP8 value times a power of two fits bfloat16."""
+        if columns % GROUP_WEIGHTS or self._tile[1] % GROUP_WEIGHTS:
+            return "bf16" if has_powers else "f32"
+        return "fp8"
 
 
 @dataclass(frozen=True)
@@ -60,8 +82,8 @@ class _Tiles:
     encoding: str
 
     def rows(self, first: int, count: int) -> Bytes:
-        if self.encoding == "f32":
-            return self.floats(first, count).view(np.uint8)
+        if self.encoding in FLOATS:
+            return self.floats(first, count).astype(FLOATS[self.encoding], copy=False).view(np.uint8)
         values = read_rows(self.pieces[0], first, count).reshape(count, -1, GROUP_WEIGHTS)
         scales = self._scales(first, count, GROUP_WEIGHTS)
         return np.concatenate([scales.view(np.uint8).reshape(count, -1, 4), values], axis=-1).reshape(count, -1)

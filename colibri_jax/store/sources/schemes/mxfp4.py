@@ -1,7 +1,7 @@
 """MXFP4: `X_blocks`, with sixteen bytes for each 32 weights, and `X_scales`, with a power of two for each."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -38,6 +38,14 @@ class Mxfp4:
         return (
             "mxfp4" if weight.role == "expert" and weight.shape[-1] % 32 == 0 and module not in self._exempt else None
         )
+
+
+def from_pairs(name: str, pairs: Tensor, scales: Tensor) -> Tensor:
+    """A matrix whose bytes, each with two neighbouring weights, lie in rows and not in blocks."""
+    expect(scales, ("F8_E8M0", "U8"))
+    expect(pairs, ("I8", "U8"), (*scales.shape[:-1], 16 * scales.shape[-1]))
+    blocks = replace(pairs, shape=(*scales.shape, 16))
+    return Tensor(name, "mxfp4", (*scales.shape[:-1], 32 * scales.shape[-1]), pairs.path, 0, _Groups((blocks, scales)))
 
 
 @dataclass(frozen=True)

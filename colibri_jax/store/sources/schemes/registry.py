@@ -22,5 +22,5 @@ def find_scheme(config: Fields) -> Scheme | None:
                     f"{config.where} has a quantization_config ({method:.60}), which is not supported; "
                     f"{', '.join(SCHEMES)} are. {CURE}"
                 )
-            return SCHEMES[method](fields)
+            return SCHEMES[method](fields.with_defaults(expert_dtype=owner.get("expert_dtype")))
     return None
