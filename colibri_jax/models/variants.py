@@ -27,7 +27,6 @@ GGUF_KEYS: NeutralValues = {
     "attention.qk_clip": _OFF,
     "attention.sliding_window": _OFF,
     "attention.sliding_window_pattern": _OFF,
-    "attention.rope_pattern": (True,),
     "attention.shared_kv_layers": _OFF,
     "attn_logit_softcapping": _OFF,
     "router_logit_softcapping": _OFF,
