@@ -47,14 +47,14 @@ def weights(streams: GatedStreams, width: int, site: str, hf: str, layer: int | 
 
 def read(
     ops: Ops, streams: GatedStreams, params: Params, site: str, x: Streams, count: Count
-) -> tuple[Activations, *tuple[WriteGates, ...]]:
-    """The site's input, and what `write` needs if the site has a result."""
+) -> tuple[Activations, list[WriteGates]]:
+    """The site's input, and the gates for `write`, which the last site lacks."""
     normed, share = each_normed(ops, x, params[f"{site}_norm"], streams.norm_epsilon), 1 / streams.count
     matrices = [params[name] for name in (f"{site}_down", f"{site}_inject") if name in params]
     narrow, *write_gates = ops.linear(normed.reshape(len(x), -1), matrices, count)
     (gates,) = ops.linear(ops.map(lambda value: silu(value * share), narrow), [params[f"{site}_up"]], count)
     mixed = ops.sum(lambda value, gate: times_sigmoid(value * share, gate), normed, gates.reshape(x.shape), axis=1)
-    return mixed, *write_gates
+    return mixed, write_gates
 
 
 def read_roughly(ops: Ops, streams: GatedStreams, params: Params, site: str, x: Streams) -> Activations:

@@ -1,7 +1,24 @@
 """Qwen3.8-Flash-Next."""
 
+import functools
+import json
+
+from tests import tiny
 from tests.models.published import Published, layers, mlp, qwen_vision, shaped, under, weights
 from tests.specimens import Specimen
+
+
+def save(folder, shape):
+    """transformers renames the layers that attend, and llama.cpp's converter then writes no block size for them.
+
+    So they get their published name back. With a model type that transformers does not know, the converter reads it.
+    """
+    model = tiny.save_random(folder, "qwen4_exp_text", tiny.SHAPE | shape)
+    if "full_attention" in shape["layer_types"]:
+        config = json.loads((path := folder / "config.json").read_text()) | {"layer_types": shape["layer_types"]}
+        path.write_text(json.dumps(config | {"model_type": shape.get("saved_type", config["model_type"])}))
+    return functools.partial(tiny.logits_of, model)
+
 
 # fmt: off
 SPECIMENS = (
@@ -34,8 +51,9 @@ SPECIMENS = (
                 "split_ngram_parts": 2, "eos_token_id": [153, 80],
             },
         ),
-        oracle="qwen4_exp_text",
+        save=save,
         is_design=True,
+        for_converter={"saved_type": "unknown"},
         converter_flags=("--no-mtp",),
     ),
 )

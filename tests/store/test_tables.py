@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 
+import gguf
 import jax
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from colibri_jax.store.progress import silent
 from colibri_jax.store.readers.table_reader import TableReader
 from tests.models import two_streams
 from tests.models.checks import TOKENS, check_against_oracle
+from tests.store.probes import ROOT
 
 ROWS, COLUMNS = 1009, 96  # Some rows cross a page's edge.
 VALUES = np.random.default_rng(1).standard_normal((ROWS, COLUMNS), np.float32)
@@ -32,8 +34,9 @@ class HashedConfig(two_streams.TwoStreamsConfig):
 
 def weights(config):
     shape = ROWS, COLUMNS
-    yield Weight("ngrams", shape, "table", {"safetensors": (Origin("ngrams", shape), Origin("ngrams.{}", shape))})
-    yield from two_streams.weights(config)
+    table = Weight("ngrams", shape, "table", {"safetensors": (Origin("ngrams", shape), Origin("ngrams.{}", shape))})
+    for weight in table, *two_streams.weights(config):
+        yield weight._replace(origins=dict.fromkeys(("safetensors", "gguf"), weight.origins["safetensors"]))
 
 
 def embed(ops, config, params, vectors, tokens):
@@ -47,6 +50,7 @@ FAMILY = replace(
     two_streams.FAMILY,
     config_class=HashedConfig,
     config_from_hf=lambda fields: HashedConfig(**two_streams.SHAPE),
+    config_from_gguf=lambda header: HashedConfig(**two_streams.SHAPE),
     weights=weights,
     pick_rows=lambda config, ngrams: {"ngrams": ngrams @ np.array([[1, 5], [31, 0], [0, 77]]) % ROWS},
     embed=embed,
@@ -134,6 +138,35 @@ def test_a_damaged_row_comes_from_the_mirror(folder, tmp_path, caplog):
     damage(store, store.outline.segments[1])
     np.testing.assert_array_equal(read(store, range(ROWS)), VALUES)
     assert "was read instead" in caplog.text
+
+
+def test_a_quantized_table_is_read_in_place_until_its_gguf_changes(folder, tmp_path):
+    kind, writer = gguf.GGMLQuantizationType.Q4_1, gguf.GGUFWriter(path := tmp_path / "model.gguf", "two_streams")
+    for name, values in two_streams.save(folder).items():
+        writer.add_tensor(name, values)
+    writer.add_tensor("ngrams", encoded := gguf.quantize(VALUES, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    store = locate(path, tmp_path / "cold", in_place=True).open()
+    assert not any(store.path.glob("blocks-*/*/c.*"))
+    assert not find_damage(store, True, silent).labels
+    np.testing.assert_array_equal(read(store, range(ROWS)), gguf.dequantize(encoded, kind))
+    with path.open("ab") as file:
+        file.write(b"more")
+    with pytest.raises(StoreError, match="has changed since the model was loaded"):
+        read(store, [5])
+
+
+def test_the_committed_version_4_store_holds_its_table():
+    store = locate(ROOT / "checkpoints/tiny-v4").open()
+    (table,) = store.outline.tables
+    values = np.empty((table.rows, table.columns), np.float32)
+    TableReader(store, table).read_into(values, np.arange(table.rows))
+    # Each value of the checkpoint that it was imported from was its own index.
+    np.testing.assert_array_equal(values.ravel(), np.arange(table.rows * table.columns))
+    assert not find_damage(store, True, silent).labels
 
 
 def test_a_missing_shard_is_named(folder):

@@ -97,14 +97,14 @@ def before_experts(
         streams, past = ngram_layer.add(ops, config.hashing, epsilon, params, streams, rows, state[-1], batch)
         ngram_state = (past,)
 
-    x, write_gates = gated_streams.read(ops, config.streams, params, "hc_attn", streams, count)
+    x, (write_gates,) = gated_streams.read(ops, config.streams, params, "hc_attn", streams, count)
     if spec.state.paged:
         mixed, state = pooled_attention.attend(ops, config, params, x, state, batch)
     else:
         mixed, state = delta.mix(ops, config, params, x, state, batch, config.has_sigmoid_gate)
     streams = gated_streams.write(ops, streams, mixed, write_gates)
 
-    x, write_gates = gated_streams.read(ops, config.streams, params, "hc_ffn", streams, count)
+    x, (write_gates,) = gated_streams.read(ops, config.streams, params, "hc_ffn", streams, count)
     scores, shared_gate = project(ops, params, x, batch, "router", "shared_gate")
     shared = ops.gate(feed_forward.network(ops, params, x, batch, mixture.SHARED), shared_gate)
     routed = Routed(x, ops.route(scores, config.top_k, count, config.router))
@@ -119,9 +119,8 @@ def after_experts(ops: Ops, config: Qwen4Config, carry: Carry, routed: Routed, o
 def guess_route(ops: Ops, config: Qwen4Config, params: Params, carry: Carry, batch: Batch) -> Routed:
     """Good for prefetching only, since the router's true input takes the layer's dense matrices."""
     x = gated_streams.read_roughly(ops, config.streams, params, "hc_ffn", carry.streams)
-    return Routed(
-        x, ops.route(*project(ops, params, x, batch, "router"), config.top_k, batch.real_tokens, config.router)
-    )
+    (scores,) = project(ops, params, x, batch, "router")
+    return Routed(x, ops.route(scores, config.top_k, batch.real_tokens, config.router))
 
 
 def before_head(ops: Ops, config: Qwen4Config, params: Params, carry: Carry, count: Count) -> Activations:
@@ -206,7 +205,8 @@ def from_gguf(header: GgufHeader) -> Qwen4Config:
     if len(ratios) != 1 or not 0 < min(ratios) <= PAGE_TOKENS:
         raise ModelError(
             f"{fields.where}: attention.compress_ratios has the block sizes {sorted(ratios)!r:.60}; the layers that "
-            f"attend need one, of at most {PAGE_TOKENS}. Convert the model again."
+            f"attend need one, of at most {PAGE_TOKENS}. llama.cpp's converter writes none if transformers calls "
+            "those layers indexed_attention. Use another GGUF, or the model's safetensors."
         )
     count, rank = fields.count("hyper_connection.count", most=MAX_STREAMS), fields.count("hyper_connection.low_rank")
     return Qwen4Config(

@@ -31,7 +31,7 @@ WINDOW_READS, WINDOW_BYTES = 32, 512 * KIB
 
 
 class _Read(NamedTuple):
-    index: int  # Of the segment, among the store's blocks.
+    block: int  # The segment's index.
     extent: Extent  # Whole pages, unless the table is in place.
     start: int  # Of the row, in their data.
 
@@ -87,19 +87,19 @@ class TableReader:
         extent.require_unchanged(fd)
         if len(found) < extent.length:
             raise OSError(errno.EIO, f"The file ends before byte {extent.offset + extent.length}")
-        data = found if self._table.in_place else unseal(found, read.index, extent.offset // PAGE_BYTES)
+        data = found if self._table.in_place else unseal(found, read.block, extent.offset // PAGE_BYTES)
         if data is None:
             raise OSError(errno.EIO, f"The checksum of a page from byte {extent.offset} on does not match")
         return data[read.start : read.start + self._table.row_bytes]
 
     def _read_again(self, read: _Read) -> bytes:
         """From each mirror in turn, or again from the only copy."""
-        store, first_disk = self._store, self._store.arrays.disks[read.index]
+        store, first_disk = self._store, self._store.arrays.disks[read.block]
         mirrors, failures = None if self._table.in_place else store.mirrors, []
         for disk in mirrors.in_turn(first_disk) if mirrors else [first_disk] * (ATTEMPTS - 1):
-            store.arrays.disks[read.index] = disk
+            store.arrays.disks[read.block] = disk
             extent = Extent(
-                store.extents(read.index)[0].path, read.extent.offset, read.extent.length, read.extent.state
+                store.extents(read.block)[0].path, read.extent.offset, read.extent.length, read.extent.state
             )
             try:
                 with ExitStack() as closing:
@@ -110,7 +110,7 @@ class TableReader:
             if mirrors and disk != first_disk:
                 mirrors.blame(first_disk, f"{read.extent.path} has no sound copy of a row", disk)
             return row
-        raise store.unreadable(read.index, failures[-1]) from failures[-1]
+        raise store.unreadable(read.block, failures[-1]) from failures[-1]
 
     def _decode(self, rows: Sequence[bytes]) -> NDArray[np.float32]:
         table, data = self._table, b"".join(rows)
