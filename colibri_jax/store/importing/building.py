@@ -1,6 +1,7 @@
 """Fill a folder with a store: by importing a source, or by copying another store."""
 
 import logging
+import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,6 +33,7 @@ from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers.direct_reader import DirectReader
 from colibri_jax.store.readers.failover import read_block
 from colibri_jax.store.readers.registry import open_reader
+from colibri_jax.store.sources.matching import Found
 from colibri_jax.store.sources.source import FLOATS, Source
 from colibri_jax.store.store import Store
 from colibri_jax.store.trunk import Trunk, save_trunk
@@ -48,7 +50,10 @@ TRUNK_FACTOR = 4  # The arrays, Orbax's two copies and the page cache.
 def import_bytes(conversion: Conversion) -> int:
     """A bound on what an import adds to the process. Its three steps follow one another."""
     outline = conversion.outline
-    steps = (TOKENIZER_FACTOR * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, writer_bytes(outline))
+    matrices = (found for found in conversion.matrices.values() if isinstance(found, Found))
+    transposed = (found.tensor for found in matrices if found.origin.transposed)  # One is held as floats at a time.
+    block_bytes = writer_bytes(outline) + 4 * max((math.prod(tensor.shape) for tensor in transposed), default=0)
+    steps = (TOKENIZER_FACTOR * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, block_bytes)
     compiles = any(found.tensor.encoding not in FLOATS for found in conversion.trunk.values())
     compiler_bytes = COMPILER_BYTES if compiles else 0
     return (

@@ -90,6 +90,8 @@ def fill_block(conversion: Conversion, block: Block, buffer: Bytes) -> None:
     """Write a block's parts into a buffer of zeros."""
     for part in block.parts:
         found = conversion.matrices[block.layer, block.expert, part.name]
+        if isinstance(found, Found):
+            found = found.holding(part.first_row, part.packing.rows)
         tensor = found.tensor
         encoding = ENCODINGS[part.packing.encoding]
         step = max(SLICE_BYTES // (tensor.row_bytes * PANEL_ROWS), 1) * PANEL_ROWS

@@ -40,6 +40,7 @@ class Found(NamedTuple):
     tensor: Tensor
     stored: Tensor
     origin: Origin
+    held: tuple[int, NDArray[np.float32]] | None = None  # A first row, and the rows from it on that are in memory.
 
     @property
     def first_row(self) -> int:
@@ -56,7 +57,14 @@ class Found(NamedTuple):
             return self.floats(first, count).astype(FLOATS[self.tensor.encoding]).view(np.uint8)
         return self._gather(partial(read_rows, self.stored), first, count)
 
+    def holding(self, first: int, count: int) -> "Found":
+        """For reading these rows a slice at a time. If they are transposed, each slice would read the whole matrix."""
+        return self._replace(held=(first, self.floats(first, count))) if self.origin.transposed else self
+
     def floats(self, first: int, count: int) -> NDArray[np.float32]:
+        if self.held:
+            first_held, rows = self.held
+            return rows[first - first_held :][:count]
         return self._gather(
             self._transposed if self.origin.transposed else partial(read_floats, self.stored), first, count
         )
