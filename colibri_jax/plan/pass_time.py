@@ -80,7 +80,7 @@ class PassModel:
         self.overhead_s = self.slowness * (config.layers * self.fit.layer_s + python_layers * PYTHON_LAYER_S)
         self.read_slowdown = self.fit.read_slowdown
         self.read_s = self.slowness * (self.fit.read_s + (0 if is_one_call else PYTHON_READ_S))
-        attending = sum(bool(state.paged) for state in self.outline.states)
+        attending = sum(bool(spec.state.paged) or spec.lender is not None for spec in self.outline.layers)
         self.pair_products = attending * self.outline.workload.attention_products
         self.pair_s = self.pair_products / rates.prompt_products_s["f16"]
 

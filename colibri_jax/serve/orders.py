@@ -72,7 +72,7 @@ class OrderBuilder:
         self.most_tokenized, self.max_body_bytes = most_tokenized(self.prompts.context), max_body_bytes
         self.stored, self.ignore = StoredResponses(), runtime.notices.ignore
         self._defaults = {**defaults, "thinking": Sampling.parse(defaults).thinking}
-        self._is_recurrent = runtime.store.outline.is_recurrent
+        self._needs_snapshots = runtime.scheduler.engine.cache.needs_snapshots
         self._grammars = None
         if (tokenizer := self.prompts.tokenizer) and tokenizer.stop_ids:
             self._grammars = Grammars(tokenizer, self.prompts.vocabulary, self._note_loosening)
@@ -151,7 +151,7 @@ class OrderBuilder:
             Answer(prompts, prompt, _reseeded(options, n), dataclasses.replace(extras, constraint=each))
             for n, each in enumerate(constraints)
         ]
-        if self._is_recurrent and not earlier:
+        if self._needs_snapshots and not earlier:
             answers[0].round_length = prompts.lasting_length(prompt, kept, own.framing)
             answers[0].preamble_length = prompts.preamble_length(prompt, kept, own.framing)
         parsers = [own.parser(is_thinking, special) for _ in answers]
