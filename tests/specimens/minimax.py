@@ -1,5 +1,8 @@
 """MiniMax-Text-01 and M1, M2, and M3."""
 
+import json
+
+from colibri_jax.store.sources.from_safetensors import INDEX, SINGLE, read_safetensors
 from tests import tiny
 from tests.models.published import Published, attention, fp8, layers, mlp, norms, outer, under, weights
 from tests.models.respelling import saved_with, without
@@ -52,6 +55,14 @@ def as_m1(config, shape):
     return config | {"model_type": "minimax_m1", "architectures": ["MiniMaxM1ForCausalLM"], "attn_type_list": kinds}
 
 
+def save_m1(folder, shape):
+    """llama.cpp's converter looks its embedding up in an index."""
+    oracle = saved_with("minimax", as_m1, build=m1_model)(folder, shape)
+    shards = {tensor.name: SINGLE for tensor in read_safetensors(folder / SINGLE)}
+    (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
+    return oracle
+
+
 def save_m3(folder, shape):
     import transformers
 
@@ -85,7 +96,7 @@ SPECIMENS = (
             },
             EXPERTS | blends(0.8, 1.1, 1.3, 0.5, 0.9, 1.4) | {"num_attention_heads": 8, "block_size": 16},
         ),
-        save=saved_with("minimax", as_m1, build=m1_model),
+        save=save_m1,
         for_converter=blends(1.5, 1.0, 1.5, 1.0, 1.5, 1.0),
     ),
     Specimen(
