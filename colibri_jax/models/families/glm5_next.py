@@ -201,7 +201,7 @@ def from_hf(fields: Fields) -> Glm5NextConfig:
     recurrent = layers_of_kind(fields, "layer_types", "linear_attention", config.layers, usual)
     deepseek.refuse_sharing(fields, {*deepseek.sharing_layers_from_hf(fields, config.layers)} - {*recurrent})
     return Glm5NextConfig(
-        **vars(config) | {"indexer": deepseek.indexer_from_hf(fields)},
+        **vars(replace(config, indexer=deepseek.indexer_from_hf(fields))),
         kda=kda.from_hf(fields, recurrent, lower_bound),
         pool_tokens=fields.count("index_kpool", most=PAGE_TOKENS),
         connections=HyperConnections.from_hf(fields, config.norm_epsilon),
@@ -215,7 +215,7 @@ def from_gguf(header: GgufHeader) -> Glm5NextConfig:
     require(fields, "rope.dimension_count", (0,))
     deepseek.refuse_sharing(fields, {*deepseek.sharing_layers_from_gguf(header, config.layers)} - {*config.kda.layers})
     return Glm5NextConfig(
-        **vars(config) | {"indexer": deepseek.indexer_from_gguf(fields)},
+        **vars(replace(config, indexer=deepseek.indexer_from_gguf(fields))),
         pool_tokens=fields.count("attention.indexer.kpool", most=PAGE_TOKENS),
         connections=HyperConnections.from_gguf(fields, config.norm_epsilon),
         swiglu_limit=_gguf_limit(fields),
