@@ -7,10 +7,7 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.formulas import Formula, clip, minimum, silu
 from colibri_jax.kernels.operands import Router
 from colibri_jax.models.compressed import CompressedConfig
-from colibri_jax.models.family import (
-    MAX_EXPERTS,
-    MAX_LAYERS,
-)
+from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.hyper_connections import HyperConnections
 from colibri_jax.models.latent import Indexer

@@ -16,11 +16,7 @@ from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
 from colibri_jax.models import arithmetic, compressed, feed_forward, hyper_connections, transformer
 from colibri_jax.models.compressed import also_named, named
-from colibri_jax.models.family import (
-    Params,
-    Routed,
-    TokenIds,
-)
+from colibri_jax.models.family import Params, Routed, TokenIds
 from colibri_jax.models.hyper_connections import Mixes
 from colibri_jax.models.mixture import SHARED
 from colibri_jax.models.projections import project

@@ -15,14 +15,7 @@ from numpy.typing import NDArray
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.operands import Activations, Batch, Count, Entries, Heads
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import (
-    compressed,
-    feed_forward,
-    hyper_connections,
-    transformer,
-    v4_config,
-    v4_layers,
-)
+from colibri_jax.models import compressed, feed_forward, hyper_connections, transformer, v4_config, v4_layers
 from colibri_jax.models.compressed import also_named, flat, named
 from colibri_jax.models.family import (
     MAX_LAYERS,

@@ -19,7 +19,7 @@ def token_classes(tokenizer_json: str) -> tuple[int, ...]:
     def spelling(token: int) -> str:
         text = tokenizer.decode([token], skip_special_tokens=False)
         if _BROKEN in text:  # It has only a part of a character.
-            return tokenizer.id_to_token(token)
+            return tokenizer.id_to_token(token) or text
         folded = _SPACING.sub(" ", fold.normalize_str(text))
         return folded if folded == " " else strip.normalize_str(folded).replace(_AS_SPACE, " ") or text
 
