@@ -32,6 +32,7 @@ def without_vocabulary(name, *rest, find=conversion.get_model_class, **more):
     found.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
     return found
 conversion.get_model_class = without_vocabulary
+without_vocabulary("LlamaForCausalLM")  # Some classes build theirs on it.
 script, sys.argv = sys.argv[1] + "/convert_hf_to_gguf.py", sys.argv[1:]
 runpy.run_path(script, run_name="__main__")
 """
@@ -73,7 +74,7 @@ def differences(source: Path, families: Sequence[str]) -> Iterator[Sequence[obje
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="The folder with convert_hf_to_gguf.py.")
-    families = [*tiny.FAMILY_SHAPES, *SPECIMENS]
+    families = list({**tiny.FAMILY_SHAPES, **SPECIMENS})
     parser.add_argument("--families", nargs="+", choices=families, default=families)
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import gguf
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -34,7 +35,9 @@ class HashedConfig(two_streams.TwoStreamsConfig):
 
 def weights(config):
     shape = ROWS, COLUMNS
-    table = Weight("ngrams", shape, "table", {"safetensors": (Origin("ngrams", shape), Origin("ngrams.{}", shape))})
+    table = Weight(
+        "ngrams", shape, "table", {"safetensors": (Origin("ngrams", shape), Origin("ngrams.shard_{}.weight", shape))}
+    )
     for weight in table, *two_streams.weights(config):
         yield weight._replace(origins=dict.fromkeys(("safetensors", "gguf"), weight.origins["safetensors"]))
 
@@ -63,7 +66,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setitem(two_streams.SHAPE, "vocabulary", 300)
     monkeypatch.setattr(tables, "SEGMENT_BYTES", 16 * tables.PAGE_BYTES)
     (folder := tmp_path / "model").mkdir()
-    shards = {f"ngrams.{number}": shard for number, shard in enumerate(np.array_split(VALUES, 11))}
+    shards = {f"ngrams.shard_{number}.weight": shard for number, shard in enumerate(np.array_split(VALUES, 11))}
     save_file(two_streams.save(folder) | shards, folder / "model.safetensors")
     return folder
 
@@ -159,6 +162,14 @@ def test_a_quantized_table_is_read_in_place_until_its_gguf_changes(folder, tmp_p
         read(store, [5])
 
 
+def test_fp8_shards_are_multiplied_by_their_one_scale(folder, tmp_path):
+    tensors = load_file(path := folder / "model.safetensors")
+    tensors |= {name: each.astype(ml_dtypes.float8_e4m3fn) for name, each in tensors.items() if ".shard_" in name}
+    save_file(tensors | {"ngrams.weight_scale": np.float32([0.25])}, path)
+    found = read(locate(folder, tmp_path / "cold").open(), range(ROWS))
+    np.testing.assert_array_equal(found, VALUES.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) / 4)
+
+
 def test_the_committed_version_4_store_holds_its_table():
     store = locate(ROOT / "checkpoints/tiny-v4").open()
     (table,) = store.outline.tables
@@ -171,7 +182,9 @@ def test_the_committed_version_4_store_holds_its_table():
 
 def test_a_missing_shard_is_named(folder):
     tensors = load_file(folder / "model.safetensors")
-    del tensors["ngrams.4"]
+    del tensors["ngrams.shard_4.weight"]
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(ModelError, match=r"917 rows in the 10 shards from ngrams\.0 to number 10; .* 1009"):
+    with pytest.raises(
+        ModelError, match=r"917 rows in the 10 shards from ngrams\.shard_0\.weight to number 10; .* 1009"
+    ):
         locate(folder)

@@ -14,6 +14,7 @@ from colibri_jax.models.registry import find_family
 from colibri_jax.notation.json_text import parsed_bytes
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.store.sources.schemes.registry import find_scheme
+from colibri_jax.store.sources.shared_scale import join_shared_scales
 from colibri_jax.store.sources.source import CONTAINERS, FLOATS, Allowance, Source, Tensor, by_name, open_source
 from colibri_jax.text.sources.small_files import MAX_FILE_BYTES, json_object, read_json
 from colibri_jax.text.spec import TextSpec
@@ -88,7 +89,7 @@ def assumed_tensors(family: Family[Any], config: ModelConfig, encoding: str, fol
 
 def join_quantized(tensors: Mapping[str, Tensor], config: Path) -> dict[str, Tensor]:
     """The tensors of all shards, with the pieces of each quantized matrix joined into one. No weight is read."""
-    scheme = find_scheme(_fields(config))
+    scheme, tensors = find_scheme(_fields(config)), join_shared_scales(tensors)
     joined = list(scheme.join(tensors)) if scheme else []
     replaced = {name for _, names in joined for name in names}
     untouched = [tensor for name, tensor in tensors.items() if name not in replaced]

@@ -23,6 +23,8 @@ GROUP_WEIGHTS = 128
 # Published in bfloat16, though the config does not exempt them.
 UNLISTED_FLOATS = "indexer.weights_proj", ".compressor.wkv", ".compressor.wgate", ".attn.indexer.wk"
 TABLES = ".engram.embed.weight"  # Ends the names of those whose tiles are one row high.
+# MiMo-V2 was saved from 4 or 8 GPUs. In these tensors, the rows of each start a new row of tiles.
+SHARDED, SHARD_COUNTS = (".k_proj.weight", ".qkv_proj.weight"), (1, 4, 8)
 VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
@@ -39,7 +41,8 @@ class BlockFp8:
                 )
         require(fields, "expert_dtype", ("fp4", "fp8"))
         self._exempt = Modules(fields, "modules_to_not_convert", "ignored_layers")
-        self._has_fp4_experts = fields.get("expert_dtype") == "fp4"
+        require(fields, "mxfp4_block_size", (32,))
+        self._has_fp4_experts = fields.get("expert_dtype") == "fp4" or fields.get("store_dtype") == "mxfp4"
         self._has_powers = fields.get("scale_fmt") == "ue8m0"
 
     def join(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
@@ -50,6 +53,9 @@ class BlockFp8:
                 yield self._tiled(values, scales), (name, scales.name)
             elif values.encoding == "I8":
                 yield from_pairs(name, values, partner(tensors, values, short_name)), (name, short_name)
+            elif values.encoding == "U8" and self._has_fp4_experts and name.endswith(".weight"):
+                scales = partner(tensors, values, f"{name}_scale")
+                yield from_pairs(name, values, scales), (name, scales.name)
 
     def assume(self, weight: Weight, module: str) -> str | None:
         is_exempt = module in self._exempt or module.endswith(UNLISTED_FLOATS)
@@ -63,8 +69,12 @@ class BlockFp8:
         expect(values, ("F8_E4M3",))
         *stack, rows, columns = values.shape
         height, width = 1 if values.name.endswith(TABLES) else self._tile[0], self._tile[1]
-        expect(scales, (*FLOATS, "F8_E8M0"), (*stack, -(-rows // height), -(-columns // width)))
-        tiles = _Tiles((values, scales), height, width, self._encoding(columns, scales.encoding == "F8_E8M0"))
+        counts = SHARD_COUNTS if values.name.endswith(SHARDED) else (1,)
+        grids = {n: (*stack, n * -(-rows // n // height), -(-columns // width)) for n in counts if rows % n == 0}
+        shards = next((n for n, grid in grids.items() if grid == scales.shape), 1)
+        expect(scales, (*FLOATS, "F8_E8M0"), grids[shards])
+        encoding = self._encoding(columns, scales.encoding == "F8_E8M0")
+        tiles = _Tiles((values, scales), height, width, encoding, shards)
         return Tensor(values.name, tiles.encoding, values.shape, values.path, 0, tiles)
 
     def _encoding(self, columns: int, has_powers: bool) -> str:
@@ -80,6 +90,7 @@ class _Tiles:
     height: int
     width: int
     encoding: str
+    shards: int  # In each matrix.
 
     def rows(self, first: int, count: int) -> Bytes:
         if self.encoding in FLOATS:
@@ -95,9 +106,9 @@ class _Tiles:
         return values
 
     def _scales(self, first: int, count: int, step: int) -> NDArray[np.float32]:
-        """Those of every `step`-th weight of these rows. Each matrix of a stack starts a new row of tiles."""
+        """Those of every `step`-th weight of these rows. Each shard of each matrix starts a new row of tiles."""
         values, scales = self.pieces
-        matrix, row = np.divmod(np.arange(first, first + count), values.shape[-2])
-        bands = matrix * scales.shape[-2] + row // self.height
+        shard, row = np.divmod(np.arange(first, first + count), values.shape[-2] // self.shards)
+        bands = shard * (scales.shape[-2] // self.shards) + row // self.height
         grid = read_floats(scales, int(bands[0]), int(bands[-1] - bands[0]) + 1)
         return grid.take(np.arange(0, values.shape[-1], step) // self.width, axis=1).take(bands - bands[0], axis=0)

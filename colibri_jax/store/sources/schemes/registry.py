@@ -5,11 +5,15 @@ from collections.abc import Callable
 from colibri_jax.errors import ModelError
 from colibri_jax.models.header import Fields
 from colibri_jax.store.sources.schemes.fp8 import BlockFp8
-from colibri_jax.store.sources.schemes.int4 import PackedInt4
 from colibri_jax.store.sources.schemes.mxfp4 import Mxfp4
+from colibri_jax.store.sources.schemes.packed_mxfp4 import compressed_tensors
 from colibri_jax.store.sources.schemes.scheme import CURE, Scheme
 
-SCHEMES: dict[str, Callable[[Fields], Scheme]] = {"fp8": BlockFp8, "mxfp4": Mxfp4, "compressed-tensors": PackedInt4}
+SCHEMES: dict[str, Callable[[Fields], Scheme]] = {
+    "fp8": BlockFp8,
+    "mxfp4": Mxfp4,
+    "compressed-tensors": compressed_tensors,
+}
 
 
 def find_scheme(config: Fields) -> Scheme | None:
