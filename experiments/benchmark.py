@@ -82,7 +82,9 @@ def measure(row: Row, given: argparse.Namespace) -> Result:
 
 def lacking_flags(row: Row, given: argparse.Namespace) -> list[str]:
     needed = {row.model: row.model != "deep", "peer": row.kind == "peer", "draft": row.with_draft}
-    return [f"--{name}" for name, is_needed in needed.items() if is_needed and not getattr(given, name)]
+    return [
+        f"--{name.replace('_', '-')}" for name, is_needed in needed.items() if is_needed and not getattr(given, name)
+    ]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -93,6 +95,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--draft", help="A small model with the dense one's tokenizer.")
     parser.add_argument("--huge", type=Path, help="An MoE model that is larger than this machine's memory.")
     parser.add_argument("--shaped", type=Path, help="Qwen3-30B-A3B's shape, from experiments.shapes.")
+    parser.add_argument("--qwen4", type=Path, help="Four layers of Qwen3.8-Flash-Next's shape, from the same.")
+    parser.add_argument("--deepseek-v4", type=Path, help="Four layers of DeepSeek-V4-Flash's shape, from the same.")
     parser.add_argument("--peer", type=Path, help="The folder that holds llama-completion.")
     parser.add_argument("--out", type=Path, help="The JSON file of results, which is saved after each row.")
     parser.add_argument(
@@ -106,7 +110,16 @@ def parse_arguments() -> argparse.Namespace:
     given = parser.parse_args()
     if given.repeats < 1:
         parser.error("--repeats must be at least 1.")
-    paths = [given.moe, given.wide, given.dense, given.huge, given.shaped, given.out and given.out.parent]
+    paths = [
+        given.moe,
+        given.wide,
+        given.dense,
+        given.huge,
+        given.shaped,
+        given.qwen4,
+        given.deepseek_v4,
+        given.out and given.out.parent,
+    ]
     for path in filter(None, [*paths, given.peer and given.peer / "llama-completion"]):
         if not path.exists():
             parser.error(f"{path} does not exist.")

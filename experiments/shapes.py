@@ -2,8 +2,9 @@
 
 python -m experiments.shapes qwen3-30b/config.json qwen3-30b.gguf --vocabulary granite.gguf
 
-It takes a `qwen3_moe` or a `glm_moe_dsa`. The vocabulary is another model's or a made-up one, padded. The answers are
-nonsense, and without `--skew` the routers hardly favour any expert.
+It takes a `qwen3_moe`, a `glm_moe_dsa`, a `qwen4_exp`, or a `deepseek_v4`, which gets MXFP4 experts and Q8_0 elsewhere.
+The vocabulary is another model's or a made-up one, padded. The answers are nonsense,
+and without `--skew` the routers hardly favour any expert.
 """
 
 import argparse
@@ -24,8 +25,8 @@ from numpy.typing import NDArray
 from tokenizers.pre_tokenizers import ByteLevel
 
 from colibri_jax.machine.cpu import thread_count
-from colibri_jax.models.config import Config, stored_config
-from colibri_jax.models.families.deepseek import SIGMOID
+from colibri_jax.models.families.deepseek_v4 import V4Config
+from colibri_jax.models.family import ModelConfig
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import find_family
 from colibri_jax.models.weights import Weight
@@ -34,46 +35,47 @@ from colibri_jax.settings.mixes import parse_mix
 from colibri_jax.store.importing.precision import fitting, wanted_encoding
 from colibri_jax.store.sources.from_safetensors import read_json
 from experiments.encodings import plausible_groups
+from experiments.shape_metadata import METADATA
 
-FAMILIES = "qwen3_moe", "glm_moe_dsa"
 MIX = parse_mix("q4_k")
 # Random attention gives every token the same average. At full strength, all would pick the same few experts.
 ATTENTION_GAIN = 0.02
+VECTORS = dict.fromkeys(
+    ["attn_norm", "hc_attn_norm", "delta_norm", "attn_kv_a_norm", "attn_compressor_norm"], ATTENTION_GAIN
+)
+VECTORS |= {"delta_rates": -1}
 # A matrix is made of pieces of one pool of groups. Each starts at a random place in it, so no two experts are alike.
 POOL_BYTES, PIECE_BYTES = 16 * MIB, MIB // 2
 # Each of these is one token of the made-up vocabulary, so a text of them has the same tokens in any engine.
 WORDS = [f" {first}{second}" for first in string.ascii_letters for second in string.ascii_letters]
 
 
-def metadata(config: Config, theta: float) -> Iterator[tuple[str, int | float | bool]]:
-    latent, indexer = config.latent, config.indexer
-    yield from {
-        "block_count": config.layers,
-        "context_length": config.max_context,
-        "embedding_length": config.width,
-        "feed_forward_length": config.dense_width,
-        "attention.head_count": config.heads,
-        "attention.head_count_kv": config.kv_heads,
-        "attention.key_length": config.head_width,
-        "attention.value_length": latent.value_width if latent else config.head_width,
-        "attention.layer_norm_rms_epsilon": config.norm_epsilon,
-        "rope.dimension_count": config.rope.width,
-        "rope.freq_base": theta,
-        "expert_count": config.experts,
-        "expert_used_count": config.top_k,
-        "expert_feed_forward_length": config.hidden_width,
-    }.items()
-    if latent and indexer:
-        yield from {
-            "attention.q_lora_rank": latent.query_rank,
-            "attention.kv_lora_rank": latent.rank,
-            "attention.indexer.head_count": indexer.heads,
-            "attention.indexer.key_length": indexer.width,
-            "attention.indexer.top_k": indexer.top_k,
-            "expert_gating_func": SIGMOID,
-            "expert_weights_norm": config.router.normalizes,
-            "expert_weights_scale": config.router.scale,
-        }.items()
+def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    """A tuple is an array of 64-bit numbers."""
+    kinds = gguf.GGUFValueType
+    if isinstance(value, tuple):
+        writer.add_key_value(key, list(value), kinds.ARRAY, kinds.UINT64)
+    elif isinstance(value, list):
+        writer.add_array(key, value)
+    else:
+        writer.add_key_value(key, value, {int: kinds.UINT32, float: kinds.FLOAT32, bool: kinds.BOOL}[type(value)])
+
+
+def with_layers(config: Any, count: int) -> Any:
+    """The first ones. Of DeepSeek V4, the last, since its first three are unlike the rest and easy to prefetch for."""
+    if not isinstance(config, V4Config):
+        return replace(config, layers=count)
+    dropped = config.layers - count
+    indexed = tuple(layer - dropped for layer in config.indexed_layers if layer >= dropped)
+    return replace(config, layers=count, ratios=config.ratios[dropped:], indexed_layers=indexed, hashed_layers=())
+
+
+def encoding_for(weight: Weight, config: ModelConfig) -> str:
+    if weight.role == "trunk":
+        return "f32"
+    if isinstance(config, V4Config):
+        return "mxfp4" if weight.role == "expert" else "q8_0"
+    return fitting(wanted_encoding(MIX, weight, config.layers), weight) or "f32"
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, donor: gguf.GGUFReader, size: int) -> None:
@@ -126,7 +128,7 @@ def random_pieces(
             values *= rng.lognormal(0, skew, (len(values), 1)).astype(np.float32)
         yield values
     else:
-        value = ATTENTION_GAIN if weight.name == "attn_norm" else "bias" not in weight.name
+        value = VECTORS.get(weight.name, 0 if weight.name.endswith(("bias", "base")) else 1)
         yield np.full(origin.shape, value, np.float32)
 
 
@@ -134,25 +136,23 @@ def write(
     values: Mapping[str, Any], path: Path, donor: Path | None = None, layers: int | None = None, skew: float = 0
 ) -> None:
     """`values` are those of a config.json."""
-    if (model_type := values.get("model_type")) not in FAMILIES:
-        sys.exit(f"The config is of a {model_type}; this writes {' and '.join(FAMILIES)}.")
+    if (model_type := values.get("model_type")) not in METADATA:
+        sys.exit(f"The config is of a {model_type}; this writes {', '.join(METADATA)}.")
     family = find_family(model_type, "safetensors", "the config")
     config = family.config_from_hf(Fields(values, "the config"))
-    config = replace(config, layers=layers or config.layers)
+    config = with_layers(config, layers or config.layers)
     writer = gguf.GGUFWriter(path, family.gguf_architecture)
-    flat = stored_config(family, config)
-    assert isinstance(flat, Config)
-    for key, value in metadata(flat, float(values.get("rope_parameters", values)["rope_theta"])):
-        add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}[type(value)]
-        add(f"{family.gguf_architecture}.{key}", value)
+    for key, value in METADATA[model_type](config).items():
+        add_key(writer, f"{family.gguf_architecture}.{key}", value)
     if donor:
         add_vocabulary(writer, gguf.GGUFReader(donor), config.vocabulary)
     else:
         add_made_up_vocabulary(writer, config.vocabulary)
     tensors, data_bytes = [], 0
-    for weight in (weight for weight in family.weights(config) if not weight.expert):
-        encoding = weight.role != "trunk" and fitting(wanted_encoding(MIX, weight, config.layers), weight)
-        kind, origin = gguf.GGMLQuantizationType[(encoding or "f32").upper()], weight.origins["gguf"][0]
+    for weight in family.weights(config):
+        if (origin := weight.origins["gguf"][0]).first_row:  # Its tensor has been added for an earlier weight.
+            continue
+        kind = gguf.GGMLQuantizationType[encoding_for(weight, config).upper()]
         shape = gguf.quant_shape_to_byte_shape(origin.shape, kind)
         writer.add_tensor_info(origin.tensor, shape, np.dtype(np.uint8), math.prod(shape), kind)
         tensors.append((weight, kind, data_bytes))
