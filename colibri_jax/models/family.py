@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -73,6 +73,15 @@ class ModelConfig:
     def other_ropes(self) -> tuple[LaggingRope, ...]:
         """What makes `Batch.other_rotations`."""
         return ()
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        """Whether an import must first call `with_classes`."""
+        return False
+
+    def with_classes(self, classes: tuple[int, ...]) -> Self:
+        """With each token's class. Tokens that differ only in case, accents or spacing share one."""
+        return self
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
