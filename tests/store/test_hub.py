@@ -29,8 +29,11 @@ from colibri_jax.store.importing.repair import find_damage, repair
 from colibri_jax.store.locate import locate
 from colibri_jax.store.progress import silent
 from colibri_jax.store.recipes import recipes
+from colibri_jax.store.sources.from_safetensors import folder_files
 from tests import tiny
+from tests.specimens import deepseek_v41
 from tests.store.probes import flip, python
+from tests.text.test_from_tekken import TEKKEN
 
 COMMIT, OTHER_COMMIT = "c" * 40, "d" * 40
 
@@ -155,6 +158,47 @@ def test_without_headers_the_plan_uses_the_configs_dtype_and_says_so(hub, models
     hub.ranges = False
     assert locate("tiny/moe", cold, None).outline.blocks == locate(models / "moe", cold, None).outline.blocks
     assert "config's bf16" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("hadamard_packing.json", {}, r"has hadamard_packing\.json"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "quant_algo = 'W4A8_AWQ'"),
+        ("hf_quant_config.json", {}, r"hf_quant_config\.json tells of a quantization"),
+    ],
+)
+def test_a_file_beside_the_config_can_refuse_a_model_before_its_weights(hub, models, cold, file, text, message):
+    (models / "moe" / file).write_text(json.dumps(text))
+    for model in ("tiny/moe", models / "moe"):
+        with pytest.raises(ModelError, match=message):
+            locate(model, cold, None)
+    assert not hub.sent["model.safetensors"]
+
+
+def test_tekken_is_fetched_and_stamped_only_where_there_is_no_other_tokenizer(hub, models, cold):
+    for name in ("moe", "llama"):
+        (models / name / "tekken.json").write_text(json.dumps(TEKKEN))
+    assert "tekken.json" not in {*locate("tiny/moe", cold, None).open().manifest.source.files, *hub.fetched}
+    assert models / "moe/tekken.json" not in folder_files(models / "moe")
+
+    for path in (models / "llama").glob("tokenizer*"):
+        path.unlink()
+    store = locate("tiny/llama", cold, None).open()
+    assert "tekken.json" in store.manifest.source.files
+    assert "[A]" in store.text().tokenizer_json
+
+
+def test_engram_gets_its_classes_from_the_repositorys_tokenizer(hub, models, cold):
+    specimen = deepseek_v41.SPECIMENS[0]
+    specimen.saved(models / "engram", specimen.shapes[0])
+    expected, located = (
+        locate(models / "engram", cold, None).outline,
+        locate("tiny/engram", cold, None, keep_download=0),
+    )
+    assert not weights_fetched(hub)
+    assert expected.config.engram.classes
+    assert located.open().outline.config == expected.config
 
 
 def test_a_model_in_the_hubs_cache_imports_offline(hub, cold, monkeypatch, caplog):

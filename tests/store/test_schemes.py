@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -31,6 +32,14 @@ def int4(ignore=("lm_head", "re:.*self_attn.*"), **changes):
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups, "ignore": ignore}
 
 
+def compressed(layout, bits, **weights):
+    return int4(type="float", num_bits=bits, **weights) | {"format": layout}
+
+
+def modelopt(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm} | more
+
+
 # Each of these makes a random matrix: the tensors that a publisher would ship, and the weights that they stand for.
 
 
@@ -57,6 +66,18 @@ def random_int4(name, shape, group=32):
     packed = ((values + 8).reshape(shape[0], -1, 8) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
     pieces = {f"{name}_packed": packed, f"{name}_scale": scales, f"{name}_shape": torch.tensor(shape)}
     return pieces, values * scales.float().repeat_interleave(group, -1)[:, : shape[1]]
+
+
+def random_static_fp8(name, shape):
+    values, scale = random_fp8(name, shape)[0][name], torch.tensor(0.01 / shape[-1] ** 0.5).bfloat16()
+    pieces = {name: values, f"{name}_scale_inv": scale, name.replace("weight", "activation_scale"): torch.tensor(3.0)}
+    return pieces, values.float() * scale.float()
+
+
+def unpacked_fp4(pairs):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    return Fp8Dequantize(None)._unpack_fp4(pairs)
 
 
 @pytest.fixture(autouse=True)
@@ -137,6 +158,61 @@ def test_fp4_experts_among_fp8_become_mxfp4_as_transformers_reads_them(joined):
     assert_delivers(joined(pieces, FP8), weights, "mxfp4", lambda data: gguf.dequantize(data, kind))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "suffix", "stack", "grid"),
+    [
+        (FP8 | {"weight_block_size": None}, "_scale_inv", (), ()),
+        (FP8 | {"weight_block_size": None}, "_scale_inv", (3,), (3, 1, 1)),
+        ({"quant_method": "fbgemm_fp8"}, "_scale", (), (256, 1)),
+        (compressed("float-quantized", 8, strategy="tensor"), "_scale", (), (1,)),
+        (compressed("float-quantized", 8, strategy="block", block_structure=[64, 128]), "_scale", (), (4, 3)),
+        (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), "_scale", (), (256,)),
+        (modelopt("FP8_PB_WO"), "_scale", (), (2, 1, 3, 1)),
+    ],
+)
+def test_fp8_with_a_scale_for_a_matrix_a_row_or_a_block_stays_fp8(joined, scheme, suffix, stack, grid):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    values, scales = random_fp8("weight", (*stack, 256, 384))[0]["weight"], torch.rand(grid)
+    as_grid = scales.reshape(*stack, -1, 3 if 3 in grid[1:] else 1)
+    weights = Fp8Dequantize(None)._dequantize_one(values, as_grid)
+    assert_delivers(joined({"weight": values, f"weight{suffix}": scales}, scheme), weights, "fp8", decode_fp8)
+
+
+def test_fp8_with_a_scale_for_each_column_is_refused(joined):
+    pieces = {"weight": random_fp8("weight", (128, 128))[0]["weight"], "weight_scale": torch.rand(1, 128)}
+    with pytest.raises(ModelError, match=r"weight_scale .* calls for"):
+        joined(pieces, {"quant_method": "fbgemm_fp8"})
+
+
+@pytest.mark.parametrize("scheme", [{"quant_method": "mxfp8"}, FP8 | {"weight_block_size": [1, 32]}])
+def test_mxfp8_is_kept_as_transformers_reads_it(joined, scheme):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    pieces = random_fp8("weight", (2, 10, 128))[0] | {"weight_scale_inv": powers_of_two(2, 10, 4).view(torch.uint8)}
+    weights = Fp8Dequantize(None)._dequantize_one(*pieces.values(), torch.float32)
+    assert_delivers(joined(pieces, scheme), weights, "bf16", decode_bf16)
+
+
+@pytest.mark.parametrize("shard_count", [4, 8])
+def test_mimos_tiles_start_anew_with_each_shard(joined, shard_count):
+    name = "self_attn.qkv_proj.weight"
+    shards, weights = zip(*(random_fp8(name, (160, 128)) for _ in range(shard_count)), strict=True)
+    tensor = joined({key: torch.cat([shard[key] for shard in shards]) for key in shards[0]}, FP8)
+    assert_delivers(replace(tensor, name="weight"), torch.cat(weights), "fp8", decode_fp8)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "suffix"), [(FP8 | {"store_dtype": "mxfp4"}, ""), (compressed("mxfp4-pack-quantized", 4), "_packed")]
+)
+def test_the_mxfp4_of_mimo_and_of_compressed_tensors_becomes_ggufs(joined, scheme, suffix):
+    pairs, scales = torch.randint(0, 256, (20, 48), dtype=torch.uint8), powers_of_two(20, 3)
+    weights, kind = unpacked_fp4(pairs) * scales.float().repeat_interleave(32, -1), gguf.GGMLQuantizationType.MXFP4
+    tensor = joined({f"up.weight{suffix}": pairs, "up.weight_scale": scales.view(torch.uint8)}, scheme)
+    assert tensor.name == "up.weight"
+    assert_delivers(replace(tensor, name="weight"), weights, "mxfp4", lambda data: gguf.dequantize(data, kind))
+
+
 def test_mxfp4_becomes_ggufs(joined):
     pieces, weights = random_mxfp4("weight", (3, 20, 96))
     kind = gguf.GGMLQuantizationType.MXFP4
@@ -183,11 +259,14 @@ def test_scales_that_are_missing_or_do_not_fit_are_named(joined, make, scheme, s
     [
         *(({"quant_method": name}, rf"\({name}\), which is not supported") for name in ("awq", "gptq", "bitsandbytes")),
         ({"load_in_4bit": True}, "an unnamed method"),
-        (FP8 | {"weight_block_size": None}, "only FP8 in blocks"),
-        (FP8 | {"weight_block_size": [128, 0]}, "only FP8 in blocks"),
+        (FP8 | {"weight_block_size": [128, 0]}, r"weight_block_size is \[128, 0\]"),
+        (modelopt("NVFP4_AWQ"), "quant_algo = 'NVFP4_AWQ'"),
+        (modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "W4A8_AWQ"}}), "quant_algo = 'W4A8_AWQ'"),
+        (int4() | {"format": "int-quantized"}, "format = 'int-quantized' is not supported; only .*'mxfp4-pack"),
+        (compressed("float-quantized", 8, strategy="group"), "strategy = 'group'"),
         (FP8 | {"fmt": "e5m2"}, "fmt = 'e5m2'"),
         (MXFP4 | {"modules_to_not_convert": "lm_head"}, "must be a list"),
-        (int4() | {"format": "float-quantized"}, "format = 'float-quantized'"),
+        (int4() | {"format": "float-quantized"}, "type = 'int'"),
         (int4() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (int4() | {"config_groups": {}}, "0 sizes of group"),
         (int4(num_bits=8), "num_bits = 8"),
@@ -270,6 +349,13 @@ def test_a_quantized_folder_gives_transformers_logits(tmp_path, cold, encoding, 
         logits = np.asarray(model.logits(TOKENS))
     assert locate(folder, cold, mix).outline.encodings == stored
     assert np.linalg.norm(logits - expected) < most_error * np.linalg.norm(expected)
+
+
+def test_static_fp8_is_imported_without_its_activation_scales(tmp_path, cold, monkeypatch):
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    monkeypatch.setitem(MODELS, "static", ("llama", scheme, random_static_fp8, ("_proj",)))
+    save_quantized(folder := tmp_path / "model", "static")
+    assert locate(folder, cold, None).outline.encodings == {"fp8", "bf16"}
 
 
 def test_fp8_is_quantized_further_as_its_floats_would_be(tmp_path, cold):

@@ -34,7 +34,7 @@ from colibri_jax.store.importing.staging import require_space
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.sources import from_safetensors as folders
 from colibri_jax.store.sources.from_gguf import gguf_source
-from colibri_jax.store.sources.from_safetensors import CONFIG, INDEX, SINGLE, SMALL_FILES, TOKENIZER
+from colibri_jax.store.sources.from_safetensors import CONFIG, CONFIG_EXTRAS, INDEX, SINGLE, TOKENIZERS
 from colibri_jax.store.sources.gguf_header import TENSOR_BYTES, GgufFile, parse_gguf, read_gguf
 from colibri_jax.store.sources.source import Allowance, Source, Tensor, by_name, stamp
 
@@ -105,13 +105,17 @@ def download_text(remote: Remote) -> None:
     try:
         listed = list_files(repo, snapshot.name)
     except ModelError as error:
-        if not (_has_weights(snapshot) and (snapshot / TOKENIZER).is_file()):
+        if not (_has_weights(snapshot) and any((snapshot / file).is_file() for file in TOKENIZERS)):
             raise
         reason = brief(error.__cause__ or error)
         log.warning("Cannot ask Hugging Face about %s (%s); importing the files in %s.", repo, reason, snapshot)
         return
-    for file in SMALL_FILES:
-        if file in listed and not (snapshot / file).is_file():
+    _download_small(repo, snapshot, folders.small_files(listed))
+
+
+def _download_small(repo: str, snapshot: Path, files: Sequence[str]) -> None:
+    for file in files:
+        if not (snapshot / file).is_file():
             forget(to_cache(repo, file, snapshot.name), sync=True)
 
 
@@ -121,8 +125,12 @@ def _find_safetensors(name: HubName, folder: Path) -> Remote:
     if isinstance(cached, str) and _has_weights(snapshot := Path(cached).parent):
         return Remote(name, folders.folder_source(snapshot, str(name)), snapshot, ())
     snapshot = to_cache(name.repo, CONFIG, name.revision).parent
-    family, config = folders.read_config(snapshot / CONFIG)
     listed = list_files(name.repo, snapshot.name)
+    _download_small(name.repo, snapshot, [file for file in CONFIG_EXTRAS if file in listed])
+    family, config = folders.read_config(snapshot / CONFIG)
+    if config.needs_tokenizer:
+        _download_small(name.repo, snapshot, folders.small_files(listed))
+        config = folders.completed(config, snapshot)
     weights, shards = _safetensors_files(name.repo, snapshot, listed), []
     paths = [folder / snapshot.name / file.name for file in weights]
     try:
@@ -138,7 +146,7 @@ def _find_safetensors(name: HubName, folder: Path) -> Remote:
         tensors = folders.assumed_tensors(family, config, encoding, snapshot)
     else:
         tensors = folders.join_quantized(tensors, snapshot / CONFIG)
-    tokenizer_bytes = listed[TOKENIZER].nbytes if TOKENIZER in listed else 0
+    tokenizer_bytes = folders.tokenizer_bytes({path: file.nbytes for path, file in listed.items()}, config)
     read_text = partial(folders.read_text, snapshot)
     source = Source(str(name), "safetensors", family, config, tensors, tokenizer_bytes, read_text)
     return Remote(name, source, snapshot, weights, shards)

@@ -1,21 +1,22 @@
 """A folder as transformers saves it, as a source."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from colibri_jax.errors import ModelError
 from colibri_jax.machine.disk import drop_cached
-from colibri_jax.models.engram import EngramConfig
 from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import find_family
 from colibri_jax.notation.json_text import parsed_bytes
 from colibri_jax.notation.sizes import MIB
-from colibri_jax.store.sources.schemes.registry import find_scheme
+from colibri_jax.store.sources.schemes.registry import QUANT_CONFIG, find_scheme
+from colibri_jax.store.sources.schemes.scheme import ACTIVATION_SCALES
 from colibri_jax.store.sources.shared_scale import join_shared_scales
 from colibri_jax.store.sources.source import CONTAINERS, FLOATS, Allowance, Source, Tensor, by_name, open_source
+from colibri_jax.store.sources.tied_output import warn_if_untied
 from colibri_jax.text.sources.small_files import MAX_FILE_BYTES, json_object, read_json
 from colibri_jax.text.spec import TextSpec
 
@@ -26,12 +27,15 @@ TOKENIZER_BYTES_PER_TOKEN = 70  # Of tokenizer.json, about.
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 CONFIG, SINGLE, INDEX, TOKENIZER = "config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"
+TIKTOKEN, TEKKEN, HADAMARD = "tiktoken.model", "tekken.json", "hadamard_packing.json"
+TOKENIZERS = (TOKENIZER, TIKTOKEN, TEKKEN)
+CONFIG_EXTRAS = (QUANT_CONFIG, HADAMARD)  # `read_config` looks for these beside the config.
 # All that is ever read from a folder, apart from the weights.
 SMALL_FILES = (
     CONFIG,
+    *CONFIG_EXTRAS,
     INDEX,
-    TOKENIZER,
-    "tiktoken.model",
+    *TOKENIZERS,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
@@ -40,9 +44,24 @@ SMALL_FILES = (
 )
 
 
+def small_files(present: Collection[str]) -> list[str]:
+    """Those that will be read. Mistral's own tokenizer counts only where there is no other."""
+    has_other = TOKENIZER in present or TIKTOKEN in present
+    return [name for name in SMALL_FILES if name in present and not (name == TEKKEN and has_other)]
+
+
 def folder_files(folder: Path) -> list[Path]:
-    """Every file whose change would change the store."""
-    return [folder / name for name in SMALL_FILES if (folder / name).is_file()] + sorted(folder.glob("*.safetensors"))
+    """Every file whose change would change the store. QUANT_CONFIG only decides whether there can be one."""
+    names = [name for name in small_files(_small_sizes(folder)) if name != QUANT_CONFIG]
+    return [folder / name for name in names] + sorted(folder.glob("*.safetensors"))
+
+
+def tokenizer_bytes(file_bytes: Mapping[str, int], config: ModelConfig) -> int:
+    """The size of the model's tokenizer.json, or about that of the one that an import will build."""
+    if TOKENIZER in file_bytes:
+        return file_bytes[TOKENIZER]
+    others = [file_bytes[name] for name in TOKENIZERS if name in file_bytes]
+    return max(*others, TOKENIZER_BYTES_PER_TOKEN * config.vocabulary) if others else 0
 
 
 def folder_source(folder: Path, name: str) -> Source:
@@ -51,16 +70,18 @@ def folder_source(folder: Path, name: str) -> Source:
     allowance = Allowance()
     tensors = by_name(tensor for shard in find_shards(folder) for tensor in read_safetensors(shard, allowance))
     tensors = join_quantized(tensors, folder / CONFIG)
-    tokenizer_bytes = (folder / TOKENIZER).stat().st_size if (folder / TOKENIZER).is_file() else 0
-    return Source(name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: read_text(folder))
+    text_bytes = tokenizer_bytes(_small_sizes(folder), config)
+    source = Source(name, "safetensors", family, config, tensors, text_bytes, lambda: read_text(folder))
+    warn_if_untied(source)
+    return source
 
 
 def config_source(folder: Path) -> Source:
     """What a config.json alone tells. Good for planning only."""
     family, config = read_config(folder / CONFIG)
     tensors = assumed_tensors(family, config, declared_encoding(folder / CONFIG), folder)
-    tokenizer_bytes = TOKENIZER_BYTES_PER_TOKEN * config.vocabulary
-    return Source(folder.name, "safetensors", family, config, tensors, tokenizer_bytes, lambda: None)
+    text_bytes = TOKENIZER_BYTES_PER_TOKEN * config.vocabulary
+    return Source(folder.name, "safetensors", family, config, tensors, text_bytes, lambda: None)
 
 
 def declared_encoding(config: Path) -> str:
@@ -69,12 +90,12 @@ def declared_encoding(config: Path) -> str:
     sections = fields, fields.section("text_config")
     named = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
     dtype = next(filter(None, named), None)
-    return _DTYPES.get(str(dtype), "bf16" if fields.get("quantization_config") else "f32")
+    return _DTYPES.get(str(dtype), "bf16" if find_scheme(fields, config.parent) else "f32")
 
 
 def assumed_tensors(family: Family[Any], config: ModelConfig, encoding: str, folder: Path) -> dict[str, Tensor]:
     """What the folder's config leads one to expect. `encoding` is for the tensors that it does not call quantized."""
-    scheme, tensors = find_scheme(_fields(folder / CONFIG)), {}
+    scheme, tensors = find_scheme(_fields(folder / CONFIG), folder), {}
     for weight in family.weights(config):
         origins = weight.origins["safetensors"]
         name = origins[0].tensor
@@ -89,9 +110,12 @@ def assumed_tensors(family: Family[Any], config: ModelConfig, encoding: str, fol
 
 def join_quantized(tensors: Mapping[str, Tensor], config: Path) -> dict[str, Tensor]:
     """The tensors of all shards, with the pieces of each quantized matrix joined into one. No weight is read."""
-    scheme, tensors = find_scheme(_fields(config)), join_shared_scales(tensors)
-    joined = list(scheme.join(tensors)) if scheme else []
+    tensors = join_shared_scales(tensors)
+    if not (scheme := find_scheme(_fields(config), config.parent)):
+        return tensors
+    joined = list(scheme.join(tensors))
     replaced = {name for _, names in joined for name in names}
+    replaced |= {name for name in tensors if name.endswith(ACTIVATION_SCALES)}
     untouched = [tensor for name, tensor in tensors.items() if name not in replaced]
     return by_name(untouched + [tensor for tensor, _ in joined])
 
@@ -105,13 +129,18 @@ def read_text(folder: Path) -> TextSpec | None:
 def read_config(path: Path) -> tuple[Family[Any], ModelConfig]:
     fields = _fields(path)
     family = find_family(fields.get("model_type"), "safetensors", fields.where)
-    find_scheme(fields)  # A method that cannot be read is refused before any download.
+    find_scheme(fields, path.parent)  # A method that cannot be read is refused before any download.
+    if (path.parent / HADAMARD).exists():
+        raise ModelError(
+            f"{path.parent} has {HADAMARD}: its weights were rotated, and need a Hadamard transform of their inputs, "
+            "which is not supported. Use the model that it was made from."
+        )
     return family, family.config_from_hf(fields)
 
 
 def completed(config: ModelConfig, folder: Path) -> ModelConfig:
     """With what it takes from the folder's tokenizer. A plan can do without that, and an import cannot."""
-    if not (isinstance(config, EngramConfig) and config.needs_tokenizer):
+    if not config.needs_tokenizer:
         return config
     from colibri_jax.store.sources.token_classes import token_classes
 
@@ -162,6 +191,10 @@ def read_safetensors(path: Path, allowance: Allowance | None = None) -> list[Ten
 
 def encoding_of(dtype: str) -> str:
     return dtype.lower() if dtype.lower() in FLOATS else dtype.upper()
+
+
+def _small_sizes(folder: Path) -> dict[str, int]:
+    return {name: (folder / name).stat().st_size for name in SMALL_FILES if (folder / name).is_file()}
 
 
 def _fields(path: Path) -> Fields:

@@ -17,7 +17,6 @@ from colibri_jax.errors import ModelError
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.machine.disk import drop_cached
 from colibri_jax.machine.regular_files import require_regular
-from colibri_jax.models.engram import EngramConfig
 from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.weights import SourceKind
 from colibri_jax.notation.sizes import KIB, MIB, format_size
@@ -89,13 +88,13 @@ class Source:
         }
         if tables:
             object.__setattr__(self, "tensors", {**self.tensors, **tables})
-        if isinstance(self.config, EngramConfig) and self.config.needs_tokenizer:
+        if self.config.needs_tokenizer:
             object.__setattr__(self, "read_text", self._refuse_import)  # Every import calls it, and no plan does.
 
     def _refuse_import(self) -> NoReturn:
         raise ModelError(
-            f"{self.name} has Engram layers, which need its tokenizer.json from the start of an import. Download the "
-            "model into a folder, and pass that."
+            f"{self.name} has Engram layers, which need its tokenizer.json from the start of an import. Put that and "
+            "the weights beside its config.json."
         )
 
 

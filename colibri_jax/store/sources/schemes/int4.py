@@ -14,7 +14,7 @@ from colibri_jax.models.header import MAX_COUNT, Fields
 from colibri_jax.models.weights import Weight
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.sources.schemes.modules import Modules
-from colibri_jax.store.sources.schemes.scheme import CURE, expect, gguf_groups, nibbles, partner
+from colibri_jax.store.sources.schemes.scheme import CURE, expect, gguf_groups, nibbles, partner, require_variant
 from colibri_jax.store.sources.source import FLOATS, Tensor, read_floats, read_rows
 
 GROUP_WEIGHTS = 32
@@ -22,9 +22,6 @@ GROUP_WEIGHTS = 32
 
 class PackedInt4:
     def __init__(self, fields: Fields) -> None:
-        _require(fields, "format", "pack-quantized")
-        _require(fields, "transform_config", None, {})
-        _require(fields.section("sparsity_config"), "format", "dense", None)
         section = fields.section("config_groups")
         groups = [section.section(name) for name in section.values]
         if len(sizes := set(map(_group_size, groups))) != 1:
@@ -82,22 +79,14 @@ class _Groups:
 
 def _group_size(group: Fields) -> int:
     """How many weights share a scale. One scale for a whole row is a group longer than any."""
-    _require(group, "format", "pack-quantized", None)
+    require_variant(group, "format", "pack-quantized", None)
     weights = group.section("weights")
-    _require(weights, "num_bits", 4)
-    _require(weights, "type", "int", None)
-    _require(weights, "symmetric", True, None)
-    _require(weights, "strategy", "group", "channel")
-    _require(weights, "actorder", None, False, "weight", "static")  # The others scatter a group over its row.
+    require_variant(weights, "num_bits", 4)
+    require_variant(weights, "type", "int", None)
+    require_variant(weights, "symmetric", True, None)
+    require_variant(weights, "strategy", "group", "channel")
+    require_variant(weights, "actorder", None, False, "weight", "static")  # The others scatter a group over its row.
     size = MAX_COUNT if weights.get("strategy") == "channel" else weights.count("group_size")
     if size % GROUP_WEIGHTS:
         raise ModelError(f"{weights.where}: group_size is {size}; q4_0 needs a multiple of {GROUP_WEIGHTS}. {CURE}")
     return size
-
-
-def _require(fields: Fields, key: str, *supported: object) -> None:
-    if (value := fields.get(key)) not in supported:
-        raise ModelError(
-            f"{fields.where}: {key} = {value!r:.60} is not supported. Of compressed-tensors, only symmetric int4 that "
-            f"is packed in order can be read. {CURE}"
-        )

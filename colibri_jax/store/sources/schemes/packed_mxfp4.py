@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from colibri_jax.models.header import Fields, require
 from colibri_jax.models.weights import Weight
-from colibri_jax.store.sources.schemes.int4 import PackedInt4
 from colibri_jax.store.sources.schemes.modules import Modules
 from colibri_jax.store.sources.schemes.mxfp4 import from_pairs
-from colibri_jax.store.sources.schemes.scheme import Scheme, partner
+from colibri_jax.store.sources.schemes.scheme import partner
 from colibri_jax.store.sources.source import Tensor
 
 FORMAT = "mxfp4-pack-quantized"
@@ -16,8 +15,6 @@ GROUP_WEIGHTS = 32
 
 class PackedMxfp4:
     def __init__(self, fields: Fields) -> None:
-        require(fields, "transform_config", ({},))
-        require(fields.section("sparsity_config"), "format", ("dense",))
         groups = fields.section("config_groups")
         for name in groups.values:
             require(groups.section(name), "format", (FORMAT,))
@@ -33,7 +30,3 @@ class PackedMxfp4:
         """Kimi K3 packs only its routed experts, though its config would allow some other matrices."""
         is_packed = weight.role == "expert" and weight.shape[-1] % GROUP_WEIGHTS == 0 and module not in self._exempt
         return "mxfp4" if is_packed else None
-
-
-def compressed_tensors(fields: Fields) -> Scheme:
-    return PackedMxfp4(fields) if fields.get("format") == FORMAT else PackedInt4(fields)

@@ -6,11 +6,14 @@ from typing import Protocol
 import numpy as np
 
 from colibri_jax.errors import ModelError
+from colibri_jax.models.header import Fields
 from colibri_jax.models.weights import Weight
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.sources.source import Tensor
 
 CURE = "Use a GGUF of this model, or its unquantized weights with --quantize."
+# End the names of those that serve only to round activations, keys and values, which the kernels do in their own way.
+ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".input_amax", "activation_scale", ".k_scale", ".v_scale")
 
 
 class Scheme(Protocol):
@@ -44,9 +47,24 @@ def expect(tensor: Tensor, encodings: Collection[str], shape: tuple[int, ...] | 
         )
 
 
-def nibbles(pairs: Bytes) -> Bytes:
-    """`[rows, bytes]` that hold neighbours, the first in the low half, as `[rows, groups, 32]` values."""
-    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, 32)
+def require_variant(fields: Fields, key: str, *supported: object) -> None:
+    """The key may be absent only if None is among the supported values."""
+    if (value := fields.get(key)) not in supported:
+        choices = " or ".join(repr(choice) for choice in supported if choice is not None)
+        raise ModelError(f"{fields.where}: {key} = {value!r:.60} is not supported; only {choices} is. {CURE}")
+
+
+def covers_rows(scales: Tensor, values: Tensor) -> bool:
+    """Whether there is one scale in all, one for each matrix of a stack, or one for each row."""
+    leading = values.shape[:-1]
+    return any(
+        scales.shape[:axes] == leading[:axes] and set(scales.shape[axes:]) <= {1} for axes in range(len(leading) + 1)
+    )
+
+
+def nibbles(pairs: Bytes, group_weights: int = 32) -> Bytes:
+    """`[rows, bytes]` that hold neighbours, the first in the low half, as `[rows, groups, group_weights]` values."""
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, group_weights)
 
 
 def gguf_groups(scales: Bytes, values: Bytes) -> Bytes:
