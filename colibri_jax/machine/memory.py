@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import gc
 import mmap
 import re
 import resource
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,6 +86,18 @@ def swapped_bytes(root: Path = ROOT) -> int | None:
         return proc_bytes(root / "proc/self/status", "VmSwap")
     except MachineError:
         return None
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes very many objects and no cycles. Python's collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def trim_heap() -> None:

@@ -11,7 +11,8 @@ from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.formats.packing import PANEL_ROWS, to_panels
 from colibri_jax.formats.quantize import quantize
 from colibri_jax.formats.registry import ENCODINGS
-from colibri_jax.models.weights import Origin, SourceKind
+from colibri_jax.machine.memory import collector_paused
+from colibri_jax.models.weights import Origin, SourceKind, Weight
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.settings.mixes import Mix, parse_mix
 from colibri_jax.store.blocks import Block, cut_blocks
@@ -42,6 +43,7 @@ class Conversion:
         }
 
 
+@collector_paused()
 def plan_conversion(source: Source, target: str | None) -> Conversion:
     """Check the source against its family, from headers alone. `target` is the `quantize` setting."""
     mix = parse_mix(target) if target else Mix(None, {})
@@ -61,7 +63,9 @@ def plan_conversion(source: Source, target: str | None) -> Conversion:
         if weight.role == "table":
             tables.append(new_table(weight.name, encoding, *weight.shape))
         else:
-            encoded.append((weight._replace(origins=no_origins), encoding))  # Those would be most of the memory.
+            # Its origins would be most of the memory.
+            bare = Weight(weight.name, weight.shape, weight.role, no_origins, weight.layer, weight.expert)
+            encoded.append((bare, encoding))
         is_applied |= wanted is not None
         if wanted and encoding != wanted:
             misfits[wanted, encoding][found.tensor.name] = None

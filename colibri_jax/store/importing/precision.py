@@ -69,7 +69,9 @@ def with_mix(outline: Outline, mix: Mix) -> Outline:
 
 def fitting(wanted: str | None, weight: Weight) -> str | None:
     """`wanted` or its fallback, whichever has groups that divide the weight's rows. None if neither has."""
-    choices = (wanted, FALLBACKS.get(wanted, wanted)) if wanted else ()
+    if not wanted:
+        return None
+    choices = wanted, FALLBACKS.get(wanted, wanted)
     return next((name for name in choices if weight.shape[-1] % ENCODINGS[name].group_weights == 0), None)
 
 

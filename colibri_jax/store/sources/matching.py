@@ -110,8 +110,7 @@ def find(weight: Weight, source: Source) -> Found:
             f"{source.name} lacks the tensor {origins[0].tensor}, which a {source.family.model_type} model of its "
             "config needs. Check that the download is complete."
         )
-    # An origin that names the tensor's encoding wins, then one that has its shape, then the first.
-    origin, tensor = max(present, key=lambda pair: (bool(pair[0].encoding), pair[0].shape == pair[1].shape))
+    origin, tensor = present[0] if len(present) == 1 else max(present, key=_preference)
     if tensor.shape != origin.shape:
         raise ModelError(
             f"The tensor {tensor.name} in {tensor.path} has the shape {tensor.shape}; the model's config calls for "
@@ -127,6 +126,12 @@ def find(weight: Weight, source: Source) -> Found:
     # A quantized tensor's groups lie along its rows, so its columns can only be had as floats.
     encoding = tensor.encoding if tensor.encoding in FLOATS else "bf16"
     return Found(Tensor(tensor.name, encoding, weight.shape, tensor.path, tensor.offset), tensor, origin)
+
+
+def _preference(pair: tuple[Origin, Tensor]) -> tuple[bool, bool]:
+    """An origin that names the tensor's encoding wins, then one that has its shape, then the first."""
+    origin, tensor = pair
+    return bool(origin.encoding), origin.shape == tensor.shape
 
 
 def _look_up(name: str, source: Source) -> Tensor | None:
