@@ -5,9 +5,15 @@ public list of every name, shape and type in a checkpoint's safetensors headers.
 shapes are those that the config implies. In a name, `{0-2,4}` stands for each of those numbers.
 """
 
+import json
 import re
 from dataclasses import dataclass, field
 from itertools import product
+
+from colibri_jax.store.sources.from_safetensors import CONFIG, encoding_of, join_quantized, read_config
+from colibri_jax.store.sources.source import Source, Tensor
+
+_TYPES_BY_ENDING = {"inv": "F32", "blocks": "U8", "scales": "U8", "packed": "I32", "shape": "I32"}
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,27 @@ class Published:
         own = (dtype for pattern, dtype in self.dtypes.items() if re.search(pattern, name))
         return next(own, None) or dtype_of(name, shapes)
 
+    def headers(self, folder):
+        """The tensors that its files would list. Only the config is written to the folder."""
+        (folder / CONFIG).write_text(json.dumps(self.config))
+        shapes = self.shapes()
+        return {
+            name: Tensor(name, encoding_of(self.dtype(name, shapes)), shape, folder, 0)
+            for name, shape in shapes.items()
+        }
+
+    def source(self, folder, headers):
+        family, config = read_config(folder / CONFIG)
+        return Source(
+            self.name, "safetensors", family, config, join_quantized(headers, folder / CONFIG), 0, lambda: None
+        )
+
 
 def dtype_of(name, shapes):
     """As in a header, but that a few vectors are really F32."""
     if f"{name}_scale_inv" in shapes:
         return "F8_E4M3"
-    types = {"inv": "F32", "blocks": "U8", "scales": "U8", "packed": "I32", "shape": "I32"}
-    return types.get(name.rpartition("_")[2], "BF16")
+    return _TYPES_BY_ENDING.get(name.rpartition("_")[2], "BF16")
 
 
 def _unfold(pattern):

@@ -1,6 +1,5 @@
 """Each family against a published checkpoint at its full size, from its config and its headers alone."""
 
-import gc
 import json
 import math
 import re
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from colibri_jax.machine.memory import collector_paused
 from colibri_jax.models import pure
 from colibri_jax.models.config import stored_config
 from colibri_jax.models.registry import FAMILIES
@@ -19,8 +19,7 @@ from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.locate import locate
-from colibri_jax.store.sources.from_safetensors import CONFIG, encoding_of, join_quantized, read_config
-from colibri_jax.store.sources.source import Source, Tensor
+from colibri_jax.store.sources.from_safetensors import CONFIG
 from tests import specimens
 from tests.models import published
 from tests.plan.outlines import MACHINE
@@ -32,9 +31,8 @@ TOKENS = 4096  # More than any window, and than any indexer picks.
 @pytest.fixture(scope="module", autouse=True)
 def no_collector():
     """It would spend its time on the largest models' very many tensors, none of them garbage."""
-    gc.disable()
-    yield
-    gc.enable()
+    with collector_paused():
+        yield
 
 
 @pytest.fixture(scope="module", params=MODELS, ids=lambda model: model.name.split("/")[1])
@@ -54,17 +52,13 @@ def foretold(folder):
 
 
 @pytest.fixture(scope="module")
-def shapes(model):
-    return model.shapes()
+def headers(model, folder):
+    return model.headers(folder)
 
 
 @pytest.fixture(scope="module")
-def source(model, folder, shapes):
-    tensors = {
-        name: Tensor(name, encoding_of(model.dtype(name, shapes)), shape, folder, 0) for name, shape in shapes.items()
-    }
-    family, config = read_config(folder / CONFIG)
-    return Source(model.name, "safetensors", family, config, join_quantized(tensors, folder / CONFIG), 0, lambda: None)
+def source(model, folder, headers):
+    return model.source(folder, headers)
 
 
 @pytest.fixture(scope="module")
@@ -81,10 +75,10 @@ def test_every_family_has_a_published_model():
     assert {model.family for model in MODELS} == set(FAMILIES)
 
 
-def test_the_config_alone_has_the_published_parameters(model, foretold, shapes, text_model):
+def test_the_config_alone_has_the_published_parameters(model, foretold, headers, text_model):
     """A published count has all that the files hold, so it vouches for the list, and the list for the text model."""
-    assert sum(map(math.prod, shapes.values())) == model.values
-    assert model.tensors in (None, len(shapes))
+    assert sum(math.prod(tensor.shape) for tensor in headers.values()) == model.values
+    assert model.tensors in (None, len(headers))
     in_blocks = sum(block.weights * count for block, count in foretold.kinds)
     in_blocks += sum(table.rows * table.columns for table in foretold.tables)
     in_trunk = sum(map(math.prod, foretold.trunk.values()))
