@@ -1,6 +1,6 @@
 """Dense Granite, Granite with a shared expert, and Granite 4."""
 
-from tests.models.published import Published, attention, layers, mlp, norms, outer, under, weights
+from tests.models.published import Published, attention, layers, mlp, norms, outer, shaped, under, weights
 from tests.models.respelling import saved_with, with_long_memory
 from tests.specimens import Specimen
 
@@ -36,37 +36,49 @@ SPECIMENS = (
     ),
 )  # fmt: skip
 
-_MAMBA = under("mamba", weights(in_proj=(17024, 4096), conv1d=(8704, 1, 4), norm=(8192,), out_proj=(4096, 8192)) | {
-    "conv1d.bias": (8704,), "A_log": (128,), "D": (128,), "dt_bias": (128,),
+_COMMON = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "tie_word_embeddings": True, "dtype": "bfloat16"}
+_MAMBA = under("mamba", weights(in_proj=(6448, 1536), conv1d=(3328, 1, 4), norm=(3072,), out_proj=(1536, 3072)) | {
+    "conv1d.bias": (3328,), "A_log": (48,), "D": (48,), "dt_bias": (48,),
 })  # fmt: skip
-_DEFAULTS = {
-    "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
-    "num_attention_heads": 32, "max_position_embeddings": 2048, "dtype": "bfloat16",
-}  # fmt: skip
-_DEFAULT_EXPERTS = under("block_sparse_moe", weights(
-    input_linear=(8, 22016, 4096), output_linear=(8, 4096, 11008), **{"router.layer": (8, 4096)},
-)) | under("shared_mlp", weights(input_linear=(2048, 4096), output_linear=(4096, 1024)))  # fmt: skip
+
+
+def _experts(count, width, hidden, shared):
+    routed = weights(input_linear=(count, 2 * hidden, width), output_linear=(count, width, hidden))
+    own = under("shared_mlp", weights(input_linear=(2 * shared, width), output_linear=(width, shared)))
+    return own | under("block_sparse_moe", routed | {"router.layer.weight": (count, width)})
+
 
 PUBLISHED = (
     Published(
-        "transformers/granite-default", "granite", "transformers' default config, and the names that it saves.",
-        _DEFAULTS | {"model_type": "granite"},
-        outer(32000, 4096) | layers("0-31", attention(4096, 4096, 4096) | mlp(4096, 11008)),
-        6_738_415_616,
+        "ibm-granite/granite-3.1-2b-instruct", "granite",
+        "A transcript of its config, and the names that transformers saves. No published count.",
+        shaped(
+            "granite", 49152, 2048, 8192, 40, 32, 8, 131072, **_COMMON, attention_multiplier=0.015625,
+            logits_scaling=8.0, rms_norm_eps=1e-5, rope_theta=5e6,
+        ),
+        outer(49152, 2048, has_head=False) | layers("0-39", attention(2048, 2048, 512) | mlp(2048, 8192)),
+        2_533_525_504,
     ),
     Published(
         "transformers/granitemoeshared-default", "granitemoeshared",
-        "transformers' default config with a shared expert, and the names that it saves.",
-        _DEFAULTS | {"model_type": "granitemoeshared", "shared_intermediate_size": 1024},
-        outer(32000, 4096) | layers("0-31", attention(4096, 4096, 4096) | _DEFAULT_EXPERTS),
+        "No published model: transformers' default config with a shared expert, and the names that it saves.",
+        shaped("granitemoeshared", 32000, 4096, 11008, 32, 32, None, 2048, dtype="bfloat16")
+        | {"shared_intermediate_size": 1024},
+        outer(32000, 4096) | layers("0-31", attention(4096, 4096, 4096) | _experts(8, 4096, 11008, 1024)),
         37_441_769_472,
     ),
     Published(
-        "transformers/granitemoehybrid-default", "granitemoehybrid",
-        "transformers' default config with attention in every eighth layer, and the names that it saves.",
-        _DEFAULTS | {"model_type": "granitemoehybrid", "layer_types": (["mamba"] * 7 + ["attention"]) * 4},
-        outer(32000, 4096) | layers("0-31", norms(4096) | _DEFAULT_EXPERTS) | layers("0-6,8-14,16-22,24-30", _MAMBA)
-        | layers("7,15,23,31", attention(4096, 4096, 4096)),
-        38_456_152_576,
+        "ibm-granite/granite-4.0-h-tiny", "granitemoehybrid",
+        "Its config and total_size. No index: the names are those that transformers saves.",
+        shaped(
+            "granitemoehybrid", 100352, 1536, 512, 40, 12, 4, 131072, **_COMMON, attention_multiplier=0.0078125,
+            layer_types=(["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4, logits_scaling=6, mamba_conv_bias=True,
+            mamba_d_conv=4, mamba_d_head=64, mamba_d_state=128, mamba_expand=2, mamba_n_groups=1, mamba_n_heads=48,
+            mamba_proj_bias=False, num_experts_per_tok=6, num_local_experts=64, position_embedding_type="nope",
+            rms_norm_eps=1e-5, rope_scaling=None, rope_theta=10000, shared_intermediate_size=1024,
+        ),
+        outer(100352, 1536, has_head=False) | layers("0-39", norms(1536) | _experts(64, 1536, 512, 1024))
+        | layers("0-4,6-14,16-24,26-34,36-39", _MAMBA) | layers("5,15,25,35", attention(1536, 1536, 512)),
+        13_878_074_496 // 2,
     ),
 )  # fmt: skip

@@ -7,10 +7,13 @@ from colibri_jax.store import recipes
 from colibri_jax.store.download.hub_names import parse_hub_name
 from tests.store.probes import ROOT
 
+# No model of this type is known to be published. Granite 4 has its shared expert, under another type.
+UNPUBLISHED = {"granitemoeshared"}
+
 
 def test_each_family_has_a_recipe_that_can_be_typed():
     assert recipes.FILE.read_bytes() == (ROOT / "checkpoints/recipes.toml").read_bytes()
-    assert {recipe.family for recipe in recipes.recipes().values()} == set(FAMILIES)
+    assert {recipe.family for recipe in recipes.recipes().values()} == FAMILIES.keys() - UNPUBLISHED
     for name, recipe in recipes.recipes().items():
         assert name == name.lower()
         assert str(parse_hub_name(recipe.source)) == recipe.source
