@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from colibri_jax.api.drafting import open_drafter
 from colibri_jax.api.model import Model
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.start_log import log_engine, log_plan
 from colibri_jax.engine.distributed.peers import OtherDevice
 from colibri_jax.engine.engine import Engine
 from colibri_jax.errors import BudgetError, MachineError, SettingsError
-from colibri_jax.generation.drafters import DraftModel
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.sequences import Sequences, open_prefix_cache
@@ -23,17 +23,18 @@ from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, trim_heap
+from colibri_jax.models.predictors import is_predictor
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
 from colibri_jax.plan.figures import layout_of, memory_flag
-from colibri_jax.plan.footprint import SMALL_CHUNK, server_bytes
+from colibri_jax.plan.footprint import server_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.mappings import mapping_shortage
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import affordable_batch, plan_for, require_host_index
-from colibri_jax.plan.survey import first_use_bytes, locate_draft
+from colibri_jax.plan.survey import first_use_bytes, locate_draft, refuse_predictor
 from colibri_jax.settings.configuration import Configuration, ModelName, configure
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import locate_with
@@ -84,7 +85,7 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
         if draft:
             _require_same_tokenizer(draft, tokenizer)
         trim_heap()
-        drafter = DraftModel(_draft(draft, plan, settings), config.vocabulary) if draft else None
+        drafter = open_drafter(draft, plan, settings, config.vocabulary) if draft else None
         if drafter:
             closing.callback(drafter.engine.close)
         if prefix_cache := open_prefix_cache(store, plan, settings, spills=serves):
@@ -147,7 +148,8 @@ def _prepare(
     machine = probe_machine(whole_process)
     compute_devices(gpu, settings.devices)
     located = locate_with(configuration.model, settings)
-    draft = None if settings.host_index else locate_draft(settings, located.outline)
+    refuse_predictor(located.outline)
+    draft = None if settings.host_index else locate_draft(configuration.model, settings, located.outline)
     request_bytes = server_bytes(located.outline, settings, configuration.serving) if serves else 0
     fetch_bytes, draft_outline = located.fetch_bytes, draft.outline if draft else None
 
@@ -180,11 +182,12 @@ def _prepare(
 
 def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engine:
     """That of this host's first device. Those of the others are its peers, each on a thread of its own."""
-    store, _, machine, settings, _, plan = prepared
+    store, draft, machine, settings, _, plan = prepared
+    gives_hidden = draft is not None and is_predictor(draft.outline.family)
     first, *rest = compute_devices(machine.gpu, settings.devices)
     pinner = machine.gpu.pinner() if machine.gpu else None
     with contextlib.ExitStack() as closing:
-        engine = Engine(store, plan, settings, progress, first, pinner, heat=heat)
+        engine = Engine(store, plan, settings, progress, first, pinner, heat=heat, gives_hidden=gives_hidden)
         closing.callback(engine.close)
         for own_plan, device in zip(plans_of_other_devices(plan), rest, strict=True):
             other = Engine(store, own_plan, settings, progress, device, pinner)
@@ -233,17 +236,6 @@ def _require_same_tokenizer(draft: Store, tokenizer: Tokenizer | None) -> None:
             f"The draft {draft.outline.name} has another tokenizer than the model, so its tokens would all be wrong. "
             "Choose the smallest model of the same family."
         )
-
-
-def _draft(store: Store, plan: Plan, settings: Settings) -> Engine:
-    """Whole in the host's memory, which the model's plan has set aside."""
-    shared = {name: getattr(settings, name) for name in ("kv_dtype", "pin", "compile_cache")}
-    shared["kernels"] = layout_of(plan).backend.on_host.name
-    context = min(plan.context, store.outline.config.max_context)
-    own = Settings(tiering=False, context=context, chunk_tokens=SMALL_CHUNK, speculation=False, **shared)
-    log.info("draft %s, in %s", store.outline.name, format_size(plan.draft_bytes))
-    own_plan = plan_for(store.outline, Machine(1 << 60, "", 0, plan.threads), own)
-    return Engine(store, own_plan, own, silent, *compute_devices(None, 1), watch=False)
 
 
 def _token_cost(engine: Engine) -> float:

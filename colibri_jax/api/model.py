@@ -16,6 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from colibri_jax.api import census
+from colibri_jax.api.drafting import replan_with_drafter
 from colibri_jax.api.packed_expert import PackedExpert
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.selections import expert_masks, indices, is_batch, rows_of
@@ -174,7 +175,7 @@ class Model:
         with self._lock:
             changed = replace(self._engine.settings, **{name: getattr(parsed, name) for name in settings})
             self.plan = runtime_of(self).planner(changed)
-            self._engine.replan(self.plan, changed)
+            replan_with_drafter(self._engine, runtime_of(self).scheduler.drafter, self.plan, changed)
         return self.plan
 
     def blocks(self) -> Table:

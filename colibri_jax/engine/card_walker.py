@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from jax import Array
-
 from colibri_jax.engine.feeds import Pass
+from colibri_jax.engine.jit.layers import PassOutput
 from colibri_jax.engine.walker import AfterLayer, Stop, Walker
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import Carry
@@ -32,10 +31,10 @@ class CardWalker(Walker):
         super().layer(layer, current, after_layer)
         self._count_unleased(range(layer, layer + 1), current.count)
 
-    def whole_pass(self, carry: Carry, batch: Batch, after_layer: AfterLayer) -> list[Array]:
-        logits = super().whole_pass(carry, batch, after_layer)
+    def whole_pass(self, carry: Carry, batch: Batch, after_layer: AfterLayer) -> PassOutput:
+        output = super().whole_pass(carry, batch, after_layer)
         self._count_unleased(range(self.outline.config.layers + 1), int(batch.real_tokens))
-        return logits
+        return output
 
     def _is_leased(self, stop: Stop) -> bool:
         if stop.is_routed:

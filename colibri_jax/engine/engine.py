@@ -15,7 +15,7 @@ from colibri_jax.engine.card import explaining_full_gpu, lend_experts_to_host, l
 from colibri_jax.engine.card_walker import CardWalker
 from colibri_jax.engine.distributed.peers import Done, Peer, Work
 from colibri_jax.engine.experts import ExpertRunner
-from colibri_jax.engine.feeds import Feed, in_chunks
+from colibri_jax.engine.feeds import Feed, Hidden, in_chunks
 from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.layers import LayerRunner
 from colibri_jax.engine.lookahead import Lookahead
@@ -35,6 +35,7 @@ from colibri_jax.errors import ColibriError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.memory import trim_heap
+from colibri_jax.models.predictors import is_predictor
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of
@@ -65,8 +66,13 @@ class Engine:
         *,
         watch: bool = True,
         heat: bool = False,
+        gives_hidden: bool = False,
     ) -> None:
-        """Without `watch`, it gives no memory back to other programs. With `heat`, it follows every layer's router."""
+        """Without `watch`, it gives no memory back to other programs. With `heat`, it follows every layer's router.
+
+        `gives_hidden` is for a model whose MTP layer drafts.
+        """
+        self._gives_hidden = gives_hidden or is_predictor(store.outline.family)
         layout = layout_of(plan)
         self.store, self.plan, self.settings, self.device = store, plan, settings, device
         self.outline = outline = store.outline.for_shard(layout.shard)
@@ -104,8 +110,17 @@ class Engine:
         self._reported_totals = self.tiers.totals
         trim_heap()
 
-    def step(self, feeds: Sequence[Feed], after_layer: Callable[[int], None] = lambda layer: None) -> None:
-        """One pass over at most a chunk of tokens, of any number of sequences."""
+    def step(
+        self,
+        feeds: Sequence[Feed],
+        after_layer: Callable[[int], None] = lambda layer: None,
+        given: Hidden | None = None,
+    ) -> jax.Array | None:
+        """One pass over at most a chunk of tokens, of any number of sequences.
+
+        With `gives_hidden`, it returns their last hidden states, padded. An MTP layer is `given` such states, one for
+        each token, and returns its own if it is asked for logits.
+        """
 
         def between_layers(layer: int) -> None:
             if self._is_closing:
@@ -114,7 +129,7 @@ class Engine:
             after_layer(layer)
 
         with self._computing(sum(len(feed.tokens) for feed in feeds)) as tidy_heap:
-            self._stepper.step(feeds, tidy_heap, between_layers)
+            return self._stepper.step(feeds, tidy_heap, between_layers, given)
 
     def feed(self, feeds: Sequence[Feed], report: Callable[[float], None], chunk_tokens: int | None = None) -> None:
         """Compute any number of tokens, chunk by chunk.
@@ -188,7 +203,9 @@ class Engine:
     def _build(self, prefetcher: Prefetcher | None, follows_all_routers: bool) -> None:
         outline, plan, settings, tiers = self.outline, self.plan, self.settings, self.tiers
         leases = CardLeases(self._card.modules, tiers.card_tier.number) if self._card and tiers.card_tier else None
-        self.functions = functions = Functions(self.backend, outline, self.device, settings.compile_cache, leases)
+        self.functions = functions = Functions(
+            self.backend, outline, self.device, settings.compile_cache, leases, self._gives_hidden
+        )
         host_functions = None
         if settings.host_compute and tiers.device_pool and not leases:
             host_functions = Functions(choose_backend(None, plan.threads), outline, tiers.cpu, settings.compile_cache)

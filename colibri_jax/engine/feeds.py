@@ -13,6 +13,7 @@ from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import Carry
 
 Logits = NDArray[np.float32]
+Hidden = NDArray[np.float32]  # The last hidden states of some tokens, as an MTP layer takes them.
 Indices = NDArray[np.intp]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -16,7 +17,7 @@ from colibri_jax.engine.experts import ExpertRunner
 from colibri_jax.engine.feeds import Pass
 from colibri_jax.engine.jit.compiling import Fixed
 from colibri_jax.engine.jit.functions import Functions
-from colibri_jax.engine.jit.layers import Wanted
+from colibri_jax.engine.jit.layers import PassOutput, Wanted
 from colibri_jax.engine.jit.steering import PREFERENCE, Preference
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.taps import Taps
@@ -53,16 +54,19 @@ class LayerRunner:
         else:
             self._streamed_layer(layer, current)
 
-    def resident_pass(self, carry: Carry, batch: Batch) -> list[Array]:
-        """Gives the logits of each block of the output matrix."""
+    def fill_state(self, layer: int, current: Pass) -> None:
+        """Only as much of a last layer as later tokens need: its experts write no state."""
+        jax.block_until_ready(self._before_experts(layer, current))
+
+    def resident_pass(self, carry: Carry, batch: Batch) -> PassOutput:
         model = self._whole_model = self._whole_model or Fixed(self.weights.whole_model())
         arrays, wanted = self.cache.arrays, Wanted(self.usage.wants_picks)
         arguments = model, model.operands, carry, list(arrays), batch, wanted
         executable = self.functions.resident_pass.executable(arguments, key=(len(batch.positions), wanted))
-        arrays[:], logits, picks = executable(*arguments)
+        arrays[:], output, picks = executable(*arguments)
         self.usage.resident_layers(range(len(arrays)), picks, int(batch.real_tokens))
         self.usage.resident_output()
-        return logits
+        return output
 
     def _streamed_layer(self, layer: int, current: Pass) -> None:
         """Attention and the router in one call, then the experts as they arrive, then their sum."""

@@ -11,8 +11,9 @@ from jax import Array
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import StateCache
-from colibri_jax.engine.feeds import Feed, Pass
+from colibri_jax.engine.feeds import Feed, Hidden, Pass
 from colibri_jax.engine.jit.functions import Functions
+from colibri_jax.engine.jit.layers import PassOutput
 from colibri_jax.engine.layers import LayerRunner
 from colibri_jax.engine.observers.taps import Taps
 from colibri_jax.engine.observers.usage import Usage
@@ -21,6 +22,7 @@ from colibri_jax.engine.walker import Walker
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import Ngrams, ngrams_of
+from colibri_jax.models.predictors import is_predictor
 from colibri_jax.models.rope import rotation
 from colibri_jax.plan.footprint import bucket
 from colibri_jax.plan.one_call import OneCall
@@ -40,11 +42,18 @@ class Stepper:
     taps: Taps
     one_call: OneCall
 
-    def step(self, feeds: Sequence[Feed], tidy_heap: Callable[[], None], after_layer: Callable[[int], None]) -> None:
+    def step(
+        self,
+        feeds: Sequence[Feed],
+        tidy_heap: Callable[[], None],
+        after_layer: Callable[[int], None],
+        given: Hidden | None = None,
+    ) -> Array | None:
         """If this fails or `after_layer` raises, the sequences are left as they were, or else empty.
 
         `tidy_heap` is called whenever a call has freed its buffers. `after_layer` is told the last layer that is done:
-        after each call, and now and then while one leases blocks. That is -1 at first.
+        after each call, and now and then while one leases blocks. That is -1 at first. `Engine.step` explains `given`
+        and the result.
         """
         lengths_before = {feed.sequence: len(feed.sequence.tokens) for feed in feeds}
         count = sum(len(feed.tokens) for feed in feeds)
@@ -53,13 +62,14 @@ class Stepper:
             ngrams = self._ngrams(feeds)
             tokens, batch = self._batch(feeds, count)
             if self._is_one_call(feeds, count):
-                self.vocabulary.hand_out(self._one_call(tokens, ngrams, batch, after_layer), feeds)
+                logits, hidden = self._one_call(tokens, ngrams, given, batch, after_layer)
+                self.vocabulary.hand_out(logits, feeds)
             else:
                 batch, vectors, expert_outputs = self.functions.begin(batch)
-                current = Pass(batch, count, self.vocabulary.embed(vectors, tokens, ngrams), expert_outputs)
-                self._layer_by_layer(current, tidy_heap, after_layer)
-                self.vocabulary.project(current.carry, feeds, tidy_heap)
+                current = Pass(batch, count, self.vocabulary.embed(vectors, tokens, ngrams, given), expert_outputs)
+                hidden = self._in_several_calls(current, feeds, tidy_heap, after_layer)
             self.cache.commit(lengths_before)
+            return hidden
         except BaseException:
             self.cache.recover(lengths_before)
             raise
@@ -81,12 +91,31 @@ class Stepper:
         return is_as_planned and any(len(feed.readout.rows) for feed in feeds)
 
     def _one_call(
-        self, tokens: NDArray[np.int32], ngrams: Ngrams, batch: Batch, after_layer: Callable[[int], None]
-    ) -> list[Array]:
-        carry, walker = self.vocabulary.embed(self._zero_vectors(tokens), tokens, ngrams), self._walker_for_pass()
-        logits = walker.whole_pass(carry, batch, after_layer) if walker else self.layers.resident_pass(carry, batch)
+        self,
+        tokens: NDArray[np.int32],
+        ngrams: Ngrams,
+        given: Hidden | None,
+        batch: Batch,
+        after_layer: Callable[[int], None],
+    ) -> PassOutput:
+        carry, walker = (
+            self.vocabulary.embed(self._zero_vectors(tokens), tokens, ngrams, given),
+            self._walker_for_pass(),
+        )
+        output = walker.whole_pass(carry, batch, after_layer) if walker else self.layers.resident_pass(carry, batch)
         after_layer(self.outline.config.layers - 1)
-        return logits
+        return output
+
+    def _in_several_calls(
+        self, current: Pass, feeds: Sequence[Feed], tidy_heap: Callable[[], None], after_layer: Callable[[int], None]
+    ) -> Array | None:
+        if is_predictor(self.outline.family) and not any(len(feed.readout.rows) for feed in feeds):
+            self.layers.fill_state(0, current)
+            return None
+        self._layer_by_layer(current, tidy_heap, after_layer)
+        self.vocabulary.project(current.carry, feeds, tidy_heap)
+        last_hidden = self.functions.last_hidden
+        return last_hidden(self.weights.trunk[None], current.carry) if last_hidden else None
 
     def _layer_by_layer(self, current: Pass, tidy_heap: Callable[[], None], after_layer: Callable[[int], None]) -> None:
         walker, family = self._walker_for_pass(), self.outline.family

@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from colibri_jax.engine.feeds import Feed, Readout
+from colibri_jax.engine.feeds import Feed, Hidden, Readout
 from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
 from colibri_jax.models.family import Carry, Ngrams
+from colibri_jax.models.predictor import GIVEN_HIDDEN
+from colibri_jax.models.predictors import is_predictor, predictor_of
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers.table_reader import TableReader
@@ -30,7 +32,7 @@ class Vocabulary:
     usage: Usage
     tables: Mapping[str, TableReader]
 
-    def embed(self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams) -> Carry:
+    def embed(self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams, given: Hidden | None = None) -> Carry:
         """`vectors` is the buffer for the tokens' rows. Only the blocks that hold those are read."""
         stage = self.outline.stages.embedding or self.outline.stages.output
         block_rows = self.outline.blocks[stage.start].parts[0].packing.rows
@@ -50,13 +52,25 @@ class Vocabulary:
         else:
             vectors = self.tiers.fold(blocks, look_up, vectors, ahead=self.lookahead.certain_after(-1))
         self.usage.embedded(stage, len(real_tokens))
-        return self.first_carry(vectors, tokens, ngrams)
+        return self.first_carry(vectors, tokens, ngrams, given)
 
-    def first_carry(self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams) -> Carry:
-        """`ngrams` are those of the real tokens, which come first."""
+    def first_carry(
+        self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams, given: Hidden | None = None
+    ) -> Carry:
+        """`ngrams` and `given` are those of the real tokens, which come first."""
         if not self.functions.embed:
             return vectors
-        return self.functions.embed(self.weights.trunk[None] | self._table_rows(ngrams, len(tokens)), vectors, tokens)
+        inputs = self._table_rows(ngrams, len(tokens))
+        if is_predictor(self.outline.family):
+            inputs[GIVEN_HIDDEN] = self._padded_hidden(given, len(tokens))
+        return self.functions.embed(self.weights.trunk[None] | inputs, vectors, tokens)
+
+    def _padded_hidden(self, given: Hidden | None, padded_count: int) -> Hidden:
+        width = predictor_of(self.outline.family).hidden_width(self.outline.config)
+        padded = np.zeros((padded_count, width), np.float32)
+        if given is not None:
+            padded[: len(given)] = given
+        return padded
 
     def _table_rows(self, ngrams: Ngrams, padded_count: int) -> dict[str, NDArray[np.float32]]:
         pick_rows, found = self.outline.family.pick_rows, {}

@@ -18,7 +18,7 @@ from colibri_jax.engine.caller import Caller
 from colibri_jax.engine.feeds import Pass
 from colibri_jax.engine.jit.compiling import Fixed
 from colibri_jax.engine.jit.functions import Functions
-from colibri_jax.engine.jit.layers import LeasedLayer, LeasedPreference, WholeModel
+from colibri_jax.engine.jit.layers import LeasedLayer, LeasedPreference, PassOutput, WholeModel
 from colibri_jax.engine.jit.steering import PREFERENCE
 from colibri_jax.engine.lookahead import DENSE_STAGES_AHEAD, Lookahead
 from colibri_jax.engine.observers.usage import Usage
@@ -114,21 +114,20 @@ class Walker:
         arguments = model, model.operands, carry, list(self.cache.arrays), batch, self._address
         return self.functions.leased_pass.executable(arguments, key=len(batch.positions)), arguments
 
-    def whole_pass(self, carry: Carry, batch: Batch, after_layer: AfterLayer) -> list[Array]:
-        """Gives the logits of each block of the output matrix."""
+    def whole_pass(self, carry: Carry, batch: Batch, after_layer: AfterLayer) -> PassOutput:
         executable, arguments = self.prepare(carry, batch)
         arrays, started = self.cache.arrays, time.perf_counter()
 
-        def compute() -> list[Array]:
-            arrays[:], logits = executable(*arguments)
-            return jax.block_until_ready(logits)
+        def compute() -> PassOutput:
+            arrays[:], output = executable(*arguments)
+            return jax.block_until_ready(output)
 
         with self.walking(int(batch.real_tokens)):
             is_quick = self._last_pass_s < QUICK_PASS_S and not self.may_fetch
-            logits = compute() if is_quick else self._on_other_thread(compute, after_layer)
+            output = compute() if is_quick else self._on_other_thread(compute, after_layer)
             self.walk.check()
         self._last_pass_s = time.perf_counter() - started
-        return logits
+        return output
 
     def _on_other_thread(self, compute: Callable[[], T], after_layer: AfterLayer) -> T:
         return self.caller.call(compute, meanwhile=lambda: after_layer(self._stops[self.walk.stage].layer - 1))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import Snapshot
 from colibri_jax.engine.engine import Engine
@@ -38,8 +39,17 @@ def look_up(tokens: Sequence[int], count: int) -> list[DraftToken]:
     return [DraftToken(token, min(length + index, LONGEST_MATCH) - 1) for index, token in enumerate(following)]
 
 
+def likeliest(logits: NDArray[np.float32]) -> DraftToken:
+    """Its level is the fifth that its probability lies in."""
+    token = int(logits.argmax())
+    probability = np.nan_to_num(1 / np.exp(logits - logits[token]).sum())
+    return DraftToken(token, min(int(probability * len(DRAFT_CHANCES)), len(DRAFT_CHANCES) - 1))
+
+
 class DraftModel:
     """A small model with the same tokenizer, whose likeliest tokens are the drafts."""
+
+    chances = DRAFT_CHANCES
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
         own_vocabulary = engine.store.outline.config.vocabulary
@@ -62,10 +72,8 @@ class DraftModel:
         self._sequence.snapshots_due = {Snapshot.DRAFT: len(known)}
         while len(self._sequence.tokens) + len(new) <= self.engine.plan.context:
             self.engine.feed([Feed(self._sequence, new, self._logits)], lambda done: None)
-            scores = self._logits[0, : self._shared_vocabulary]
-            new = [int(scores.argmax())]
-            probability = np.nan_to_num(1 / np.exp(scores - scores[new[0]]).sum())
-            yield DraftToken(new[0], min(int(probability * len(DRAFT_CHANCES)), len(DRAFT_CHANCES) - 1))
+            yield (draft := likeliest(self._logits[0, : self._shared_vocabulary]))
+            new = [draft.token]
 
     def _within_vocabulary(self, tokens: Sequence[int]) -> list[int]:
         return np.minimum(np.asarray(tokens, np.int64), self._shared_vocabulary - 1).tolist()

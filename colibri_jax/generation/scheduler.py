@@ -12,9 +12,10 @@ from colibri_jax.engine.feeds import Feed
 from colibri_jax.engine.turn import CancelledError
 from colibri_jax.generation.answer import Answer
 from colibri_jax.generation.jobs import Counters, Job
+from colibri_jax.generation.mtp import MtpDrafter
 from colibri_jax.generation.pacing import Pacer, TokenCounts
 from colibri_jax.generation.sequences import Sequences, keep_shared
-from colibri_jax.generation.speculation import Speculator
+from colibri_jax.generation.speculation import Drafter, Speculator
 from colibri_jax.plan.footprint import MOST_DRAFT_TOKENS
 from colibri_jax.store.progress import Progress
 from colibri_jax.text.tokens import shared_length
@@ -45,6 +46,10 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.waiting or self._arrived)
+
+    @property
+    def drafter(self) -> Drafter | None:
+        return self.speculator.draft_model if self.speculator else None
 
     def submit(self, jobs: Iterable[Job]) -> None:
         self._arrived.append(list(jobs))
@@ -80,8 +85,8 @@ class Scheduler:
     def close(self) -> None:
         self.engine.close()
         self.sequences.close()
-        if self.speculator and self.speculator.draft_model:
-            self.speculator.draft_model.engine.close()
+        if self.drafter:
+            self.drafter.engine.close()
 
     def _take_arrivals(self) -> None:
         while self._arrived:
@@ -229,7 +234,10 @@ class Scheduler:
         for job, start in starts.items():
             stop = start + counts[job]
             feeds.append(Feed(self.running[job], job.tokens[start:stop], job.readout(start, stop)))
-        self.engine.step(feeds, after_layer)
+        hidden = self.engine.step(feeds, after_layer)
+        if hidden is not None and len(counts) == 1 and isinstance(self.drafter, MtpDrafter):
+            ((job, start),) = starts.items()
+            self.drafter.see(job.tokens, start, start + counts[job], hidden)
 
     def _charge_in_trace(self, tracer: Tracer, counts: TokenCounts) -> TokenCounts:
         """A pass counts for its longest prompt, or for its answers in turn. That job is put first."""

@@ -11,6 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from colibri_jax.generation.drafters import DRAFT_CHANCES, LOOKUP_CHANCES, DraftModel, DraftToken, look_up
+from colibri_jax.generation.mtp import MtpDrafter
+
+Drafter = DraftModel | MtpDrafter
 
 LEAST_GAIN = 1.05
 REMEMBERED_DRAFTS = 32  # For each level.
@@ -74,11 +77,12 @@ def best_choice(chances: Sequence[float], token_cost: float, drafting_cost: floa
 class Speculator:
     """`token_cost` is a first estimate of what each further token adds to a pass."""
 
-    def __init__(self, token_cost: float, draft_model: DraftModel | None = None) -> None:
+    def __init__(self, token_cost: float, draft_model: Drafter | None = None) -> None:
         self.draft_model, self._prior_token_cost = draft_model, token_cost
         self._plain_s, self._drafting_s, self._measured_token_cost = Timing(), Timing(), Timing(token_cost)
         self._discount = 0.0  # The share of the measured cost's excess over the first estimate that is not believed.
-        self._lookup_rates, self._model_rates = AcceptanceRates(LOOKUP_CHANCES), AcceptanceRates(DRAFT_CHANCES)
+        self._lookup_rates = AcceptanceRates(LOOKUP_CHANCES)
+        self._model_rates = AcceptanceRates(draft_model.chances if draft_model else DRAFT_CHANCES)
         self._unchecked: list[tuple[AcceptanceRates, list[DraftToken]]] = []  # Each drafter's latest tokens.
         self._proposed_count = self._passes_since_plain = 0
 
@@ -94,7 +98,8 @@ class Speculator:
             drafting_cost = self._drafting_s.value / plain_s
             expected = best_choice([self._model_rates.overall] * most, self._token_cost, drafting_cost)
             if expected.gain > choice.gain:
-                self.draft_model.catch_up(tokens, report)
+                if isinstance(self.draft_model, DraftModel):
+                    self.draft_model.catch_up(tokens, report)
                 least_worth = expected.gain * (self._token_cost + drafting_cost)
                 model_drafts = self._ask(self.draft_model, tokens, most, least_worth)
                 self._unchecked.append((self._model_rates, model_drafts))
@@ -132,7 +137,7 @@ class Speculator:
     def _choose(self, rates: AcceptanceRates, drafts: Sequence[DraftToken]) -> Choice:
         return best_choice([rates.by_level[draft.level] for draft in drafts], self._token_cost)
 
-    def _ask(self, model: DraftModel, tokens: Sequence[int], most: int, least_worth: float) -> list[DraftToken]:
+    def _ask(self, model: Drafter, tokens: Sequence[int], most: int, least_worth: float) -> list[DraftToken]:
         """Draft for as long as the next token is expected to add more than `least_worth` tokens to the answer."""
         drafts, chance_of_all, started = [], 1.0, time.perf_counter()
         for draft in model.drafts(tokens):

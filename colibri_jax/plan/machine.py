@@ -54,7 +54,7 @@ class Machine:
     rates: Rates | None = None  # Without them, a plan predicts no speed.
     gpu: Gpu | None = None
     link: Link = Link()
-    draft: Outline | None = None  # A second model, which the process is to hold whole.
+    draft: Outline | None = None  # A second model, which the process is to hold whole, or an MTP layer.
     rounding_bytes: int = 0  # The part of `process_bytes` that is not held, and that a tight budget may take back.
     server_bytes: int = 0  # The part of it that a server sets aside for requests.
     mapping_limits: tuple[MappingLimit, ...] = ()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.registry import choose_backend
+from colibri_jax.models.predictors import is_predictor
 from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions
@@ -18,6 +19,7 @@ from colibri_jax.plan.margins import unused_bytes
 from colibri_jax.plan.one_call import OneCall, choices
 from colibri_jax.plan.pass_time import Splits
 from colibri_jax.plan.plan import Plan
+from colibri_jax.plan.predictor import DraftSizes, predictor_sizes
 from colibri_jax.plan.speed import PROMPT_TOKENS, predict_speed
 from colibri_jax.plan.split import Split, Splitter
 from colibri_jax.settings.fields import ALL_LAYERS
@@ -108,7 +110,7 @@ def _plan_shard(
     runtime = machine.process_bytes + footprint.runtime_bytes(outline, backend, settings, context)
     if machine.gpu:
         runtime += footprint.GPU_RUNTIME_BYTES
-    draft = footprint.draft_bytes(machine.draft, backend.on_host, settings, context) if machine.draft else 0
+    draft = _draft_sizes(machine.draft, backend.on_host, settings, context)
     elsewhere = sum(other.predicted_peak_bytes for other in others)
     chunks = _chunk_sizes(backend, computing, context)
 
@@ -125,7 +127,7 @@ def _plan_shard(
     def for_chunks(tokens: int) -> int:
         return scratch(tokens) + footprint.long_bucket_bytes(tokens) + kv_for(tokens) - kv
 
-    fixed = runtime + draft + outline.trunk_bytes + elsewhere
+    fixed = runtime + draft.least_bytes + outline.trunk_bytes + elsewhere
 
     def with_device(room_bytes: int) -> _Sides:
         device = plan_device(outline, backend, machine.gpu, settings, context, kv, chunks, room_bytes)
@@ -143,7 +145,8 @@ def _plan_shard(
         else:
             sides, least_budget = smallest, smallest.least_bytes
     device, splitter, fixed, least = sides
-    room = max(budget, least) - fixed
+    draft_cache = draft.cache_bytes(budget - least, max(splitter.total_bytes - splitter.least_bytes(), 0))
+    room = max(budget, least) - fixed - draft_cache
     chunks = [size for size in chunks if size <= device.most_chunk_tokens]
 
     # A long chunk reads each cold block for many tokens at once. It may take a third of what the weights can spare.
@@ -178,7 +181,7 @@ def _plan_shard(
         budget_origin=machine.origin if settings.memory is None else "the memory setting",
         least_budget_bytes=least_budget - elsewhere + sum(each.least_budget_bytes for each in others),
         runtime_bytes=runtime + one_call.kept_bytes + footprint.long_bucket_bytes(chunk),
-        draft_bytes=draft,
+        draft_bytes=draft.least_bytes + draft_cache,
         trunk_bytes=outline.trunk_bytes,
         kv_bytes=kv_for(chunk),
         scratch_bytes=scratch(chunk),
@@ -215,6 +218,12 @@ def _plan_shard(
         _other_devices=others,
     )
     return plan, Splits(splitter, split, device)
+
+
+def _draft_sizes(draft: Outline | None, backend: Backend, settings: Settings, context: int) -> DraftSizes:
+    if draft and is_predictor(draft.family):
+        return predictor_sizes(draft, backend, settings, context)
+    return DraftSizes(footprint.draft_bytes(draft, backend, settings, context) if draft else 0, most_cache_bytes=0)
 
 
 def _one_call_choices(

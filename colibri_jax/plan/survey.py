@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from colibri_jax.errors import SettingsError
+from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
+from colibri_jax.models.predictors import is_predictor, predictor_of
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models
@@ -23,9 +24,9 @@ from colibri_jax.plan.planner import affordable_batch, plan_for
 from colibri_jax.plan.speed import PROMPT_TOKENS
 from colibri_jax.settings.configuration import Configuration, ModelName, configure
 from colibri_jax.settings.fields import expand, number, parse_fields, setting, size, switch, whole
-from colibri_jax.settings.schema import Settings
+from colibri_jax.settings.schema import OWN_MTP, Settings
 from colibri_jax.store.importing.staging import shortages
-from colibri_jax.store.locate import Located, locate, locate_with
+from colibri_jax.store.locate import Located, locate, locate_predictor, locate_with
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.records.routing import heat_path, read_routing
@@ -97,7 +98,8 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     outline, disk = located.outline, describe_disk(located.weights_path)
     request_bytes = server_bytes(outline, settings, configuration.serving) if serves else 0
     machine = machine.setting_aside(request_bytes, located.fetch_bytes)
-    draft = locate_draft(settings, outline, to_plan=True)
+    refuse_predictor(outline)
+    draft = locate_draft(configuration.model, settings, outline, to_plan=True)
     machine = replace(machine, disk=disk, draft=draft.outline if draft else None)
     _require_answerable(what_if, plan_for(outline, machine, settings), machine)  # Before the probes take their time.
     if serves and "batch_size" not in configuration.named:
@@ -133,22 +135,46 @@ def _require_answerable(what_if: WhatIf, plan: Plan, machine: Machine) -> None:
         )
 
 
-def locate_draft(settings: Settings, model: Outline, to_plan: bool = False) -> Located | None:
+def locate_draft(name: ModelName, settings: Settings, model: Outline, to_plan: bool = False) -> Located | None:
     """A draft's precision never reaches the answer, so float weights are imported as q8_0, which is twice as fast."""
-    if settings.draft is None or not settings.speculation:
+    if (draft_name := settings.draft) is None or not settings.speculation:
         return None
     if not choose_backend(settings.kernels).is_batch_invariant:
         raise SettingsError("A draft model needs the C++ kernels: plain JAX rounds a pass with drafts differently.")
-    draft = locate(settings.draft, settings.cold_dir, to_plan=to_plan, mirror=settings.mirror)
-    theirs, ours = draft.outline.config.vocabulary, model.config.vocabulary
+
+    def find(quantize: str | None) -> Located:
+        if draft_name == OWN_MTP:
+            predictor_of(model.family)  # Refuses another family before anything is read.
+            return locate_predictor(name, settings, quantize, to_plan)
+        return locate(draft_name, settings.cold_dir, quantize, to_plan=to_plan, mirror=settings.mirror)
+
+    draft = find(None)
+    _require_match(draft.outline, model)
+    is_stored = draft_name != OWN_MTP and (is_url(draft_name) or is_store(expand(draft_name)))
+    return find("q8_0") if draft.outline.encodings <= FLOATS.keys() and not is_stored else draft
+
+
+def refuse_predictor(model: Outline) -> None:
+    if is_predictor(model.family):
+        raise ModelError(f"{model.name} is only a model's MTP layer. Pass that model, and this as its --draft.")
+
+
+def _require_match(draft: Outline, model: Outline) -> None:
+    def design(outline: Outline) -> str:
+        hidden_width, config = predictor_of(outline.family).hidden_width(outline.config), outline.config
+        return f"{outline.family.gguf_architecture} with {hidden_width} hidden values and {config.vocabulary} tokens"
+
+    if is_predictor(draft.family) and design(draft) != design(model):
+        raise SettingsError(
+            f"The draft {draft.name} is the MTP layer of a {design(draft)}, and {model.name} is a {design(model)}. "
+            "Choose the model's own."
+        )
+    theirs, ours = draft.config.vocabulary, model.config.vocabulary
     if abs(theirs - ours) > VOCABULARY_PADDING:
         raise SettingsError(
-            f"The draft {draft.outline.name} has {theirs} tokens and {model.name} has {ours}. "
+            f"The draft {draft.name} has {theirs} tokens and {model.name} has {ours}. "
             "Choose a draft with the same tokenizer, such as the smallest model of the family."
         )
-    if draft.outline.encodings <= FLOATS.keys() and not (is_url(settings.draft) or is_store(expand(settings.draft))):
-        return locate(settings.draft, settings.cold_dir, "q8_0", to_plan=to_plan, mirror=settings.mirror)
-    return draft
 
 
 def first_use_bytes(plan: Plan, machine: Machine, located: Located) -> int:

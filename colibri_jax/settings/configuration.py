@@ -16,7 +16,7 @@ from colibri_jax.notation.sizes import exact_size
 from colibri_jax.notation.urls import public_name
 from colibri_jax.settings.config_files import Entry, read_config
 from colibri_jax.settings.fields import ALL_LAYERS, Parser, expand, folder, layers, suggestion, switch
-from colibri_jax.settings.schema import Serving, Settings
+from colibri_jax.settings.schema import OWN_MTP, Serving, Settings
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ def write_config(path: Path, model: ModelName, settings: Settings) -> None:
     values: dict[str, Any] = {"model": from_anywhere(model)}
     for name, value in dataclasses.asdict(settings).items():
         if value != getattr(Settings, name):
-            values[name] = from_anywhere(value) if name == "draft" else _spell(name, value)
+            values[name] = _portable(name, value)
     try:
         with path.open("x", encoding="utf-8") as file:
             yaml.safe_dump(values, file, sort_keys=False, allow_unicode=True)
@@ -142,12 +142,16 @@ def spelled(entries: Iterable[Entry], others: Iterable[str]) -> dict[str, Any]:
     `others` are further keys that the caller takes, to suggest for a mistyped one.
     """
     refuse_serving(chosen := _choose(entries, tuple(others)))
-    return {name: from_anywhere(v) if name == "draft" else _spell(name, v) for name, (v, _) in chosen.items()}
+    return {name: _portable(name, v) for name, (v, _) in chosen.items()}
 
 
 def from_anywhere(model: ModelName) -> str:
     """A model's name that works from any folder: a local path is made absolute."""
     return str(local.absolute()) if (local := expand(model)).exists() else os.fspath(model)
+
+
+def _portable(name: str, value: Any) -> Any:
+    return from_anywhere(value) if name == "draft" and value != OWN_MTP else _spell(name, value)
 
 
 def _environment() -> Iterable[Entry]:

@@ -33,6 +33,7 @@ from colibri_jax.settings.mixes import canonical_mix
 
 Plugin = str | Callable[..., Any]
 
+OWN_MTP = "mtp"  # As a draft: the model's own multi-token-prediction layer.
 KEPT_DOWNLOAD_BYTES = 8 * GIB
 
 
@@ -103,7 +104,9 @@ class Settings:
         False, switch, "Keep past rounds' reasoning in the prompt, against the template, so that none is read twice."
     )
     speculation: bool = setting(True, switch, "Draft tokens and check several in one pass, while that gains.")
-    draft: str | None = setting(None, model_name, "A small model with the same tokenizer, to draft tokens.")
+    draft: str | None = setting(
+        None, model_name, "What drafts tokens: mtp for the model's own MTP layer, that layer's file, or a small model."
+    )
     heat_profile: bool = setting(True, switch, "Remember which experts are used most, and start with those.")
     heat_file: Path | None = setting(None, heat_file, "Keep that in this .routing file, and not beside the store.")
     compile_cache: bool = setting(True, switch, "Keep compiled functions in the user's cache folder.")

@@ -13,11 +13,11 @@ from colibri_jax.store.disks.cold_folders import Disks
 from colibri_jax.store.download.hub_names import HubName, names_the_hub, parse_hub_name
 from colibri_jax.store.download.origin import Origin
 from colibri_jax.store.locating.layout import on_disks
-from colibri_jax.store.locating.local import locate_folder, locate_gguf, locate_store
+from colibri_jax.store.locating.local import locate_folder, locate_gguf, locate_local_predictor, locate_store
 from colibri_jax.store.locating.located import Located
 from colibri_jax.store.locating.places import IN_PLACE, location_tag, place_of_hub_name
 from colibri_jax.store.locating.refusals import refuse_in_place
-from colibri_jax.store.locating.remote import locate_on_hub, locate_url
+from colibri_jax.store.locating.remote import locate_on_hub, locate_predictor_on_hub, locate_url
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.recipes import recipes
 from colibri_jax.store.sources.from_safetensors import (
@@ -25,7 +25,7 @@ from colibri_jax.store.sources.from_safetensors import (
 )
 from colibri_jax.store.store import Store
 
-__all__ = ["Located", "cold_folder", "locate", "locate_with"]
+__all__ = ["Located", "cold_folder", "locate", "locate_predictor", "locate_with"]
 
 
 def locate_with(
@@ -73,6 +73,21 @@ def locate(
         return located
     found = _find(model, cold, bool(cold_dir), quantize, to_plan, in_place, keep_download)
     return on_disks(found, cold, whole)
+
+
+def locate_predictor(model: str | os.PathLike[str], settings: Settings, quantize: str | None, to_plan: bool) -> Located:
+    """The MTP layer of a model that `locate` has found. It gets a store of its own, from the model's source."""
+    cold, path = Disks.of(settings.cold_dir, settings.mirror), expand(model).absolute()
+    if not is_url(model):
+        if isinstance(model, str) and (name := _hub_name(model, cold, settings.quantize)):
+            return on_disks(locate_predictor_on_hub(name, cold, quantize), cold, whole=False)
+        if path.is_file() or (path / CONFIG).is_file():
+            source = path.parent if path.name == CONFIG else path
+            return on_disks(locate_local_predictor(source, cold, quantize, to_plan), cold, whole=False)
+    raise ModelError(
+        "The model is a store, which holds no MTP layer. Pass the model that it was made from, or pass the layer's own "
+        "file or store as the draft."
+    )
 
 
 def cold_folder(cold_dir: ColdDir | None) -> Path:

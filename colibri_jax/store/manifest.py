@@ -14,6 +14,7 @@ from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.formats.packing import Packing
 from colibri_jax.machine.regular_files import read_file
 from colibri_jax.models.config import config_json, read_config
+from colibri_jax.models.predictors import PREDICTOR_FAMILIES
 from colibri_jax.models.registry import find_family
 from colibri_jax.notation.json_text import parse_json
 from colibri_jax.notation.sizes import MIB
@@ -174,7 +175,7 @@ def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
     stored_count = len(blocks) + sum(len(table.first_rows) for table in tables)
     if len(values["block_checksums"]) != stored_count or values["trunk_checksums"].keys() != trunk.keys():
         raise ValueError("checksums are missing")
-    family = find_family(values["family"], "safetensors", where)
+    family = PREDICTOR_FAMILIES.get(values["family"]) or find_family(values["family"], "safetensors", where)
     config = read_config(family.config_class, values["config"])
     name = msgspec.convert(values["name"], str)
     outline = Outline(name, family, config, blocks, trunk, values["tokenizer_bytes"], tables=tables)

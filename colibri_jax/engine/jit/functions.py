@@ -16,6 +16,7 @@ from colibri_jax.engine.jit.layers import Layers
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import Batch, Rows
 from colibri_jax.models.family import Carry, Params, StateArrays
+from colibri_jax.models.predictors import predictor_of
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.native import in_step
 from colibri_jax.tiers.native.cuda.in_step import CardLeases
@@ -41,15 +42,19 @@ class Functions:
         device: jax.Device,
         keep_compiled: bool,
         leases: CardLeases | None = None,
+        gives_hidden: bool = False,
     ) -> None:
         self._ops, self._family, self._config = backend.ops, outline.family, outline.config
         parts = self._ops, self._family, self._config
-        self._layers = layers = CardLayers(*parts, leases) if leases else Layers(*parts)
+        hidden_of = predictor_of(self._family).last_hidden if gives_hidden else None
+        layers = CardLayers(*parts, leases, hidden_of=hidden_of) if leases else Layers(*parts, hidden_of=hidden_of)
+        self._layers = layers
         on_disk = None
         if keep_compiled:
             own_code = [*Path(__file__).parent.glob("*.py"), *Path(in_step.__file__).parent.rglob("in_step.py")]
             code = [*own_code, *backend.source_files(), *self._family.source_files()]
-            on_disk = open_executables(repr((self._ops, self._family.model_type, self._config, leases)), code, device)
+            subject = self._ops, self._family.model_type, self._config, leases, gives_hidden
+            on_disk = open_executables(repr(subject), code, device)
         jitted = partial(Jitted, on_disk=on_disk, out_shardings=jax.sharding.make_single_device_sharding(device))
         self._jitted_zeros = jitted(self._zeros)
         self.begin = jitted(self._begin)
@@ -65,6 +70,7 @@ class Functions:
         self.resident_pass = jitted(layers.resident_pass, donate_argnums=3)
         self.leased_pass = jitted(layers.leased_pass, donate_argnums=3)
         self.before_head = jitted(layers.before_head)
+        self.last_hidden = jitted(layers.last_hidden) if gives_hidden else None
         self.head = jitted(layers.head)
         self.read_page = jitted(self._read_page)
         self.copy_row = jitted(self._copy_row, donate_argnums=0)

@@ -1,7 +1,7 @@
 """A layer, and a whole pass, as pure functions: a family's arithmetic, and the leases of its weights."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +26,7 @@ from colibri_jax.models.family import (
     Routed,
     StateArrays,
 )
+from colibri_jax.models.predictor import LastHidden
 from colibri_jax.tiers.native import in_step
 from colibri_jax.tiers.native.in_step import Ticket
 
@@ -66,6 +67,11 @@ class WholeModel(NamedTuple):
     output_stages: Sequence[Any] = ()  # One for each of those, if they are leased.
 
 
+class PassOutput(NamedTuple):
+    logits: list[Array]  # For each block of the output matrix.
+    hidden: Array | None  # What an MTP layer goes on from, if there is one.
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Wanted:
@@ -81,6 +87,7 @@ class Layers:
     ops: Ops
     family: Family[Any]
     config: ModelConfig
+    hidden_of: LastHidden | None = field(default=None, kw_only=True)
 
     def before_experts(
         self,
@@ -121,6 +128,9 @@ class Layers:
     def before_head(self, params: Params, carry: Carry, count: Array) -> Carry:
         before_head = self.family.before_head
         return before_head(self.ops, self.config, params, carry, count) if before_head else carry
+
+    def last_hidden(self, params: Params, carry: Carry) -> Array | None:
+        return self.hidden_of(self.ops, self.config, params, carry) if self.hidden_of else None
 
     def head(self, params: Params, carry: Carry, matrix: Matrix, count: Array) -> Array:
         return self.family.head(self.ops, self.config, params, carry, matrix, count)
@@ -186,8 +196,8 @@ class Layers:
         states: list[StateArrays],
         batch: Batch,
         wanted: Wanted,
-    ) -> tuple[list[StateArrays], list[Array], list[Array | None]]:
-        """All layers and the head. Gives the states, the logits by block, and each layer's picks."""
+    ) -> tuple[list[StateArrays], PassOutput, list[Array | None]]:
+        """All layers and the head. Gives the states, the output, and each layer's picks."""
         model: WholeModel = fixed.tree(operands)
         compute = jax.jit(lambda *args: self.resident_layer(*args))  # Traced once for each kind of layer.
         outputs, picks = self.expert_outputs(batch), []
@@ -195,8 +205,10 @@ class Layers:
             carry, state, outputs, routing = compute(layer, carry, layer.spec.state_in(states, index), outputs, batch)
             layer.spec.put_state(states, index, state)
             picks.append(routing.experts if routing and wanted.picks else None)
+        hidden = self.last_hidden(model.trunk, carry)
         carry = self.before_head(model.trunk, carry, batch.real_tokens)
-        return states, [self.head(model.trunk, carry, (rows,), batch.real_tokens) for rows in model.output], picks
+        logits = [self.head(model.trunk, carry, (rows,), batch.real_tokens) for rows in model.output]
+        return states, PassOutput(logits, hidden), picks
 
     def leased_pass(
         self,
@@ -206,7 +218,7 @@ class Layers:
         states: list[StateArrays],
         batch: Batch,
         walk: Array,
-    ) -> tuple[list[StateArrays], list[Array]]:
+    ) -> tuple[list[StateArrays], PassOutput]:
         model: WholeModel = fixed.tree(operands)
         compute = jax.jit(lambda *args: self.leased_layer(*args))
         outputs, ticket = self.expert_outputs(batch), Ticket(walk, batch.real_tokens)
@@ -214,12 +226,13 @@ class Layers:
             state = layer.spec.state_in(states, index)
             carry, state, outputs, ticket = compute(layer, carry, state, outputs, batch, ticket)
             layer.spec.put_state(states, index, state)
+        hidden = self.last_hidden(model.trunk, carry)
         carry = self.before_head(model.trunk, carry, ticket.real_tokens)
         logits: list[Array] = []
         for rows, stage in zip(model.output, model.output_stages, strict=True):
             ticket, leased = self.lease_rows(ticket, stage, rows, after=logits or (carry, outputs))
             logits.append(self.head(model.trunk, carry, (leased,), ticket.real_tokens))
-        return states, logits
+        return states, PassOutput(logits, hidden)
 
     def lease_rows(self, ticket: Ticket, stage: Any, tree: T, after: Any) -> tuple[Ticket, T]:
         """The `Rows` in `tree`, at the places where they are held until the next lease."""

@@ -95,7 +95,7 @@ def _import(variant: Variant, progress: Progress) -> _Stores:
     """Import a variant's model and draft model, and measure the rates that the planner's predictions need."""
     settings = Settings.parse(variant.settings)
     store = locate_with(variant.conditions["model"], settings).open(progress)
-    draft = locate_draft(settings, store.outline)
+    draft = locate_draft(variant.conditions["model"], settings, store.outline)
     try:
         RateBook().measured(store.spread, store.outline.encodings, probe_machine(False), settings, None)
     except MachineError as error:

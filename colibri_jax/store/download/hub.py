@@ -13,8 +13,9 @@ from huggingface_hub import constants
 
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.machine.disk import describe_disk
+from colibri_jax.models.predictors import is_predictor
 from colibri_jax.notation.sizes import format_size
-from colibri_jax.store.download.gguf_tags import pick_gguf
+from colibri_jax.store.download.gguf_tags import mtp_files, pick_gguf
 from colibri_jax.store.download.hub_files import (
     HubFile,
     as_shard,
@@ -36,6 +37,7 @@ from colibri_jax.store.sources import from_safetensors as folders
 from colibri_jax.store.sources.from_gguf import gguf_source
 from colibri_jax.store.sources.from_safetensors import CONFIG, CONFIG_EXTRAS, INDEX, SINGLE, TOKENIZERS
 from colibri_jax.store.sources.gguf_header import TENSOR_BYTES, GgufFile, parse_gguf, read_gguf
+from colibri_jax.store.sources.predictors import NoPredictorError, predictor_source
 from colibri_jax.store.sources.source import Allowance, Source, Tensor, by_name, stamp
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,20 @@ def find(location: str, folder: Path) -> Remote:
     return _find_gguf(name, folder) if name.tag or name.path else _find_safetensors(name, folder)
 
 
+def find_predictor(name: HubName, folder: Path) -> Remote:
+    """The MTP layer in the model's own files, or else in the repository's GGUF that goes with them."""
+    remote = find(str(name), folder)
+    try:
+        return replace(remote, source=predictor_source(remote.source))
+    except NoPredictorError:
+        if remote.source.kind != "gguf":
+            raise
+        if not (beside := mtp_files(remote.weights[0].path, list_files(name.repo, name.revision, recursive=True))):
+            raise
+    remote = _find_gguf(HubName(name.repo, name.revision, beside[0]), folder)
+    return replace(remote, source=predictor_source(remote.source))
+
+
 def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progress) -> tuple[Source, dict[str, str]]:
     """Complete the snapshot, if there is room for it and for the store that it becomes. Gives its files' stamps too."""
     name, snapshot = remote.source.name, remote.snapshot
@@ -93,8 +109,10 @@ def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progres
         progress("download", done, total)
     if remote.source.kind == "gguf":
         parts = [file.cached for file in remote.weights]
-        return replace(gguf_source(parts), name=name), stamp(parts)
-    return folders.folder_source(snapshot, name), stamp(folders.folder_files(snapshot))
+        source, stamps = replace(gguf_source(parts), name=name), stamp(parts)
+    else:
+        source, stamps = folders.folder_source(snapshot, name), stamp(folders.folder_files(snapshot))
+    return predictor_source(source) if is_predictor(remote.source.family) else source, stamps
 
 
 def download_text(remote: Remote) -> None:
@@ -223,19 +241,19 @@ def _gguf_remote(name: HubName, parts: Sequence[HubFile], folder: Path) -> Remot
     if all(part.cached.is_file() for part in parts):
         return Remote(name, replace(gguf_source([part.cached for part in parts]), name=str(name)), snapshot, parts)
     files = {folder / snapshot.name / part.name: part for part in parts}
+    listed: dict[Path, Sequence[Tensor]] = {}  # All tensors of each file, of which a source may keep some.
 
     def read_header(path: Path) -> GgufFile:
         with files[path].open() as stream:
-            return parse_gguf(stream, path, files[path].nbytes, f"{files[path].path} of {files[path].repo}")
+            header = parse_gguf(stream, path, files[path].nbytes, f"{files[path].path} of {files[path].repo}")
+        listed[path] = header.tensors
+        return header
 
     def read_tensor(tensor: Tensor) -> bytes:
         return files[tensor.path].read(tensor.offset, tensor.rows * tensor.row_bytes)
 
     source = replace(gguf_source(list(files), read_header, read_tensor, str(name)), name=str(name))
-    shards = []
-    for path, part in files.items():
-        tensors = [tensor for tensor in source.tensors.values() if tensor.path == path]
-        shards.append(as_shard(part, path, tensors, lambda downloaded: read_gguf(downloaded).tensors))
+    shards = [as_shard(part, path, listed[path], lambda file: read_gguf(file).tensors) for path, part in files.items()]
     return Remote(name, source, snapshot, parts, shards)
 
 

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from colibri_jax.errors import ColibriError, ModelError, StoreError
+from colibri_jax.models.predictors import is_predictor
 from colibri_jax.store.blocks import Block
 from colibri_jax.store.download.remote import fetch_tokenizer, fetch_trunk
 from colibri_jax.store.extents import aligned_zeros
@@ -22,6 +23,7 @@ from colibri_jax.store.readers.failover import read_block
 from colibri_jax.store.readers.registry import open_reader
 from colibri_jax.store.sources.from_gguf import gguf_files, gguf_source
 from colibri_jax.store.sources.from_safetensors import folder_source
+from colibri_jax.store.sources.predictors import predictor_source
 from colibri_jax.store.sources.source import Source
 from colibri_jax.store.store import Store
 from colibri_jax.store.trunk import Trunk, save_trunk
@@ -125,6 +127,8 @@ def _fetch_again(store: Store, damage: Damage) -> None:
 
 def _make_again(store: Store, damage: Damage, progress: Progress) -> None:
     source, shards = _source_of(store, progress)
+    if is_predictor(store.outline.family):
+        source = predictor_source(source)
     conversion = plan_conversion(source, store.manifest.source.quantize)
     if store.original:
         conversion = leave_in_place(conversion)

@@ -2,29 +2,33 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from colibri_jax.errors import ModelError, SettingsError
+from colibri_jax.models.predictors import is_predictor
 from colibri_jax.store.consistency import require_consistent
 from colibri_jax.store.disks.cold_folders import Disks, remove_old_stripes
-from colibri_jax.store.download.gguf_tags import model_files
+from colibri_jax.store.download.gguf_tags import model_files, mtp_files
 from colibri_jax.store.importing.building import copy_bytes, copy_into, import_bytes, import_into
 from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.importing.staging import build_once
 from colibri_jax.store.in_place import leave_in_place
 from colibri_jax.store.locating.located import Located, already_stored
-from colibri_jax.store.locating.places import IN_PLACE, existing_store, place_of
+from colibri_jax.store.locating.places import IN_PLACE, existing_store, place_of, place_of_predictor
 from colibri_jax.store.locating.refusals import require_encodings
 from colibri_jax.store.manifest import MANIFEST, Identity, is_store
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.sources.from_gguf import gguf_files, gguf_name, gguf_source
 from colibri_jax.store.sources.from_safetensors import (
     CONFIG,
+    assumed_tensors,
     config_source,
     declared_encoding,
     folder_files,
     folder_source,
 )
+from colibri_jax.store.sources.predictors import NoPredictorError, predictor_source, with_predictor_family
 from colibri_jax.store.sources.source import Source, stamp
 from colibri_jax.store.store import Store
 
@@ -83,6 +87,39 @@ def locate_gguf(path: Path, cold: Disks, quantize: str | None, in_place: bool = 
         lambda: gguf_source(parts),
         parts[0] if in_place else None,
     )
+
+
+def locate_local_predictor(path: Path, cold: Disks, quantize: str | None, to_plan: bool) -> Located:
+    """In a folder of safetensors, in a GGUF, or else in a file beside that GGUF."""
+    if path.is_dir():
+        return _predictor_in_folder(path.resolve(), cold, quantize, to_plan)
+    folder = path.parent.resolve()
+    parts = gguf_files(folder / path.name)
+    try:
+        return _locate_files(
+            cold,
+            place_of_predictor(cold, gguf_name(path).removesuffix(".gguf"), str(parts[0]), quantize),
+            lambda: Identity(str(parts[0]), stamp(parts), quantize),
+            lambda: predictor_source(gguf_source(parts)),
+        )
+    except NoPredictorError:
+        if not (beside := mtp_files(parts[0].name, [file.name for file in folder.glob("*.gguf")])):
+            raise
+    located = locate_gguf(folder / beside[0], cold, quantize)
+    if not is_predictor(located.outline.family):
+        raise ModelError(f"{path} has no MTP layer, and {beside[0]} is a whole model. Run that, or leave out --draft.")
+    return located
+
+
+def _predictor_in_folder(folder: Path, cold: Disks, quantize: str | None, to_plan: bool) -> Located:
+    def read_source() -> Source:
+        if not to_plan or any(folder.glob("*.safetensors")):
+            return predictor_source(folder_source(folder, folder.name))
+        source, encoding = with_predictor_family(config_source(folder)), declared_encoding(folder / CONFIG)
+        return replace(source, tensors=assumed_tensors(source.family, source.config, encoding, folder))
+
+    place = place_of_predictor(cold, folder.name, str(folder), quantize)
+    return _locate_files(cold, place, lambda: Identity(str(folder), stamp(folder_files(folder)), quantize), read_source)
 
 
 def _locate_files(

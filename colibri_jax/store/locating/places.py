@@ -24,6 +24,11 @@ def place_of_hub_name(cold: Disks, name: HubName, quantize: str | None) -> Path:
     return place_of(cold, name.key, name.key, quantize)
 
 
+def place_of_predictor(cold: Disks, name: str, location: str, quantize: str | None) -> Path:
+    """Of the MTP layer of the model at `location`."""
+    return place_of(cold, f"mtp-{name}", f"mtp:{location}", quantize)
+
+
 def location_tag(location: str) -> str:
     return checksum(os.fsencode(location))[:8]
 

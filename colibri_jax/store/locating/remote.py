@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.store.disks.cold_folders import Disks, needed_bytes
@@ -13,11 +14,14 @@ from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.importing.shards import Shards
 from colibri_jax.store.importing.staging import DOWNLOAD, build_once, partial_path, require_spaces
 from colibri_jax.store.locating.located import Located, already_stored
-from colibri_jax.store.locating.places import existing_store, place_of, place_of_hub_name
+from colibri_jax.store.locating.places import existing_store, place_of, place_of_hub_name, place_of_predictor
 from colibri_jax.store.locating.refusals import refuse_in_place, require_encodings
 from colibri_jax.store.manifest import Identity, is_store
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.store import Store
+
+if TYPE_CHECKING:
+    from colibri_jax.store.download.hub import Remote
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +68,22 @@ def locate_on_hub(name: HubName, cold: Disks, quantize: str | None, keep_downloa
         return already_stored(Store(place))
     from colibri_jax.store.download import hub  # Imports huggingface_hub.
 
-    location = str(name)
-    remote = hub.find(location, partial_path(place) / DOWNLOAD)
-    expected = plan_conversion(remote.source, quantize)
+    return _to_import(hub.find(str(name), partial_path(place) / DOWNLOAD), place, cold, quantize, keep_download)
+
+
+def locate_predictor_on_hub(name: HubName, cold: Disks, quantize: str | None) -> Located:
+    """It has one place in any encoding, so that the Hub is not asked again. Only files that hold it are fetched."""
+    if is_store(place := place_of_predictor(cold, name.key, name.key, None)):
+        return already_stored(Store(place))
+    from colibri_jax.store.download import hub
+
+    return _to_import(hub.find_predictor(name, partial_path(place) / DOWNLOAD), place, cold, quantize, keep_download=0)
+
+
+def _to_import(remote: "Remote", place: Path, cold: Disks, quantize: str | None, keep_download: int) -> Located:
+    from colibri_jax.store.download import hub
+
+    location, expected = str(remote.name), plan_conversion(remote.source, quantize)
 
     def build(folder: Path, progress: Progress) -> None:
         if remote.download_bytes > keep_download:

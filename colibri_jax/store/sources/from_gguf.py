@@ -16,6 +16,7 @@ from colibri_jax.models.variants import GGUF_KEYS, refuse_ignored
 from colibri_jax.store.sources import ollama
 from colibri_jax.store.sources.gguf_header import GgufFile, read_gguf
 from colibri_jax.store.sources.matching import GGUF_TOWERS
+from colibri_jax.store.sources.predictors import as_whole_model, predictor_source
 from colibri_jax.store.sources.source import FLOATS, Allowance, Source, Tensor, by_name, read_rows
 from colibri_jax.text.spec import TextSpec
 
@@ -85,12 +86,14 @@ def gguf_source(
     values = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith((prefix, *UNPREFIXED_KEYS))}
     fields = Fields(ollama.usual_keys(architecture, values), where)
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    around_predictor = as_whole_model(shapes)
     with keys_asked() as asked:
-        config = family.config_from_gguf(GgufHeader(fields, shapes, read_vector))
+        config = family.config_from_gguf(GgufHeader(fields, around_predictor or shapes, read_vector))
     refuse_ignored(fields, asked, GGUF_KEYS)
     if any(name.startswith(GGUF_TOWERS) for name in tensors):
         config = replace(config, is_multimodal=True)
-    return Source(gguf_name(paths[0]), "gguf", family, config, tensors, _tokenizer_bytes(metadata), read_text)
+    source = Source(gguf_name(paths[0]), "gguf", family, config, tensors, _tokenizer_bytes(metadata), read_text)
+    return predictor_source(source) if around_predictor else source
 
 
 def gguf_name(path: PurePath) -> str:

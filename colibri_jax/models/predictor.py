@@ -1,0 +1,97 @@
+"""A model's multi-token-prediction (MTP) layer, as a family of one layer.
+
+It takes the model's last hidden states at a token, joined with the embedding of the next token, and gives logits for
+the token after that. Its own last hidden states can stand in for the model's, to predict further.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+
+from colibri_jax.kernels.backend import Workload
+from colibri_jax.kernels.operands import Activations, Batch
+from colibri_jax.kernels.ops import Ops
+from colibri_jax.models.family import Carry, Family, LayerOutput, LayerSpec, Params, StateArrays, TokenIds
+from colibri_jax.models.hyper_connections import Streams
+from colibri_jax.models.projections import norm_weight
+from colibri_jax.models.transformer import TransformerConfig
+from colibri_jax.models.weights import Weight, whole
+
+SUFFIX = "_mtp"  # Of its `model_type`.
+GIVEN_HIDDEN = "given_hidden"  # Among the params of `embed`: the `[tokens, hidden_width]` states that it starts from.
+
+LastHidden = Callable[[Ops, Any, Params, Carry], Activations]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictor:
+    """How a family's MTP layer differs from its other layers. Each function takes that family's config."""
+
+    base: Family[Any]
+    one_layer: Callable[[Any], TransformerConfig]  # From the model's config, that of a model with only this layer.
+    last_hidden: LastHidden  # What it takes of a last carry, given the trunk arrays that belong to no layer.
+    stream_count: Callable[[Any], int] = lambda config: 1
+    first_carry: Callable[[Streams], Carry] = lambda streams: streams[:, 0]
+    as_stored: Callable[[Any, Weight], Weight] = lambda config, weight: weight  # For the weights of the join.
+
+    def hidden_width(self, config: Any) -> int:
+        return self.stream_count(config) * config.width
+
+    @property
+    def family(self) -> Family[Any]:
+        """Its weights have the names of a first layer's. `store/sources/predictors.py` gives a source's those."""
+        return replace(
+            self.base,
+            model_type=self.base.model_type + SUFFIX,
+            other_model_types=(),
+            weights=self._weights,
+            workload=self._workload,
+            pick_rows=None,
+            embed=self._embed,
+            before_experts=self._before_experts,
+            route=None,
+        )
+
+    def _weights(self, config: TransformerConfig) -> Iterator[Weight]:
+        width, of_base = config.width, list(self.base.weights(config))
+        of_join = (
+            norm_weight("embedding_norm", width, "model.layers.0.enorm", gguf="blk.0.nextn.enorm"),
+            norm_weight("hidden_norm", self.hidden_width(config), "model.layers.0.hnorm", gguf="blk.0.nextn.hnorm"),
+            whole("join", (width, 2 * width), "dense", "eh_proj.weight", "nextn.eh_proj.weight", layer=0),
+        )
+        yield from (weight for weight in of_base if weight.layer is None)
+        yield from (self.as_stored(config, weight) for weight in of_join)
+        yield from (weight for weight in of_base if weight.layer is not None)
+
+    def _workload(self, config: TransformerConfig) -> Workload:
+        usual, paired = self.base.workload(config), 2 * self.hidden_width(config)
+        return replace(
+            usual,
+            width=usual.width + paired,
+            layer_floats=usual.layer_floats + paired,
+            widest_input=max(usual.widest_input, paired),
+        )
+
+    def _embed(self, ops: Ops, config: TransformerConfig, params: Params, rows: Activations, _: TokenIds) -> Streams:
+        """For each stream, the embedding and the hidden states side by side."""
+        embedded = ops.rms_norm(rows, params["embedding_norm"], config.norm_epsilon)
+        hidden = ops.rms_norm(params[GIVEN_HIDDEN], params["hidden_norm"], config.norm_epsilon, config.width)
+        hidden = hidden.reshape(len(rows), -1, config.width)
+        return jnp.concatenate([jnp.broadcast_to(embedded[:, None], hidden.shape), hidden], axis=-1)
+
+    def _before_experts(
+        self,
+        ops: Ops,
+        config: TransformerConfig,
+        spec: LayerSpec,
+        params: Params,
+        paired: Streams,
+        state: StateArrays,
+        batch: Batch,
+    ) -> LayerOutput:
+        tokens, streams, _ = paired.shape
+        (joined,) = ops.linear(paired.reshape(tokens * streams, -1), [params["join"]], batch.real_tokens * streams)
+        carry = self.first_carry(joined.reshape(tokens, streams, -1))
+        return self.base.before_experts(ops, config, spec, params, carry, state, batch)
