@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import gguf
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,25 +24,26 @@ import colibri_jax
 from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.machine.cpu import thread_count
 from colibri_jax.notation.sizes import MIB
+from colibri_jax.store.sources.source import FLOATS
 from experiments import harness
 
 HEADER = "encoding", "MiB", "tok/s", "llama.cpp", "ratio"
-QUANTIZED = [name for name, encoding in ENCODINGS.items() if encoding.in_gguf and encoding.group_weights > 1]
+QUANTIZED = [name for name, encoding in ENCODINGS.items() if encoding.in_gguf and name not in FLOATS]
 WEIGHT_SIZE = 0.02
 DRAWN_WEIGHTS = 1 << 22
 
 
-def plausible_groups(kind: gguf.GGMLQuantizationType, rng: np.random.Generator) -> NDArray[np.uint8]:
+def plausible_groups(ggml_type: int, rng: np.random.Generator) -> NDArray[np.uint8]:
     """Those of many random groups whose weights have the size of a trained model's."""
-    group_weights, group_bytes = gguf.GGML_QUANT_SIZES[kind]
-    groups = rng.integers(0, 256, (DRAWN_WEIGHTS // group_weights, group_bytes), np.uint8)
+    encoding = next(each for each in ENCODINGS.values() if each.ggml_type == ggml_type)
+    groups = rng.integers(0, 256, (DRAWN_WEIGHTS // encoding.group_weights, encoding.group_bytes), np.uint8)
     with np.errstate(all="ignore"):
-        sizes = np.abs(gguf.dequantize(groups.reshape(16, -1), kind)).reshape(len(groups), -1).mean(axis=1)
+        sizes = np.abs(np.asarray(encoding.dequantize(jnp.asarray(groups)))).mean(axis=1)
     return groups[(sizes > WEIGHT_SIZE / 2) & (sizes < WEIGHT_SIZE * 2)]
 
 
 def write_random_copy(shape: gguf.GGUFReader, name: str, path: Path) -> None:
-    kind, rng = gguf.GGMLQuantizationType[name.upper()], np.random.default_rng(0)
+    kind, rng = ENCODINGS[name].ggml_type, np.random.default_rng(0)
     groups, group_weights = plausible_groups(kind, rng), ENCODINGS[name].group_weights
     writer = gguf.GGUFWriter(path, shape.fields["general.architecture"].contents())
     for key, field in shape.fields.items():
@@ -55,7 +57,8 @@ def write_random_copy(shape: gguf.GGUFReader, name: str, path: Path) -> None:
         if columns % group_weights:
             sys.exit(f"{name} needs rows of a multiple of {group_weights} weights, and {tensor.name} has {columns}.")
         picks = rng.integers(len(groups), size=(*outer[::-1], columns // group_weights))
-        writer.add_tensor(tensor.name, groups.take(picks, axis=0).reshape(*outer[::-1], -1), raw_dtype=kind)
+        # Unsigned bytes would make the writer look up the type, which it may not know.
+        writer.add_tensor(tensor.name, groups.take(picks, axis=0).view(np.int8), (*outer[::-1], columns), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

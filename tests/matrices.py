@@ -1,4 +1,4 @@
-"""Random encoded matrices, with their values from the `gguf` package's dequantizer."""
+"""Random encoded matrices, with their values from the `gguf` package's dequantizer where it has one."""
 
 import gguf
 import jax.numpy as jnp
@@ -9,19 +9,56 @@ from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.kernels.operands import Rows
 
 
+def _float8(data):
+    return data.view(jnp.float8_e4m3fn).astype(np.float32)
+
+
+def _packed_integers(groups, bits):
+    """A float16, and then integers from the lowest bit of each byte on."""
+    fields = np.unpackbits(groups[:, 2:], axis=1, bitorder="little").reshape(len(groups), -1, bits)
+    return groups[:, :2].view("<f2").astype(np.float32), (fields @ 2 ** np.arange(bits)).astype(np.float32)
+
+
+def _q1_0(groups):
+    scales, signs = _packed_integers(groups, 1)
+    return np.where(signs, scales, -scales)
+
+
+def _q2_0(groups):
+    scales, integers = _packed_integers(groups, 2)
+    return scales * (integers - 1)
+
+
+def _scaled_nvfp4(groups):
+    """The factor multiplies the scales first. Those, and the levels, are the weights of blocks with the others at 1."""
+    scales, levels = (groups[:, 4:].reshape(-1, 36).copy() for _ in range(2))
+    scales[:, 4:], levels[:, :4] = 0x22, 0x38
+    scales, levels = (values_of(blocks, "nvfp4").reshape(len(groups), -1) for blocks in (scales, levels))
+    return groups[:, :4].view("<f4") * scales * levels
+
+
+# For `[groups, bytes]` of the encodings that the `gguf` package lacks.
+DEQUANTIZERS = {
+    "f8_e4m3": _float8,
+    "fp8": lambda groups: groups[:, :4].view("<f4") * _float8(groups[:, 4:]),
+    "q1_0": _q1_0,
+    "q2_0": _q2_0,
+    "nvfp4_64": _scaled_nvfp4,
+    "nvfp4_256": _scaled_nvfp4,
+}
+
+
 def values_of(data, name):
     """Encoded rows as float32, with none of the package's own code."""
-    if name != "fp8":
-        return gguf.dequantize(data, gguf.GGMLQuantizationType[name.upper()])
-    groups = data.reshape(len(data), -1, 132)
-    values = groups[..., 4:].view(jnp.float8_e4m3fn).astype(np.float32)
-    return (groups[..., :4].view("<f4") * values).reshape(len(data), -1)
+    if name in DEQUANTIZERS:
+        return DEQUANTIZERS[name](data.reshape(-1, ENCODINGS[name].group_bytes)).reshape(len(data), -1)
+    return gguf.dequantize(data, gguf.GGMLQuantizationType[name.upper()])
 
 
 def random_matrix(rng, name, rows, columns):
     """The encoded rows and their values. Groups are random bytes, so that every bit pattern turns up."""
     encoding = ENCODINGS[name]
-    if encoding.group_weights == 1:
+    if encoding.group_weights == 1 and name not in DEQUANTIZERS:
         kind = gguf.GGMLQuantizationType(encoding.ggml_type)
         data = gguf.quantize(rng.normal(size=(rows, columns)).astype(np.float32) / columns**0.5, kind).view(np.uint8)
         return data, values_of(data, name)

@@ -1,7 +1,9 @@
 """Every encoding, by name."""
 
-from colibri_jax.formats import floats, grids, k_quants, levels, scaled
+from colibri_jax.formats import floats, grids, k_quants, levels, low_bits, scaled
 
 ENCODINGS = {
-    encoding.name: encoding for module in (floats, scaled, k_quants, levels, grids) for encoding in module.ENCODINGS
+    encoding.name: encoding
+    for module in (floats, scaled, k_quants, levels, grids, low_bits)
+    for encoding in module.ENCODINGS
 }

@@ -24,9 +24,10 @@ def test_dequantizing_agrees_with_the_gguf_package(name, layout):
     np.testing.assert_array_equal(jax.jit(dequantize, static_argnums=1)(flat, packing), expected)
 
 
-def test_gguf_has_no_type_with_the_number_of_fp8():
-    assert [name for name, encoding in ENCODINGS.items() if not encoding.in_gguf] == ["fp8"]
-    assert ENCODINGS["fp8"].ggml_type > max(gguf.GGMLQuantizationType)
+def test_gguf_has_no_type_with_the_number_of_one_of_ours():
+    own = {name: encoding.ggml_type for name, encoding in ENCODINGS.items() if not encoding.in_gguf}
+    assert list(own) == ["fp8", "nvfp4_64", "nvfp4_256"]
+    assert min(own.values()) > max(gguf.GGMLQuantizationType)
 
 
 def test_the_gguf_package_is_imported_only_for_a_codebook():
@@ -44,7 +45,7 @@ def test_a_gguf_package_without_the_codebook_is_named(monkeypatch):
         codebooks.levels.__wrapped__("mxfp4")
 
 
-@pytest.mark.parametrize("name", [name for name in ENCODINGS if ENCODINGS[name].in_gguf])
+@pytest.mark.parametrize("name", [name for name in ENCODINGS if name.upper() in gguf.GGMLQuantizationType.__members__])
 def test_group_sizes_are_ggufs(name):
     encoding = ENCODINGS[name]
     kind = gguf.GGMLQuantizationType(encoding.ggml_type)

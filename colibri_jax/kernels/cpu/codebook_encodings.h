@@ -51,6 +51,49 @@ struct MXFP4 : Coded<39, 32, 5> {
   }
 };
 
+// Blocks of 64 weights: a float8 scale for each sixteen, and then eight bytes of codes for each sixteen.
+template <int Type, int Weights>
+struct Fp4Blocks : Coded<Type, Weights, 5, 2> {
+  // Run `index` of the blocks from `offset` on.
+  static COLIBRI_INLINE void decode_blocks(Group group, int offset, int index, F32 factor, Decoded& run) {
+    const int block = offset + index / 2 * 36;
+    COLIBRI_UNROLL for (int part = 0; part < 2; ++part) {
+      const int sixteen = index % 2 * 2 + part;
+      COLIBRI_UNROLL for (int i = 0; i < 4; ++i) {
+        run.words[4 * part + i] = Fp4Blocks::levels(group, group.word(block + 4 + 8 * sixteen + i % 2 * 4), i / 2);
+      }
+      Fp4Blocks::set_scale(run, part, factor * half_scale(group.bits(block, 8 * sixteen, 8)));
+    }
+  }
+
+  // Half, since the levels are doubled. As in ggml, the sign is ignored and 127 is zero. See `e4m3_over_256`.
+  static COLIBRI_INLINE F32 half_scale(U32 byte) {
+    const U32 unless_127 = (U32)(-(I32)(byte ^ 127) >> 31);
+    return from_half(narrow((byte & 127 & unless_127) << 7)) * 128;
+  }
+};
+
+struct NVFP4 : Fp4Blocks<40, 64> {
+  static constexpr Field kFields[2] = {{9, 4}, {0, 0}};
+
+  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
+    decode_blocks(group, 0, index, F32{} + 1, run);
+  }
+};
+
+// The same blocks behind a float32 factor.
+template <int Type, int Weights>
+struct ScaledFp4Blocks : Fp4Blocks<Type, Weights> {
+  static constexpr Field kFields[2] = {{1 + Weights / 64 * 9, 4}, {0, 0}};
+
+  static COLIBRI_INLINE void decode(Group group, int index, Decoded& run) {
+    ScaledFp4Blocks::decode_blocks(group, 4, index, as_floats(group.word(0)), run);
+  }
+};
+
+using NVFP4_64 = ScaledFp4Blocks<1001, 64>;
+using NVFP4_256 = ScaledFp4Blocks<1002, 256>;
+
 // An octet is the codes of eight weights in one lane: the first four in the low nibbles, and the rest in the high ones.
 // A grid gives the low three bits of each code, and the fourth is its sign.
 constexpr uint32_t kSignBits = 0x88888888u;

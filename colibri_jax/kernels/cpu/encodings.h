@@ -182,6 +182,60 @@ struct Q6_K : Integers<14, 256, 6, 2> {
   }
 };
 
+struct Q1_0 : Integers<41, 128, 1, 1, 2> {
+  static constexpr Field kFields[2] = {{1, 2}, {4, 4}};
+
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    return times(group.bits(2 + 4 * index, 4 * i, 4), 0x00204081u) & 0x01010101u;  // Bit n goes to byte n.
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return {group.half(0) * 2, group.half(0)}; }
+};
+
+struct Q2_0 : Integers<42, 64, 2, 1, 2> {
+  static constexpr Field kFields[2] = {{1, 2}, {4, 4}};
+
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    const U32 four = group.bits(2 + 8 * index, 8 * i, 8), twice = four | four << 12;
+    return (twice | twice << 6) & 0x03030303u;  // Bits 2n and 2n + 1 go to byte n.
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return centred(group.half(0), 1); }
+};
+
+// Each byte is a fraction of 256. This gives its base-3 digit at `place`, from 0 to 4, after the point.
+COLIBRI_INLINE U32 ternary_digits(U32 fractions, int place) {
+  constexpr uint32_t kEvenBytes = 0x00ff00ffu;
+  constexpr uint64_t kPowersOfThree = 0x511b090301;  // One in each byte.
+  const uint32_t power = kPowersOfThree >> 8 * place & 255;
+  const U32 even = times(fractions & kEvenBytes, power) & kEvenBytes;
+  const U32 odd = times(fractions >> 8 & kEvenBytes, power) & kEvenBytes;
+  return (even * 3 >> 8 & kEvenBytes) | (odd * 3 & ~kEvenBytes);
+}
+
+// Five digits in each of 32 bytes, five in each of 16, and four in each of 4. Each stretch goes place by place.
+struct TQ1_0 : Integers<34, 256, 2, 1, 1> {
+  static constexpr Field kFields[2] = {{13, 4}, {1, 2}};
+
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    if (index < 5) return ternary_digits(group.word(4 * i), index);
+    const int place = 2 * (index - 5) + i / 4;
+    return place < 5 ? ternary_digits(group.word(32 + i % 4 * 4), place) : ternary_digits(group.word(48), i % 4);
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return centred(group.half(52), 1); }
+};
+
+struct TQ2_0 : Integers<35, 256, 2, 1, 2> {
+  static constexpr Field kFields[2] = {{16, 4}, {1, 2}};
+
+  static COLIBRI_INLINE U32 word(Group group, size_t index, int i) {
+    return bits_of(group.word(index / 4 * 32 + 4 * i), index % 4 * 2, 2);
+  }
+
+  static COLIBRI_INLINE Scaling scaling(Group group, size_t, int) { return centred(group.half(64), 1); }
+};
+
 // Runs that were decoded once, for many tokens: their words, then a scale and an offset for each part.
 template <int Bits, int Scales>
 struct Unpacked : Integers<-1, kRun, Bits, Scales> {
@@ -213,6 +267,16 @@ COLIBRI_INLINE void decode_run(Group group, size_t index, Decoded& run) {
   }
 }
 
+// The weight that one byte of a decoded run stands for.
+template <typename E>
+COLIBRI_INLINE float weight_of(uint8_t byte, float scale, float offset) {
+  if constexpr (E::kCodebookBytes > 0) {
+    return scale * static_cast<int8_t>(byte - E::kRaise);  // One rounding, even if the scale fills a float32.
+  } else {
+    return E::kOffset ? scale * byte - offset : scale * static_cast<int8_t>(byte);
+  }
+}
+
 template <int Type, int Bytes>
 struct Floats {
   static constexpr int kType = Type, kWeights = 1, kDirectTokens = kTileTokens, kCodebookBytes = 0;
@@ -232,16 +296,23 @@ struct BFloat16 : Floats<30, 2> {
   static COLIBRI_INLINE F32 decode(Group group) { return as_floats(widen(group.halfword(0)) << 16); }
 };
 
+// From a float8 in bits 7 to 14, with its sign in bit 15 too. Read as a float16 whose exponent lacks its top bit, e4m3
+// is 256 times too small, subnormals included.
+COLIBRI_INLINE F32 e4m3_over_256(U16 bits) {
+  return from_half(bits ^ ((bits + 0x80) & 0x4000));  // Clears bit 14, except in a NaN, whose seven ones carry into it.
+}
+
+struct F8_E4M3 : Floats<43, 1> {
+  static COLIBRI_INLINE F32 decode(Group group) { return e4m3_over_256(narrow((U32)widen(group.byte(0)) << 7)) * 256; }
+};
+
 struct Float8 : Floats<1000, 1> {
   static constexpr int kWeights = 128;
   static constexpr Field kFields[2] = {{1, 4}, {64, 2}};
 
-  // Read as a float16 whose exponent lacks its top bit, e4m3 is 256 times too small, subnormals included.
   static COLIBRI_INLINE F32 decode(Group group, int pair, int which) {
     const U16 both = group.halfword(4 + 2 * pair);
-    const U16 bits = (U16)((S16)(which ? both & 0xff00 : both << 8) >> 1);
-    // Bit 14 is a copy of the sign. This clears it, except in a NaN, whose seven ones carry into it.
-    return from_half(bits ^ ((bits + 0x80) & 0x4000)) * (as_floats(group.word(0)) * 256);
+    return e4m3_over_256((U16)((S16)(which ? both & 0xff00 : both << 8) >> 1)) * (as_floats(group.word(0)) * 256);
   }
 };
 

@@ -236,8 +236,7 @@ void decode_row(Panel panel, int64_t columns, int row, float* out) {
         _Pragma("GCC unroll 1") for (int i = 0; i < kRun; ++i) {
           const int part = i * E::kScales / kRun;
           const uint8_t byte = run.words[i / 4][lane] >> i % 4 * 8;
-          const float scale = run.scalings[part].scale[lane];
-          *out++ = E::kOffset ? scale * byte - run.scalings[part].offset[lane] : scale * static_cast<int8_t>(byte);
+          *out++ = weight_of<E>(byte, run.scalings[part].scale[lane], run.scalings[part].offset[lane]);
         }
       }
     }

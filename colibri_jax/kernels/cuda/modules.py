@@ -33,7 +33,7 @@ _ARITHMETIC = {
     "avx512": {"kLanes": 16, "kAddsNeighboursFirst": False, "kFuses": True, "kSignedBytes": False},
     "neon": {"kLanes": 4, "kAddsNeighboursFirst": True, "kFuses": True, "kSignedBytes": True},
 }
-_FLOAT_DECODERS = {"f32": "Float32", "f16": "Float16", "bf16": "BFloat16", "fp8": "Float8"}
+_FLOAT_DECODERS = {"f32": "Float32", "f16": "Float16", "bf16": "BFloat16", "f8_e4m3": "F8_E4M3", "fp8": "Float8"}
 _CACHED_TYPES = {"float32": "float", "float16": "unsigned short", "int8": "signed char"}
 
 

@@ -107,7 +107,7 @@ struct Row {
       const int index = column % kRun;
       const Scaling scaling = run.scalings[index * E::kScales / kRun];
       const uint8_t byte = run.words[index / 4] >> index % 4 * 8;
-      return E::kOffset ? scaling.scale * byte - scaling.offset : scaling.scale * static_cast<int8_t>(byte);
+      return weight_of<E>(byte, scaling.scale, scaling.offset);
     }
   }
 };

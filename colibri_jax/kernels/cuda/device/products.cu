@@ -25,8 +25,8 @@ COLIBRI_INLINE float sum_of_runs(const Row<E>& weights, const Run* inputs, int r
   for (int first = 0; first < runs; first += kRoundRuns) {
     COLIBRI_UNROLL for (int i = 0; i < kSliceRuns; ++i) {
       const int own = slice * kSliceRuns + i;
-      // A slice lies within one group of several runs, and then its loads need not wait for each other's tests.
-      if (first + (E::kWeights > kRun ? own - i : own) >= runs) break;
+      // If a slice lies within one group, its loads need not wait for each other's tests.
+      if (first + (E::kWeights >= kSliceRuns * kRun ? own - i : own) >= runs) break;
       const Run input = load<Run>(inputs + first + own);
       Decoded decoded;
       weights.decode(first + own, decoded);
