@@ -65,6 +65,8 @@ def random_matrix(rng, name, rows, columns):
     count, kept = rows * columns // encoding.group_weights, np.zeros((0, encoding.group_bytes), np.uint8)
     while len(kept) < count:  # Keep those whose scales happen to give a product of the usual size.
         groups = rng.integers(0, 256, (1024, encoding.group_bytes), np.uint8)
+        if name == "nvfp4":  # Four random scales are hardly ever all small. nvfp4_64 takes any.
+            groups[:, :4] &= 0x8F
         with np.errstate(all="ignore"):
             sizes = np.abs(values_of(groups.reshape(1, -1), name)).reshape(1024, -1).max(axis=1) * columns**0.5
         kept = np.concatenate([kept, groups[(sizes > 0.1) & (sizes < 3)]])

@@ -86,7 +86,7 @@ def save_twins(source, folder, encoding_of):
 
 
 def test_a_scaled_model_gives_the_logits_of_its_floats(tmp_path):
-    tiny.save_hf(tmp_path / "hf", "mixtral", **tiny.WIDE)
+    tiny.save_hf(tmp_path / "hf", "granitemoe", **tiny.WIDE)
     source = tiny.save_gguf(tmp_path / "hf", tmp_path / "source.gguf")
     paths = save_twins(source, tmp_path, lambda stem: "nvfp4" if stem.endswith("down_exps") else "f8_e4m3")
     logits = []

@@ -13,7 +13,7 @@ from colibri_jax.store.outline import Outline
 from colibri_jax.store.sources.source import FLOATS, Tensor
 
 # What may be quantized. Models that were trained in FP8 are published in nothing finer.
-ORIGINALS = {*FLOATS, "fp8"}
+ORIGINALS = {*FLOATS, "f8_e4m3", "fp8"}
 # For rows that a group of 256 does not divide: the smallest group of 32 that is no coarser.
 FALLBACKS = {"q4_k": "q5_0", "q5_k": "q8_0", "q6_k": "q8_0"}
 # Asked of a whole model, these give way to q6_k where an error costs most.

@@ -15,6 +15,7 @@ from colibri_jax.models.registry import find_family
 from colibri_jax.models.variants import GGUF_KEYS, refuse_ignored
 from colibri_jax.store.sources import ollama
 from colibri_jax.store.sources.gguf_header import GgufFile, read_gguf
+from colibri_jax.store.sources.gguf_scales import with_scales_applied
 from colibri_jax.store.sources.matching import GGUF_TOWERS
 from colibri_jax.store.sources.predictors import as_whole_model, predictor_source
 from colibri_jax.store.sources.source import FLOATS, Allowance, Source, Tensor, by_name, read_rows
@@ -92,6 +93,7 @@ def gguf_source(
     refuse_ignored(fields, asked, GGUF_KEYS)
     if any(name.startswith(GGUF_TOWERS) for name in tensors):
         config = replace(config, is_multimodal=True)
+    tensors = with_scales_applied(tensors, family.weights(config))
     source = Source(gguf_name(paths[0]), "gguf", family, config, tensors, _tokenizer_bytes(metadata), read_text)
     return predictor_source(source) if around_predictor else source
 
