@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import gguf
+import jax
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import colibri_jax
 from colibri_jax.errors import ModelError
+from colibri_jax.formats.registry import ENCODINGS
 from colibri_jax.models.header import Fields
 from colibri_jax.store.locate import locate
 from colibri_jax.store.sources.from_safetensors import config_source, folder_source, join_quantized, read_safetensors
@@ -78,6 +80,16 @@ def unpacked_fp4(pairs):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
     return Fp8Dequantize(None)._unpack_fp4(pairs)
+
+
+def random_nvfp4(name, shape, factor=None):
+    pairs = torch.randint(0, 256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
+    scales = (448 * torch.rand(*shape[:-1], shape[-1] // 16)).to(torch.float8_e4m3fn)
+    pieces = {name: pairs, f"{name}_scale": scales}
+    if factor is None:
+        pieces[f"{name}_scale_2"] = factor = (0.5 + torch.rand(())) / 700 / shape[-1] ** 0.5
+        pieces[name.replace("weight", "input_scale")] = torch.tensor(3.0)
+    return pieces, unpacked_fp4(pairs) * (factor * scales.float()).repeat_interleave(16, -1)
 
 
 @pytest.fixture(autouse=True)
@@ -213,6 +225,42 @@ def test_the_mxfp4_of_mimo_and_of_compressed_tensors_becomes_ggufs(joined, schem
     assert_delivers(replace(tensor, name="weight"), weights, "mxfp4", lambda data: gguf.dequantize(data, kind))
 
 
+def decoder_of(name):
+    encoding = ENCODINGS[name]
+    decode = jax.jit(encoding.dequantize)
+    return lambda data: np.asarray(decode(data.reshape(len(data), -1, encoding.group_bytes))).reshape(len(data), -1)
+
+
+def test_nvfp4_is_divided_by_the_global_scale_of_compressed_tensors(joined):
+    pieces, weights = random_nvfp4("weight", (6, 512), 1 / (divisor := torch.tensor([300.0])))
+    pieces["weight_packed"], pieces["weight_global_scale"] = pieces.pop("weight"), divisor
+    tensor = joined(pieces, compressed("nvfp4-pack-quantized", 4, strategy="tensor_group"))
+    assert_delivers(tensor, weights, "nvfp4_256", decoder_of("nvfp4_256"))
+
+
+@pytest.mark.parametrize(("columns", "encoding"), [(192, "nvfp4_64"), (48, "f32")])
+def test_inkling_2s_nvfp4_has_a_factor_for_each_expert(joined, tmp_path, columns, encoding):
+    group = {"tensors": ["a.w2_weight"], "weight_transform": "nvfp4_nearest", "weight_scale_format": "amax_denominator"}
+    groups = [group, {"tensors": ["b.w2_weight"], "weight_transform": "cast"}]
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"model": {"parameter_groups": groups}}))
+    largest, denominator = torch.rand(3), torch.tensor([2688.0])
+    pieces, weights = random_nvfp4("weight", (3, 4, columns), (largest / denominator)[:, None, None])
+    pieces |= {"weight_amax": largest, "weight_outer_scale_denominator": denominator}
+    decode = (lambda data: data.view(np.float32)) if encoding == "f32" else decoder_of(encoding)
+    assert_delivers(joined(pieces, None), weights, encoding, decode)
+    with pytest.raises(ModelError, match="no finite number"):
+        read_rows(joined(pieces | {"weight_outer_scale_denominator": torch.zeros(1)}, None), 0, 1)
+
+
+def test_inklings_nvfp4_has_other_names_for_modelopts_tensors(joined):
+    factors = torch.rand(3)
+    pieces, weights = random_nvfp4("weight", (3, 4, 256), factors[:, None, None])
+    beside = {"scale": pieces.pop("weight_scale"), "scale2": factors, "input_amax": torch.ones(1)}
+    beside["original_shape"] = torch.tensor(weights.shape)
+    tensor = joined(pieces | {f"weight.{name}": piece for name, piece in beside.items()}, modelopt("NVFP4"))
+    assert_delivers(tensor, weights, "nvfp4_256", decoder_of("nvfp4_256"))
+
+
 def test_mxfp4_becomes_ggufs(joined):
     pieces, weights = random_mxfp4("weight", (3, 20, 96))
     kind = gguf.GGMLQuantizationType.MXFP4
@@ -302,6 +350,7 @@ MODELS = {
     "fp8": ("llama", FP8 | {"modules_to_not_convert": ["self_attn.o_proj"]}, random_fp8, ("mlp", "q_p", "k_p", "v_p")),
     "mxfp4": ("granitemoe", MXFP4, random_mxfp4, ("put_linear",)),
     "q4_0": ("llama", int4(), random_int4, ("mlp",)),
+    "nvfp4_256": ("llama", modelopt("NVFP4", ignore=["model.layers.*.self_attn*"]), random_nvfp4, ("mlp",)),
 }
 
 
@@ -338,6 +387,7 @@ def test_the_config_alone_foretells_every_tensor(tmp_path, encoding):
     [
         ("q4_0", None, {"q4_0", "bf16"}, 0.02),
         ("fp8", None, {"fp8", "bf16"}, 0.03),
+        ("nvfp4_256", None, {"nvfp4_256", "bf16"}, 0.05),
         ("mxfp4", None, {"mxfp4", "bf16"}, 0.05),
         ("mxfp4", "dense=q8_0", {"mxfp4", "q8_0"}, 0.1),
     ],

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from colibri_jax.errors import ModelError
 from colibri_jax.models.weights import Weight
 from colibri_jax.store.sources.schemes.fp8_tiles import POWERS, Tile, fp8_encoding, in_bands, in_tiles
 from colibri_jax.store.sources.schemes.modules import Modules
-from colibri_jax.store.sources.schemes.scheme import CURE, covers_rows, partner
+from colibri_jax.store.sources.schemes.nvfp4 import from_nvfp4, nvfp4_encoding
+from colibri_jax.store.sources.schemes.scheme import covers_rows, partner
 from colibri_jax.store.sources.source import FLOATS, Tensor
 
 Kind = Literal["fp8", "mxfp8", "nvfp4"]
@@ -23,15 +23,11 @@ class ScaledFloats:
     exempt: Modules | None = None
     tile: Tile = USUAL_TILE  # Of FP8 whose scales do not cover whole rows.
 
-    def __post_init__(self) -> None:
-        if any(kind == "nvfp4" for _, kind in self.targets):
-            raise ModelError(f"The model's weights are NVFP4, which is not supported. {CURE}")
-
     def join(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
         for name, values in tensors.items():
-            if name.endswith(("scale", "_scale_inv")) or values.encoding != "F8_E4M3":
+            if name.endswith(("scale", "_scale_inv")) or values.encoding not in ("F8_E4M3", "U8"):
                 continue
-            joined = self._fp8(tensors, values)
+            joined = _nvfp4(tensors, values) if values.encoding == "U8" else self._fp8(tensors, values)
             assert joined.assembly
             yield joined, (*(piece.name for piece in joined.assembly.pieces), f"{name}.original_shape")
 
@@ -44,6 +40,8 @@ class ScaledFloats:
                 return fp8_encoding(columns, self.tile[1], has_powers=False)
             case "mxfp8":
                 return fp8_encoding(columns, MXFP8_TILE[1], has_powers=True)
+            case "nvfp4":
+                return nvfp4_encoding(columns)
             case _:
                 return None
 
@@ -56,3 +54,18 @@ class ScaledFloats:
         if len(values.shape) == 2 and scales.shape[1::2] == (1, 1):  # ModelOpt gives a tile's own axes a place.
             scales = replace(scales, shape=scales.shape[::2])
         return in_tiles(values, scales, self.tile)
+
+
+def _nvfp4(tensors: Mapping[str, Tensor], pairs: Tensor) -> Tensor:
+    name = pairs.name.removesuffix("_packed")
+
+    def beside(suffix: str) -> Tensor:
+        return partner(tensors, pairs, name + suffix)
+
+    if name != pairs.name:  # compressed-tensors
+        return from_nvfp4(name, pairs, beside("_scale"), None, beside("_global_scale"))
+    if f"{name}.scale" in tensors:  # Inkling
+        return from_nvfp4(name, pairs, beside(".scale"), beside(".scale2"), None)
+    if f"{name}_amax" in tensors:  # Inkling 2
+        return from_nvfp4(name, pairs, beside("_scale"), beside("_amax"), beside("_outer_scale_denominator"))
+    return from_nvfp4(name, pairs, beside("_scale"), beside("_scale_2"), None)
