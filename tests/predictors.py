@@ -10,7 +10,7 @@ from colibri_jax.api.model import runtime_of
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import locate_predictor
 from tests import tiny
-from tests.specimens import qwen4_exp
+from tests.specimens import deepseek_v4, qwen4_exp
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 80).tolist()
 LENGTHS = (70, 71, 73, 80)  # Of the texts that get a draft: after a long prompt, and after one token, two and many.
@@ -83,6 +83,37 @@ def oracle_logits(folder, model):
         positions = torch.arange(1, len(TOKENS))[None]
         hidden = predictor.forward_layer(0, last_outputs[0], positions, None, input_ids=tokens[:, 1:])
         return predictor.shared_head(hidden)[0].numpy()[np.array(LENGTHS) - 2]
+
+
+def save_deepseek_v4(folder, **shape):
+    """Gives what `oracle_logits` would. `MtpModel` has no V4, so a model of one layer is given the joined streams."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    def saved(place, ratios, hashed):
+        layers = {"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": hashed}
+        return deepseek_v4.save(place, deepseek_v4.FIRST | layers | shape).args[0]
+
+    def normed(x, weight):
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, model.config.rms_norm_eps)
+
+    model, block = saved(folder, [4, 0], 1), saved(folder / "block", [0], 0)
+    random, width, streams = torch.Generator().manual_seed(0), model.config.hidden_size, []
+    join = {name: torch.randn(width, width, generator=random) * width**-0.5 for name in ("e_proj", "h_proj")}
+    join |= {name: 1 + 0.2 * torch.randn(width, generator=random) for name in ("enorm", "hnorm")}
+    tensors = load_file(folder / "model.safetensors") | {f"mtp.0.{name}.weight": join[name] for name in join}
+    for name, tensor in load_file(folder / "block" / "model.safetensors").items():
+        if name not in ("embed.weight", "head.weight"):
+            tensors["mtp.0." + name.removeprefix("layers.0.")] = tensor
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    tokens = torch.tensor([TOKENS])
+    model.model.layers[-1].register_forward_hook(lambda module, inputs, output: streams.append(output))
+    with torch.no_grad():
+        model(tokens[:, :-1])
+        embedded = normed(model.model.embed_tokens(tokens[:, 1:]), join["enorm"]) @ join["e_proj"].T
+        joined = embedded[:, :, None] + normed(streams[0], join["hnorm"]) @ join["h_proj"].T
+        block.model.layers[0].register_forward_pre_hook(lambda module, inputs: (joined,))
+        return model.lm_head(block.model(tokens[:, 1:]).last_hidden_state)[0].numpy()[np.array(LENGTHS) - 2]
 
 
 def own_logits(source, **settings):

@@ -33,6 +33,7 @@ class Predictor:
     one_layer: Callable[[Any], TransformerConfig]  # From the model's config, that of a model with only this layer.
     last_hidden: LastHidden  # What it takes of a last carry, given the trunk arrays that belong to no layer.
     stream_count: Callable[[Any], int] = lambda config: 1
+    has_norm_for_each_stream: bool = True  # Or else one weight for the given hidden states of all.
     first_carry: Callable[[Streams], Carry] = lambda streams: streams[:, 0]
     as_stored: Callable[[Any, Weight], Weight] = lambda config, weight: weight  # For the weights of the join.
 
@@ -56,9 +57,10 @@ class Predictor:
 
     def _weights(self, config: TransformerConfig) -> Iterator[Weight]:
         width, of_base = config.width, list(self.base.weights(config))
+        norm_width = self.hidden_width(config) if self.has_norm_for_each_stream else width
         of_join = (
             norm_weight("embedding_norm", width, "model.layers.0.enorm", gguf="blk.0.nextn.enorm"),
-            norm_weight("hidden_norm", self.hidden_width(config), "model.layers.0.hnorm", gguf="blk.0.nextn.hnorm"),
+            norm_weight("hidden_norm", norm_width, "model.layers.0.hnorm", gguf="blk.0.nextn.hnorm"),
             whole("join", (width, 2 * width), "dense", "eh_proj.weight", "nextn.eh_proj.weight", layer=0),
         )
         yield from (weight for weight in of_base if weight.layer is None)

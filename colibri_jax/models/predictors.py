@@ -10,10 +10,9 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.operands import Activations
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import mixture
-from colibri_jax.models.families import deepseek, glm4_moe, glm_moe_dsa, qwen3_next, qwen4_exp
+from colibri_jax.models.families import deepseek, deepseek_v4, glm4_moe, glm_moe_dsa, qwen3_next, qwen4_exp
 from colibri_jax.models.families.glm_moe_dsa import GlmDsaConfig
 from colibri_jax.models.families.qwen3_next import Qwen3NextConfig
-from colibri_jax.models.families.qwen4_exp import Qwen4Config
 from colibri_jax.models.family import Carry, Family, Params
 from colibri_jax.models.hyper_connections import Streams
 from colibri_jax.models.predictor import SUFFIX, Predictor
@@ -29,6 +28,12 @@ def _attending_layer(config: Qwen3NextConfig, **changes: Any) -> Qwen3NextConfig
     return _routed_layer(config, delta=replace(config.delta, layers=()), **changes)
 
 
+def _windowed_layer(config: deepseek_v4.V4Config) -> deepseek_v4.V4Config:
+    return replace(
+        config, layers=1, spare_layers=0, is_multimodal=False, ratios=(0,), indexed_layers=(), hashed_layers=()
+    )
+
+
 def _normed(ops: Ops, config: TransformerConfig, params: Params, x: Activations) -> Activations:
     return ops.rms_norm(x, params["output_norm"], config.norm_epsilon)
 
@@ -37,12 +42,17 @@ def _normed_without_choice(ops: Ops, config: GlmDsaConfig, params: Params, carry
     return _normed(ops, config, params, glm_moe_dsa.hidden(carry))
 
 
-def _all_streams(ops: Ops, config: Qwen4Config, params: Params, carry: qwen4_exp.Carry) -> Activations:
+def _all_streams(ops: Ops, config: TransformerConfig, params: Params, carry: Carry) -> Activations:
     return carry.streams.reshape(len(carry.streams), -1)
 
 
 def _gated_carry(streams: Streams) -> qwen4_exp.Carry:
     return qwen4_exp.Carry(streams, (), jnp.zeros_like(streams[:, 0]), jnp.zeros_like(streams[..., 0]))
+
+
+def _carry_without_tokens(streams: Streams) -> deepseek_v4.Carry:
+    """Only layers that route by token id read them."""
+    return deepseek_v4.Carry(streams, jnp.zeros(len(streams), jnp.int32))
 
 
 def _as_qwen_stores_it(config: Qwen3NextConfig, weight: Weight) -> Weight:
@@ -70,6 +80,14 @@ _ALL = (
         stream_count=lambda config: config.streams.count,
         first_carry=_gated_carry,
         as_stored=_as_qwen_stores_it,
+    ),
+    Predictor(
+        base=deepseek_v4.DEEPSEEK_V4,
+        one_layer=_windowed_layer,
+        last_hidden=_all_streams,
+        stream_count=lambda config: config.connections.streams,
+        has_norm_for_each_stream=False,
+        first_carry=_carry_without_tokens,
     ),
 )
 PREDICTORS = {predictor.base.model_type: predictor for predictor in _ALL}

@@ -63,6 +63,11 @@ def test_its_logits_are_those_of_transformers(family, tmp_path):
     np.testing.assert_allclose(predictors.own_logits(tmp_path), expected, atol=1e-4)
 
 
+def test_deepseek_v4s_logits_are_those_of_its_layer_on_the_joined_streams(tmp_path):
+    expected = predictors.save_deepseek_v4(tmp_path)
+    np.testing.assert_allclose(predictors.own_logits(tmp_path), expected, atol=1e-4)
+
+
 def test_a_gguf_has_it_inside_or_beside_it(random_glm, tmp_path):
     folder, expected = random_glm
     for source in predictors.save_gguf(folder, tmp_path / "whole.gguf"), predictors.save_apart(folder, tmp_path)[0]:

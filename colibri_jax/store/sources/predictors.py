@@ -24,11 +24,12 @@ _TEXT = r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?"
 # LAYER stands for the number after that of the model's last layer.
 _RENAMINGS = {
     "safetensors": (
-        (rf"{_TEXT}embed_tokens\.", "model.embed_tokens."),
-        (rf"{_TEXT}lm_head\.", "lm_head."),
+        (rf"{_TEXT}embed(_tokens)?\.", "model.embed_tokens."),
+        (rf"{_TEXT}(lm_)?head\.", "lm_head."),
         (rf"{_TEXT}layers\.LAYER\.(embed_tokens|shared_head\.head)\.", None),  # Copies of those two.
         (rf"{_TEXT}layers\.LAYER\.shared_head\.norm\.", "model.norm."),
-        (rf"{_TEXT}(layers\.LAYER|mtp\.layers\.0)\.", "model.layers.0."),
+        (rf"{_TEXT}mtp\.0\.(?=norm\.|hc_head_)", "model."),
+        (rf"{_TEXT}(layers\.LAYER|mtp\.layers\.0|mtp\.0)\.", "model.layers.0."),
         (rf"{_TEXT}mtp\.fc\.", "model.layers.0.eh_proj."),
         (rf"{_TEXT}mtp\.fc_embedding\.", "model.layers.0.e_proj."),
         (rf"{_TEXT}mtp\.fc_hidden\.", "model.layers.0.h_proj."),
@@ -37,7 +38,7 @@ _RENAMINGS = {
         (rf"{_TEXT}mtp\.(?=norm\.|hyper_connection_mixer\.)", "model."),
     ),
     "gguf": (
-        (r"(?=token_embd\.|output\.)", ""),
+        (r"(?=token_embd\.|output\.|output_hc_)", ""),
         (r"blk\.LAYER\.nextn\.(embed_tokens|shared_head_head)\.", None),
         (r"blk\.LAYER\.nextn\.shared_head_norm\.", "output_norm."),
         (r"blk\.LAYER\.nextn\.hc_head_", "output_hc_"),
@@ -102,8 +103,10 @@ def _renamed(source: Source) -> dict[str, Tensor]:
     for name, tensor in source.tensors.items():
         for old, new in renamings:
             if start := old.match(name):
-                if new is not None:
+                if new:
                     tensors[new + name[start.end() :]] = tensor
+                elif new is not None:  # It keeps its name, unless the layer has a tensor of its own for that.
+                    tensors.setdefault(name, tensor)
                 break
     return tensors
 
