@@ -24,13 +24,13 @@ FAMILIES = (
 
 def save(folder, family, change=lambda tensors: None, **shape):
     """Gives the model. Its MTP layer is its last layer with other values. `change` may alter what is on disk."""
-    from safetensors.numpy import save_file
+    from safetensors.numpy import load_file, save_file
 
     if family == "qwen4_exp":
         model = tiny.save_random(folder, "qwen4_exp_text", tiny.SHAPE | qwen4_exp.SPECIMENS[0].shapes[0] | shape)
     else:
         model = tiny.save_hf(folder, family, **(_ATTENDING_LAST if family.startswith("qwen") else {}) | shape)
-    tensors, random = tiny.hf_weights(folder), np.random.default_rng(1)
+    tensors, random = load_file(folder / "model.safetensors"), np.random.default_rng(1)
     layers, width = model.config.num_hidden_layers, model.config.hidden_size
 
     def under(prefix):
