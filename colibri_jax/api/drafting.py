@@ -8,7 +8,7 @@ from colibri_jax.engine.engine import Engine
 from colibri_jax.generation.drafters import DraftModel
 from colibri_jax.generation.mtp import MtpDrafter
 from colibri_jax.generation.speculation import Drafter
-from colibri_jax.models.predictors import is_predictor
+from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.devices import compute_devices

@@ -23,7 +23,7 @@ from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, trim_heap
-from colibri_jax.models.predictors import is_predictor
+from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu

@@ -35,7 +35,7 @@ from colibri_jax.errors import ColibriError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.memory import trim_heap
-from colibri_jax.models.predictors import is_predictor
+from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of

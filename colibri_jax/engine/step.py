@@ -21,8 +21,8 @@ from colibri_jax.engine.vocabulary import Vocabulary
 from colibri_jax.engine.walker import Walker
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
+from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.models.family import Ngrams, ngrams_of
-from colibri_jax.models.predictors import is_predictor
 from colibri_jax.models.rope import rotation
 from colibri_jax.plan.footprint import bucket
 from colibri_jax.plan.one_call import OneCall

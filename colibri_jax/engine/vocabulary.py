@@ -13,9 +13,9 @@ from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
+from colibri_jax.models.drafting.predictor import GIVEN_HIDDEN
+from colibri_jax.models.drafting.predictors import is_predictor, predictor_of
 from colibri_jax.models.family import Carry, Ngrams
-from colibri_jax.models.predictor import GIVEN_HIDDEN
-from colibri_jax.models.predictors import is_predictor, predictor_of
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers.table_reader import TableReader

@@ -11,7 +11,7 @@ from colibri_jax.engine.cache import Snapshot
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed
 from colibri_jax.generation.drafters import DraftToken, likeliest
-from colibri_jax.models.predictors import predictor_of
+from colibri_jax.models.drafting.predictors import predictor_of
 from colibri_jax.plan.footprint import BUCKETS
 from colibri_jax.plan.predictor import KEPT_HIDDEN_TOKENS
 from colibri_jax.text.tokens import shared_length

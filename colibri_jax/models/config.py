@@ -14,10 +14,10 @@ import msgspec
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.operands import PLAIN_ROUTER, Clamp, Router
 from colibri_jax.models import mixture
-from colibri_jax.models.delta import Delta
 from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.header import Fields, GgufHeader
-from colibri_jax.models.latent import Indexer, Latent
+from colibri_jax.models.mixers.delta import Delta
+from colibri_jax.models.mixers.latent import Indexer, Latent
 from colibri_jax.models.rope import Rope
 from colibri_jax.models.transformer import TransformerConfig
 

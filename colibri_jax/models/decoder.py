@@ -13,14 +13,15 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import SWIGLU
 from colibri_jax.kernels.operands import Activations, Batch, Clamp
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
-from colibri_jax.models import attention, delta, feed_forward, latent, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.config import Config, config_from_gguf, config_from_hf
-from colibri_jax.models.delta import Delta
 from colibri_jax.models.families.qwen3_next import with_one_added
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, Routed, StateArrays
 from colibri_jax.models.feed_forward import USUAL_NAMES, Names
 from colibri_jax.models.header import Fields, GgufHeader
-from colibri_jax.models.latent import Indexer, Latent
+from colibri_jax.models.mixers import attention, delta, latent
+from colibri_jax.models.mixers.delta import Delta
+from colibri_jax.models.mixers.latent import Indexer, Latent
 from colibri_jax.models.mixture import MixtureConfig
 from colibri_jax.models.weights import Weight
 

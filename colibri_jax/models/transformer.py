@@ -13,8 +13,8 @@ from colibri_jax.kernels.ops import ExpertOutputs, Ops
 from colibri_jax.models.family import MAX_LAYERS, ModelConfig, Params, Routed
 from colibri_jax.models.header import Fields, GgufHeader, keys_asked, require
 from colibri_jax.models.projections import norm_weight
+from colibri_jax.models.reading.variants import CONFIG_KEYS, refuse_ignored
 from colibri_jax.models.rope import rope_from_gguf, rope_from_hf, rope_parameters
-from colibri_jax.models.variants import CONFIG_KEYS, refuse_ignored
 from colibri_jax.models.weights import Weight, whole
 
 MAX_HEAD_WIDTH = 1024

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.registry import choose_backend
-from colibri_jax.models.predictors import is_predictor
+from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions

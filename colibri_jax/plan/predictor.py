@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from colibri_jax.kernels.backend import Backend
-from colibri_jax.models.predictors import predictor_of
+from colibri_jax.models.drafting.predictors import predictor_of
 from colibri_jax.plan import footprint
 from colibri_jax.plan.split import Splitter
 from colibri_jax.settings.schema import Settings

@@ -8,7 +8,7 @@ from typing import Any
 from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.models.predictors import is_predictor, predictor_of
+from colibri_jax.models.drafting.predictors import is_predictor, predictor_of
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models

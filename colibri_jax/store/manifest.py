@@ -14,7 +14,7 @@ from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.formats.packing import Packing
 from colibri_jax.machine.regular_files import read_file
 from colibri_jax.models.config import config_json, read_config
-from colibri_jax.models.predictors import PREDICTOR_FAMILIES
+from colibri_jax.models.drafting.predictors import PREDICTOR_FAMILIES
 from colibri_jax.models.registry import find_family
 from colibri_jax.notation.json_text import parse_json
 from colibri_jax.notation.sizes import MIB

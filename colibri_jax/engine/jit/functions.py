@@ -15,8 +15,8 @@ from colibri_jax.engine.jit.executables import open_executables
 from colibri_jax.engine.jit.layers import Layers
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import Batch, Rows
+from colibri_jax.models.drafting.predictors import predictor_of
 from colibri_jax.models.family import Carry, Params, StateArrays
-from colibri_jax.models.predictors import predictor_of
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.native import in_step
 from colibri_jax.tiers.native.cuda.in_step import CardLeases

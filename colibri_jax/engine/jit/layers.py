@@ -14,6 +14,7 @@ from colibri_jax.engine.jit.compiling import Fixed
 from colibri_jax.engine.jit.steering import PREFERENCE, Preference, steered
 from colibri_jax.kernels.operands import Batch, Experts, Matrix, Routing, Rows
 from colibri_jax.kernels.ops import Ops
+from colibri_jax.models.drafting.predictor import LastHidden
 from colibri_jax.models.family import (
     Carry,
     ExpertSpec,
@@ -26,7 +27,6 @@ from colibri_jax.models.family import (
     Routed,
     StateArrays,
 )
-from colibri_jax.models.predictor import LastHidden
 from colibri_jax.tiers.native import in_step
 from colibri_jax.tiers.native.in_step import Ticket
 

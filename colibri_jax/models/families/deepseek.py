@@ -11,7 +11,7 @@ from functools import partial
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.operands import Activations, Batch, Router
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, latent, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.family import (
     MAX_EXPERTS,
     Family,
@@ -21,7 +21,8 @@ from colibri_jax.models.family import (
     StateArrays,
 )
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.latent import Indexer, Latent, LatentConfig
+from colibri_jax.models.mixers import attention, latent
+from colibri_jax.models.mixers.latent import Indexer, Latent, LatentConfig
 from colibri_jax.models.mixture import MixtureConfig
 from colibri_jax.models.rope import rope_parameters
 from colibri_jax.models.transformer import layers_of_kind

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.operands import Activations, Batch, Count, Entries, Heads
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import compressed, feed_forward, hyper_connections, transformer, v4_config, v4_layers
-from colibri_jax.models.compressed import also_named, flat, named
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.family import (
     MAX_LAYERS,
     ExpertSpec,
@@ -29,12 +28,16 @@ from colibri_jax.models.family import (
     TokenIds,
 )
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.hyper_connections import Mixes, Streams
+from colibri_jax.models.kin import v4_config, v4_layers
+from colibri_jax.models.kin.v4_config import CommonConfig
+from colibri_jax.models.kin.v4_layers import Pending
+from colibri_jax.models.mixers import compressed
+from colibri_jax.models.mixers.compressed import also_named, flat, named
 from colibri_jax.models.mixture import SHARED
 from colibri_jax.models.state import State, entry_state, pooling_state
+from colibri_jax.models.streams import hyper_connections
+from colibri_jax.models.streams.hyper_connections import Mixes, Streams
 from colibri_jax.models.transformer import layers_of_kind
-from colibri_jax.models.v4_config import CommonConfig
-from colibri_jax.models.v4_layers import Pending
 from colibri_jax.models.weights import Weight
 
 INDEXED_RATIO = 4  # Where a source has only ratios, this one marks the layers with an indexer.

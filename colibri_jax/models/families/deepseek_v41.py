@@ -13,9 +13,7 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch, Chosen, Count, Entries, Heads, Rating
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import compressed, engram, feed_forward, hyper_connections, transformer, v4_config, v4_layers
-from colibri_jax.models.compressed import named
-from colibri_jax.models.engram import EngramConfig
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.family import (
     MAX_LAYERS,
     ExpertSpec,
@@ -28,12 +26,18 @@ from colibri_jax.models.family import (
     TokenIds,
 )
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.hyper_connections import Shares, Streams
+from colibri_jax.models.kin import v4_config, v4_layers
+from colibri_jax.models.kin.v4_config import CommonConfig
+from colibri_jax.models.kin.v4_layers import Pending
+from colibri_jax.models.mixers import compressed
+from colibri_jax.models.mixers.compressed import named
 from colibri_jax.models.mixture import SHARED
+from colibri_jax.models.ngrams import engram
+from colibri_jax.models.ngrams.engram import EngramConfig
 from colibri_jax.models.projections import project
 from colibri_jax.models.state import entry_state, pooling_state
-from colibri_jax.models.v4_config import CommonConfig
-from colibri_jax.models.v4_layers import Pending
+from colibri_jax.models.streams import hyper_connections
+from colibri_jax.models.streams.hyper_connections import Shares, Streams
 from colibri_jax.models.weights import Weight
 
 MAX_RATIO = 2

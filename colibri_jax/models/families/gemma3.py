@@ -6,10 +6,12 @@ from dataclasses import replace
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, gemma, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, StateArrays
-from colibri_jax.models.gemma import FULL, FULL_THETA, SLIDING, SLIDING_THETA, GemmaConfig
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.kin import gemma
+from colibri_jax.models.kin.gemma import FULL, FULL_THETA, SLIDING, SLIDING_THETA, GemmaConfig
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.rope import Rope, rope_from_gguf, rope_from_hf
 from colibri_jax.models.state import kv_state
 from colibri_jax.models.transformer import layers_of_kind

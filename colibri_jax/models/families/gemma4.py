@@ -14,7 +14,7 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import Value, gelu_tanh
 from colibri_jax.kernels.operands import Activations, Batch, Count, Heads, Matrix, Routing
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, gemma, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.family import (
     MAX_EXPERTS,
     ExpertSpec,
@@ -29,8 +29,10 @@ from colibri_jax.models.family import (
     TokenIds,
 )
 from colibri_jax.models.feed_forward import Names, part_shape, stacked
-from colibri_jax.models.gemma import FULL, FULL_THETA, GEGLU, SLIDING, SLIDING_THETA, GemmaConfig
 from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.kin import gemma
+from colibri_jax.models.kin.gemma import FULL, FULL_THETA, GEGLU, SLIDING, SLIDING_THETA, GemmaConfig
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import norm_weight, project, projection_weights
 from colibri_jax.models.rope import Rope, rope_from_gguf, rope_from_hf
 from colibri_jax.models.state import State, kv_state

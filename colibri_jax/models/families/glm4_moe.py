@@ -5,7 +5,7 @@ from functools import partial
 
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import deepseek, qwen
 from colibri_jax.models.family import (
     Family,
@@ -16,6 +16,7 @@ from colibri_jax.models.family import (
 )
 from colibri_jax.models.feed_forward import Names
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import MixtureConfig
 
 

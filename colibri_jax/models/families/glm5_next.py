@@ -14,15 +14,17 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import Formula, clip, minimum, silu
 from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Chosen, Count, Entries
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
-from colibri_jax.models import feed_forward, hyper_connections, kda, latent, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import deepseek, kimi_linear
 from colibri_jax.models.families.kimi_linear import KimiLinearConfig
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, Routed, StateArrays, TokenIds
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.hyper_connections import HyperConnections, Mixes, Streams
-from colibri_jax.models.latent import Indexer
+from colibri_jax.models.mixers import kda, latent
+from colibri_jax.models.mixers.latent import Indexer
 from colibri_jax.models.projections import project
 from colibri_jax.models.state import entry_state, latent_state, pooling_state
+from colibri_jax.models.streams import hyper_connections
+from colibri_jax.models.streams.hyper_connections import HyperConnections, Mixes, Streams
 from colibri_jax.models.transformer import layers_of_kind
 from colibri_jax.models.weights import Weight, whole
 

@@ -10,11 +10,12 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch, Chosen, Count, Matrix
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
-from colibri_jax.models import attention, feed_forward, latent, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import deepseek
 from colibri_jax.models.families.deepseek import DeepSeekConfig
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, Routed, StateArrays
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.mixers import attention, latent
 from colibri_jax.models.weights import Weight
 
 # The first GGUFs of GLM-5.2 have an indexer in every layer and no list. Only their context tells them from GLM-5.1's.

@@ -6,12 +6,13 @@ from typing import TypeVar
 
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
-from colibri_jax.models import attention, feed_forward, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.family import MAX_EXPERTS, Family, LayerOutput, LayerSpec, Params, Routed, StateArrays
 from colibri_jax.models.feed_forward import Names, stacked
 from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import MixtureConfig
-from colibri_jax.models.spellings import with_network_width, with_one_count
+from colibri_jax.models.reading.spellings import with_network_width, with_one_count
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight
 

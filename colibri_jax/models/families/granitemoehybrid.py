@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, mamba, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import granitemoe
 from colibri_jax.models.families.granitemoe import NAMES, GraniteConfig, shared_network_weights
 from colibri_jax.models.family import MAX_LAYERS, Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.mamba import Mamba, MambaConfig
+from colibri_jax.models.mixers import attention, mamba
+from colibri_jax.models.mixers.mamba import Mamba, MambaConfig
+from colibri_jax.models.reading.spellings import kinds_of_layers, overridden, places_of
 from colibri_jax.models.rope import Rope
-from colibri_jax.models.spellings import kinds_of_layers, overridden, places_of
 from colibri_jax.models.weights import Weight
 
 KINDS = {"mamba": "mamba", "linear_attention": "mamba", "attention": "attention", "full_attention": "attention"}

@@ -13,11 +13,12 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import sigmoid, times_sigmoid
 from colibri_jax.kernels.operands import Activations, Batch, Count, Matrix, Routing
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import feed_forward, inkling_parts, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.arithmetic import weighted_sum
 from colibri_jax.models.family import Family, LayerEnd, LayerOutput, LayerSpec, Params, Routed, StateArrays, TokenIds
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.inkling_parts import InklingBaseConfig, Memory, convolve, layer_weight, taps_weight, vector
+from colibri_jax.models.kin import inkling_parts
+from colibri_jax.models.kin.inkling_parts import InklingBaseConfig, Memory, convolve, layer_weight, taps_weight, vector
 from colibri_jax.models.projections import project
 from colibri_jax.models.transformer import layers_of_kind
 from colibri_jax.models.weights import Origin, Weight

@@ -15,8 +15,7 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import Formula, minimum, softcap, sqrt, times_sigmoid
 from colibri_jax.kernels.operands import Activations, Batch, Count, Matrix, Router
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import feed_forward, inkling_parts, transformer, window_pattern
-from colibri_jax.models import inkling_residuals as residuals
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.family import (
     MAX_EXPERTS,
     MAX_LAYERS,
@@ -31,7 +30,9 @@ from colibri_jax.models.family import (
     TokenIds,
 )
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.inkling_parts import (
+from colibri_jax.models.kin import inkling_parts
+from colibri_jax.models.kin import inkling_residuals as residuals
+from colibri_jax.models.kin.inkling_parts import (
     MAX_TAPS,
     MODEL,
     Attention,
@@ -44,8 +45,9 @@ from colibri_jax.models.inkling_parts import (
     vector,
     with_input_added,
 )
-from colibri_jax.models.inkling_residuals import Loop, Stream
+from colibri_jax.models.kin.inkling_residuals import Loop, Stream
 from colibri_jax.models.projections import project
+from colibri_jax.models.reading import window_pattern
 from colibri_jax.models.rope import Rope
 from colibri_jax.models.transformer import MAX_HEAD_WIDTH
 from colibri_jax.models.weights import Origin, Weight

@@ -33,7 +33,7 @@ from colibri_jax.models.family import (
     TokenIds,
 )
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.latent import Indexer
+from colibri_jax.models.mixers.latent import Indexer
 from colibri_jax.models.projections import norm_weight, project, projection_weights
 from colibri_jax.models.weights import Origin, Weight
 

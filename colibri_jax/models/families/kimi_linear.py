@@ -7,13 +7,14 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, kda, latent, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import deepseek
 from colibri_jax.models.families.deepseek import DeepSeekConfig
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.feed_forward import Names
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.kda import KdaConfig
+from colibri_jax.models.mixers import attention, kda, latent
+from colibri_jax.models.mixers.kda import KdaConfig
 from colibri_jax.models.state import State
 from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
 from colibri_jax.models.weights import Origin, Weight

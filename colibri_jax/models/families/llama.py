@@ -6,7 +6,7 @@ from functools import partial
 
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.family import (
     MAX_EXPERTS,
     Family,
@@ -17,6 +17,7 @@ from colibri_jax.models.family import (
 )
 from colibri_jax.models.feed_forward import USUAL_NAMES, Names, part_shape
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
 from colibri_jax.models.weights import Origin, Weight
 

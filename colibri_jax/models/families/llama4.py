@@ -9,10 +9,11 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import log1p, times_sigmoid
 from colibri_jax.kernels.operands import Activations, Batch, Heads
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.family import MAX_EXPERTS, Family, LayerOutput, LayerSpec, Params, Routed, StateArrays
 from colibri_jax.models.feed_forward import Names, part_shape
 from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import SHARED, MixtureConfig
 from colibri_jax.models.projections import project
 from colibri_jax.models.transformer import TransformerConfig, layers_of_kind

@@ -7,12 +7,14 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch, Heads
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, mixture, transformer, window_pattern
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import deepseek
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import MixtureConfig
 from colibri_jax.models.projections import also_in_gguf, fused_origins, project, projection_weights
+from colibri_jax.models.reading import window_pattern
 from colibri_jax.models.rope import LaggingRope, Rope, rope_from_gguf, rope_from_hf, rope_parameters
 from colibri_jax.models.state import kv_state
 from colibri_jax.models.transformer import MAX_HEAD_WIDTH, layers_of_kind

@@ -13,7 +13,7 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import silu, times_sigmoid
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
-from colibri_jax.models import attention, feed_forward, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.families import minimax_m2
 from colibri_jax.models.family import (
     MAX_EXPERTS,
@@ -26,8 +26,9 @@ from colibri_jax.models.family import (
     StateArrays,
 )
 from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import norm_weight, project, projection_weights
-from colibri_jax.models.spellings import kinds_of_layers, places_of
+from colibri_jax.models.reading.spellings import kinds_of_layers, places_of
 from colibri_jax.models.state import State
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Weight

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from colibri_jax.kernels.operands import Activations, Batch, Router
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.families.deepseek import SIGMOID
 from colibri_jax.models.families.llama import mixtral_experts
 from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS, Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.feed_forward import Names
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.spellings import renamed
+from colibri_jax.models.mixers import attention
+from colibri_jax.models.reading.spellings import renamed
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Weight
 

@@ -13,15 +13,16 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Clamp, Entries, Heads, Rating
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import minimax_m2
 from colibri_jax.models.families.deepseek import SIGMOID
 from colibri_jax.models.families.qwen3_next import with_one_added
 from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS, Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import SHARED, MixtureConfig
 from colibri_jax.models.projections import norm_weight, project
-from colibri_jax.models.spellings import kinds_of_layers, overridden, places_of, with_network_width
+from colibri_jax.models.reading.spellings import kinds_of_layers, overridden, places_of, with_network_width
 from colibri_jax.models.state import latent_state
 from colibri_jax.models.transformer import MAX_HEAD_WIDTH, TransformerConfig
 from colibri_jax.models.weights import Weight, whole

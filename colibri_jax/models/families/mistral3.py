@@ -9,10 +9,11 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import log1p
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.families import llama
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.rope import rope_parameters
 
 USUAL_ROPE = {

@@ -14,16 +14,16 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.formulas import Formula, maximum
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, mamba, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.families import deepseek
 from colibri_jax.models.family import ExpertSpec, Family, LayerEnd, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.feed_forward import Names
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.mamba import Mamba, MambaConfig
+from colibri_jax.models.mixers import attention, mamba
+from colibri_jax.models.mixers.mamba import Mamba, MambaConfig
 from colibri_jax.models.mixture import SHARED, MixtureConfig
 from colibri_jax.models.projections import norm_weight, project, projection_weights
-from colibri_jax.models.rope import Rope
-from colibri_jax.models.spellings import (
+from colibri_jax.models.reading.spellings import (
     kinds_of_layers,
     overridden,
     places_of,
@@ -31,6 +31,7 @@ from colibri_jax.models.spellings import (
     with_network_width,
     with_one_count,
 )
+from colibri_jax.models.rope import Rope
 from colibri_jax.models.state import State, kv_state
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from colibri_jax.models import attention, transformer
+from colibri_jax.models import transformer
 from colibri_jax.models.families import llama
 from colibri_jax.models.families.llama import LlamaConfig
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import fused_origins
 from colibri_jax.models.rope import rope_parameters
 from colibri_jax.models.weights import Origin, Weight

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from colibri_jax.kernels.operands import Activations, Batch, Router
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.family import (
     MAX_EXPERTS,
     Family,
@@ -16,6 +16,7 @@ from colibri_jax.models.family import (
 )
 from colibri_jax.models.feed_forward import USUAL_NAMES, Names
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import MixtureConfig
 from colibri_jax.models.transformer import layers_of_kind
 from colibri_jax.models.weights import Weight

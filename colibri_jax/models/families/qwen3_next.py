@@ -7,12 +7,13 @@ from functools import partial
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, delta, feed_forward, mixture, transformer
-from colibri_jax.models.delta import Delta, DeltaConfig
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import qwen
 from colibri_jax.models.family import MAX_LAYERS, Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.feed_forward import Names
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.mixers import attention, delta
+from colibri_jax.models.mixers.delta import Delta, DeltaConfig
 from colibri_jax.models.mixture import MixtureConfig
 from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
 from colibri_jax.models.weights import Weight

@@ -13,16 +13,7 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Count, Matrix
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
-from colibri_jax.models import (
-    delta,
-    feed_forward,
-    gated_streams,
-    hyper_connections,
-    mixture,
-    ngram_layer,
-    pooled_attention,
-    transformer,
-)
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import qwen3_next
 from colibri_jax.models.families.qwen3_next import Qwen3NextConfig
 from colibri_jax.models.family import (
@@ -36,12 +27,15 @@ from colibri_jax.models.family import (
     StateArrays,
     TokenIds,
 )
-from colibri_jax.models.gated_streams import GatedStreams, WriteGates
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.hyper_connections import MAX_STREAMS, Streams
-from colibri_jax.models.ngram_hashing import HashedTable, NgramHashing
-from colibri_jax.models.pooled_attention import PooledConfig, PooledIndexer
+from colibri_jax.models.mixers import delta, pooled_attention
+from colibri_jax.models.mixers.pooled_attention import PooledConfig, PooledIndexer
+from colibri_jax.models.ngrams import ngram_layer
+from colibri_jax.models.ngrams.ngram_hashing import HashedTable, NgramHashing
 from colibri_jax.models.projections import project
+from colibri_jax.models.streams import gated_streams, hyper_connections
+from colibri_jax.models.streams.gated_streams import GatedStreams, WriteGates
+from colibri_jax.models.streams.hyper_connections import MAX_STREAMS, Streams
 from colibri_jax.models.weights import Weight
 
 HF_LAYER_TYPES = ("linear_attention", "full_attention", "indexed_attention")

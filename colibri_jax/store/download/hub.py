@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.machine.disk import describe_disk
-from colibri_jax.models.predictors import is_predictor
+from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.store.download.gguf_tags import mtp_files, pick_gguf
 from colibri_jax.store.download.hub_files import (

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from colibri_jax.errors import ColibriError, ModelError, StoreError
-from colibri_jax.models.predictors import is_predictor
+from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.store.blocks import Block
 from colibri_jax.store.download.remote import fetch_tokenizer, fetch_trunk
 from colibri_jax.store.extents import aligned_zeros

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from colibri_jax.errors import ModelError, SettingsError
-from colibri_jax.models.predictors import is_predictor
+from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.store.consistency import require_consistent
 from colibri_jax.store.disks.cold_folders import Disks, remove_old_stripes
 from colibri_jax.store.download.gguf_tags import model_files, mtp_files

@@ -11,8 +11,8 @@ import numpy as np
 
 from colibri_jax.errors import ModelError
 from colibri_jax.models.header import Fields, GgufHeader, keys_asked
+from colibri_jax.models.reading.variants import GGUF_KEYS, refuse_ignored
 from colibri_jax.models.registry import find_family
-from colibri_jax.models.variants import GGUF_KEYS, refuse_ignored
 from colibri_jax.store.sources import ollama
 from colibri_jax.store.sources.gguf_header import GgufFile, read_gguf
 from colibri_jax.store.sources.gguf_scales import with_scales_applied

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.errors import ModelError
+from colibri_jax.models.drafting.predictors import PREDICTOR_FAMILIES, is_predictor, predictor_of
 from colibri_jax.models.family import MAX_LAYERS
-from colibri_jax.models.predictors import PREDICTOR_FAMILIES, is_predictor, predictor_of
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.sources.source import Source, Tensor, read_floats, read_rows
 

@@ -9,9 +9,10 @@ from jaxtyping import Array
 from colibri_jax.kernels.formulas import Formula, gelu_tanh, softcap
 from colibri_jax.kernels.operands import Activations, Batch, Count, Matrix
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, feed_forward, transformer
+from colibri_jax.models import feed_forward, transformer
 from colibri_jax.models.family import Params
 from colibri_jax.models.header import Fields, require
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import norm_weight
 from colibri_jax.models.rope import LaggingRope, Rope
 from colibri_jax.models.transformer import TransformerConfig

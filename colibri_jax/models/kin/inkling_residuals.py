@@ -17,7 +17,7 @@ from colibri_jax.kernels.operands import OUT_OF_THE_RUNNING, Activations, Batch
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.arithmetic import softmax
 from colibri_jax.models.family import Params
-from colibri_jax.models.inkling_parts import MODEL, matrix
+from colibri_jax.models.kin.inkling_parts import MODEL, matrix
 from colibri_jax.models.projections import project
 from colibri_jax.models.weights import Origin, Weight
 

@@ -14,8 +14,8 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import Carry, Family, LayerOutput, LayerSpec, Params, StateArrays, TokenIds
-from colibri_jax.models.hyper_connections import Streams
 from colibri_jax.models.projections import norm_weight
+from colibri_jax.models.streams.hyper_connections import Streams
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Weight, whole
 

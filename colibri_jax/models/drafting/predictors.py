@@ -10,12 +10,12 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.operands import Activations
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import mixture
+from colibri_jax.models.drafting.predictor import SUFFIX, Predictor
 from colibri_jax.models.families import deepseek, deepseek_v4, glm4_moe, glm_moe_dsa, qwen3_next, qwen4_exp
 from colibri_jax.models.families.glm_moe_dsa import GlmDsaConfig
 from colibri_jax.models.families.qwen3_next import Qwen3NextConfig
 from colibri_jax.models.family import Carry, Family, Params
-from colibri_jax.models.hyper_connections import Streams
-from colibri_jax.models.predictor import SUFFIX, Predictor
+from colibri_jax.models.streams.hyper_connections import Streams
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Weight
 

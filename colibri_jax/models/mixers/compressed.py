@@ -16,7 +16,7 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Entries, Heads
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import Params
-from colibri_jax.models.latent import Indexer
+from colibri_jax.models.mixers.latent import Indexer
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import LaggingRope, Rope
 from colibri_jax.models.state import State, entry_state

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.formulas import Formula, clip, minimum, silu
 from colibri_jax.kernels.operands import Router
-from colibri_jax.models.compressed import CompressedConfig
 from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS
 from colibri_jax.models.header import Fields, GgufHeader, require
-from colibri_jax.models.hyper_connections import HyperConnections
-from colibri_jax.models.latent import Indexer
+from colibri_jax.models.mixers.compressed import CompressedConfig
+from colibri_jax.models.mixers.latent import Indexer
 from colibri_jax.models.rope import Rope, rope_from_gguf, rope_from_hf, rope_parameters
+from colibri_jax.models.streams.hyper_connections import HyperConnections
 from colibri_jax.models.transformer import MAX_HEAD_WIDTH
 
 SQRT_SOFTPLUS = 4  # GGUF's number for that gating function.

@@ -9,8 +9,8 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Chosen, Entries, Heads
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention
 from colibri_jax.models.family import Params, StateArrays
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import norm_weight, project
 from colibri_jax.models.rope import LaggingRope
 from colibri_jax.models.state import State, entry_state, pooling_state

@@ -11,9 +11,10 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import exp, silu, softplus
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention, transformer
+from colibri_jax.models import transformer
 from colibri_jax.models.family import Params, StateArrays
 from colibri_jax.models.header import Fields, GgufHeader, require
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import project, projection_weights
 from colibri_jax.models.state import State, convolution_state
 from colibri_jax.models.transformer import TransformerConfig

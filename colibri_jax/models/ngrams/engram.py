@@ -17,11 +17,11 @@ from colibri_jax.errors import ModelError
 from colibri_jax.kernels.formulas import Value, if_negative, maximum, sigmoid, sqrt
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models.compressed import flat, named
 from colibri_jax.models.family import ModelConfig, Ngrams, Params
 from colibri_jax.models.header import Fields
-from colibri_jax.models.hyper_connections import Streams
+from colibri_jax.models.mixers.compressed import flat, named
 from colibri_jax.models.projections import project
+from colibri_jax.models.streams.hyper_connections import Streams
 from colibri_jax.models.weights import Origin, Weight
 
 MAX_TABLES, MAX_NGRAM_TOKENS, MAX_HEADS, MAX_ROW_WIDTH = 16, 8, 64, 4096

@@ -14,13 +14,15 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.formulas import softplus, sqrt
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
-from colibri_jax.models import arithmetic, compressed, feed_forward, hyper_connections, transformer
-from colibri_jax.models.compressed import also_named, named
+from colibri_jax.models import arithmetic, feed_forward, transformer
 from colibri_jax.models.family import Params, Routed, TokenIds
-from colibri_jax.models.hyper_connections import Mixes
+from colibri_jax.models.kin.v4_config import CommonConfig
+from colibri_jax.models.mixers import compressed
+from colibri_jax.models.mixers.compressed import also_named, named
 from colibri_jax.models.mixture import SHARED
 from colibri_jax.models.projections import project
-from colibri_jax.models.v4_config import CommonConfig
+from colibri_jax.models.streams import hyper_connections
+from colibri_jax.models.streams.hyper_connections import Mixes
 from colibri_jax.models.weights import Origin, Weight
 
 OWN_PARTS = {"gate": "w1", "up": "w3", "down": "w2"}

@@ -8,11 +8,11 @@ from colibri_jax.kernels.formulas import Value, if_negative, maximum, sigmoid, s
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import Params
-from colibri_jax.models.gated_streams import GatedStreams, each_normed
-from colibri_jax.models.hyper_connections import Streams
-from colibri_jax.models.ngram_hashing import GGUF_TABLE, HashedTable, NgramHashing
+from colibri_jax.models.ngrams.ngram_hashing import GGUF_TABLE, HashedTable, NgramHashing
 from colibri_jax.models.projections import norm_weight, project, projection_weights
 from colibri_jax.models.state import State, convolution_state
+from colibri_jax.models.streams.gated_streams import GatedStreams, each_normed
+from colibri_jax.models.streams.hyper_connections import Streams
 from colibri_jax.models.weights import SHARD_NUMBER, Origin, Weight
 
 HASH_TENSORS = r".*\.ple\.ple_embedding\.(layer_multipliers|ngram_heads_(offsets|vocab_sizes))"

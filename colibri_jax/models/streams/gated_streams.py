@@ -9,8 +9,8 @@ from colibri_jax.kernels.formulas import silu, times_sigmoid
 from colibri_jax.kernels.operands import Activations, Count
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import Params
-from colibri_jax.models.hyper_connections import Streams
 from colibri_jax.models.projections import norm_weight
+from colibri_jax.models.streams.hyper_connections import Streams
 from colibri_jax.models.weights import Origin, Role, Weight, whole
 
 WriteGates = Float[Array, "tokens streams"]

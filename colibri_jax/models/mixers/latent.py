@@ -15,8 +15,8 @@ from colibri_jax.formats.packing import PANEL_ROWS
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch, Chosen, Entries, Heads
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models import attention
 from colibri_jax.models.family import Params, StateArrays
+from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import norm_weight, project, projection_weights
 from colibri_jax.models.rope import Rope
 from colibri_jax.models.state import State, latent_state

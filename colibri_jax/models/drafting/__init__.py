@@ -1,0 +1,1 @@
+"""Models' own layers that predict further tokens."""

@@ -1,0 +1,1 @@
+"""What the generations of one maker's models share."""

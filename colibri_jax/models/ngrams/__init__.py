@@ -1,0 +1,1 @@
+"""Layers that look up the latest few tokens in a very large table."""

@@ -1,0 +1,1 @@
+"""Help with the headers of sources, beyond `header.py`."""

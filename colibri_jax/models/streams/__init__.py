@@ -1,0 +1,1 @@
+"""Several residual streams in place of one."""
