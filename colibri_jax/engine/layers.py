@@ -78,7 +78,7 @@ class LayerRunner:
         current.expert_outputs = self.experts.run(
             layer, current.count, routed.x, routed.routing.experts, next_picks, current.expert_outputs
         )
-        if self.outline.family.finish_layer:
+        if self.functions.finish:
             self._finish(layer, current, routed)
         else:
             current.carry = self.functions.after_experts(current.carry, routed, current.expert_outputs)
@@ -87,6 +87,7 @@ class LayerRunner:
         spec, arrays = self.outline.layers[layer], self.cache.arrays
 
         def compute(_: object, leased: Sequence[int]) -> Carry:
+            assert self.functions.finish
             params, state = self.weights.trunk[layer] | self.weights.late(layer), spec.state_in(arrays, layer)
             carry, state = self.functions.finish(
                 spec, params, current.carry, state, routed, current.expert_outputs, current.batch

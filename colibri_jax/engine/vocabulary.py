@@ -88,7 +88,7 @@ class Vocabulary:
         if not groups:
             return
         params, config = self.weights.trunk[None], self.outline.config
-        if self.outline.family.before_head:
+        if self.functions.before_head:
             groups = [
                 (self.functions.before_head(params, each, _row_count(readouts)), readouts) for each, readouts in groups
             ]

@@ -1,5 +1,6 @@
 """Model families: what weights each has, and the pure functions of its layers.
 
 `family.py` is all that the engine knows of a model. `families/` has one file for each family, which composes its layer
-from the shared parts here: `transformer`, `attention`, `latent`, `delta`, `feed_forward` and `mixture`.
+from the shared parts: `transformer`, `feed_forward` and `mixture` here, and those in `mixers/`, `streams/`, `ngrams/`
+and `kin/`.
 """

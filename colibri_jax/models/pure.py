@@ -58,12 +58,14 @@ def expert(params: Params, layer: int, index: Int[ArrayLike, ""], x: Float[Array
     """What one expert makes of the same states. `index` may be traced, and then gives NaN if there is no such one."""
     family, config = _model(params)
     normed = _routed(params, layer, x.reshape(-1, x.shape[-1])).x
+    if config.expert_width != config.width:
+        raise ModelError(f"A {params.model_type} model's experts take a projection, and not a layer's hidden states.")
     if not isinstance(index, jax.core.Tracer) and not 0 <= int(jnp.asarray(index)) < config.experts:
         raise SettingsError(f"There is no expert {index}: the experts are 0 to {config.experts - 1}.")
     matrices, biases = jax.tree.map(lambda stack: _pick(stack, index), _stacks(config, params.weights["layers"][layer]))
     spec = family.layers(config)[layer].experts
     assert spec
-    return one_expert(normed, matrices, biases, spec.activation).reshape(*x.shape[:-1], -1)
+    return one_expert(normed, matrices, biases, spec.activation).reshape(x.shape)
 
 
 def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "tokens vocabulary"]:

@@ -98,7 +98,7 @@ def _state_bytes(sizes: StateSizes, sequences: int, sequence_pages: int, window_
 
 def runtime_bytes(outline: Outline, backend: Backend, settings: Settings, context: int) -> int:
     """What loading and running add for good: compiler, tokenizer, and the kernels' and the readers' own buffers."""
-    total = COMPILER_BYTES + BOOKKEEPING_BYTES * len(outline.blocks)
+    total = COMPILER_BYTES + BOOKKEEPING_BYTES * len(outline.stored_blocks)
     total += TOKENIZER_BYTES_PER_JSON_BYTE * outline.tokenizer_bytes + TOKENIZING_BYTES * context
     total += template_worker_bytes(outline)
     if settings.sessions:

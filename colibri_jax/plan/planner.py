@@ -183,6 +183,7 @@ def _plan_shard(
         runtime_bytes=runtime + one_call.kept_bytes + footprint.long_bucket_bytes(chunk),
         draft_bytes=draft.least_bytes + draft_cache,
         trunk_bytes=outline.trunk_bytes,
+        table_bytes=outline.table_bytes,
         kv_bytes=kv_for(chunk),
         scratch_bytes=scratch(chunk),
         weights_bytes=outline.trunk_bytes + outline.block_bytes,

@@ -99,7 +99,11 @@ def test_only_tensors_that_change_nothing_may_go_unused(models, cold, refused):
 
 def test_an_unsupported_encoding_is_named(models, refused):
     tiny.save_hf(models / "wide", "llama", **tiny.WIDE)
-    refused(tiny.save_gguf(models / "wide", models / "tq.gguf", lambda name: "tq2_0"), "token_embd.weight .* is TQ2_0")
+    path = tiny.save_gguf(models / "wide", models / "q8_1.gguf")
+    data = bytearray(path.read_bytes())
+    data[data.index(b"token_embd.weight") + len("token_embd.weight") + 20] = 9  # The type, after two axes.
+    path.write_bytes(data)
+    refused(path, "token_embd.weight .* is Q8_1")
     edit_tensors(models / "moe/model.safetensors", {"model.norm.weight": torch.ones(64, dtype=torch.int8)})
     refused(models / "moe", "model.norm.weight .* is I8")
 

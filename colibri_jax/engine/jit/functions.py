@@ -64,12 +64,12 @@ class Functions:
         self.experts = jitted(layers.experts, donate_argnums=0)
         self.merge = jitted(self._merge, donate_argnums=0)
         self.after_experts = jitted(layers.after_experts)
-        self.finish = jitted(layers.finish, donate_argnums=3)
+        self.finish = jitted(layers.finish, donate_argnums=3) if self._family.finish_layer else None
         self.resident_layer = jitted(layers.resident_layer, donate_argnums=(2, 3))
         self.leased_layer = jitted(layers.leased_layer, donate_argnums=(2, 3))
         self.resident_pass = jitted(layers.resident_pass, donate_argnums=3)
         self.leased_pass = jitted(layers.leased_pass, donate_argnums=3)
-        self.before_head = jitted(layers.before_head)
+        self.before_head = jitted(layers.before_head) if self._family.before_head else None
         self.last_hidden = jitted(layers.last_hidden) if gives_hidden else None
         self.head = jitted(layers.head)
         self.read_page = jitted(self._read_page)

@@ -48,7 +48,7 @@ class Sources(NamedTuple):
     """What a mix is made of: the open group's sum, and then the closed ones'."""
 
     sums: Sums
-    count: Int[Array, " tokens"]
+    sum_count: Int[Array, " tokens"]
 
 
 def new_stream(hidden: Activations, groups: int, looped_groups: int) -> Stream:
@@ -63,14 +63,14 @@ def sources_of(ops: Ops, stream: Stream) -> Sources:
 
 
 def with_new_group(stream: Stream, sources: Sources, hidden: Activations) -> Stream:
-    return Stream(hidden, sources.sums[:, :-1], sources.count, stream.earlier_pass)
+    return Stream(hidden, sources.sums[:, :-1], sources.sum_count, stream.earlier_pass)
 
 
 def start_pass(stream: Stream, sources: Sources) -> tuple[Stream, Sources]:
     """Set the loop's own sums aside. The sources that are left are those that its first layer had."""
     assert stream.earlier_pass is not None
     groups = stream.earlier_pass.shape[1]
-    before_loop = Sources(jnp.roll(sources.sums, -groups, axis=1), sources.count - groups)
+    before_loop = Sources(jnp.roll(sources.sums, -groups, axis=1), sources.sum_count - groups)
     return stream._replace(earlier_pass=sources.sums[:, :groups]), before_loop
 
 
@@ -79,7 +79,7 @@ def mix(ops: Ops, sources: Sources, queries: Array) -> list[Activations]:
     _, groups, width = sources.sums.shape
     sums, scale = sources.sums[:, None], width**-0.5
     scores = ops.sum(lambda value, query: value * query * scale, sums, queries.reshape(-1, 1, width), axis=3)
-    scores = jnp.where(jnp.arange(groups)[None, None] < sources.count[:, None, None], scores, OUT_OF_THE_RUNNING)
+    scores = jnp.where(jnp.arange(groups)[None, None] < sources.sum_count[:, None, None], scores, OUT_OF_THE_RUNNING)
     mixes = ops.sum(lambda value, share: value * share, sums, softmax(ops, scores, axis=2)[..., None], axis=2)
     return list(jnp.unstack(mixes, axis=1))
 

@@ -34,7 +34,7 @@ NUMBERS: dict[str, DTypeLike] = {"I32": np.int32, "I64": np.int64, "F8_E8M0": ml
 ROUTING_TABLES = ("tid2eid", "tid2eid.weight")  # End the names of the only integer tensors that are weights.
 STAMP_SAMPLES = 4
 MAX_NAME_CHARACTERS = 256  # Of a tensor, and of its type.
-ALL_HEADERS_MEMORY_BYTES = 512 * MIB  # Kimi K2 in FP8, with 140,000 tensors, is charged less than half.
+ALL_HEADERS_MEMORY_BYTES = 1024 * MIB  # Kimi K3 in MXFP4, with 497,000 tensors, is charged about three quarters.
 
 
 class Assembly(Protocol):
