@@ -11,7 +11,8 @@ import pytest
 
 import colibri_jax
 from tests import tiny
-from tests.cuda.rig import PROMPT, SAMPLED, SMALL, load
+from tests.cuda.rig import PROMPT, SAMPLED, SMALL, answer_of, load
+from tests.specimens import specimens
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -39,6 +40,27 @@ def test_a_prefix_is_reused(tmp_path, model_type):
         first, again = (model.generate(PROMPT, **SAMPLED) for _ in range(2))
     assert again.logprobs == first.logprobs
     assert first.cached_tokens == 0 and again.cached_tokens > len(PROMPT) / 2
+
+
+def test_windows_that_are_trimmed_give_the_cpus_bits(tmp_path):
+    tiny.save_hf(tmp_path, "gpt_oss", max_position_embeddings=2048)
+
+    def ask(model):
+        assert model._engine.cache.needs_snapshots
+        return model.generate(PROMPT * 11, **SAMPLED).logprobs
+
+    expected, found = on_both(tmp_path, ask, context=2048)
+    assert found == expected
+
+
+def test_matrices_are_leased_again_after_the_experts(tmp_path):
+    specimen = specimens()["nemotron_h"]
+    specimen.saved(tmp_path, next(shape for shape in specimen.shapes if shape.get("moe_latent_size")))
+    with colibri_jax.load(tmp_path, device="cpu", **SMALL) as model:
+        expected = answer_of(model)
+    with load(tmp_path, 0, hot_layers=0) as model:
+        assert any(model._engine.store.outline.late_blocks) and model.plan.cold_bytes
+        assert answer_of(model) == expected
 
 
 def test_a_session_that_the_gpu_saved_goes_on_on_the_cpu_and_on_the_gpu(moe, tmp_path):

@@ -40,7 +40,7 @@ class CardLayers(Layers):
                 guesses,
                 layer.experts,
                 layer.spec.experts.activation,
-                after=(carry, routed),
+                after=output,
             )
         return self.finish_leased(layer, output, outputs, batch, ticket)
 

@@ -10,11 +10,11 @@ from colibri_jax.kernels.cpu.library import instruction_sets
 from colibri_jax.kernels.cpu.ops import CpuOps
 from colibri_jax.notation.sizes import KIB
 
-# The sizes of the kernels' own buffers, as products.cc and attention.cc allocate them.
+# The sizes of the kernels' own buffers, as products.cc, attention.cc and bind_entries.cc allocate them.
 GROUP_TOKENS = 192  # How many tokens' activations a product packs into its scratch at a time.
 HEAD_GROUP_TOKENS = 24  # The same for a product by heads.
 UNPACKED_BYTES = 24  # What each thread holds for each column of the panel that it multiplies,
-SCORE_BYTES = 48  # for each token of the context,
+SCORE_BYTES = 96  # for each token of the context, in both kinds of attention and while a buffer grows,
 THREAD_BYTES = 256 * KIB  # and whatever the model.
 FLOAT_ENCODINGS = {encoding.name for encoding in floats.ENCODINGS}
 

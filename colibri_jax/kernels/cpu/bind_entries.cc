@@ -68,7 +68,7 @@ class Gathered {
     LatentTile tile{};
     tile.keys = keys_.data(), tile.values = values_.data(), tile.count = keys_.size();
     tile.padded = (tile.count / kPageTokens + 1) * kPageTokens;
-    scores_.resize(kAttentionRows * tile.padded);
+    scores_.resize(std::max<size_t>(scores_.size(), kAttentionRows * tile.padded));
     tile.scores = scores_.data(), tile.width = width, tile.scale = scale;
     return tile;
   }
