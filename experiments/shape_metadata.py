@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from colibri_jax.models.families.deepseek import SIGMOID
+from colibri_jax.models.feed_forward import SIGMOID
 from colibri_jax.models.kin.v4_config import SQRT_SOFTPLUS
 
 Metadata = dict[str, Any]

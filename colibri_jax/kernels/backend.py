@@ -30,6 +30,8 @@ class Workload:
     heads: int = 0  # The attention scores for each earlier token,
     attention_products: int = 0  # the multiply-adds that one layer spends on each earlier token,
     key_width: int = 0  # and the values in a token's keys.
+    attended_limit: int = 0  # With an indexer, `attention_products` go to at most so many earlier tokens,
+    index_products: int = 0  # and these to all of them, as a mean over the layers that attend.
 
 
 class Backend(ABC):

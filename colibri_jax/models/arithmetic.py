@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from colibri_jax.kernels.formulas import exp, sqrt
+from colibri_jax.kernels.formulas import Formula, clip, exp, minimum, silu, softcap, sqrt, times_sigmoid
 from colibri_jax.kernels.operands import Activations, Batch, Router, Routing
 from colibri_jax.kernels.ops import Ops
 
@@ -37,3 +37,12 @@ def weighted_picks(ops: Ops, scores: Activations, picks: Int[Array, "tokens top_
         return Routing(picks, ops.map(lambda score: score * router.scale, picked))
     totals = ops.sum(lambda score: score, picked, axis=1)[:, None]
     return Routing(picks, ops.map(lambda score, total: score / (total + 1e-20) * router.scale, picked, totals))
+
+
+def clamped_swiglu(limit: float) -> Formula:
+    return Formula.of(lambda gate, up: silu(minimum(limit, gate)) * clip(up, -limit, limit))
+
+
+def situ(gate_cap: float, up_cap: float) -> Formula:
+    """SwiGLU with a soft cap on both factors."""
+    return Formula.of(lambda gate, up: times_sigmoid(softcap(gate, gate_cap), gate) * softcap(up, up_cap))

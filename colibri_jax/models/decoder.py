@@ -15,7 +15,6 @@ from colibri_jax.kernels.operands import Activations, Batch, Clamp
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
 from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.config import Config, config_from_gguf, config_from_hf
-from colibri_jax.models.families.qwen3_next import with_one_added
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, Routed, StateArrays
 from colibri_jax.models.feed_forward import USUAL_NAMES, Names
 from colibri_jax.models.header import Fields, GgufHeader
@@ -23,6 +22,7 @@ from colibri_jax.models.mixers import attention, delta, latent
 from colibri_jax.models.mixers.delta import Delta
 from colibri_jax.models.mixers.latent import Indexer, Latent
 from colibri_jax.models.mixture import MixtureConfig
+from colibri_jax.models.reading.spellings import with_one_added
 from colibri_jax.models.weights import Weight
 
 # The functions here take a `DecoderConfig`, which passes for a `LatentConfig` or a `DeltaConfig` when it has that part.

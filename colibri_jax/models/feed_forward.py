@@ -13,7 +13,7 @@ from colibri_jax.models.state import State
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight, whole
 
-SOFTMAX = 1  # GGUF's number for that gating function.
+UNSTATED, SOFTMAX, SIGMOID, SOFTMAX_OF_PICKS, SQRT_SOFTPLUS = range(5)  # GGUF's numbers for the gating functions.
 
 # Where a source keeps an expert's matrix, by layer, expert and part.
 ExpertOrigins = Callable[[TransformerConfig, int, int, str], tuple[Origin, ...]]
@@ -102,6 +102,11 @@ def expert_weights(config: TransformerConfig, layer: int, names: Names) -> Itera
             hf, gguf = names.experts(config, layer, expert, part), names.gguf_experts(config, layer, expert, part)
             shape = part_shape(config, config.hidden_width, part)
             yield Weight(part, shape, "expert", {"safetensors": hf, "gguf": gguf}, layer, expert)
+
+
+def require_softmax_router(gguf_fields: Fields) -> None:
+    """For an architecture that itself settles whether the picks' weights add up to 1."""
+    require(gguf_fields, "expert_gating_func", (UNSTATED, SOFTMAX, SOFTMAX_OF_PICKS))
 
 
 def require_plain_router(gguf_fields: Fields) -> None:

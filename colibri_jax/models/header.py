@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from colibri_jax.errors import ModelError
@@ -69,6 +69,9 @@ class Fields:
     def with_defaults(self, **defaults: Any) -> "Fields":
         return Fields(defaults | {key: value for key, value in self.values.items() if value is not None}, self.where)
 
+    def overridden(self, values: Mapping[str, Any]) -> "Fields":
+        return Fields({**self.values, **values}, self.where)
+
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._checked(key, default, "a positive number", _is_positive))
 
@@ -96,6 +99,9 @@ class GgufHeader:
     fields: Fields  # The keys under the architecture's prefix, without it.
     shapes: Mapping[str, tuple[int, ...]]  # Every tensor, outermost axis first.
     read_vector: Callable[[str], list[float]]  # The values of a small tensor.
+
+    def overridden(self, values: Mapping[str, Any]) -> "GgufHeader":
+        return replace(self, fields=self.fields.overridden(values))
 
 
 def require(fields: Fields, key: str, supported: Collection[Any]) -> None:

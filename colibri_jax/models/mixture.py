@@ -89,4 +89,4 @@ def _shared_gate_weight(config: MixtureConfig, layer: int, names: Names) -> Weig
     gate = whole("shared_gate", (1, config.width), "trunk", hf, "ffn_gate_inp_shexp.weight", layer)
     (as_row,) = gate.origins["gguf"]
     as_vector = as_row._replace(shape=(config.width,))
-    return gate._replace(origins={**gate.origins, "gguf": (as_vector, as_row)})
+    return gate.found_at("gguf", as_vector, as_row)

@@ -36,8 +36,7 @@ def fused_origins(tensor: str, rows: Mapping[str, int], columns: int) -> dict[st
 def also_in_gguf(weights: Iterable[Weight], origins: Mapping[str, Origin]) -> Iterator[Weight]:
     """The weights, with one more place to look for those that `origins` names."""
     for weight in weights:
-        more = (origins[weight.name],) if weight.name in origins else ()
-        yield weight._replace(origins={**weight.origins, "gguf": (*weight.origins["gguf"], *more)})
+        yield weight.also_at("gguf", origins[weight.name]) if weight.name in origins else weight
 
 
 def project(ops: Ops, params: Params, x: Activations, batch: Batch, *names: str) -> list[Activations]:

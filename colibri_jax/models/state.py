@@ -13,6 +13,7 @@ from colibri_jax.kernels.operands import PAGE_TOKENS, POOLED_FLOATS, SCALE_BYTES
 Shape = tuple[int, ...]
 
 SNAPSHOTS = 4  # Copies of its recurrent state that a sequence may keep.
+MAX_TAPS = 64  # Of a convolution.
 KV_DTYPES = {"q8": np.int8, "f16": np.float16, "f32": np.float32}
 
 

@@ -1,6 +1,6 @@
 """What decoder-only transformers with one residual stream share: most of a config, and all around their layers."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -93,12 +93,11 @@ class TransformerConfig(ModelConfig):
         head_width = fields.count("attention.key_length", width // heads, most=MAX_HEAD_WIDTH)
         require(fields, "attention.value_length", (head_width,))
         max_context = fields.count("context_length")
-        spare_layers = fields.optional_count("nextn_predict_layers", MAX_LAYERS)
         has_bias = "blk.0.attn_output.bias" in shapes
         return cls(
             vocabulary=fields.count("vocab_size", shapes.get("token_embd.weight", (None,))[0]),
             width=width,
-            layers=max(fields.count("block_count", most=MAX_LAYERS) - spare_layers, 1),
+            layers=gguf_layer_count(fields),
             heads=heads,
             kv_heads=fields.uniform_count("attention.head_count_kv", heads),
             head_width=head_width,
@@ -111,13 +110,19 @@ class TransformerConfig(ModelConfig):
             attention_bias=has_bias,
             qkv_bias=("blk.0.attn_q.bias" in shapes or "blk.0.attn_qkv.bias" in shapes) and not has_bias,
             qk_norm="head" if "blk.0.attn_q_norm.weight" in shapes else None,
-            spare_layers=spare_layers,
+            spare_layers=fields.optional_count("nextn_predict_layers", MAX_LAYERS),
             mlp_bias="blk.0.ffn_up.bias" in shapes,
             **own_fields,
         )
 
 
 C = TypeVar("C", bound=TransformerConfig)
+
+
+def gguf_layer_count(fields: Fields) -> int:
+    """Without those that predict further tokens."""
+    spare_layers = fields.optional_count("nextn_predict_layers", MAX_LAYERS)
+    return max(fields.count("block_count", most=MAX_LAYERS) - spare_layers, 1)
 
 
 def gguf_expert_width(header: GgufHeader) -> int | None:
@@ -142,16 +147,9 @@ def text_model(from_hf: Callable[[Fields], C]) -> Callable[[Fields], C]:
             return checked(fields)
         text = fields.section("text_config")
         tied = {"tie_word_embeddings": fields.get("tie_word_embeddings") or text.get("tie_word_embeddings")}
-        return replace(checked(Fields({**text.values, **tied}, text.where)), is_multimodal=True)
+        return replace(checked(text.overridden(tied)), is_multimodal=True)
 
     return text_config
-
-
-def layers_of_kind(fields: Fields, key: str, kind: str, layers: int, usual: Container[int]) -> tuple[int, ...]:
-    """The layers that the list under `key` gives this kind. Without a list, the `usual` ones."""
-    if kinds := fields.items(key, str):
-        return tuple(layer for layer, found in enumerate(kinds[:layers]) if found == kind)
-    return tuple(layer for layer in range(layers) if layer in usual)
 
 
 def outer_weights(config: ModelConfig) -> Iterator[Weight]:

@@ -50,6 +50,14 @@ class Weight(NamedTuple):
         expert = "" if self.expert is None else f"experts.{self.expert}."
         return layer + expert + self.name
 
+    def found_at(self, kind: SourceKind, *origins: Origin) -> "Weight":
+        """With these in place of its origins in that kind of source."""
+        return self._replace(origins={**self.origins, kind: origins})
+
+    def also_at(self, kind: SourceKind, *origins: Origin) -> "Weight":
+        """With these after its origins in that kind of source."""
+        return self.found_at(kind, *self.origins[kind], *origins)
+
 
 def whole(name: str, shape: tuple[int, ...], role: Role, hf: str, gguf: str, layer: int | None = None) -> Weight:
     """A weight that is one whole tensor in both kinds of source. A layer's tensor names go without their prefix."""

@@ -83,7 +83,7 @@ class CardPassModel(PassModel):
         layer = self._picked_experts(max(round(picks), 1), missed_bytes / max(picked_bytes, 1))
         uploaded_bytes = min(self.hosted_layers * layer.uploaded * self.expert.nbytes, missed_bytes)
         attended = footprint.attended_bytes(self.outline, depth, self.plan.kv_dtype)
-        attention_s = max(attended / card.decode_bytes_s("f16"), depth * self._pair_s())
+        attention_s = max(attended / card.decode_bytes_s("f16"), self._attention_s(self.attention.of_token(depth)))
         device_s = self.dense.read_s + self.output.read_s + self.routed_layers * picks * self.expert.read_s
         device_s += attention_s
         waiting_s = max(self.hosted_layers * (layer.seconds - picks * self.expert.read_s), 0)
@@ -105,12 +105,13 @@ class CardPassModel(PassModel):
         """From empty caches: the first chunk uploads all that it touches, and the others what the GPU did not keep."""
         chunk = min(self.plan.chunk_tokens, tokens)
         full_chunks, rest = divmod(tokens, chunk)
-        compute_s = self.output.read_s + tokens**2 / 2 * self._pair_s()
+        compute_s = self.output.read_s + self._attention_s(self.attention.of_prompt(tokens))
         waiting_s = overhead_s = disk_bytes = network_s = 0.0
         for count, size, is_first in [(1, chunk, True), (full_chunks - 1, chunk, False), (bool(rest), rest, False)]:
             if not count:
                 continue
-            attention_s = size * (size if is_first else tokens) / 2 * self._pair_s()
+            span = size if is_first else tokens  # A later chunk is taken for a mean one.
+            attention_s = self._attention_s(self.attention.of_prompt(span)) * size / span
             chunk_compute_s, chunk_waiting_s = self._chunk(size, 0 if is_first else self.kept_share, attention_s)
             compute_s += count * chunk_compute_s
             waiting_s += count * chunk_waiting_s
@@ -175,8 +176,8 @@ class CardPassModel(PassModel):
         python_s = PYTHON_PASS_S + (0 if is_one_call else self.outline.config.layers * PYTHON_LAYER_S)
         return self.launches_s + self.slowness * python_s
 
-    def _pair_s(self) -> float:
-        return self.pair_products / self.card.prompt_products_s("f16")
+    def _attention_s(self, products: float) -> float:
+        return products / self.card.prompt_products_s("f16")
 
     def _cost(self, role: str, share: float = 1) -> _Cost:
         """Of that share of all the blocks with this role."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from colibri_jax.plan import footprint
+from colibri_jax.plan.attention_work import AttentionWork
 from colibri_jax.plan.device_split import DeviceSplit
 from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.fit import PYTHON_STEPS_S, Fit
@@ -80,16 +81,15 @@ class PassModel:
         self.overhead_s = self.slowness * (config.layers * self.fit.layer_s + python_layers * PYTHON_LAYER_S)
         self.read_slowdown = self.fit.read_slowdown
         self.read_s = self.slowness * (self.fit.read_s + (0 if is_one_call else PYTHON_READ_S))
-        attending = sum(bool(spec.state.paged) or spec.lender is not None for spec in self.outline.layers)
-        self.pair_products = attending * self.outline.workload.attention_products
-        self.pair_s = self.pair_products / rates.prompt_products_s["f16"]
+        self.attention = AttentionWork(self.outline.layers, self.outline.workload)
 
     def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
         kv_bytes = footprint.kv_bytes(self.outline, depth, self.plan.kv_dtype)
         disk_bytes, hits = self._disk_misses(kv_bytes, hit_curve, is_first)
         attended = footprint.attended_bytes(self.outline, depth, self.plan.kv_dtype)
         memory_s = (self.used_bytes + attended) / self.rates.memory_bytes_s
-        attention_s = max(attended / self.rates.memory_bytes_s, depth * self.pair_s) / self.fit.attention_efficiency
+        scoring_s = self.attention.of_token(depth) / self.rates.prompt_products_s["f16"]
+        attention_s = max(attended / self.rates.memory_bytes_s, scoring_s) / self.fit.attention_efficiency
         compute_s = self.decode_s / self.fit.product_efficiency + attention_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
         cached_share = max(self.device.cache_slot_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
@@ -104,7 +104,8 @@ class PassModel:
         passes = math.ceil(tokens / chunk)
         touched = self.cold_dense_bytes + self._touched_share(chunk) * self.cold_expert_bytes
         disk_bytes = touched + (passes - 1) * max(touched - self.plan.cache_bytes, 0)
-        products_s = (tokens * self.prompt_s + tokens**2 / 2 * self.pair_s) / self.fit.prompt_efficiency
+        attention_s = self.attention.of_prompt(tokens) / self.rates.prompt_products_s["f16"]
+        products_s = (tokens * self.prompt_s + attention_s) / self.fit.prompt_efficiency
         compute_s = products_s + passes * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
         compute_s += passes * self._upload_s(self._touched_share(chunk))
         seconds, bound = self._with_disk_and_network(compute_s, "compute", disk_bytes, passes * self._network_s(chunk))

@@ -15,6 +15,7 @@ from colibri_jax.models.families import deepseek, deepseek_v4, glm4_moe, glm_moe
 from colibri_jax.models.families.glm_moe_dsa import GlmDsaConfig
 from colibri_jax.models.families.qwen3_next import Qwen3NextConfig
 from colibri_jax.models.family import Carry, Family, Params
+from colibri_jax.models.reading.spellings import with_one_added
 from colibri_jax.models.streams.hyper_connections import Streams
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Weight
@@ -56,7 +57,7 @@ def _carry_without_tokens(streams: Streams) -> deepseek_v4.Carry:
 
 
 def _as_qwen_stores_it(config: Qwen3NextConfig, weight: Weight) -> Weight:
-    return qwen3_next.with_one_added(weight) if config.norms_add_one else weight
+    return with_one_added(weight) if config.norms_add_one else weight
 
 
 _ALL = (

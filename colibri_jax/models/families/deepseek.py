@@ -20,15 +20,14 @@ from colibri_jax.models.family import (
     Params,
     StateArrays,
 )
+from colibri_jax.models.feed_forward import SIGMOID
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers import attention, latent
 from colibri_jax.models.mixers.latent import Indexer, Latent, LatentConfig
 from colibri_jax.models.mixture import MixtureConfig
+from colibri_jax.models.reading.spellings import layers_of_kind
 from colibri_jax.models.rope import rope_parameters
-from colibri_jax.models.transformer import layers_of_kind
 from colibri_jax.models.weights import Weight
-
-SIGMOID = 2  # GGUF's number for that gating function.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +63,7 @@ def with_experts(config: mixture.C, fields: Fields) -> mixture.C:
         top_k=fields.count("num_experts_per_tok"),
         hidden_width=hidden,
         dense_width=config.hidden_width,
-        dense_layers=layers_of_kind(fields, "mlp_layer_types", "dense", config.layers, leading),
+        dense_layers=layers_of_kind(fields, "mlp_layer_types", "dense", ("sparse",), config.layers, leading),
         shared_width=hidden * fields.optional_count("n_shared_experts"),
         router=Router(
             normalizes=bool(fields.get("norm_topk_prob", True)),
@@ -103,12 +102,14 @@ def from_hf(fields: Fields, leading_dense: int = 3) -> DeepSeekConfig:
 def from_gguf(header: GgufHeader) -> DeepSeekConfig:
     """Newer files give the compressed sizes as the keys' and values', and the heads' own under other names."""
     fields = header.fields
+    _refuse_softmax_router(header)
     head_width = fields.count("attention.key_length_mla", fields.get("attention.key_length"))
     value_width = fields.count("attention.value_length_mla", fields.get("attention.value_length"))
     ranks = Latent(fields.optional_count("attention.q_lora_rank"), fields.count("attention.kv_lora_rank"), value_width)
     heads = {"attention.key_length": head_width, "attention.value_length": head_width, "attention.head_count_kv": 1}
-    with_heads = replace(header, fields=Fields({**fields.values, **heads}, fields.where))
-    config = with_gguf_experts(DeepSeekConfig.from_gguf(with_heads, interleaved=True, latent=ranks), header)
+    config = with_gguf_experts(
+        DeepSeekConfig.from_gguf(header.overridden(heads), interleaved=True, latent=ranks), header
+    )
     if not fields.get(key := "rope.scaling.yarn_log_multiplier"):
         return config
     scale = _attention_scale(head_width, fields.number(key), fields.number("rope.scaling.factor", 1.0))
@@ -134,16 +135,6 @@ def unrotated_from_gguf(header: GgufHeader) -> DeepSeekConfig:
     without_rope = {key: value for key, value in fields.values.items() if not key.startswith("rope.")}
     config = from_gguf(replace(header, fields=Fields(without_rope, fields.where)))
     return replace(config, rope=latent.no_rotation(fields.optional_count("rope.dimension_count", config.head_width)))
-
-
-def indexer_from_hf(fields: Fields, interleaved: bool = False) -> Indexer:
-    heads, width, top_k = (fields.count(f"index_{key}") for key in ("n_heads", "head_dim", "topk"))
-    return Indexer(heads, width, top_k, interleaved)
-
-
-def indexer_from_gguf(fields: Fields, interleaved: bool = False) -> Indexer:
-    heads, width, top_k = (fields.count(f"attention.indexer.{key}") for key in ("head_count", "key_length", "top_k"))
-    return Indexer(heads, width, top_k, interleaved)
 
 
 def sharing_layers_from_hf(fields: Fields, layers: int) -> tuple[int, ...]:
@@ -185,18 +176,28 @@ def refuse_sharing(fields: Fields, sharing_layers: Collection[int]) -> None:
 def sparse_from_hf(fields: Fields) -> DeepSeekConfig:
     config = from_hf(fields)
     refuse_sharing(fields, sharing_layers_from_hf(fields, config.layers))
-    return replace(config, indexer=indexer_from_hf(fields))
+    return replace(config, indexer=Indexer.from_hf(fields))
 
 
 def sparse_from_gguf(header: GgufHeader) -> DeepSeekConfig:
     config = from_gguf(header)
     refuse_sharing(header.fields, sharing_layers_from_gguf(header, config.layers))
-    return replace(config, indexer=indexer_from_gguf(header.fields))
+    return replace(config, indexer=Indexer.from_gguf(header.fields))
+
+
+def _refuse_softmax_router(header: GgufHeader) -> None:
+    """Early files name no gating function. Those whose routers have no biases use softmax."""
+    has_routers, has_biases = (any(part in name for name in header.shapes) for part in ("ffn_gate_inp", "exp_probs_b"))
+    if has_routers and not has_biases and header.fields.get("expert_gating_func") is None:
+        raise ModelError(
+            f"{header.fields.where} picks its experts by softmax, as DeepSeek V2 and V2.5 do, which is not supported. "
+            "Use DeepSeek V3 or a later model."
+        )
 
 
 def _with_heads_of(head_width: int, fields: Fields) -> DeepSeekConfig:
     ranks = Latent(fields.optional_count("q_lora_rank"), fields.count("kv_lora_rank"), fields.count("v_head_dim"))
-    with_heads = Fields({**fields.values, "head_dim": head_width, "num_key_value_heads": 1}, fields.where)
+    with_heads = fields.overridden({"head_dim": head_width, "num_key_value_heads": 1})
     return with_experts(DeepSeekConfig.from_hf(with_heads, latent=ranks), fields)
 
 

@@ -34,10 +34,10 @@ from colibri_jax.models.kin.v4_layers import Pending
 from colibri_jax.models.mixers import compressed
 from colibri_jax.models.mixers.compressed import also_named, flat, named
 from colibri_jax.models.mixture import SHARED
+from colibri_jax.models.reading.spellings import layers_of_kind
 from colibri_jax.models.state import State, entry_state, pooling_state
 from colibri_jax.models.streams import hyper_connections
 from colibri_jax.models.streams.hyper_connections import Mixes, Streams
-from colibri_jax.models.transformer import layers_of_kind
 from colibri_jax.models.weights import Weight
 
 INDEXED_RATIO = 4  # Where a source has only ratios, this one marks the layers with an indexer.
@@ -227,18 +227,14 @@ def from_hf(fields: Fields) -> V4Config:
     if kinds := fields.items("layer_types", str)[:count]:
         rates = fields.section("compress_rates")
         by_kind = {WINDOWED: 0, INDEXED: rates.count(INDEXED, INDEXED_RATIO), UNINDEXED: rates.count(UNINDEXED, 128)}
-        for kind in kinds:
-            require(Fields({"layer_types": kind}, fields.where), "layer_types", by_kind)
-        ratios, indexed = (
-            tuple(map(by_kind.__getitem__, kinds)),
-            layers_of_kind(fields, "layer_types", INDEXED, count, ()),
-        )
+        indexed = layers_of_kind(fields, "layer_types", INDEXED, (WINDOWED, UNINDEXED), count, ())
+        ratios = tuple(by_kind[kind] for kind in kinds)
     else:
         for key, usual in ("compress_rate_csa", INDEXED_RATIO), ("compress_rate_hca", 128):
             require(fields, key, (usual,))
         indexed = _indexed_layers(ratios := tuple(fields.items("compress_ratios", int)[:count]))
     leading = range(fields.with_defaults(num_hash_layers=3).optional_count("num_hash_layers"))
-    hashed = layers_of_kind(fields, "mlp_layer_types", "hash_moe", count, leading)
+    hashed = layers_of_kind(fields, "mlp_layer_types", "hash_moe", ("moe",), count, leading)
     return v4_config.from_hf(V4Config, fields, ratios, indexed_layers=indexed, hashed_layers=hashed)
 
 

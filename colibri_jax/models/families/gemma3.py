@@ -12,9 +12,9 @@ from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.kin import gemma
 from colibri_jax.models.kin.gemma import FULL, FULL_THETA, SLIDING, SLIDING_THETA, GemmaConfig
 from colibri_jax.models.mixers import attention
+from colibri_jax.models.reading.spellings import layers_of_kind, with_one_added
 from colibri_jax.models.rope import Rope, rope_from_gguf, rope_from_hf
 from colibri_jax.models.state import kv_state
-from colibri_jax.models.transformer import layers_of_kind
 from colibri_jax.models.weights import Weight
 
 LAYERS_OF_27B = 62  # GGUF has no key for the attention's scale, which is another in this model alone.
@@ -45,10 +45,10 @@ def workload(config: GemmaConfig) -> Workload:
 
 
 def weights(config: GemmaConfig) -> Iterator[Weight]:
-    yield from map(_with_whole_gain, transformer.outer_weights(config))
+    yield from map(with_one_added, transformer.outer_weights(config))
     for layer in range(config.layers):
-        yield from map(_with_whole_gain, gemma.norm_weights(config, layer))
-        yield from map(_with_whole_gain, attention.weights(config, layer))
+        yield from map(with_one_added, gemma.norm_weights(config, layer))
+        yield from map(with_one_added, attention.weights(config, layer))
         yield from feed_forward.network_weights(config, layer, config.hidden_width)
 
 
@@ -64,7 +64,7 @@ def from_hf(fields: Fields) -> GemmaConfig:
     return replace(
         gemma.completed(config, fields),
         attention_scale=fields.number("query_pre_attn_scalar", 256) ** -0.5,
-        sliding_layers=layers_of_kind(fields, "layer_types", SLIDING, config.layers, usual),
+        sliding_layers=layers_of_kind(fields, "layer_types", SLIDING, (FULL,), config.layers, usual),
         window=fields.count("sliding_window", 4096),
         rope=rope(FULL, fields.number("rope_theta", FULL_THETA), **fields.section("rope_scaling").values),
         sliding_rope=rope(SLIDING, fields.number("rope_local_base_freq", SLIDING_THETA)),
@@ -95,15 +95,7 @@ def _from_ollama(fields: Fields) -> Fields:
     }
     if fields.count("context_length") >= STRETCHED_CONTEXT:
         usual["rope.scaling.factor"] = STRETCH
-    return Fields({**fields.values, "final_logit_softcapping": None}, fields.where).with_defaults(**usual)
-
-
-def _with_whole_gain(weight: Weight) -> Weight:
-    """Safetensors hold a norm's gain less one."""
-    if not weight.name.endswith("norm"):
-        return weight
-    origins = tuple(origin._replace(change="plus_one") for origin in weight.origins["safetensors"])
-    return weight._replace(origins={**weight.origins, "safetensors": origins})
+    return fields.overridden({"final_logit_softcapping": None}).with_defaults(**usual)
 
 
 GEMMA3 = Family(

@@ -34,9 +34,10 @@ from colibri_jax.models.kin import gemma
 from colibri_jax.models.kin.gemma import FULL, FULL_THETA, GEGLU, SLIDING, SLIDING_THETA, GemmaConfig
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import norm_weight, project, projection_weights
+from colibri_jax.models.reading.spellings import layers_of_kind
 from colibri_jax.models.rope import Rope, rope_from_gguf, rope_from_hf
 from colibri_jax.models.state import State, kv_state
-from colibri_jax.models.transformer import MAX_HEAD_WIDTH, TransformerConfig, layers_of_kind
+from colibri_jax.models.transformer import MAX_HEAD_WIDTH, TransformerConfig
 from colibri_jax.models.weights import Origin, Weight, whole
 
 TABLE = "per_layer_token_embd"
@@ -297,7 +298,9 @@ def from_hf(fields: Fields) -> Gemma4Config:
     )
     config = Gemma4Config.from_hf(gemma.usual_hf_fields(fields))
     usual = gemma.all_but_every(gemma.FULL_PERIOD, config.layers)
-    sliding_layers = layers_of_kind(fields, "layer_types", SLIDING, config.layers - 1, usual)  # Never the last.
+    sliding_layers = layers_of_kind(
+        fields, "layer_types", SLIDING, (FULL,), config.layers - 1, usual
+    )  # Never the last.
     full_kv_heads, full_head_width = _full_heads(fields, config)
     if per_layer_width := fields.optional_count("hidden_size_per_layer_input"):
         require(fields, "vocab_size_per_layer_input", (config.vocabulary,))
@@ -356,6 +359,7 @@ def _rope_from_hf(fields: Fields, kind: str, head_width: int, max_context: int) 
 
 
 def from_gguf(header: GgufHeader) -> Gemma4Config:
+    feed_forward.require_softmax_router(header.fields)
     fields = header.fields.with_defaults(**{"rope.freq_base": FULL_THETA})
     first, last = _of_layer(fields, 0), _of_layer(fields, -1)  # A sliding layer and a full one.
     config = Gemma4Config.from_gguf(replace(header, fields=last))
@@ -394,7 +398,7 @@ def from_gguf(header: GgufHeader) -> Gemma4Config:
 def _of_layer(fields: Fields, layer: int) -> Fields:
     """GGUF has a list for a number that differs from layer to layer."""
     own = {key: value[layer] for key, value in fields.values.items() if isinstance(value, list) and value}
-    return Fields({**fields.values, **own}, fields.where)
+    return fields.overridden(own)
 
 
 GEMMA4 = Family(

@@ -11,21 +11,23 @@ import jax.numpy as jnp
 
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
-from colibri_jax.kernels.formulas import Formula, clip, minimum, silu
-from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Chosen, Count, Entries
+from colibri_jax.kernels.formulas import Formula
+from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Count, Entries
 from colibri_jax.kernels.ops import ExpertOutputs, Ops
 from colibri_jax.models import feed_forward, mixture, transformer
+from colibri_jax.models.arithmetic import clamped_swiglu
 from colibri_jax.models.families import deepseek, kimi_linear
 from colibri_jax.models.families.kimi_linear import KimiLinearConfig
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, Routed, StateArrays, TokenIds
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers import kda, latent
 from colibri_jax.models.mixers.latent import Indexer
+from colibri_jax.models.mixers.pooled_attention import with_latest_block
 from colibri_jax.models.projections import project
+from colibri_jax.models.reading.spellings import gguf_swiglu_limit, layers_of_kind
 from colibri_jax.models.state import entry_state, latent_state, pooling_state
 from colibri_jax.models.streams import hyper_connections
 from colibri_jax.models.streams.hyper_connections import HyperConnections, Mixes, Streams
-from colibri_jax.models.transformer import layers_of_kind
 from colibri_jax.models.weights import Weight, whole
 
 DEFAULTS = {
@@ -56,8 +58,7 @@ class Glm5NextConfig(KimiLinearConfig):
 
     @property
     def activation(self) -> Formula:
-        limit = self.swiglu_limit
-        return Formula.of(lambda gate, up: silu(minimum(limit, gate)) * clip(up, -limit, limit))
+        return clamped_swiglu(self.swiglu_limit)
 
 
 class Unfinished(NamedTuple):
@@ -140,16 +141,10 @@ def _attend(
     pooled, open_pool = ops.pool(latent.normed_index_keys(ops, params, keys), scores, open_pool, batch, size)
     pools = ops.remember(pools, pooled, batch, size)
     most = min(config.indexer.top_k, batch.pages.shape[1] * PAGE_TOKENS) // size
-    chosen = _with_open_pool(ops.choose(queries, head_weights, Entries(pools, ratio=size), batch, most), batch, size)
+    complete = ops.choose(queries, head_weights, Entries(pools, ratio=size), batch, most)
+    chosen = with_latest_block(complete, batch, size)
     attended, cache = latent.attend_to(ops, config, params, inputs, cache, batch, chosen, run=size)
     return attended, (cache, pools, open_pool)
-
-
-def _with_open_pool(chosen: Chosen, batch: Batch, pool_tokens: int) -> Chosen:
-    """A token's own pool follows the chosen ones, unless the token completes it."""
-    pool, left_over = jnp.divmod(batch.positions[:, None] + 1, pool_tokens)
-    is_next = jnp.arange(chosen.shape[1] + 1)[None] == (chosen >= 0).sum(axis=1, keepdims=True)
-    return jnp.where(is_next & (left_over > 0), pool, jnp.pad(chosen, ((0, 0), (0, 1)), constant_values=-1))
 
 
 def weights(config: Glm5NextConfig) -> Iterator[Weight]:
@@ -179,6 +174,7 @@ def workload(config: Glm5NextConfig) -> Workload:
         usual,
         width=(connections.streams + 1) * config.width + sum(connections.mix_sizes),
         layer_floats=usual.layer_floats + connections.live_floats(config.width) + 6 * config.indexer.width,
+        index_products=usual.index_products // config.pool_tokens,
     )
 
 
@@ -200,10 +196,12 @@ def from_hf(fields: Fields) -> Glm5NextConfig:
     fields = fields.with_defaults(**DEFAULTS)
     config = deepseek.unrotated_from_hf(fields)
     usual = {layer for layer in range(config.layers) if layer % 4 != 3}
-    recurrent = layers_of_kind(fields, "layer_types", "linear_attention", config.layers, usual)
+    recurrent = layers_of_kind(
+        fields, "layer_types", "linear_attention", ("full_attention", "indexed_attention"), config.layers, usual
+    )
     deepseek.refuse_sharing(fields, {*deepseek.sharing_layers_from_hf(fields, config.layers)} - {*recurrent})
     return Glm5NextConfig(
-        **vars(replace(config, indexer=deepseek.indexer_from_hf(fields))),
+        **vars(replace(config, indexer=Indexer.from_hf(fields))),
         kda=kda.from_hf(fields, recurrent, lower_bound),
         pool_tokens=fields.count("index_kpool", most=PAGE_TOKENS),
         connections=HyperConnections.from_hf(fields, config.norm_epsilon),
@@ -217,19 +215,11 @@ def from_gguf(header: GgufHeader) -> Glm5NextConfig:
     require(fields, "rope.dimension_count", (0,))
     deepseek.refuse_sharing(fields, {*deepseek.sharing_layers_from_gguf(header, config.layers)} - {*config.kda.layers})
     return Glm5NextConfig(
-        **vars(replace(config, indexer=deepseek.indexer_from_gguf(fields))),
+        **vars(replace(config, indexer=Indexer.from_gguf(fields))),
         pool_tokens=fields.count("attention.indexer.kpool", most=PAGE_TOKENS),
         connections=HyperConnections.from_gguf(fields, config.norm_epsilon),
-        swiglu_limit=_gguf_limit(fields),
+        swiglu_limit=gguf_swiglu_limit(fields),
     )
-
-
-def _gguf_limit(fields: Fields) -> float:
-    """A GGUF lists one for each layer's routed experts, and one for its other network."""
-    limits = {*fields.items("swiglu_clamp_exp", float), *fields.items("swiglu_clamp_shexp", float)}
-    if len(limits) != 1:
-        raise ModelError(f"{fields.where}: swiglu_clamp_exp and swiglu_clamp_shexp must give all layers one limit.")
-    return fields.with_defaults(swiglu_limit=limits.pop()).number("swiglu_limit")
 
 
 GLM5_NEXT = Family(

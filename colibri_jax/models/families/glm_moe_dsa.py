@@ -16,6 +16,7 @@ from colibri_jax.models.families.deepseek import DeepSeekConfig
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, Routed, StateArrays
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.mixers import attention, latent
+from colibri_jax.models.mixers.latent import Indexer
 from colibri_jax.models.weights import Weight
 
 # The first GGUFs of GLM-5.2 have an indexer in every layer and no list. Only their context tells them from GLM-5.1's.
@@ -97,16 +98,22 @@ def layers(config: GlmDsaConfig) -> list[LayerSpec]:
 def workload(config: GlmDsaConfig) -> Workload:
     usual = transformer.workload(config, latent.workload(config))
     carried = config.indexer.top_k if config.indexer and config.layers_without_indexer else 0
-    return replace(usual, width=usual.width + carried, layer_floats=usual.layer_floats + carried)
+    indexers = config.layers - len(config.layers_without_indexer)
+    return replace(
+        usual,
+        width=usual.width + carried,
+        layer_floats=usual.layer_floats + carried,
+        index_products=usual.index_products * indexers // config.layers,
+    )
 
 
 def from_hf(fields: Fields) -> GlmDsaConfig:
-    config = replace(deepseek.from_hf(fields), indexer=deepseek.indexer_from_hf(fields, interleaved=True))
+    config = replace(deepseek.from_hf(fields), indexer=Indexer.from_hf(fields, interleaved=True))
     return GlmDsaConfig(**vars(config), layers_without_indexer=deepseek.sharing_layers_from_hf(fields, config.layers))
 
 
 def from_gguf(header: GgufHeader) -> GlmDsaConfig:
-    config = replace(deepseek.from_gguf(header), indexer=deepseek.indexer_from_gguf(header.fields, interleaved=True))
+    config = replace(deepseek.from_gguf(header), indexer=Indexer.from_gguf(header.fields, interleaved=True))
     sharing = deepseek.sharing_layers_from_gguf(header, config.layers)
     if not (sharing or header.fields.get("attention.indexer.types")) and config.max_context >= GLM_5_2_CONTEXT:
         sharing = deepseek.scheduled_sharing(config.layers, **GLM_5_2_SCHEDULE)

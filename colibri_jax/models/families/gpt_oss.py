@@ -20,7 +20,8 @@ from colibri_jax.models.feed_forward import Names, part_shape
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import MixtureConfig
-from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
+from colibri_jax.models.reading.spellings import layers_of_kind
+from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight, whole
 
 CLAMP = Clamp(slope=1.702, limit=7.0)
@@ -99,7 +100,9 @@ def from_hf(fields: Fields) -> GptOssConfig:
     config = GptOssConfig.from_hf(
         fields.with_defaults(head_dim=64, rope_theta=150_000.0, rms_norm_eps=1e-5, attention_bias=True)
     )
-    sliding = layers_of_kind(fields, "layer_types", "sliding_attention", config.layers, range(0, config.layers, 2))
+    sliding = layers_of_kind(
+        fields, "layer_types", "sliding_attention", ("full_attention",), config.layers, range(0, config.layers, 2)
+    )
     window = fields.count("sliding_window", 128)
     return replace(
         config,
@@ -111,6 +114,7 @@ def from_hf(fields: Fields) -> GptOssConfig:
 
 
 def from_gguf(header: GgufHeader) -> GptOssConfig:
+    feed_forward.require_softmax_router(header.fields)
     fields = header.fields.with_defaults(**{"rope.scaling.yarn_truncate": False})
     config, window = GptOssConfig.from_gguf(replace(header, fields=fields)), fields.count("attention.sliding_window")
     windows = tuple(0 if layer % 2 else window for layer in range(config.layers))

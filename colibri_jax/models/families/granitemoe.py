@@ -12,7 +12,7 @@ from colibri_jax.models.feed_forward import Names, stacked
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import MixtureConfig
-from colibri_jax.models.reading.spellings import with_network_width, with_one_count
+from colibri_jax.models.reading.spellings import with_network_width
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight
 
@@ -66,7 +66,7 @@ def shared_network_weights(config: GraniteConfig, layer: int, hidden: int, suffi
     down = Origin(f"{prefix}.output_linear.weight", (config.width, hidden))
     matrices = feed_forward.network_weights(replace(config, mlp_bias=False), layer, hidden, suffix=suffix)
     for weight, origin in zip(matrices, (gate, gate._replace(first_row=hidden), down), strict=True):
-        yield weight._replace(origins={**weight.origins, "safetensors": (origin,)})
+        yield weight.found_at("safetensors", origin)
 
 
 def dense_from_hf(fields: Fields) -> GraniteConfig:
@@ -99,9 +99,10 @@ def with_experts(config: C, fields: Fields) -> C:
 def from_gguf(header: GgufHeader) -> GraniteConfig:
     """Granite 4 without Mamba layers has these architectures too."""
     require(header.fields, "rope.scaling.finetuned", (True,))  # Granite's switch for rotation.
-    header = with_network_width(with_one_count(header, "attention.head_count_kv"))
+    header = with_network_width(header)
     config, fields = GraniteConfig.from_gguf(header, interleaved=True), header.fields
     if fields.get("expert_count"):
+        feed_forward.require_softmax_router(fields)
         config = replace(mixture.with_gguf_experts(config, header), dense_width=0, dense_layers=())
     return replace(
         config,

@@ -12,7 +12,7 @@ from colibri_jax.models.family import MAX_LAYERS, Family, LayerOutput, LayerSpec
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers import attention, mamba
 from colibri_jax.models.mixers.mamba import Mamba, MambaConfig
-from colibri_jax.models.reading.spellings import kinds_of_layers, overridden, places_of
+from colibri_jax.models.reading.spellings import kinds_of_layers, places_of
 from colibri_jax.models.rope import Rope
 from colibri_jax.models.weights import Weight
 
@@ -28,7 +28,7 @@ def before_experts(
     ops: Ops, config: HybridConfig, spec: LayerSpec, params: Params, x: Activations, state: StateArrays, batch: Batch
 ) -> LayerOutput:
     normed = ops.rms_norm(x, params["attn_norm"], config.norm_epsilon)
-    mixer = mamba.mix if spec.state.recurrent else mamba.attend
+    mixer = mamba.mix if spec.state.recurrent else attention.attend
     mixed, state = mixer(ops, config, params, normed, state, batch)
     x = ops.add_scaled(x, mixed, config.residual_scale)
     x, routed = mixture.dense_or_routed(ops, config, spec, params, x, batch, config.residual_scale)
@@ -88,7 +88,7 @@ def _mamba_from_hf(fields: Fields) -> Mamba:
 
 def from_gguf(header: GgufHeader) -> HybridConfig:
     switch = "rope.scaling.finetuned"
-    config = granitemoe.from_gguf(replace(header, fields=overridden(header.fields, {switch: None})))
+    config = granitemoe.from_gguf(header.overridden({switch: None}))
     if header.fields.get(switch, True):
         # Bamba has this architecture too. It turns half of each head, whose rows are reordered as if all turned.
         require(header.fields, "rope.dimension_count", (config.head_width,))

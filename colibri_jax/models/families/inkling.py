@@ -20,7 +20,7 @@ from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.kin import inkling_parts
 from colibri_jax.models.kin.inkling_parts import InklingBaseConfig, Memory, convolve, layer_weight, taps_weight, vector
 from colibri_jax.models.projections import project
-from colibri_jax.models.transformer import layers_of_kind
+from colibri_jax.models.reading.spellings import layers_of_kind
 from colibri_jax.models.weights import Origin, Weight
 
 MAX_SHARED_EXPERTS = 64
@@ -222,7 +222,7 @@ def from_hf(fields: Fields) -> InklingConfig:
         hidden_width=hidden,
         dense_width=dense,
         shared_width=shared_experts * hidden,
-        dense_layers=layers_of_kind(fields, "mlp_layer_types", "dense", config.layers, leading),
+        dense_layers=layers_of_kind(fields, "mlp_layer_types", "dense", ("sparse",), config.layers, leading),
         logit_scale=1 / fields.number("logits_mup_width_multiplier", 24.0),
     )
 

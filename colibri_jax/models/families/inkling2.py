@@ -12,10 +12,11 @@ from jaxtyping import Array
 
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
-from colibri_jax.kernels.formulas import Formula, minimum, softcap, sqrt, times_sigmoid
+from colibri_jax.kernels.formulas import minimum, softcap, sqrt
 from colibri_jax.kernels.operands import Activations, Batch, Count, Matrix, Router
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import feed_forward, transformer
+from colibri_jax.models.arithmetic import situ
 from colibri_jax.models.family import (
     MAX_EXPERTS,
     MAX_LAYERS,
@@ -33,7 +34,6 @@ from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.kin import inkling_parts
 from colibri_jax.models.kin import inkling_residuals as residuals
 from colibri_jax.models.kin.inkling_parts import (
-    MAX_TAPS,
     MODEL,
     Attention,
     InklingBaseConfig,
@@ -49,6 +49,7 @@ from colibri_jax.models.kin.inkling_residuals import Loop, Stream
 from colibri_jax.models.projections import project
 from colibri_jax.models.reading import window_pattern
 from colibri_jax.models.rope import Rope
+from colibri_jax.models.state import MAX_TAPS
 from colibri_jax.models.transformer import MAX_HEAD_WIDTH
 from colibri_jax.models.weights import Origin, Weight
 
@@ -215,8 +216,7 @@ def _clipped(
 
 
 def layers(config: Inkling2Config) -> list[LayerSpec]:
-    gate_cap, up_cap, specs = config.gate_cap, config.up_cap, []
-    capped = Formula.of(lambda gate, up: times_sigmoid(softcap(gate, gate_cap), gate) * softcap(up, up_cap))
+    capped, specs = situ(config.gate_cap, config.up_cap), []
     for layer, is_repeat in config.visits:
         starts_pass = is_repeat and config.loop is not None and layer == config.loop.start
         place = Place(layer == 0, layer % config.group_layers == 0, is_repeat, starts_pass)
@@ -286,7 +286,7 @@ def _dynamic_convolution_weights(config: Inkling2Config, sizes: Attention, part:
         (taps, sizes.key_width),
         change=lambda rows: with_input_added(rows[::-1].T, scale),
     )
-    yield fixed._replace(origins={**fixed.origins, "safetensors": (by_age,)})
+    yield fixed.found_at("safetensors", by_age)
     own = Origin(
         f"{hf}.weight_proj", shape, change=lambda rows: rows.reshape(sizes.kv_heads, taps, -1)[:, ::-1] * scale
     )
@@ -317,7 +317,7 @@ def from_hf(fields: Fields, sharpening_start: int = 128000) -> Inkling2Config:
 
 
 def from_gguf(header: GgufHeader) -> Inkling2Config:
-    fields = Fields({**header.fields.values, "rope.dimension_count": None}, header.fields.where)  # It is 0.
+    fields = header.fields.overridden({"rope.dimension_count": None})  # It is 0.
     of_sliding, of_full = (window_pattern.of_kind(fields, is_sliding) for is_sliding in (True, False))
     window = fields.count("attention.sliding_window")
     sliding = Attention(

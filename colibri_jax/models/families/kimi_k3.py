@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.backend import Workload
-from colibri_jax.kernels.formulas import Formula, softcap, times_sigmoid
+from colibri_jax.kernels.formulas import Formula
 from colibri_jax.kernels.operands import Activations, Batch, Count
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import arithmetic, feed_forward, mixture, transformer
@@ -60,8 +60,7 @@ class KimiK3Config(KimiLinearConfig):
 
     @property
     def activation(self) -> Formula:
-        """SiTU, which is SwiGLU with a soft cap on both factors."""
-        return Formula.of(lambda gate, up: times_sigmoid(softcap(gate, self.gate_cap), gate) * softcap(up, self.up_cap))
+        return arithmetic.situ(self.gate_cap, self.up_cap)
 
 
 class Sums(NamedTuple):
@@ -194,7 +193,7 @@ def workload(config: KimiK3Config) -> Workload:
 
 def from_hf(fields: Fields) -> KimiK3Config:
     require(fields, "hidden_act", ("situ",))
-    config = kimi_linear.from_hf(Fields({**fields.values, "hidden_act": None}, fields.where))
+    config = kimi_linear.from_hf(fields.overridden({"hidden_act": None}))
     if fields.get("dsa_config"):
         config = replace(config, indexer=_indexer_from_hf(fields.section("dsa_config"), config))
     return KimiK3Config(
@@ -214,7 +213,7 @@ def _indexer_from_hf(fields: Fields, config: KimiLinearConfig) -> Indexer:
         require(fields, key, (value,))
     if {number - 1 for number in fields.items("dsa_layers", int)} != {*range(config.layers)} - {*config.kda.layers}:
         raise ModelError(f"{fields.where}: dsa_layers must be all the layers that attend, and no others.")
-    return deepseek.indexer_from_hf(fields.with_defaults(index_n_heads=fields.get("index_num_heads")))
+    return Indexer.from_hf(fields.with_defaults(index_n_heads=fields.get("index_num_heads")))
 
 
 def from_gguf(header: GgufHeader) -> KimiK3Config:
@@ -223,7 +222,7 @@ def from_gguf(header: GgufHeader) -> KimiK3Config:
         deepseek.refuse_sharing(
             fields, {*deepseek.sharing_layers_from_gguf(header, config.layers)} - {*config.kda.layers}
         )
-        config = replace(config, indexer=deepseek.indexer_from_gguf(fields))
+        config = replace(config, indexer=Indexer.from_gguf(fields))
     return KimiK3Config(
         **vars(config),
         block_layers=fields.count("attn_res.block_size", most=MAX_LAYERS),

@@ -10,17 +10,17 @@ from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import deepseek
 from colibri_jax.models.families.deepseek import DeepSeekConfig
+from colibri_jax.models.families.llama import mixtral_experts
 from colibri_jax.models.family import Family, LayerOutput, LayerSpec, Params, StateArrays
 from colibri_jax.models.feed_forward import Names
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers import attention, kda, latent
 from colibri_jax.models.mixers.kda import KdaConfig
+from colibri_jax.models.reading.spellings import layers_of_kind
 from colibri_jax.models.state import State
-from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
-from colibri_jax.models.weights import Origin, Weight
+from colibri_jax.models.weights import Weight
 
 MIXTURE = "block_sparse_moe"
-EXPERT_MATRICES = {"gate": "w1", "down": "w2", "up": "w3"}
 
 # DeepSeek's keys, and this family's for the same things.
 SPELLINGS = {
@@ -71,12 +71,7 @@ def mixer_weights(config: KimiLinearConfig, layer: int) -> Iterator[Weight]:
     yield from kda.weights(config, layer) if layer in config.kda.layers else latent.weights(config, layer)
 
 
-def expert_origins(config: TransformerConfig, layer: int, expert: int, part: str) -> tuple[Origin, ...]:
-    tensor = f"model.layers.{layer}.{MIXTURE}.experts.{expert}.{EXPERT_MATRICES[part]}.weight"
-    return (Origin(tensor, feed_forward.part_shape(config, config.hidden_width, part)),)
-
-
-NAMES = Names(router=f"{MIXTURE}.gate", experts=expert_origins, shared=f"{MIXTURE}.shared_experts")
+NAMES = Names(router=f"{MIXTURE}.gate", experts=mixtral_experts, shared=f"{MIXTURE}.shared_experts")
 
 
 def weights(config: KimiLinearConfig) -> Iterator[Weight]:
@@ -103,7 +98,7 @@ def from_hf(fields: Fields) -> KimiLinearConfig:
     listed = {number - 1 for number in fields.section("linear_attn_config").items("kda_layers", int)}
     if not (listed or fields.get("layer_types")):
         raise ModelError(f"{fields.where} has neither layer_types nor linear_attn_config.kda_layers; it needs one.")
-    recurrent = layers_of_kind(fields, "layer_types", "linear_attention", config.layers, listed)
+    recurrent = layers_of_kind(fields, "layer_types", "linear_attention", ("full_attention",), config.layers, listed)
     return KimiLinearConfig(**vars(config), kda=kda.from_hf(fields, recurrent))
 
 
@@ -116,7 +111,7 @@ def _also_as_transformers_saves_it(weight: Weight) -> Weight:
     """It gives a dense network the name of a mixture."""
     (published,) = weight.origins["safetensors"]
     saved = published._replace(tensor=published.tensor.replace(".mlp.", f".{MIXTURE}."))
-    return weight._replace(origins={**weight.origins, "safetensors": (published, saved)})
+    return weight.also_at("safetensors", saved)
 
 
 KIMI_LINEAR = Family(

@@ -18,7 +18,8 @@ from colibri_jax.models.family import (
 from colibri_jax.models.feed_forward import USUAL_NAMES, Names, part_shape
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.mixers import attention
-from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
+from colibri_jax.models.reading.spellings import layers_of_kind
+from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight
 
 
@@ -57,7 +58,9 @@ def mistral_from_hf(fields: Fields) -> LlamaConfig:
     config = LlamaConfig.from_hf(fields)
     if not window:
         return config
-    sliding = layers_of_kind(fields, "layer_types", "sliding_attention", config.layers, range(config.layers))
+    sliding = layers_of_kind(
+        fields, "layer_types", "sliding_attention", ("full_attention",), config.layers, range(config.layers)
+    )
     return replace(config, windows=tuple(window if layer in sliding else 0 for layer in range(config.layers)))
 
 

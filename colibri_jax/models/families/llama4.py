@@ -16,7 +16,8 @@ from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import SHARED, MixtureConfig
 from colibri_jax.models.projections import project
-from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
+from colibri_jax.models.reading.spellings import entries_by_layer, layers_of_kind
+from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight
 
 ROTATED, UNROTATED = "rotated", "unrotated"  # The kinds of layer.
@@ -132,12 +133,12 @@ def expert_origins(config: TransformerConfig, layer: int, expert: int, part: str
 def from_hf(fields: Fields) -> Llama4Config:
     config = Llama4Config.from_hf(fields.with_defaults(**HF_DEFAULTS))
     every_layer = range(config.layers)
-    if rotates := fields.items("no_rope_layers", int):  # In spite of its name, it has 1 for a layer that rotates.
-        unrotated = tuple(layer for layer, flag in enumerate(rotates[: config.layers]) if not flag)
-    else:
-        unrotated = _every(fields.count("no_rope_layer_interval", UNROTATED_PERIOD), config.layers)
+    usual = _every(fields.count("no_rope_layer_interval", UNROTATED_PERIOD), config.layers)
+    unrotated = _unrotated_layers(fields, "no_rope_layers", config.layers, usual)
     chunk = fields.optional_count("attention_chunk_size") if "attention_chunk_size" in fields.values else CHUNK_TOKENS
-    chunked = layers_of_kind(fields, "layer_types", "chunked_attention", config.layers, {*every_layer} - {*unrotated})
+    chunked = layers_of_kind(
+        fields, "layer_types", "chunked_attention", ("full_attention",), config.layers, {*every_layer} - {*unrotated}
+    )
     has_temperature = fields.get("attn_temperature_tuning", True) and fields.get("attn_scale") != 0
     return replace(
         _with_hf_experts(config, fields),
@@ -176,11 +177,17 @@ def from_gguf(header: GgufHeader) -> Llama4Config:
         require(fields, "expert_used_count", (1,))
         config = mixture.with_gguf_experts(config, header)
     config = replace(config, norms_heads=config.experts != EXPERTS_OF_MAVERICK)
-    if fields.get("attention.sliding_window") == 0:  # Every layer rotates, and attends to all.
-        return config
-    unrotated = _every(UNROTATED_PERIOD, config.layers)
-    chunks = tuple(0 if layer in unrotated else CHUNK_TOKENS for layer in range(config.layers))
+    has_chunks = fields.get("attention.sliding_window") != 0
+    usual = _every(UNROTATED_PERIOD, config.layers) if has_chunks else ()
+    unrotated = _unrotated_layers(fields, "attention.rope_pattern", config.layers, usual)
+    chunks = tuple(0 if layer in unrotated else CHUNK_TOKENS for layer in range(config.layers)) if has_chunks else ()
     return replace(config, chunks=chunks, unrotated_layers=unrotated)
+
+
+def _unrotated_layers(fields: Fields, key: str, layers: int, usual: tuple[int, ...]) -> tuple[int, ...]:
+    """Whatever its name, the list has 1 for a layer that rotates."""
+    rotates = entries_by_layer(fields, key, int, layers)
+    return tuple(layer for layer, flag in enumerate(rotates) if not flag) if rotates else usual
 
 
 def _every(period: int, layers: int) -> tuple[int, ...]:

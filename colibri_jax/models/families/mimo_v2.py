@@ -15,9 +15,10 @@ from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import MixtureConfig
 from colibri_jax.models.projections import also_in_gguf, fused_origins, project, projection_weights
 from colibri_jax.models.reading import window_pattern
+from colibri_jax.models.reading.spellings import entries_by_layer, layers_of_kind
 from colibri_jax.models.rope import LaggingRope, Rope, rope_from_gguf, rope_from_hf, rope_parameters
 from colibri_jax.models.state import kv_state
-from colibri_jax.models.transformer import MAX_HEAD_WIDTH, layers_of_kind
+from colibri_jax.models.transformer import MAX_HEAD_WIDTH
 from colibri_jax.models.weights import Weight, whole
 
 ROTARY_SHARE = 0.334
@@ -106,7 +107,7 @@ def _input_weights(config: MimoConfig, layer: int) -> Iterator[Weight]:
             if shards > 1:
                 runs = rows // shards, fused.shape[0] // shards
                 fused = fused._replace(first_row=fused.first_row // shards, runs=runs)
-            yield weight._replace(origins={**weight.origins, "safetensors": (fused,)}) if shards else weight
+            yield weight.found_at("safetensors", fused) if shards else weight
 
 
 def from_hf(fields: Fields) -> MimoConfig:
@@ -133,16 +134,18 @@ def from_hf(fields: Fields) -> MimoConfig:
         qkv_shards=_qkv_shards(fields),
     )
     every = range(config.layers)
-    usual = _marked(fields, "hybrid_layer_pattern", 1, [layer for layer in every if layer and (layer + 1) % 6])
-    sliding = layers_of_kind(fields, "layer_types", "sliding_attention", config.layers, usual)
+    usual = _marked(
+        fields, "hybrid_layer_pattern", 1, config.layers, [layer for layer in every if layer and (layer + 1) % 6]
+    )
+    sliding = layers_of_kind(fields, "layer_types", "sliding_attention", ("full_attention",), config.layers, usual)
     has_sinks = {
         True: fields.get("add_swa_attention_sink_bias", True),
         False: fields.get("add_full_attention_sink_bias", False),
     }
-    dense = _marked(fields, "moe_layer_freq", 0, [0])
+    dense = _marked(fields, "moe_layer_freq", 0, config.layers, [0])
     return replace(
-        deepseek.with_experts(config, _changed(fields, {"moe_layer_freq": None})),
-        dense_layers=layers_of_kind(fields, "mlp_layer_types", "dense", config.layers, dense),
+        deepseek.with_experts(config, fields.overridden({"moe_layer_freq": None})),
+        dense_layers=layers_of_kind(fields, "mlp_layer_types", "dense", ("sparse",), config.layers, dense),
         sliding_layers=sliding,
         sliding_rope=rope_from_hf(_with_rope_of("sliding_attention", fields), config.head_width, config.max_context),
         sink_layers=tuple(layer for layer in every if has_sinks[layer in sliding]),
@@ -155,7 +158,7 @@ def from_gguf(header: GgufHeader) -> MimoConfig:
     fields = header.fields.with_defaults(expert_weights_norm=True)
     require(fields, "rope.scaling.type", ("none",))
     of_sliding, of_full = (window_pattern.of_kind(fields, is_sliding) for is_sliding in (True, False))
-    header = replace(header, fields=_changed(of_full, {"attention.value_length": None}))
+    header = replace(header, fields=of_full.overridden({"attention.value_length": None}))
     config = MimoConfig.from_gguf(
         header,
         value_width=fields.count("attention.value_length", most=MAX_HEAD_WIDTH),
@@ -163,7 +166,7 @@ def from_gguf(header: GgufHeader) -> MimoConfig:
         window=fields.count("attention.sliding_window"),
         sliding_kv_heads=of_sliding.uniform_count("attention.head_count_kv"),
     )
-    of_windows = _changed(fields, {"rope.freq_base": fields.get("rope.freq_base_swa")})
+    of_windows = fields.overridden({"rope.freq_base": fields.get("rope.freq_base_swa")})
     return replace(
         deepseek.with_gguf_experts(config, header),
         sliding_layers=window_pattern.sliding_layers(fields),
@@ -183,7 +186,7 @@ def _with_rope_of(kind: str, fields: Fields) -> Fields:
         full_theta = parameters.number("rope_theta", fields.number("rope_theta", 5e6))
         theta = full_theta if kind == "full_attention" else fields.number("swa_rope_theta", 1e4)
         own = {**parameters.values, "rope_theta": theta}
-    changed = _changed(fields, {"rope_scaling": None, "rope_parameters": dict(own)})
+    changed = fields.overridden({"rope_scaling": None, "rope_parameters": dict(own)})
     return changed.with_defaults(partial_rotary_factor=ROTARY_SHARE)
 
 
@@ -196,14 +199,10 @@ def _qkv_shards(fields: Fields) -> int:
     return fields.count("num_key_value_heads") if is_fp8 else 1
 
 
-def _marked(fields: Fields, key: str, mark: int, usual: list[int]) -> list[int]:
+def _marked(fields: Fields, key: str, mark: int, layers: int, usual: list[int]) -> list[int]:
     """The layers that have this mark in a list of zeros and ones. Without a list, the `usual` ones."""
-    marks = fields.items(key, int)
+    marks = entries_by_layer(fields, key, int, layers)
     return [layer for layer, found in enumerate(marks) if found == mark] if marks else usual
-
-
-def _changed(fields: Fields, changes: dict[str, object]) -> Fields:
-    return Fields({**fields.values, **changes}, fields.where)
 
 
 MIMO_V2 = Family(

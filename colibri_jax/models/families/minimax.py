@@ -161,7 +161,8 @@ def from_hf(fields: Fields) -> MiniMaxConfig:
 
 
 def from_gguf(header: GgufHeader) -> MiniMaxConfig:
-    fields, count = header.fields, TransformerConfig.from_gguf(header).layers
+    feed_forward.require_softmax_router(header.fields)
+    fields, count = header.fields, transformer.gguf_layer_count(header.fields)
     blend = Blend(kept=fields.number("residual_scale"), added=1.0)
     return MiniMaxConfig.from_gguf(
         header,

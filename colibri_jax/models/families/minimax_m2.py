@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from colibri_jax.kernels.operands import Activations, Batch, Router
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import feed_forward, transformer
-from colibri_jax.models.families.deepseek import SIGMOID
 from colibri_jax.models.families.llama import mixtral_experts
 from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS, Family, LayerOutput, LayerSpec, Params, StateArrays
-from colibri_jax.models.feed_forward import Names
+from colibri_jax.models.feed_forward import SIGMOID, Names
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.reading.spellings import renamed
@@ -74,6 +73,7 @@ def from_hf(fields: Fields) -> M2Config:
 def from_gguf(header: GgufHeader) -> M2Config:
     fields = header.fields
     require(fields, "expert_gating_func", (SIGMOID,))
+    require(fields, "expert_weights_norm", (True,))
     experts, top_k = fields.count("expert_count", most=MAX_EXPERTS), fields.count("expert_used_count")
     return replace(M2Config.from_gguf(header, experts=experts, top_k=top_k, router=ROUTER), qk_norm="whole")
 

@@ -15,16 +15,15 @@ from colibri_jax.kernels.operands import PAGE_TOKENS, Activations, Batch, Clamp,
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import minimax_m2
-from colibri_jax.models.families.deepseek import SIGMOID
-from colibri_jax.models.families.qwen3_next import with_one_added
 from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS, Family, LayerOutput, LayerSpec, Params, StateArrays
+from colibri_jax.models.feed_forward import SIGMOID
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import SHARED, MixtureConfig
 from colibri_jax.models.projections import norm_weight, project
-from colibri_jax.models.reading.spellings import kinds_of_layers, overridden, places_of, with_network_width
+from colibri_jax.models.reading.spellings import kinds_of_layers, places_of, with_network_width, with_one_added
 from colibri_jax.models.state import latent_state
-from colibri_jax.models.transformer import MAX_HEAD_WIDTH, TransformerConfig
+from colibri_jax.models.transformer import MAX_HEAD_WIDTH
 from colibri_jax.models.weights import Weight, whole
 
 USUAL_CLAMP = Clamp(slope=1.702, limit=7.0)  # A GGUF does not say.
@@ -119,7 +118,16 @@ def workload(config: M3Config) -> Workload:
     full, indexer = attention.workload(config), config.indexer
     by_head_copies = 2 * (config.heads + config.kv_heads) * config.head_width
     index_floats = 4 * (indexer.heads + 1) * indexer.width + indexer.heads * indexer.top_k
-    return transformer.workload(config, replace(full, layer_floats=full.layer_floats + by_head_copies + index_floats))
+    indexed_count, full_count = len(indexer.layers), config.layers - len(indexer.layers)
+    unlimited_products = indexed_count * indexer.heads * indexer.width + full_count * full.attention_products
+    sparse = replace(
+        full,
+        layer_floats=full.layer_floats + by_head_copies + index_floats,
+        key_width=full.key_width + indexer.width,
+        attended_limit=indexer.top_k * indexer.block_tokens,
+        index_products=unlimited_products // config.layers,
+    )
+    return transformer.workload(config, sparse)
 
 
 def weights(config: M3Config) -> Iterator[Weight]:
@@ -148,7 +156,7 @@ def from_hf(fields: Fields) -> M3Config:
     require(fields, "use_gemma_norm", (True,))
     require(fields, "attention_output_gate", (False,))
     count = fields.count("num_hidden_layers", most=MAX_LAYERS)
-    fields = overridden(fields, {"hidden_act": "silu"}).with_defaults(
+    fields = fields.overridden({"hidden_act": "silu"}).with_defaults(
         head_dim=128, num_key_value_heads=4, rope_theta=5e6, max_position_embeddings=524288, moe_layer_freq=[1] * count
     )
     clamp = Clamp(fields.number("swiglu_alpha", USUAL_CLAMP.slope), fields.number("swiglu_limit", USUAL_CLAMP.limit))
@@ -193,8 +201,9 @@ def _indexer_from_hf(fields: Fields, count: int) -> BlockIndexer:
 
 def from_gguf(header: GgufHeader) -> M3Config:
     header = with_network_width(header)
-    fields, count = header.fields, TransformerConfig.from_gguf(header).layers
+    fields, count = header.fields, transformer.gguf_layer_count(header.fields)
     require(fields, "expert_gating_func", (SIGMOID,))
+    require(fields, "expert_weights_norm", (True,))
     indexer = BlockIndexer(
         layers=tuple(layer for layer in range(count) if f"blk.{layer}.indexer.q_proj.weight" in header.shapes),
         heads=fields.count("attention.indexer.head_count"),

@@ -25,15 +25,12 @@ from colibri_jax.models.mixture import SHARED, MixtureConfig
 from colibri_jax.models.projections import norm_weight, project, projection_weights
 from colibri_jax.models.reading.spellings import (
     kinds_of_layers,
-    overridden,
     places_of,
     renamed,
     with_network_width,
-    with_one_count,
 )
 from colibri_jax.models.rope import Rope
 from colibri_jax.models.state import State, kv_state
-from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Weight
 
 SQUARED_RELU = Formula.of(lambda up: maximum(up, 0.0) * maximum(up, 0.0))
@@ -76,7 +73,7 @@ def before_experts(
         x = ops.add_scaled(x, mixed, 1.0)
     if kv:
         normed = ops.rms_norm(x, params["attn_norm"], config.norm_epsilon)
-        attended, kv = mamba.attend(ops, config, params, normed, kv, batch)
+        attended, kv = attention.attend(ops, config, params, normed, kv, batch)
         x = ops.add_scaled(x, attended, 1.0)
     routed = None
     if spec.experts:
@@ -111,7 +108,7 @@ def weights(config: NemotronConfig) -> Iterator[Weight]:
     """What transformers calls `model` is `backbone` in most files."""
     for weight in _weights(config):
         published = renamed(weight, "model.", "backbone.").origins["safetensors"]
-        yield weight._replace(origins={**weight.origins, "safetensors": published + weight.origins["safetensors"]})
+        yield weight.found_at("safetensors", *published, *weight.origins["safetensors"])
 
 
 def _weights(config: NemotronConfig) -> Iterator[Weight]:
@@ -165,7 +162,7 @@ def from_hf(fields: Fields) -> NemotronConfig:
     key = "layers_block_type" if fields.get("layers_block_type") else "hybrid_override_pattern"
     kinds = kinds_of_layers(fields, key, KINDS)
     usual = {"num_hidden_layers": len(kinds), "rms_norm_eps": fields.number("layer_norm_epsilon", 1e-5)}
-    fields = overridden(fields, usual).with_defaults(
+    fields = fields.overridden(usual).with_defaults(
         head_dim=fields.get("attention_head_dim", 128), num_key_value_heads=8, max_position_embeddings=4096
     )
     config = NemotronConfig.from_hf(fields, mamba=_mamba_from_hf(fields, places_of("mamba", kinds)))
@@ -197,11 +194,11 @@ def _mamba_from_hf(fields: Fields, layers: tuple[int, ...]) -> Mamba:
 
 
 def from_gguf(header: GgufHeader) -> NemotronConfig:
-    header = with_network_width(with_one_count(header, "attention.head_count_kv"))
+    header = with_network_width(header)
     epsilon = header.fields.get("attention.layer_norm_epsilon", header.fields.get("attention.layer_norm_rms_epsilon"))
-    fields = overridden(header.fields, {"attention.layer_norm_rms_epsilon": epsilon, "rope.dimension_count": None})
+    fields = header.fields.overridden({"attention.layer_norm_rms_epsilon": epsilon, "rope.dimension_count": None})
     header = replace(header, fields=fields)
-    count = TransformerConfig.from_gguf(header).layers
+    count = transformer.gguf_layer_count(header.fields)
 
     def kind_of(sublayer: int) -> str:
         kinds = (kind for kind, tensor in GGUF_MARKS.items() if f"blk.{sublayer}.{tensor}.weight" in header.shapes)

@@ -6,7 +6,7 @@ Its experts' weights are not rescaled.
 from dataclasses import replace
 
 from colibri_jax.kernels.operands import Router
-from colibri_jax.models import mixture, transformer
+from colibri_jax.models import feed_forward, mixture, transformer
 from colibri_jax.models.families import qwen
 from colibri_jax.models.family import MAX_EXPERTS
 from colibri_jax.models.header import Fields, GgufHeader, require
@@ -24,6 +24,7 @@ def from_hf(fields: Fields) -> qwen.QwenConfig:
 
 
 def from_gguf(header: GgufHeader) -> qwen.QwenConfig:
+    feed_forward.require_softmax_router(header.fields)
     require(header.fields, "attention.clamp_kqv", (0,))
     config = mixture.with_gguf_experts(qwen.QwenConfig.from_gguf(header), header)
     return replace(config, qk_norm="whole", router=Router(normalizes=False))

@@ -18,7 +18,7 @@ EARLY_NAMES_OF_LONGROPE = ("su", "yarn")
 def weights(config: LlamaConfig) -> Iterator[Weight]:
     for weight in llama.weights(config):
         fused = None if weight.layer is None else _fused(config, weight.layer).get(weight.name)
-        yield weight._replace(origins={**weight.origins, "safetensors": (fused,)}) if fused else weight
+        yield weight.found_at("safetensors", fused) if fused else weight
 
 
 def from_hf(fields: Fields) -> LlamaConfig:
@@ -27,7 +27,7 @@ def from_hf(fields: Fields) -> LlamaConfig:
     )
     scaling = rope_parameters(fields)
     if scaling.get("rope_type", scaling.get("type")) in EARLY_NAMES_OF_LONGROPE:
-        fields = Fields({**fields.values, "rope_scaling": {**scaling.values, "rope_type": "longrope"}}, fields.where)
+        fields = fields.overridden({"rope_scaling": {**scaling.values, "rope_type": "longrope"}})
     return _windowed(LlamaConfig.from_hf(fields), fields.optional_count("sliding_window"))
 
 

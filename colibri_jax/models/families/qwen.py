@@ -18,7 +18,7 @@ from colibri_jax.models.feed_forward import USUAL_NAMES, Names
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.mixture import MixtureConfig
-from colibri_jax.models.transformer import layers_of_kind
+from colibri_jax.models.reading.spellings import layers_of_kind
 from colibri_jax.models.weights import Weight
 
 
@@ -82,7 +82,7 @@ def _windowed(fields: Fields, first_windowed: object) -> QwenConfig:
     if not window:
         return config
     usual = range(first_windowed, config.layers) if isinstance(first_windowed, int) else ()
-    sliding = layers_of_kind(fields, "layer_types", "sliding_attention", config.layers, usual)
+    sliding = layers_of_kind(fields, "layer_types", "sliding_attention", ("full_attention",), config.layers, usual)
     return replace(config, windows=tuple(window if layer in sliding else 0 for layer in range(config.layers)))
 
 

@@ -15,7 +15,7 @@ from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.mixers import attention, delta
 from colibri_jax.models.mixers.delta import Delta, DeltaConfig
 from colibri_jax.models.mixture import MixtureConfig
-from colibri_jax.models.transformer import TransformerConfig, layers_of_kind
+from colibri_jax.models.reading.spellings import layers_of_kind, with_one_added
 from colibri_jax.models.weights import Weight
 
 NAMES = Names(shared="mlp.shared_expert", gguf_norm="post_attention_norm")
@@ -66,21 +66,15 @@ def _weights(config: Qwen3NextConfig) -> Iterator[Weight]:
         yield from mixture.weights(config, layer, NAMES)
 
 
-def with_one_added(weight: Weight) -> Weight:
-    """If it is a norm's, but for the one inside DeltaNet."""
-    if not weight.name.endswith("_norm") or weight.name == "delta_norm":
-        return weight
-    (origin,) = weight.origins["safetensors"]
-    return weight._replace(origins={**weight.origins, "safetensors": (origin._replace(change="plus_one"),)})
-
-
-def from_hf(fields: Fields, is_routed: bool, is_fused: bool = False) -> Qwen3NextConfig:
+def from_hf(
+    fields: Fields, is_routed: bool, is_fused: bool = False, attention_kinds: tuple[str, ...] = ("full_attention",)
+) -> Qwen3NextConfig:
     fields = fields.with_defaults(head_dim=256, partial_rotary_factor=0.25, norm_topk_prob=True, intermediate_size=1)
     layer_count = fields.count("num_hidden_layers", most=MAX_LAYERS)
     interval = fields.count("full_attention_interval", 4)
     usual = [layer for layer in range(layer_count) if (layer + 1) % interval]
     recurrent = Delta(
-        layers=layers_of_kind(fields, "layer_types", "linear_attention", layer_count, usual),
+        layers=layers_of_kind(fields, "layer_types", "linear_attention", attention_kinds, layer_count, usual),
         heads=fields.count("linear_num_value_heads"),
         key_heads=fields.count("linear_num_key_heads"),
         key_width=fields.count("linear_key_head_dim"),
@@ -96,7 +90,7 @@ def from_hf(fields: Fields, is_routed: bool, is_fused: bool = False) -> Qwen3Nex
 
 
 def from_gguf(header: GgufHeader, is_tiled: bool) -> Qwen3NextConfig:
-    fields, layer_count = header.fields, TransformerConfig.from_gguf(header).layers
+    fields, layer_count = header.fields, transformer.gguf_layer_count(header.fields)
     heads = fields.count("ssm.time_step_rank")
     recurrent = Delta(
         layers=tuple(layer for layer in range(layer_count) if f"blk.{layer}.ssm_conv1d.weight" in header.shapes),
@@ -105,10 +99,11 @@ def from_gguf(header: GgufHeader, is_tiled: bool) -> Qwen3NextConfig:
         key_width=fields.count("ssm.state_size"),
         value_width=fields.count("ssm.inner_size") // heads,
         taps=fields.count("ssm.conv_kernel"),
-        is_tiled=is_tiled,
+        is_tiled=bool(fields.get("ssm.v_head_reordered", is_tiled)),
     )
     config = Qwen3NextConfig.from_gguf(header, delta=recurrent)
     if fields.get("expert_count"):
+        feed_forward.require_softmax_router(fields)
         config = mixture.with_gguf_experts(config, header)
     return replace(config, qk_norm="head", has_shared_gate=bool(config.shared_width))
 

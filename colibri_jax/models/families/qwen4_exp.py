@@ -33,12 +33,13 @@ from colibri_jax.models.mixers.pooled_attention import PooledConfig, PooledIndex
 from colibri_jax.models.ngrams import ngram_layer
 from colibri_jax.models.ngrams.ngram_hashing import HashedTable, NgramHashing
 from colibri_jax.models.projections import project
+from colibri_jax.models.reading.spellings import with_one_added
 from colibri_jax.models.streams import gated_streams, hyper_connections
 from colibri_jax.models.streams.gated_streams import GatedStreams, WriteGates
 from colibri_jax.models.streams.hyper_connections import MAX_STREAMS, Streams
 from colibri_jax.models.weights import Weight
 
-HF_LAYER_TYPES = ("linear_attention", "full_attention", "indexed_attention")
+ATTENTION_KINDS = ("full_attention", "indexed_attention")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +153,7 @@ def weights(config: Qwen4Config) -> Iterator[Weight]:
     """The streams' norms take the place of the usual ones."""
     for weight in _weights(config):
         if weight.name not in ("output_norm", "ffn_norm"):
-            yield qwen3_next.with_one_added(weight) if config.norms_add_one else weight
+            yield with_one_added(weight) if config.norms_add_one else weight
 
 
 def _weights(config: Qwen4Config) -> Iterator[Weight]:
@@ -174,9 +175,9 @@ def _weights(config: Qwen4Config) -> Iterator[Weight]:
 def from_hf(fields: Fields) -> Qwen4Config:
     require(fields, "indexer_kv_heads", (1,))
     require(fields, "output_gate_type", ("sigmoid", "silu"))
-    for kind in fields.items("layer_types", str):
-        require(Fields({"layer_types": kind}, fields.where), "layer_types", HF_LAYER_TYPES)
-    base = qwen3_next.from_hf(fields.with_defaults(partial_rotary_factor=1.0), is_routed=True)
+    base = qwen3_next.from_hf(
+        fields.with_defaults(partial_rotary_factor=1.0), is_routed=True, attention_kinds=ATTENTION_KINDS
+    )
     return Qwen4Config(
         **vars(base),
         streams=GatedStreams(

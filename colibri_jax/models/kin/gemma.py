@@ -14,6 +14,7 @@ from colibri_jax.models.family import Params
 from colibri_jax.models.header import Fields, require
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import norm_weight
+from colibri_jax.models.reading.spellings import entries_by_layer
 from colibri_jax.models.rope import LaggingRope, Rope
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Weight
@@ -89,7 +90,7 @@ def all_but_every(period: int, layers: int) -> tuple[int, ...]:
 def sliding_layers_from_gguf(fields: Fields, layers: int) -> tuple[int, ...]:
     key = "attention.sliding_window_pattern"
     if isinstance(fields.get(key), list):
-        return tuple(layer for layer, slides in enumerate(fields.items(key, int)[:layers]) if slides)
+        return tuple(layer for layer, slides in enumerate(entries_by_layer(fields, key, int, layers)) if slides)
     return all_but_every(fields.count(key, FULL_PERIOD), layers)
 
 
@@ -116,4 +117,4 @@ def text_model(from_hf: Callable[[Fields], C]) -> Callable[[Fields], C]:
 def usual_hf_fields(fields: Fields) -> Fields:
     """For `TransformerConfig.from_hf`, which knows one rotation and SiLU. Gemma does not read `hidden_act`."""
     unread = dict.fromkeys(("hidden_act", "rope_scaling", "rope_parameters"))
-    return Fields({**fields.values, **unread}, fields.where).with_defaults(**HF_DEFAULTS)
+    return fields.overridden(unread).with_defaults(**HF_DEFAULTS)

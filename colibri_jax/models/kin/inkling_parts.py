@@ -21,13 +21,13 @@ from colibri_jax.models.family import MAX_EXPERTS, Params
 from colibri_jax.models.feed_forward import Names, part_shape
 from colibri_jax.models.header import Fields, require
 from colibri_jax.models.mixture import MixtureConfig
+from colibri_jax.models.reading.spellings import layers_of_kind
 from colibri_jax.models.rope import Rope
-from colibri_jax.models.state import State, convolution_state, kv_state
-from colibri_jax.models.transformer import MAX_HEAD_WIDTH, TransformerConfig, layers_of_kind
+from colibri_jax.models.state import MAX_TAPS, State, convolution_state, kv_state
+from colibri_jax.models.transformer import MAX_HEAD_WIDTH, TransformerConfig
 from colibri_jax.models.weights import Origin, Role, Weight
 
 MODEL = "model.llm"  # Starts the name of each of the text model's tensors.
-MAX_TAPS = 64
 # Keys of the published configs that every definition of the model takes to be true, or false.
 ALWAYS = "use_embed_norm", "use_sconv", "use_gate_bias", "norm_after_topk", "inference_moe_w13_interleaved"
 NEVER = "q_bias", "o_bias", "tie_word_embeddings", "pre_norm_pre_affine", "final_norm_pre_affine"
@@ -108,7 +108,7 @@ class InklingBaseConfig(MixtureConfig):
         return replace(
             config,
             vocabulary=fields.count("unpadded_vocab_size", config.vocabulary),
-            sliding_layers=layers_of_kind(fields, "layer_types", "hybrid_sliding", config.layers, local),
+            sliding_layers=layers_of_kind(fields, "layer_types", "hybrid_sliding", ("hybrid",), config.layers, local),
             rope=Rope(()),
         )
 

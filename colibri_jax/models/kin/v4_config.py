@@ -4,17 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from colibri_jax.errors import ModelError
-from colibri_jax.kernels.formulas import Formula, clip, minimum, silu
+from colibri_jax.kernels.formulas import Formula
 from colibri_jax.kernels.operands import Router
-from colibri_jax.models.family import MAX_EXPERTS, MAX_LAYERS
+from colibri_jax.models.arithmetic import clamped_swiglu
+from colibri_jax.models.family import MAX_EXPERTS
+from colibri_jax.models.feed_forward import SQRT_SOFTPLUS
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.mixers.compressed import CompressedConfig
 from colibri_jax.models.mixers.latent import Indexer
+from colibri_jax.models.reading.spellings import gguf_swiglu_limit
 from colibri_jax.models.rope import Rope, rope_from_gguf, rope_from_hf, rope_parameters
 from colibri_jax.models.streams.hyper_connections import HyperConnections
-from colibri_jax.models.transformer import MAX_HEAD_WIDTH
-
-SQRT_SOFTPLUS = 4  # GGUF's number for that gating function.
+from colibri_jax.models.transformer import MAX_HEAD_WIDTH, gguf_layer_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class CommonConfig(CompressedConfig):
 
     @property
     def activation(self) -> Formula:
-        return Formula.of(lambda gate, up: silu(minimum(self.limit, gate)) * clip(up, -self.limit, self.limit))
+        return clamped_swiglu(self.limit)
 
 
 C = TypeVar("C", bound=CommonConfig)
@@ -40,9 +41,8 @@ def from_hf(config_class: type[C], fields: Fields, ratios: tuple[int, ...], **ow
         require(fields, key, (1,))
     plain_rope, compressed_rope = _ropes_from_hf(fields)
     plain = {"intermediate_size": fields.count("moe_intermediate_size"), "rope_scaling": None, "rope_parameters": None}
-    indexer = [fields.count(f"index_{key}") for key in ("n_heads", "head_dim", "topk")]
     config = config_class.from_hf(
-        Fields({**fields.values, **plain, "num_key_value_heads": 1}, fields.where),
+        fields.overridden({**plain, "num_key_value_heads": 1}),
         experts=fields.count("n_routed_experts", most=MAX_EXPERTS),
         top_k=fields.count("num_experts_per_tok"),
         router=Router(bool(fields.get("norm_topk_prob", True)), fields.number("routed_scaling_factor")),
@@ -52,7 +52,7 @@ def from_hf(config_class: type[C], fields: Fields, ratios: tuple[int, ...], **ow
         window=fields.count("sliding_window"),
         ratios=ratios,
         compressed_rope=compressed_rope,
-        indexer=Indexer(indexer[0], indexer[1], indexer[2], interleaved=True),
+        indexer=Indexer.from_hf(fields, interleaved=True),
         connections=HyperConnections.from_hf(fields, fields.number("rms_norm_eps", 1e-6)),
         limit=fields.number("swiglu_limit"),
         **own_fields,
@@ -89,16 +89,12 @@ def from_gguf(config_class: type[C], header: GgufHeader, ratios: tuple[int, ...]
     for key in "attention.head_count_kv", "expert_shared_count":
         require(fields, key, (1,))
 
-    def with_keys(keys: dict[str, Any]) -> GgufHeader:
-        return replace(header, fields=Fields({**fields.values, **keys}, fields.where))
-
-    scaled = with_keys({"rope.freq_base": fields.number("attention.compress_rope_freq_base")})
+    scaled = header.overridden({"rope.freq_base": fields.number("attention.compress_rope_freq_base")})
     rope = rope_from_gguf(
         scaled, fields.count("attention.key_length", most=MAX_HEAD_WIDTH), fields.count("context_length")
     )
-    indexer = [fields.count(f"attention.indexer.{key}") for key in ("head_count", "key_length", "top_k")]
     return config_class.from_gguf(
-        with_keys({"rope.scaling.type": "none", "feed_forward_length": None, "attention.head_count_kv": 1}),
+        header.overridden({"rope.scaling.type": "none", "feed_forward_length": None, "attention.head_count_kv": 1}),
         interleaved=True,
         experts=fields.count("expert_count", most=MAX_EXPERTS),
         top_k=fields.count("expert_used_count"),
@@ -109,29 +105,13 @@ def from_gguf(config_class: type[C], header: GgufHeader, ratios: tuple[int, ...]
         window=fields.count("attention.sliding_window"),
         ratios=ratios,
         compressed_rope=replace(rope, gain=1.0, interleaved=True),
-        indexer=Indexer(indexer[0], indexer[1], indexer[2], interleaved=True),
+        indexer=Indexer.from_gguf(fields, interleaved=True),
         connections=HyperConnections.from_gguf(fields, fields.number("attention.layer_norm_rms_epsilon")),
-        limit=_gguf_limit(fields),
+        limit=gguf_swiglu_limit(fields),
         **own_fields,
     )
 
 
 def gguf_ratios(fields: Fields) -> tuple[int, ...]:
     """The list goes on over the layers that predict further tokens."""
-    count = fields.count("block_count", most=MAX_LAYERS) - fields.optional_count("nextn_predict_layers", MAX_LAYERS)
-    return tuple(fields.items("attention.compress_ratios", int)[: max(count, 1)])
-
-
-def _gguf_limit(fields: Fields) -> float:
-    """GGUF may give one for each layer, and others for the shared experts."""
-    limits: set[float] = set()
-    for key in "swiglu_clamp_exp", "swiglu_clamp_shexp":
-        if isinstance(values := fields.get(key), list):
-            limits.update(fields.numbers(key, len(values)))
-        elif values is not None:
-            limits.add(fields.number(key))
-    if len(limits) != 1:
-        raise ModelError(
-            f"{fields.where}: its experts have {len(limits)} swiglu_clamp limits; exactly one is supported."
-        )
-    return limits.pop()
+    return tuple(fields.items("attention.compress_ratios", int)[: gguf_layer_count(fields)])

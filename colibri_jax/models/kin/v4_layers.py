@@ -78,7 +78,7 @@ def outer_weights(config: CommonConfig) -> Iterator[Weight]:
     for weight in transformer.outer_weights(config):
         (usual,) = weight.origins["safetensors"]
         own = own_names["embedding" if config.tied_embedding and weight.role == "output" else weight.name]
-        yield weight._replace(origins={**weight.origins, "safetensors": (usual._replace(tensor=own), usual)})
+        yield weight.found_at("safetensors", usual._replace(tensor=own), usual)
 
 
 def connection_weights(config: CommonConfig, layer: int) -> Iterator[Weight]:

@@ -80,16 +80,30 @@ def attend(
     """The attention's output, and the cache with these tokens in it."""
     queries, keys, values = project(ops, params, x, batch, "attn_q", "attn_k", "attn_v")
     if gated:
-        halves = jnp.unstack(queries.reshape(len(x), config.heads, 2, -1), axis=2)
-        queries, gates = (half.reshape(len(x), -1) for half in halves)
-    if config.qk_norm:
-        queries = ops.rms_norm(queries, params["attn_q_norm"], config.norm_epsilon)
-        keys = ops.rms_norm(keys, params["attn_k_norm"], config.norm_epsilon)
-    heads = Heads(config.head_width, config.head_width)
-    queries, keys = ops.rotate(queries, keys, batch.rotation, config.rope.interleaved, heads)
+        queries, gates = split_gates(config, queries)
+    queries, keys = normed_and_turned(ops, config, params, queries, keys, batch)
     if scale_queries:
         queries = scale_queries(queries)
     attended, kv = ops.attend(queries, keys, values, kv, batch, config.attention_scale, window, sinks)
     if gated:
         attended = ops.gate(attended, gates)
     return project(ops, params, attended, batch, "attn_output")[0], kv
+
+
+def split_gates(config: TransformerConfig, gated_queries: Activations) -> tuple[Activations, Activations]:
+    tokens = len(gated_queries)
+    queries, gates = jnp.unstack(gated_queries.reshape(tokens, config.heads, 2, -1), axis=2)
+    return queries.reshape(tokens, -1), gates.reshape(tokens, -1)
+
+
+def normed_and_turned(
+    ops: Ops, config: TransformerConfig, params: Params, queries: Activations, keys: Activations, batch: Batch
+) -> tuple[Activations, Activations]:
+    """A model may lack the norms. It may lack the rotation too, if other layers tell the tokens' order."""
+    if config.qk_norm:
+        queries = ops.rms_norm(queries, params["attn_q_norm"], config.norm_epsilon)
+        keys = ops.rms_norm(keys, params["attn_k_norm"], config.norm_epsilon)
+    if not config.rope.width:
+        return queries, keys
+    heads = Heads(config.head_width, config.head_width)
+    return ops.rotate(queries, keys, batch.rotation, config.rope.interleaved, heads)

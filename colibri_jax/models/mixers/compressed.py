@@ -68,8 +68,7 @@ def named(name: str, shape: tuple[int, ...], role: Role, own: str, layer: int | 
 
 
 def also_named(weight: Weight, tensor: str) -> Weight:
-    hf = weight.origins["safetensors"]
-    return weight._replace(origins={**weight.origins, "safetensors": (*hf, hf[0]._replace(tensor=tensor))})
+    return weight.also_at("safetensors", weight.origins["safetensors"][0]._replace(tensor=tensor))
 
 
 def flat(weight: Weight) -> Weight:
@@ -118,6 +117,8 @@ def workload(config: CompressedConfig) -> Workload:
         heads=max(config.heads, indexer.heads),
         attention_products=max(2 * queries, indexer.heads * indexer.width) // densest,
         key_width=config.head_width + indexer.width,
+        attended_limit=(config.window + indexer.top_k) * densest,
+        index_products=indexer.heads * indexer.width // densest,
     )
 
 

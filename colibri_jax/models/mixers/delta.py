@@ -11,7 +11,7 @@ from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import Params, StateArrays
 from colibri_jax.models.projections import project, projection_weights
-from colibri_jax.models.state import State
+from colibri_jax.models.state import State, convolution_state
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Origin, Role, Weight, whole
 
@@ -100,7 +100,8 @@ def weights(config: DeltaConfig, layer: int) -> Iterator[Weight]:
 
 def state(config: DeltaConfig) -> State:
     delta = config.delta
-    return State(recurrent=((delta.channels, delta.taps - 1), (delta.heads, delta.key_width, delta.value_width)))
+    memory = State(recurrent=((delta.heads, delta.key_width, delta.value_width),))
+    return convolution_state(delta.channels, delta.taps) + memory
 
 
 def workload(config: DeltaConfig) -> Workload:

@@ -15,11 +15,9 @@ from colibri_jax.models.arithmetic import unit_length
 from colibri_jax.models.family import Params, StateArrays
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.projections import norm_weight, project, projection_weights
-from colibri_jax.models.state import State, convolution_state
+from colibri_jax.models.state import MAX_TAPS, State, convolution_state
 from colibri_jax.models.transformer import MAX_HEAD_WIDTH, TransformerConfig
 from colibri_jax.models.weights import Origin, Weight, whole
-
-MAX_TAPS = 64
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Keys and values are never expanded. Each head's query is taken into the compress
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -16,6 +16,7 @@ from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch, Chosen, Entries, Heads
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import Params, StateArrays
+from colibri_jax.models.header import Fields
 from colibri_jax.models.mixers import attention
 from colibri_jax.models.projections import norm_weight, project, projection_weights
 from colibri_jax.models.rope import Rope
@@ -39,6 +40,17 @@ class Indexer:
     width: int
     top_k: int  # How many tokens each one attends to.
     interleaved: bool
+
+    @classmethod
+    def from_hf(cls, fields: Fields, interleaved: bool = False) -> Self:
+        heads, width, top_k = (fields.count(f"index_{key}") for key in ("n_heads", "head_dim", "topk"))
+        return cls(heads, width, top_k, interleaved)
+
+    @classmethod
+    def from_gguf(cls, fields: Fields, interleaved: bool = False) -> Self:
+        keys = "head_count", "key_length", "top_k"
+        heads, width, top_k = (fields.count(f"attention.indexer.{key}") for key in keys)
+        return cls(heads, width, top_k, interleaved)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,14 +130,23 @@ def state(config: LatentConfig) -> State:
 def workload(config: LatentConfig) -> Workload:
     plain, heads, rank = attention.workload(config), config.heads, config.latent.rank
     floats = plain.layer_floats + 3 * heads * (rank + config.rope.width)
-    if indexer := config.indexer:
-        floats += 2 * indexer.heads * indexer.width + indexer.top_k
-    return replace(
+    dense = replace(
         plain,
         layer_floats=floats,
         widest_input=heads * config.latent.value_width,
         by_head_input=heads * rank,
         attention_products=heads * (2 * rank + config.rope.width),
+        key_width=rank + config.rope.width,
+    )
+    if not (indexer := config.indexer):
+        return dense
+    return replace(
+        dense,
+        layer_floats=floats + 2 * indexer.heads * indexer.width + indexer.top_k,
+        heads=max(heads, indexer.heads),
+        key_width=dense.key_width + indexer.width,
+        attended_limit=indexer.top_k,
+        index_products=indexer.heads * indexer.width,
     )
 
 

@@ -1,4 +1,4 @@
-"""Mamba-2, which mixes tokens through a state of a fixed size, and the attention that stands among such layers."""
+"""Mamba-2, which mixes tokens through a state of a fixed size in place of a KV cache."""
 
 import math
 from collections.abc import Iterator
@@ -121,17 +121,6 @@ def workload(config: MambaConfig) -> Workload:
         floats = 2 * mamba.projected_width + 2 * mamba.channels + 3 * mamba.inner_width
         mixers.append(Workload(width=config.width, layer_floats=floats, widest_input=mamba.inner_width))
     return transformer.workload(config, *mixers)
-
-
-def attend(
-    ops: Ops, config: MambaConfig, params: Params, x: Activations, kv: StateArrays, batch: Batch
-) -> tuple[Activations, StateArrays]:
-    """Mamba's layers tell the tokens' order, so most such models attend without rotation."""
-    if config.rope.width:
-        return attention.attend(ops, config, params, x, kv, batch)
-    queries, keys, values = project(ops, params, x, batch, "attn_q", "attn_k", "attn_v")
-    attended, kv = ops.attend(queries, keys, values, kv, batch, config.attention_scale, window=0)
-    return project(ops, params, attended, batch, "attn_output")[0], kv
 
 
 def mix(

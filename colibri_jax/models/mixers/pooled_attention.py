@@ -66,7 +66,14 @@ def state(config: PooledConfig) -> State:
 def workload(config: PooledConfig) -> Workload:
     plain, indexer = attention.workload(config, gated=True), config.indexer
     floats = 3 * (indexer.heads + 2) * indexer.width + 2 * (indexer.top_tokens // indexer.block_tokens + 1)
-    return replace(plain, layer_floats=plain.layer_floats + floats)
+    return replace(
+        plain,
+        layer_floats=plain.layer_floats + floats,
+        heads=max(plain.heads, indexer.heads),
+        key_width=plain.key_width + indexer.width,
+        attended_limit=indexer.top_tokens + indexer.block_tokens,
+        index_products=indexer.heads * indexer.width // indexer.block_tokens,
+    )
 
 
 def attend(
@@ -74,12 +81,8 @@ def attend(
 ) -> tuple[Activations, StateArrays]:
     names = "attn_q", "attn_k", "attn_v", "index_q", "index_k"
     gated_queries, keys, values, index_queries, index_keys = project(ops, params, x, batch, *names)
-    halves = jnp.unstack(gated_queries.reshape(len(x), config.heads, 2, -1), axis=2)
-    queries, gates = (half.reshape(len(x), -1) for half in halves)
-    queries = ops.rms_norm(queries, params["attn_q_norm"], config.norm_epsilon)
-    keys = ops.rms_norm(keys, params["attn_k_norm"], config.norm_epsilon)
-    heads = Heads(config.head_width, config.head_width)
-    queries, keys = ops.rotate(queries, keys, batch.rotation, config.rope.interleaved, heads)
+    queries, gates = attention.split_gates(config, gated_queries)
+    queries, keys = attention.normed_and_turned(ops, config, params, queries, keys, batch)
     caches = ops.remember(arrays[0], keys, batch), ops.remember(arrays[1], values, batch)
     blocks, index_arrays = _choose(ops, config, params, index_queries, index_keys, arrays[2:], batch)
     seen = Entries(*caches, chosen=blocks, run=config.indexer.block_tokens)
@@ -107,11 +110,11 @@ def _choose(
     count = max(min(indexer.top_tokens, batch.pages.shape[1] * PAGE_TOKENS) // ratio, 1)
     alike = jnp.ones((len(queries), indexer.heads), jnp.float32)
     chosen = ops.choose(queries, alike, Entries(cache, ratio=ratio), batch, count)
-    return _with_latest(chosen, batch, ratio), (cache, means)
+    return with_latest_block(chosen, batch, ratio), (cache, means)
 
 
-def _with_latest(chosen: Chosen, batch: Batch, block_tokens: int) -> Chosen:
+def with_latest_block(chosen: Chosen, batch: Batch, block_tokens: int) -> Chosen:
     """The block that a token is in follows the chosen ones, unless the token completes it."""
     complete, left_over = jnp.divmod(batch.positions[:, None] + 1, block_tokens)
-    is_next = jnp.arange(chosen.shape[1] + 1) == jnp.minimum(complete, chosen.shape[1])
+    is_next = jnp.arange(chosen.shape[1] + 1) == (chosen >= 0).sum(axis=1, keepdims=True)
     return jnp.where(is_next & (left_over > 0), complete, jnp.pad(chosen, ((0, 0), (0, 1)), constant_values=-1))

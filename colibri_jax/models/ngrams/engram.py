@@ -4,7 +4,6 @@ Each length of n-gram has several heads. A head hashes it to a row of its own pa
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -20,6 +19,7 @@ from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import ModelConfig, Ngrams, Params
 from colibri_jax.models.header import Fields
 from colibri_jax.models.mixers.compressed import flat, named
+from colibri_jax.models.ngrams.hashes import primes_from, rows_by_head
 from colibri_jax.models.projections import project
 from colibri_jax.models.streams.hyper_connections import Streams
 from colibri_jax.models.weights import Origin, Weight
@@ -105,7 +105,7 @@ def from_hf(fields: Fields) -> Engram | None:
         fields.count("engram_compressed_vocab_size"),
     )
     heads = (length - 1) * fields.count("engram_n_heads", most=MAX_HEADS)
-    primes = _primes_from(fields.count("engram_vocab_size"))
+    primes = primes_from(fields.count("engram_vocab_size"))
     tables = tuple(
         Table(layer, _multipliers(layer, length, class_count), tuple(itertools.islice(primes, heads)))
         for layer in layers
@@ -143,10 +143,6 @@ def _layers(fields: Fields, key: str) -> list[int]:
     return layers
 
 
-def _primes_from(least: int) -> Iterator[int]:
-    return (n for n in itertools.count(max(least, 2)) if (n % np.arange(2, math.isqrt(n) + 1)).all())
-
-
 def _multipliers(layer: int, count: int, class_count: int) -> tuple[int, ...]:
     """The model is defined by these draws from NumPy's generator. Each is odd, and times a class it fits an int64."""
     bound = np.iinfo(np.int64).max // class_count // 2
@@ -179,10 +175,8 @@ def pick_rows(config: EngramConfig, ngrams: Ngrams) -> dict[str, NDArray[np.int6
     classes = np.array([class_of[token] for token in tokens.ravel().tolist()], np.uint64).reshape(tokens.shape)
     rows = {}
     for table in engram.tables:
-        sizes = np.array(table.sizes, np.uint64)
-        hashes = np.bitwise_xor.accumulate(classes * np.array(table.multipliers, np.uint64), axis=1)[:, 1:]
-        by_head = hashes.repeat(len(sizes) // hashes.shape[1], axis=1)
-        rows[table.name] = (by_head % sizes + (sizes.cumsum() - sizes)).astype(np.int64)
+        first_rows = np.cumsum((0, *table.sizes[:-1]))
+        rows[table.name] = rows_by_head(classes, table.multipliers, table.sizes) + first_rows
     return rows
 
 

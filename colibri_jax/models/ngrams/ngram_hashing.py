@@ -1,8 +1,6 @@
 """Which rows of Qwen's n-gram tables a token reads: one for each head, by a hash of the token and those before it."""
 
 import itertools
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 from colibri_jax.errors import ModelError
 from colibri_jax.models.family import Ngrams
 from colibri_jax.models.header import Fields, GgufHeader
+from colibri_jax.models.ngrams.hashes import primes_from, rows_by_head
 from colibri_jax.notation.sizes import round_up
 
 MAX_NGRAM_TOKENS, MAX_HEADS_PER_NGRAM, MAX_TABLES = 8, 32, 8
@@ -49,9 +48,7 @@ class HashedTable:
         earlier = ngrams[:, 1:]
         is_cut_off = np.logical_or.accumulate((earlier == end_token) | (earlier < 0), axis=1)
         ids = np.concatenate([ngrams[:, :1], np.where(is_cut_off, end_token, earlier)], axis=1).astype(np.uint64)
-        hashes = np.bitwise_xor.accumulate(ids * np.array(self.multipliers, np.uint64), axis=1)[:, 1:]
-        by_head = np.repeat(hashes, len(self.sizes) // hashes.shape[1], axis=1)
-        return (by_head % np.array(self.sizes, np.uint64)).astype(np.int64) + np.array(self.first_rows)
+        return rows_by_head(ids, self.multipliers, self.sizes) + np.array(self.first_rows)
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ class NgramHashing:
                 f"{fields.where}: the n-gram layers need an ngram_size above 1, heads that divide ple_embed_dim, a "
                 f"whole number as seed, and at most {MAX_TABLES} ple_layer_ids."
             )
-        primes, tables = _primes_from(fields.count("ngram_vocab_size_base", 20_000_000)), []
+        primes, tables = primes_from(fields.count("ngram_vocab_size_base", 20_000_000)), []
         for index, number in enumerate(numbers):
             sizes = tuple(itertools.islice(primes, heads))
             *first_rows, total = itertools.accumulate(sizes, initial=0)
@@ -115,12 +112,6 @@ def _token_id(fields: Fields, key: str) -> int:
         case int(token) | [int(token), *_] if 0 <= token < 1 << 31:
             return token
     raise ModelError(f"{fields.where}: {key} is {fields.get(key)!r:.60}; the n-gram hash needs a token's id there.")
-
-
-def _primes_from(least: int) -> Iterator[int]:
-    for number in itertools.count(max(least, 2)):
-        if all(number % divisor for divisor in range(2, math.isqrt(number) + 1)):
-            yield number
 
 
 def _multipliers(seed: int, count: int, vocabulary: int) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ _OFF, _NO_FACTOR = (0,), (0, 1)  # llama.cpp takes a factor of 0 for none.
 GGUF_KEYS: NeutralValues = {
     "prism.hadamard.*": (),
     "attention.causal": (True,),
+    "attention.rope_pattern": (True,),
     "attention.scale": _OFF,
     "attention.output_scale": _NO_FACTOR,
     "attention.value_scale": _NO_FACTOR,
@@ -55,6 +56,8 @@ CONFIG_KEYS: NeutralValues = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False, "vision"),
     "alibi": (False,),
+    "no_rope_layers": (1,),
+    "output_gate_type": ("silu", "swish"),
     "clip_qkv": _OFF,
     "attention_multiplier": (),
     "attention_value_scale": (1,),

@@ -33,7 +33,7 @@ def weights(streams: GatedStreams, width: int, site: str, hf: str, layer: int | 
 
     def or_merged(weight: Weight, first_row: int) -> Weight:
         merged = Origin(f"blk.{layer}.{site}_down_inject.weight", (rank + streams.count, all_width), first_row)
-        return weight._replace(origins={**weight.origins, "gguf": (*weight.origins["gguf"], merged)})
+        return weight.also_at("gguf", merged)
 
     yield norm_weight(f"{site}_norm", all_width, f"{hf}.hc_norm", layer)
     down = matrix("down", (rank, all_width), "input_mix_weight_down")
