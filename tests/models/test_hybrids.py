@@ -27,7 +27,7 @@ def test_every_layer_of_nemotron_has_experts_so_that_it_prefetches_for_the_next(
         ("nemotron_h", {"time_step_limit": [0.001, 100.0]}, "time_step_limit"),
         ("nemotron_h", {"n_groups": 7}, "even groups"),
         ("granitemoehybrid", {"layer_types": ["mamba"]}, "an entry for each layer"),
-        ("granitemoehybrid", {"layer_types": [["mamba"]] * 32}, "in layer_types"),
+        ("granitemoehybrid", {"layer_types": [["mamba"]] * 40}, "in layer_types"),
         ("minimax", {"postnorm": False}, "postnorm"),
         ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func"),
         ("minimax_m3_vl", {"sparse_attention_config": {"sparse_init_block": 1}}, "sparse_init_block"),
