@@ -97,12 +97,12 @@ def _driver() -> ctypes.CDLL:
 
 
 def _built(files: Mapping[str, str], arguments: Sequence[str]) -> Path:
-    """A library of these files. It is kept beside the compiled functions, for other processes."""
-    folder = compiled_dir()
+    """A library of these files. It is kept for other processes, where the limit on compiled functions spares it."""
+    folder = compiled_dir().resolve().with_name("colibri_jax_emulator")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    library = folder.resolve() / hashlib.sha256(repr((files, arguments, FLAGS)).encode()).hexdigest()
+    library = folder / hashlib.sha256(repr((files, arguments, FLAGS)).encode()).hexdigest()
     if not library.exists():
-        with tempfile.TemporaryDirectory(dir=folder.resolve().parent) as work:
+        with tempfile.TemporaryDirectory(dir=folder) as work:
             for name, text in files.items():
                 Path(work, name).write_text(text)
             subprocess.run(["g++", *FLAGS, *arguments, "-o", "built"], cwd=work, check=True)

@@ -387,7 +387,7 @@ def test_a_short_name_stands_for_its_recipes_source(hub, models, cold):
     (models / "moe").rename(models / source.partition("/")[2])
     assert locate("Granite-3.1-1B", cold).open().path == locate(source, cold).path
     with pytest.raises(ModelError, match=r"Did you mean granite-3\.1-1b\?"):
-        locate("granite-3.1", cold)
+        locate("granite-3.1-1", cold)
 
 
 def test_addresses_open_and_remove_the_store_of_the_plain_name(hub, ggufs, cold, tmp_path):

@@ -12,6 +12,7 @@ from colibri_jax.store import blocks
 from colibri_jax.store.importing import conversion
 from colibri_jax.store.locate import locate
 from tests import tiny
+from tests.matrices import DEQUANTIZERS
 from tests.store.probes import contents, stored_weights
 
 OUTER = {"output_norm": "model.norm.weight", "embedding": "model.embed_tokens.weight", "output": "lm_head.weight"}
@@ -94,7 +95,8 @@ def test_weights_survive_being_split_into_many_blocks_and_slices(originals, cold
 
 def test_a_split_gguf_of_every_encoding_is_carried_over_without_loss(tmp_path, cold):
     tiny.save_hf(tmp_path / "hf", "granitemoe", num_local_experts=2, num_hidden_layers=4, **tiny.WIDE)
-    names = [name for name, encoding in ENCODINGS.items() if encoding.in_gguf]
+    # The `gguf` package writes and reads the file. test_gguf_scales.py has the encodings that it lacks.
+    names = [name for name, encoding in ENCODINGS.items() if encoding.in_gguf and name not in DEQUANTIZERS]
     turns = iter(names * 2)
     tiny.save_gguf(tmp_path / "hf", tmp_path / "mixed.gguf", lambda name: next(turns), split=3)
     parts = sorted(tmp_path.glob("mixed-*.gguf"))
