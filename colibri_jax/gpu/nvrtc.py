@@ -14,7 +14,8 @@ _STANDARD_HEADERS = {
     "cstddef": "",
     "cstdint": """#pragma once
         using int8_t = signed char; using int16_t = short; using int32_t = int; using int64_t = long long;
-        using uint8_t = unsigned char; using uint16_t = unsigned short; using uint32_t = unsigned;""",
+        using uint8_t = unsigned char; using uint16_t = unsigned short; using uint32_t = unsigned;
+        using uint64_t = unsigned long long;""",
 }
 
 
