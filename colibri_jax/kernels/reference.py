@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from colibri_jax.formats.packing import Packing, dequantize
+from colibri_jax.kernels.composed import ComposedOps
 from colibri_jax.kernels.formulas import SWIGLU, Formula, Function
 from colibri_jax.kernels.operands import (
     OUT_OF_THE_RUNNING,
@@ -30,7 +31,7 @@ TILE_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class JaxOps(StateOps, EntryOps):
+class JaxOps(StateOps, EntryOps, ComposedOps):
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return jnp.zeros(shape, dtype)
 
@@ -88,9 +89,6 @@ class JaxOps(StateOps, EntryOps):
             return jnp.concatenate([before, turned, after], axis=2).reshape(x.shape)
 
         return turn(queries, query_head), turn(keys, key_head)
-
-    def swiglu(self, gate: Array, up: Array) -> Array:
-        return jax.nn.silu(gate) * up
 
     def add_scaled(self, x: Array, y: Array, scale: float) -> Array:
         return x + scale * y

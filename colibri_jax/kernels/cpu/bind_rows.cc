@@ -90,13 +90,6 @@ ffi::Error combine(int32_t isa, int32_t threads, float scale, Floats x, Floats o
   });
 }
 
-ffi::Error swiglu(int32_t isa, int32_t threads, Floats gate, Floats up, Out<Floats> out) {
-  return for_each_row(isa, threads, gate, [&](int64_t row, int64_t width) {
-    const int64_t start = row * width;
-    kernel_set(isa).swiglu(gate.typed_data() + start, up.typed_data() + start, width, out->typed_data() + start);
-  });
-}
-
 template <bool Interleaved>
 void rotate_heads(const float* from, int64_t width, int64_t head_width, bool at_end, const float* rotation,
                   int64_t pairs, float* to) {
@@ -207,7 +200,6 @@ COLIBRI_HANDLER(rms_norm, rms_norm,
                 .Attr<float>("epsilon").Attr<int32_t>("size").Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(add_scaled, add_scaled, .Attr<float>("scale").Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(combine, combine, .Attr<float>("scale").Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
-COLIBRI_HANDLER(swiglu, swiglu, .Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(rotate, rotate,
                 .Attr<bool>("interleaved").Attr<int32_t>("query_head").Attr<int32_t>("key_head").Attr<bool>("at_end")
                 .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>());

@@ -17,7 +17,6 @@ _HANDLERS = (
     "linear",
     "rotate",
     "attend",
-    "swiglu",
     "add_scaled",
     "route",
     "experts",

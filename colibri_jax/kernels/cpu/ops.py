@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from colibri_jax.errors import MachineError
 from colibri_jax.formats.packing import Packing
 from colibri_jax.kernels.broadcasting import broadcast
+from colibri_jax.kernels.composed import ComposedOps
 from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
 from colibri_jax.kernels.cpu.packings import packing_words
 from colibri_jax.kernels.formulas import SWIGLU, Formula, Function
@@ -36,7 +37,7 @@ _NONE: Any = np.empty(0, np.float32)
 
 
 @dataclass(frozen=True)
-class CpuOps:
+class CpuOps(ComposedOps):
     instruction_set: str
     threads: int
 
@@ -175,9 +176,6 @@ class CpuOps:
     ) -> tuple[Array, Array]:
         operands = mixed, strengths, steps, rates
         return self._walk("delta", state.shape[1] * state.shape[3], state, operands, batch, tiled=tiled)
-
-    def swiglu(self, gate: Array, up: Array) -> Array:
-        return self._call("swiglu", gate, gate, up)
 
     def add_scaled(self, x: Array, y: Array, scale: float) -> Array:
         return self._call("add_scaled", x, x, y, scale=np.float32(scale))

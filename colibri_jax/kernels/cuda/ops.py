@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from colibri_jax.errors import ModelError
 from colibri_jax.kernels.broadcasting import broadcast
+from colibri_jax.kernels.composed import ComposedOps
 from colibri_jax.kernels.cuda import attention, products
 from colibri_jax.kernels.cuda.launches import THREADS, WARP, Argument, Buffer, Call, Launch, blocks
 from colibri_jax.kernels.cuda.modules import Modules
@@ -36,7 +37,7 @@ _BLOCK_CHANNELS = 64
 
 
 @dataclass(frozen=True)
-class CudaOps:
+class CudaOps(ComposedOps):
     """A module must have been loaded before a function that uses it runs."""
 
     modules: Modules
@@ -203,9 +204,6 @@ class CudaOps:
         ]
         outputs, state = call.launch(launches, out, states)
         return outputs, state
-
-    def swiglu(self, gate: Array, up: Array) -> Array:
-        return self._by_value("apply_swiglu", [gate, up])
 
     def add_scaled(self, x: Array, y: Array, scale: float) -> Array:
         return self._by_value("add_scaled", [x, y], float(scale))

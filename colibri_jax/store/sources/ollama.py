@@ -5,12 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from colibri_jax.store.extents import Bytes
-from colibri_jax.store.sources.schemes.mxfp4 import EXPONENT_BIAS, VALUES
-from colibri_jax.store.sources.schemes.scheme import gguf_groups, nibbles
+from colibri_jax.store.sources.schemes.mxfp4 import Mxfp4Groups
+from colibri_jax.store.sources.schemes.scheme import nibbles
 from colibri_jax.store.sources.source import Tensor, read_rows
 
 ARCHITECTURE, PRE_TOKENIZER = "general.architecture", "tokenizer.ggml.pre"
@@ -103,17 +100,10 @@ def _is_unset_scaling(key: str, value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _EarlyMxfp4:
+class _EarlyMxfp4(Mxfp4Groups):
     """Each group is its exponent, and then bytes that hold neighbouring values, as in safetensors."""
 
     pieces: tuple[Tensor]
-
-    def rows(self, first: int, count: int) -> Bytes:
-        return gguf_groups(*self._read(first, count))
-
-    def floats(self, first: int, count: int) -> NDArray[np.float32]:
-        exponents, values = self._read(first, count)
-        return np.ldexp(VALUES[values], exponents.astype(np.int32) - EXPONENT_BIAS).reshape(count, -1)
 
     def _read(self, first: int, count: int) -> tuple[Bytes, Bytes]:
         groups = read_rows(self.pieces[0], first, count).reshape(count, -1, GROUP_BYTES)

@@ -46,10 +46,6 @@ COLIBRI_KERNEL(add_scaled, kThreads, const float* x, const float* y, float* out,
   for_own_value(width, [&](int, int64_t i) { out[i] = x[i] + scale * y[i]; });
 }
 
-COLIBRI_KERNEL(apply_swiglu, kThreads, const float* gates, const float* ups, float* out, int width) {
-  for_own_value(width, [&](int, int64_t i) { out[i] = swiglu(gates[i], ups[i]); });
-}
-
 COLIBRI_KERNEL(combine, kThreads, const float* x, const float* outputs, const float* weights, float* out, int width,
                int top_k, float scale) {
   for_own_value(width, [&](int column, int64_t i) {

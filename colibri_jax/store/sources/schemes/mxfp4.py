@@ -1,5 +1,6 @@
 """MXFP4: `X_blocks`, with sixteen bytes for each 32 weights, and `X_scales`, with a power of two for each."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -48,9 +49,8 @@ def from_pairs(name: str, pairs: Tensor, scales: Tensor) -> Tensor:
     return Tensor(name, "mxfp4", (*scales.shape[:-1], 32 * scales.shape[-1]), pairs.path, 0, _Groups((blocks, scales)))
 
 
-@dataclass(frozen=True)
-class _Groups:
-    pieces: tuple[Tensor, Tensor]
+class Mxfp4Groups(ABC):
+    """A tensor's rows, from wherever its source keeps their exponents and codes."""
 
     def rows(self, first: int, count: int) -> Bytes:
         return gguf_groups(*self._read(first, count))
@@ -58,6 +58,15 @@ class _Groups:
     def floats(self, first: int, count: int) -> NDArray[np.float32]:
         exponents, values = self._read(first, count)
         return np.ldexp(VALUES[values], exponents.astype(np.int32) - EXPONENT_BIAS).reshape(count, -1)
+
+    @abstractmethod
+    def _read(self, first: int, count: int) -> tuple[Bytes, Bytes]:
+        """As `[rows, groups, 1]` and `[rows, groups, 32]`."""
+
+
+@dataclass(frozen=True)
+class _Groups(Mxfp4Groups):
+    pieces: tuple[Tensor, Tensor]
 
     def _read(self, first: int, count: int) -> tuple[Bytes, Bytes]:
         blocks, scales = self.pieces
