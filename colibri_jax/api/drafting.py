@@ -5,9 +5,8 @@ import logging
 from dataclasses import replace
 
 from colibri_jax.engine.engine import Engine
-from colibri_jax.generation.drafters import DraftModel
+from colibri_jax.generation.drafters import Drafter, DraftModel
 from colibri_jax.generation.mtp import MtpDrafter
-from colibri_jax.generation.speculation import Drafter
 from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
@@ -31,7 +30,7 @@ def open_drafter(store: Store, plan: Plan, settings: Settings, vocabulary: int) 
     engine = Engine(store, *_own_plan(store.outline, plan, settings), silent, *compute_devices(None, 1), watch=False)
     with contextlib.ExitStack() as closing:
         closing.callback(engine.close)
-        drafter = MtpDrafter(engine) if is_predictor(store.outline.family) else DraftModel(engine, vocabulary)
+        drafter: Drafter = MtpDrafter(engine) if is_predictor(store.outline.family) else DraftModel(engine, vocabulary)
         closing.pop_all()
     return drafter
 

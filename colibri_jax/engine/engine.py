@@ -35,7 +35,6 @@ from colibri_jax.errors import ColibriError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.memory import trim_heap
-from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of
@@ -72,7 +71,7 @@ class Engine:
 
         `gives_hidden` is for a model whose MTP layer drafts.
         """
-        self._gives_hidden = gives_hidden or is_predictor(store.outline.family)
+        self._gives_hidden = gives_hidden or store.outline.family.given_width is not None
         layout = layout_of(plan)
         self.store, self.plan, self.settings, self.device = store, plan, settings, device
         self.outline = outline = store.outline.for_shard(layout.shard)

@@ -21,7 +21,6 @@ from colibri_jax.engine.vocabulary import Vocabulary
 from colibri_jax.engine.walker import Walker
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
-from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.models.family import Ngrams, ngrams_of
 from colibri_jax.models.rope import rotation
 from colibri_jax.plan.footprint import bucket
@@ -109,7 +108,7 @@ class Stepper:
     def _in_several_calls(
         self, current: Pass, feeds: Sequence[Feed], tidy_heap: Callable[[], None], after_layer: Callable[[int], None]
     ) -> Array | None:
-        if is_predictor(self.outline.family) and not any(len(feed.readout.rows) for feed in feeds):
+        if self.outline.family.given_width and not any(len(feed.readout.rows) for feed in feeds):
             self.layers.fill_state(0, current)
             return None
         self._layer_by_layer(current, tidy_heap, after_layer)

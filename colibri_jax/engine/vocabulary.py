@@ -13,9 +13,7 @@ from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.weights import Weights
-from colibri_jax.models.drafting.predictor import GIVEN_HIDDEN
-from colibri_jax.models.drafting.predictors import is_predictor, predictor_of
-from colibri_jax.models.family import Carry, Ngrams
+from colibri_jax.models.family import GIVEN_HIDDEN, Carry, Ngrams
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers.table_reader import TableReader
@@ -61,16 +59,11 @@ class Vocabulary:
         if not self.functions.embed:
             return vectors
         inputs = self._table_rows(ngrams, len(tokens))
-        if is_predictor(self.outline.family):
-            inputs[GIVEN_HIDDEN] = self._padded_hidden(given, len(tokens))
+        if given_width := self.outline.family.given_width:
+            inputs[GIVEN_HIDDEN] = padded = np.zeros((len(tokens), given_width(self.outline.config)), np.float32)
+            if given is not None:
+                padded[: len(given)] = given
         return self.functions.embed(self.weights.trunk[None] | inputs, vectors, tokens)
-
-    def _padded_hidden(self, given: Hidden | None, padded_count: int) -> Hidden:
-        width = predictor_of(self.outline.family).hidden_width(self.outline.config)
-        padded = np.zeros((padded_count, width), np.float32)
-        if given is not None:
-            padded[: len(given)] = given
-        return padded
 
     def _table_rows(self, ngrams: Ngrams, padded_count: int) -> dict[str, NDArray[np.float32]]:
         pick_rows, found = self.outline.family.pick_rows, {}

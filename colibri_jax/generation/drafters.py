@@ -1,9 +1,10 @@
 """Draft tokens: cheap predictions of the tokens that come next."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import Snapshot
@@ -46,10 +47,26 @@ def likeliest(logits: NDArray[np.float32]) -> DraftToken:
     return DraftToken(token, min(int(probability * len(DRAFT_CHANCES)), len(DRAFT_CHANCES) - 1))
 
 
+class Drafter(Protocol):
+    """Drafts with an engine of its own."""
+
+    engine: Engine
+    chances: Sequence[float]
+
+    def see(self, tokens: Sequence[int], start: int, stop: int, hidden: Array) -> None:
+        """The model has computed `tokens[start:stop]` alone, and these were its last hidden states."""
+
+    def catch_up(self, tokens: Sequence[int], report: Callable[[float], None]) -> None:
+        """Before `drafts`, do the work that is not to count as their cost. `report` may raise to cancel."""
+
+    def drafts(self, tokens: Sequence[int]) -> Iterator[DraftToken]:
+        """The tokens that it expects after these. Each takes one pass, when it is asked for."""
+
+
 class DraftModel:
     """A small model with the same tokenizer, whose likeliest tokens are the drafts."""
 
-    chances = DRAFT_CHANCES
+    chances: Sequence[float] = DRAFT_CHANCES
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
         own_vocabulary = engine.store.outline.config.vocabulary
@@ -57,6 +74,9 @@ class DraftModel:
         self._logits = np.empty((1, own_vocabulary), np.float32)
         # One family's models pad their vocabularies differently.
         self._shared_vocabulary = min(own_vocabulary, vocabulary)
+
+    def see(self, tokens: Sequence[int], start: int, stop: int, hidden: Array) -> None:
+        """It needs only the tokens."""
 
     def catch_up(self, tokens: Sequence[int], report: Callable[[float], None]) -> None:
         """Compute whatever is new in `tokens`, but for the last few, which go with the first draft's pass."""
@@ -66,7 +86,6 @@ class DraftModel:
             self.engine.feed([Feed(self._sequence, new, self._logits[:0])], report)
 
     def drafts(self, tokens: Sequence[int]) -> Iterator[DraftToken]:
-        """Each takes one pass, when it is asked for."""
         known = self._within_vocabulary(tokens)
         new = known[keep_shared(self.engine, self._sequence, known[:-1]) :]
         self._sequence.snapshots_due = {Snapshot.DRAFT: len(known)}

@@ -1,7 +1,7 @@
 """Draft tokens from the model's own multi-token-prediction (MTP) layer."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jax import Array
@@ -29,7 +29,7 @@ class MtpDrafter:
     """
 
     # Until a run shows better. DeepSeek-V3's report has 85 to 90% of first drafts accepted.
-    chances = (0.6, 0.8, 0.9, 0.95, 0.99)
+    chances: Sequence[float] = (0.6, 0.8, 0.9, 0.95, 0.99)
 
     def __init__(self, engine: Engine) -> None:
         config, kept_tokens = engine.outline.config, min(engine.plan.context, KEPT_HIDDEN_TOKENS)
@@ -43,15 +43,17 @@ class MtpDrafter:
         self._warm_up()
 
     def see(self, tokens: Sequence[int], start: int, stop: int, hidden: Array) -> None:
-        """The model has computed `tokens[start:stop]`, and these were its last hidden states."""
         self._follow(tokens)
         positions = np.arange(max(start, stop - len(self._hidden)), stop)
         rows = positions % len(self._hidden)
         self._hidden[rows] = np.asarray(hidden)[positions[0] - start : stop - start]
         self._position_in_row[rows] = positions
 
+    def catch_up(self, tokens: Sequence[int], report: Callable[[float], None]) -> None:
+        """`drafts` does that."""
+
     def drafts(self, tokens: Sequence[int]) -> Iterator[DraftToken]:
-        """Each takes one pass, when it is asked for. There are none unless it saw where the last token was picked."""
+        """There are none unless it saw where the last token was picked."""
         self._follow(tokens)
         last = len(tokens) - 2
         if last < 0 or self._position_in_row[last % len(self._hidden)] != last:

@@ -11,11 +11,11 @@ from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed
 from colibri_jax.engine.turn import CancelledError
 from colibri_jax.generation.answer import Answer
+from colibri_jax.generation.drafters import Drafter
 from colibri_jax.generation.jobs import Counters, Job
-from colibri_jax.generation.mtp import MtpDrafter
 from colibri_jax.generation.pacing import Pacer, TokenCounts
 from colibri_jax.generation.sequences import Sequences, keep_shared
-from colibri_jax.generation.speculation import Drafter, Speculator
+from colibri_jax.generation.speculation import Speculator
 from colibri_jax.plan.footprint import MOST_DRAFT_TOKENS
 from colibri_jax.store.progress import Progress
 from colibri_jax.text.tokens import shared_length
@@ -235,7 +235,7 @@ class Scheduler:
             stop = start + counts[job]
             feeds.append(Feed(self.running[job], job.tokens[start:stop], job.readout(start, stop)))
         hidden = self.engine.step(feeds, after_layer)
-        if hidden is not None and len(counts) == 1 and isinstance(self.drafter, MtpDrafter):
+        if hidden is not None and len(counts) == 1 and self.drafter:
             ((job, start),) = starts.items()
             self.drafter.see(job.tokens, start, start + counts[job], hidden)
 

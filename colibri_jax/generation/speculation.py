@@ -10,10 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from colibri_jax.generation.drafters import DRAFT_CHANCES, LOOKUP_CHANCES, DraftModel, DraftToken, look_up
-from colibri_jax.generation.mtp import MtpDrafter
-
-Drafter = DraftModel | MtpDrafter
+from colibri_jax.generation.drafters import DRAFT_CHANCES, LOOKUP_CHANCES, Drafter, DraftToken, look_up
 
 LEAST_GAIN = 1.05
 REMEMBERED_DRAFTS = 32  # For each level.
@@ -98,8 +95,7 @@ class Speculator:
             drafting_cost = self._drafting_s.value / plain_s
             expected = best_choice([self._model_rates.overall] * most, self._token_cost, drafting_cost)
             if expected.gain > choice.gain:
-                if isinstance(self.draft_model, DraftModel):
-                    self.draft_model.catch_up(tokens, report)
+                self.draft_model.catch_up(tokens, report)
                 least_worth = expected.gain * (self._token_cost + drafting_cost)
                 model_drafts = self._ask(self.draft_model, tokens, most, least_worth)
                 self._unchecked.append((self._model_rates, model_drafts))

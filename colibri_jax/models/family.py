@@ -29,6 +29,9 @@ MAX_ALL_EXPERTS = 1 << 17  # Planning takes time and memory for each.
 EXPERT_PARTS = ("gate", "up", "down")  # The names of an expert's matrices. It may lack the first.
 EXPERT_BIASES = tuple(f"expert_{part}_bias" for part in EXPERT_PARTS)  # Trunk arrays of a layer, if they have biases.
 
+PREDICTOR_SUFFIX = "_mtp"  # Of the `model_type` of a model's multi-token-prediction (MTP) layer, a family of its own.
+GIVEN_HIDDEN = "given_hidden"
+
 # A layer's weights by name: an array for a vector, a `Matrix` for a matrix.
 Params = Mapping[str, Any]
 StateArrays = tuple[Array, ...]
@@ -37,6 +40,8 @@ Carry = Any
 TokenIds = Int[Array, " tokens"]  # Padding is -1.
 # `[tokens, ngram_tokens]`: a token's id, that of the token before it, and so on. Before a sequence's start it is -1.
 Ngrams = NDArray[np.int64]
+# What an MTP layer takes of a last carry, given the config and the trunk arrays that belong to no layer.
+LastHidden = Callable[[Ops, Any, Params, Carry], Activations]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,6 +196,9 @@ class Family(Generic[C]):
     # By table, the `[tokens, picks]` rows that the tokens need. It runs on the host. `embed` finds them among its
     # params, as float32 `[tokens, picks, columns]`; `Workload.layer_floats` must be no less than a token's values.
     pick_rows: Callable[[C, Ngrams], Mapping[str, NDArray[np.int64]]] | None = None
+    # Only an MTP layer has this: the width of the hidden states that `embed` finds among its params, as GIVEN_HIDDEN.
+    # Such a family hands its own on, and a pass that gives no logits only fills the state of its one layer.
+    given_width: Callable[[C], int] | None = None
     # From the tokens' rows of the embedding to the first carry. None if the rows are the carry, which saves a call.
     embed: Callable[[Ops, C, Params, Activations, TokenIds], Carry] | None = None
     before_experts: Callable[[Ops, C, LayerSpec, Params, Carry, StateArrays, Batch], LayerOutput]

@@ -1,6 +1,10 @@
 """A model's own multi-token-prediction layer drafts as transformers computes it, and changes no answer."""
 
+import importlib
+import pkgutil
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +13,8 @@ import colibri_jax
 from colibri_jax.api.model import runtime_of
 from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.generation import speculation
+from colibri_jax.models.drafting import families
+from colibri_jax.models.drafting.predictors import FILES
 from colibri_jax.plan import make_plan
 from colibri_jax.store.importing.repair import find_damage, repair
 from colibri_jax.store.progress import silent
@@ -125,6 +131,19 @@ def test_the_plan_needs_only_a_config_and_never_exceeds_a_budget(counting, tmp_p
     plans = [make_plan(tmp_path, draft="mtp", disk_rate="1G", memory=budget) for budget in budgets]
     assert all(plan.predicted_peak_bytes <= plan.budget_bytes for plan in plans)
     assert plans[0].draft_bytes < plans[1].draft_bytes < plans[2].draft_bytes <= plans[3].draft_bytes
+
+
+def test_every_predictor_is_listed_and_none_is_imported_unasked():
+    found = {
+        predictor.base.model_type: file.name
+        for file in pkgutil.iter_modules(families.__path__)
+        for predictor in importlib.import_module(f"{families.__name__}.{file.name}").PREDICTORS
+    }
+    assert found == FILES
+    program = "import sys, colibri_jax.models.drafting.predictors; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
+    assert "drafting.predictors" in imported
+    assert ".families" not in imported
 
 
 def test_each_wrong_request_is_refused_with_its_cause(counting, dense, tmp_path):

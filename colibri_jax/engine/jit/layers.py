@@ -14,11 +14,11 @@ from colibri_jax.engine.jit.compiling import Fixed
 from colibri_jax.engine.jit.steering import PREFERENCE, Preference, steered
 from colibri_jax.kernels.operands import Batch, Experts, Matrix, Routing, Rows
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models.drafting.predictor import LastHidden
 from colibri_jax.models.family import (
     Carry,
     ExpertSpec,
     Family,
+    LastHidden,
     LayerEnd,
     LayerOutput,
     LayerSpec,

@@ -6,6 +6,7 @@ the token after that. Its own last hidden states can stand in for the model's, t
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,16 +14,35 @@ import jax.numpy as jnp
 from colibri_jax.kernels.backend import Workload
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.models.family import Carry, Family, LayerOutput, LayerSpec, Params, StateArrays, TokenIds
+from colibri_jax.models import mixture
+from colibri_jax.models.family import (
+    GIVEN_HIDDEN,
+    PREDICTOR_SUFFIX,
+    Carry,
+    Family,
+    LastHidden,
+    LayerOutput,
+    LayerSpec,
+    Params,
+    StateArrays,
+    TokenIds,
+)
 from colibri_jax.models.projections import norm_weight
 from colibri_jax.models.streams.hyper_connections import Streams
 from colibri_jax.models.transformer import TransformerConfig
 from colibri_jax.models.weights import Weight, whole
 
-SUFFIX = "_mtp"  # Of its `model_type`.
-GIVEN_HIDDEN = "given_hidden"  # Among the params of `embed`: the `[tokens, hidden_width]` states that it starts from.
 
-LastHidden = Callable[[Ops, Any, Params, Carry], Activations]
+def routed_layer(config: mixture.C, **changes: Any) -> mixture.C:
+    return replace(config, layers=1, dense_layers=(), spare_layers=0, is_multimodal=False, **changes)
+
+
+def normed(ops: Ops, config: TransformerConfig, params: Params, x: Activations) -> Activations:
+    return ops.rms_norm(x, params["output_norm"], config.norm_epsilon)
+
+
+def all_streams(ops: Ops, config: TransformerConfig, params: Params, carry: Carry) -> Activations:
+    return carry.streams.reshape(len(carry.streams), -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +51,7 @@ class Predictor:
 
     base: Family[Any]
     one_layer: Callable[[Any], TransformerConfig]  # From the model's config, that of a model with only this layer.
-    last_hidden: LastHidden  # What it takes of a last carry, given the trunk arrays that belong to no layer.
+    last_hidden: LastHidden
     stream_count: Callable[[Any], int] = lambda config: 1
     has_norm_for_each_stream: bool = True  # Or else one weight for the given hidden states of all.
     first_carry: Callable[[Streams], Carry] = lambda streams: streams[:, 0]
@@ -40,16 +60,17 @@ class Predictor:
     def hidden_width(self, config: Any) -> int:
         return self.stream_count(config) * config.width
 
-    @property
+    @cached_property
     def family(self) -> Family[Any]:
         """Its weights have the names of a first layer's. `store/sources/predictors.py` gives a source's those."""
         return replace(
             self.base,
-            model_type=self.base.model_type + SUFFIX,
+            model_type=self.base.model_type + PREDICTOR_SUFFIX,
             other_model_types=(),
             weights=self._weights,
             workload=self._workload,
             pick_rows=None,
+            given_width=self.hidden_width,
             embed=self._embed,
             before_experts=self._before_experts,
             route=None,

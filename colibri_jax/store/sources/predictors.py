@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.errors import ModelError
-from colibri_jax.models.drafting.predictors import PREDICTOR_FAMILIES, is_predictor, predictor_of
+from colibri_jax.models.drafting.predictors import is_predictor, predictor_of
 from colibri_jax.models.family import MAX_LAYERS
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.sources.source import Source, Tensor, read_floats, read_rows
@@ -73,7 +73,7 @@ def with_predictor_family(source: Source) -> Source:
     return replace(
         source,
         name=source.name.removesuffix(NAME_ENDING) + NAME_ENDING,
-        family=PREDICTOR_FAMILIES[predictor.family.model_type],
+        family=predictor.family,
         config=predictor.one_layer(source.config),
         tokenizer_bytes=0,
         read_text=lambda: None,

@@ -1,0 +1,1 @@
+"""One file for each family with an MTP layer, named as in `models/families/`. It lists its `PREDICTORS`."""
