@@ -16,7 +16,7 @@ import numpy as np
 import colibri_jax
 from experiments.converter import CONVERT
 from experiments.harness import print_table, run
-from tests import predictors
+from tests import grafted_predictors, predictors
 
 # The files of each form, with the converter's flags. The first is the model.
 FORMS: tuple[dict[str, tuple[str, ...]], ...] = (
@@ -27,7 +27,10 @@ FORMS: tuple[dict[str, tuple[str, ...]], ...] = (
 
 def differences(converter: Path, family: str, work: Path) -> Iterator[str]:
     folder = work / "model"
-    expected = predictors.oracle_logits(folder, predictors.save(folder, family))
+    if save := grafted_predictors.SAVERS.get(family):
+        expected = save(folder)
+    else:
+        expected = predictors.oracle_logits(folder, predictors.save(folder, family))
 
     def difference(source: Path) -> str:
         try:
@@ -52,7 +55,8 @@ def differences(converter: Path, family: str, work: Path) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, help="The folder with convert_hf_to_gguf.py.")
-    parser.add_argument("--families", nargs="+", choices=predictors.FAMILIES, default=predictors.FAMILIES)
+    families = *predictors.FAMILIES, *grafted_predictors.SAVERS
+    parser.add_argument("--families", nargs="+", choices=families, default=families)
     arguments, rows = parser.parse_args(), []
     logging.disable(logging.WARNING)
     for family in arguments.families:

@@ -18,7 +18,7 @@ from colibri_jax.models.drafting.predictors import FILES
 from colibri_jax.plan import make_plan
 from colibri_jax.store.importing.repair import find_damage, repair
 from colibri_jax.store.progress import silent
-from tests import predictors, tiny
+from tests import grafted_predictors, predictors, tiny
 
 PROMPT = predictors.TOKENS[:50]
 WIDTH = 64
@@ -71,6 +71,18 @@ def test_its_logits_are_those_of_transformers(family, tmp_path):
 
 def test_deepseek_v4s_logits_are_those_of_its_layer_on_the_joined_streams(tmp_path):
     expected = predictors.save_deepseek_v4(tmp_path)
+    np.testing.assert_allclose(predictors.own_logits(tmp_path), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "design"),
+    [
+        *((family, {}) for family in grafted_predictors.SAVERS),
+        ("inkling", {"is_sliding": False, "has_last_norm": True}),
+    ],
+)
+def test_a_layer_unlike_the_models_last_gives_the_logits_of_transformers_modules(family, design, tmp_path):
+    expected = grafted_predictors.SAVERS[family](tmp_path, **design)
     np.testing.assert_allclose(predictors.own_logits(tmp_path), expected, atol=1e-4)
 
 

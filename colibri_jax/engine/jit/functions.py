@@ -46,7 +46,7 @@ class Functions:
     ) -> None:
         self._ops, self._family, self._config = backend.ops, outline.family, outline.config
         parts = self._ops, self._family, self._config
-        hidden_of = predictor_of(self._family).last_hidden if gives_hidden else None
+        hidden_of = predictor_of(self._family).last_hidden_in(self._family) if gives_hidden else None
         layers = CardLayers(*parts, leases, hidden_of=hidden_of) if leases else Layers(*parts, hidden_of=hidden_of)
         self._layers = layers
         on_disk = None

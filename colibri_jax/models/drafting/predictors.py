@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 FILES = {
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm4_moe_lite", "kimi_k2"), "deepseek"),
     **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe"), "qwen3_next"),
-    **{name: name for name in ("deepseek_v4", "glm4_moe", "glm_moe_dsa", "qwen4_exp")},
+    **{
+        name: name
+        for name in ("deepseek_v4", "glm4_moe", "glm5_next", "glm_moe_dsa", "inkling", "nemotron_h", "qwen4_exp")
+    },
+    "mimo_v2_flash": "mimo_v2",
 }
 
 

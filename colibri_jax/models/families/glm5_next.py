@@ -87,7 +87,7 @@ def before_experts(
 ) -> LayerOutput:
     x, mixes = _enter(ops, config, params, "attn", streams, batch)
     normed = ops.rms_norm(x, params["attn_norm"], config.norm_epsilon)
-    mixed, state = (_attend if spec.state.paged else kda.mix)(ops, config, params, normed, state, batch)
+    mixed, state = (attend if spec.state.paged else kda.mix)(ops, config, params, normed, state, batch)
     streams = hyper_connections.expand(ops, streams, mixed, mixes)
 
     x, mixes = _enter(ops, config, params, "ffn", streams, batch)
@@ -128,7 +128,7 @@ def _enter(
     return hyper_connections.collapse(ops, streams, mixes.pre), mixes
 
 
-def _attend(
+def attend(
     ops: Ops, config: Glm5NextConfig, params: Params, x: Activations, state: StateArrays, batch: Batch
 ) -> tuple[Activations, StateArrays]:
     (cache, pools, open_pool), size = state, config.pool_tokens
@@ -149,16 +149,21 @@ def _attend(
 
 def weights(config: Glm5NextConfig) -> Iterator[Weight]:
     yield from transformer.outer_weights(config)
-    width, hf, gguf = config.indexer.width, "self_attn.indexer.index_kpool_compress", "indexer_compressor"
     for layer in range(config.layers):
         yield from hyper_connections.weights(config.connections, config.width, layer)
-        yield from kimi_linear.mixer_weights(config, layer)
-        if layer not in config.kda.layers:
-            yield whole("index_pool_scores", (width, config.width), "dense", f"{hf}_gate", f"{gguf}_gate.weight", layer)
-            shape = config.pool_tokens, width
-            by_place = whole("index_pool_places", shape, "trunk", f"{hf}_ape", f"{gguf}_ape.weight", layer)
-            yield by_place._replace(shape=(config.pool_tokens * width,))  # Only a vector reaches a layer as an array.
-        yield from mixture.weights(config, layer)
+        yield from layer_weights(config, layer)
+
+
+def layer_weights(config: Glm5NextConfig, layer: int) -> Iterator[Weight]:
+    """Without those that mix the streams."""
+    width, hf, gguf = config.indexer.width, "self_attn.indexer.index_kpool_compress", "indexer_compressor"
+    yield from kimi_linear.mixer_weights(config, layer)
+    if layer not in config.kda.layers:
+        yield whole("index_pool_scores", (width, config.width), "dense", f"{hf}_gate", f"{gguf}_gate.weight", layer)
+        shape = config.pool_tokens, width
+        by_place = whole("index_pool_places", shape, "trunk", f"{hf}_ape", f"{gguf}_ape.weight", layer)
+        yield by_place._replace(shape=(config.pool_tokens * width,))  # Only a vector reaches a layer as an array.
+    yield from mixture.weights(config, layer)
 
 
 def layers(config: Glm5NextConfig) -> list[LayerSpec]:

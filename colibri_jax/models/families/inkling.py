@@ -45,9 +45,19 @@ MODULE_NAMES = {
 }
 
 
+@dataclass(frozen=True)
+class PredictorDesign:
+    """Of the first MTP layer, if the model has one."""
+
+    is_sliding: bool = False
+    has_last_norm: bool = False
+    is_hidden_first: bool = True
+
+
 @dataclass(frozen=True, kw_only=True)
 class InklingConfig(InklingBaseConfig):
     shared_experts: int
+    predictor: PredictorDesign = PredictorDesign()
 
 
 class Stream(NamedTuple):
@@ -227,6 +237,21 @@ def from_hf(fields: Fields) -> InklingConfig:
     )
 
 
+def with_predictor_from_hf(fields: Fields) -> InklingConfig:
+    """The published configs describe the MTP layers beside the text model, and transformers does within it."""
+    published = fields.section("mtp_config")
+    text = (fields if fields.get("text_config") is None else fields.section("text_config")).with_defaults(
+        mtp_local_layer_ids=published.get("local_layer_ids"),
+        chain_hidden_post_norm=published.get("chain_hidden_post_norm"),
+    )
+    design = PredictorDesign(
+        is_sliding=0 in text.items("mtp_local_layer_ids", int),
+        has_last_norm=bool(text.get("chain_hidden_post_norm")),
+        is_hidden_first=bool(text.get("mtp_hidden_states_first", True)),
+    )
+    return replace(transformer.text_model(from_hf)(fields), predictor=design)
+
+
 def from_gguf(header: GgufHeader) -> NoReturn:
     raise ModelError(f"{header.fields.where}: a GGUF of the first Inkling is not supported. Use its safetensors.")
 
@@ -236,7 +261,7 @@ INKLING = Family(
     gguf_architecture="inkling",
     other_model_types=("inkling_mm_model",),
     config_class=InklingConfig,
-    config_from_hf=transformer.text_model(from_hf),
+    config_from_hf=with_predictor_from_hf,
     config_from_gguf=from_gguf,
     weights=weights,
     spare_tensors=r"model\.audio\..*",

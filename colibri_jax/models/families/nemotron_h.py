@@ -208,7 +208,7 @@ def from_gguf(header: GgufHeader) -> NemotronConfig:
     config = NemotronConfig.from_gguf(header, mamba=mamba.from_gguf(header, count))
     has_bias = any(name.endswith((".ffn_up.bias", ".ffn_up_shexp.bias")) for name in header.shapes)
     config = replace(config, rope=Rope(()), dense_width=config.hidden_width, mlp_bias=has_bias)
-    if "experts" in kinds:
+    if any(name.endswith(".ffn_gate_inp.weight") for name in header.shapes):  # An MTP layer has attention too.
         config = replace(
             deepseek.with_gguf_experts(config, header), latent_width=fields.optional_count("moe_latent_size")
         )

@@ -20,8 +20,7 @@ MOST_LAYER_TENSORS = 128  # In a GGUF, which stacks the experts of a layer.
 _JOIN, _GGUF_JOIN = "model.layers.0.eh_proj.weight", "blk.0.nextn.eh_proj.weight"
 _HALVES_OF_JOIN = "model.layers.0.e_proj.weight", "model.layers.0.h_proj.weight"
 _TEXT = r"(?:language_model\.)?(?:model\.)?(?:language_model\.)?"
-# How a name starts in a source, and in the predictor's family. The first that fits counts, and None leaves it out.
-# LAYER stands for the number after that of the model's last layer.
+# The usual `Predictor.renamings`. The first that fits counts.
 _RENAMINGS = {
     "safetensors": (
         (rf"{_TEXT}embed(_tokens)?\.", "model.embed_tokens."),
@@ -97,8 +96,9 @@ def as_whole_model(shapes: Shapes) -> Shapes | None:
 
 
 def _renamed(source: Source) -> dict[str, Tensor]:
-    layer = str(source.config.layers)
-    renamings = [(re.compile(old.replace("LAYER", layer)), new) for old, new in _RENAMINGS[source.kind]]
+    predictor = predictor_of(source.family)
+    layer, own = str(predictor.number_in_source(source.config)), predictor.renamings.get(source.kind, ())
+    renamings = [(re.compile(old.replace("LAYER", layer)), new) for old, new in (*own, *_RENAMINGS[source.kind])]
     tensors = {}
     for name, tensor in source.tensors.items():
         for old, new in renamings:
