@@ -132,12 +132,17 @@ class Sampler:
     def _draw(self, scores: NDArray[np.float32]) -> int:
         options = self._options
         tokens = largest(scores, options.top_k or len(scores))
-        kept = scores[tokens].astype(np.float64)
-        weights = np.exp((kept - kept.max()) / max(options.temperature, 1e-30))
+        # In place, since a new array of a large vocabulary's size costs more than the arithmetic on it.
+        weights = (scores[tokens] if options.top_k else scores).astype(np.float64)
+        weights -= weights.max()
+        weights /= max(options.temperature, 1e-30)
+        np.exp(weights, out=weights)
         if options.top_p < 1:
             nucleus = _nucleus(weights, options.top_p)
             tokens, weights = tokens[nucleus], weights[nucleus]
-        totals = np.cumsum(np.where(weights >= options.min_p, weights, 0))
+        if options.min_p:
+            weights[weights < options.min_p] = 0
+        totals = np.cumsum(weights, out=weights)
         return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
 
 
