@@ -40,7 +40,7 @@ class Row:
 
 _HALF = Row("wide", 3072 * MIB, target=Target(ratio=7, share_of_bound=0.85))
 _SHAPE_RESIDENT = Row("qwen4", tokens=128, peer_flags=RESIDENT, temperature=5, target=Target(ratio=1.25))
-_SHAPE_HALF = Row("qwen4", 3584 * MIB, temperature=5, target=Target(ratio=5))
+_SHAPE_HALF = Row("qwen4", 3352 * MIB, 128, temperature=5, target=Target(ratio=5))
 
 ROWS = {
     "all-hits": Row("moe", tokens=256, kind="all-hits", target=Target(ratio=0.95)),
@@ -65,7 +65,7 @@ ROWS = {
     "qwen3.8-resident": _SHAPE_RESIDENT,
     "qwen3.8-half": _SHAPE_HALF,
     "deepseek-v4-resident": replace(_SHAPE_RESIDENT, model="deepseek_v4"),
-    "deepseek-v4-half": replace(_SHAPE_HALF, model="deepseek_v4", limit_bytes=7168 * MIB),
+    "deepseek-v4-half": replace(_SHAPE_HALF, model="deepseek_v4", limit_bytes=6883 * MIB),
     "four-streams": replace(_HALF, tokens=48, kind="streams", target=Target(ratio=1.5)),
     "warm-start": Row("moe", tokens=8, kind="start", target=Target(seconds=3)),
 }

@@ -70,6 +70,19 @@ def with_layers(config: Any, count: int) -> Any:
     return replace(config, layers=count, ratios=config.ratios[dropped:], indexed_layers=indexed, hashed_layers=())
 
 
+def in_proportion(values: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """A config whose vocabulary and table are to so many layers as the whole model's are to all.
+
+    Beside a few layers, the whole output matrix would be most of what a token reads.
+    """
+    if "text_config" in values:
+        return {**values, "text_config": in_proportion(values["text_config"], layers)}
+    scaled = dict(values)
+    for key in {"vocab_size", "ngram_vocab_size_base"} & set(values):
+        scaled[key] = round_up(values[key] * layers // values["num_hidden_layers"], 256)
+    return scaled | {"eos_token_id": scaled["vocab_size"] - 1}
+
+
 def encoding_for(weight: Weight, config: ModelConfig) -> str:
     if weight.role == "trunk":
         return "f32"
@@ -182,8 +195,14 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=Path, help="A GGUF with no more tokens than the model.")
     parser.add_argument("--layers", type=int, help="Keep only so many.")
     parser.add_argument("--skew", type=float, default=0, help="The spread of the logarithm of each expert's gain.")
+    parser.add_argument("--in-proportion", action="store_true", help="Cut the vocabulary and tables as the layers.")
     given = parser.parse_args()
-    write(read_json(given.config), given.output, given.vocabulary, given.layers, given.skew)
+    if given.in_proportion and not given.layers:
+        parser.error("--in-proportion needs --layers.")
+    values = read_json(given.config)
+    if given.in_proportion:
+        values = in_proportion(values, given.layers)
+    write(values, given.output, given.vocabulary, given.layers, given.skew)
 
 
 if __name__ == "__main__":
