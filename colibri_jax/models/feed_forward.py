@@ -11,7 +11,7 @@ from colibri_jax.models.header import Fields, require
 from colibri_jax.models.projections import also_in_gguf, fused_origins, norm_weight, project, projection_weights
 from colibri_jax.models.state import State
 from colibri_jax.models.transformer import TransformerConfig
-from colibri_jax.models.weights import Origin, Weight, whole
+from colibri_jax.models.weights import LazyOrigins, Origin, SourceKind, Weight, whole
 
 UNSTATED, SOFTMAX, SIGMOID, SOFTMAX_OF_PICKS, SQRT_SOFTPLUS = range(5)  # GGUF's numbers for the gating functions.
 
@@ -97,11 +97,11 @@ def router_weights(config: TransformerConfig, layer: int, names: Names) -> Itera
 
 
 def expert_weights(config: TransformerConfig, layer: int, names: Names) -> Iterator[Weight]:
+    shapes = {part: part_shape(config, config.hidden_width, part) for part in EXPERT_PARTS}
+    finders: dict[SourceKind, ExpertOrigins] = {"safetensors": names.experts, "gguf": names.gguf_experts}
     for expert in range(config.experts):
-        for part in EXPERT_PARTS:
-            hf, gguf = names.experts(config, layer, expert, part), names.gguf_experts(config, layer, expert, part)
-            shape = part_shape(config, config.hidden_width, part)
-            yield Weight(part, shape, "expert", {"safetensors": hf, "gguf": gguf}, layer, expert)
+        for part, shape in shapes.items():
+            yield Weight(part, shape, "expert", LazyOrigins(finders, config, layer, expert, part), layer, expert)
 
 
 def require_softmax_router(gguf_fields: Fields) -> None:

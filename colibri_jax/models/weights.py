@@ -1,6 +1,6 @@
 """The abstract weight tree: names, shapes and origins, with no data. It drives import, planning and loading."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +27,24 @@ class Origin(NamedTuple):
     transposed: tuple[int, int] | None = None
     change: Change | None = None  # To the values of a trunk weight, as `[rows, last axis]`.
     encoding: str | None = None  # This holds only for a tensor of that encoding, and then comes first.
+
+
+class LazyOrigins(Mapping[SourceKind, tuple[Origin, ...]]):
+    """For weights that are very many. Only the finder for the kind of source that is asked about is called."""
+
+    __slots__ = ("_arguments", "_finders")
+
+    def __init__(self, finders: Mapping[SourceKind, Callable[..., tuple[Origin, ...]]], *arguments: object) -> None:
+        self._finders, self._arguments = finders, arguments
+
+    def __getitem__(self, kind: SourceKind) -> tuple[Origin, ...]:
+        return self._finders[kind](*self._arguments)
+
+    def __iter__(self) -> Iterator[SourceKind]:
+        return iter(self._finders)
+
+    def __len__(self) -> int:
+        return len(self._finders)
 
 
 class Weight(NamedTuple):

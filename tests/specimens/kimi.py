@@ -14,6 +14,16 @@ from tests.specimens import Specimen
 MIXTURE = "block_sparse_moe"
 
 
+def with_packed_experts(tensors):
+    """As compressed-tensors keeps MXFP4: a byte for two weights, and one for the scale of 32."""
+    experts = {name: shape for name, shape in tensors.items() if ".experts." in name}
+    return {name: shape for name, shape in tensors.items() if name not in experts} | {
+        f"{name}_{piece}": (rows, columns // weights_per_byte)
+        for name, (rows, columns) in experts.items()
+        for piece, weights_per_byte in (("packed", 2), ("scale", 32))
+    }
+
+
 def kda_tensors(width, heads, rates, head_width=128, taps=4, has_full_gate=False):
     channels = heads * head_width
     own = weights(b_proj=(heads, width), f_a_proj=(head_width, width), f_b_proj=(channels, head_width))
@@ -239,6 +249,16 @@ _FULL_K3 = published.shaped("kimi_linear", 163840, 7168, 33792, 93, 96, 96, 1_04
     "attn_res_block_size": 12, "num_experts": 896, "num_experts_per_token": 16, "num_shared_experts": 2,
     "moe_intermediate_size": 3072, "routed_expert_hidden_size": 3584, "routed_scaling_factor": 1.0,
 } | hybrid(93, [*range(4, 93, 4), 93], 96, 128, gate_lower_bound=-5.0, use_full_rank_gate=True)
+_MXFP4 = {
+    "quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized",
+    "config_groups": {"group_0": {"format": "mxfp4-pack-quantized", "targets": ["Linear"], "weights": {
+        "group_size": 32, "num_bits": 4, "strategy": "group", "symmetric": True, "type": "float",
+    }}},
+    "ignore": [
+        "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*", "re:.*lm_head.*",
+        "re:.*vision_tower.*", "re:.*mm_projector.*",
+    ],
+}
 
 PUBLISHED = (
     Published(
@@ -260,8 +280,9 @@ PUBLISHED = (
     ),
     Published(
         "moonshotai/Kimi-K3", "kimi_k3",
-        "Its config's sizes, and the names that other engines read: the text model, as floats. No published count.",
-        {"model_type": "kimi_k3", "text_config": _FULL_K3}, k3_tensors(_FULL_K3), 2_779_484_478_208,
+        "Its config, and the names that other engines read. Its index has 497,220, of which 168 are for images.",
+        {"model_type": "kimi_k3", "text_config": _FULL_K3 | {"quantization_config": _MXFP4}},
+        with_packed_experts(k3_tensors(_FULL_K3)), 1_503_199_714_048, 497_052, dtypes={"_(packed|scale)$": "U8"},
         surplus=-69 * (128 - 96),  # The rates of its 69 recurrent layers are padded.
     ),
 )

@@ -67,6 +67,7 @@ def test_a_missing_or_renamed_part_of_a_gguf_is_named(models, refused):
 
 @pytest.mark.parametrize("name", ["../moe/model.safetensors", "{models}/moe/model.safetensors", "config.json"])
 def test_an_index_cannot_lead_outside_its_folder(models, refused, name):
+    (models / "llama" / SHARD).unlink()  # A whole series of shards needs no index.
     edit_json(models / "llama/model.safetensors.index.json", weight_map={"x": name.format(models=models)})
     refused(models / "llama", "must be a .safetensors file beside it")
 

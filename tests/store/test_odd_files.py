@@ -45,6 +45,7 @@ def no_hang():
 @pytest.mark.parametrize("spoil", [pipe, device, huge])
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json"])
 def test_in_a_models_folder(models, cold, name, spoil):
+    (models / "llama/consolidated.safetensors").touch()  # So that only the index tells which shards count.
     spoil(models / "llama" / name)
     with pytest.raises(ModelError, match=f"{name}.*({REFUSED})"):
         locate(models / "llama", cold).open()

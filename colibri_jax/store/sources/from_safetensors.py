@@ -1,12 +1,19 @@
 """A folder as transformers saves it, as a source."""
 
+import math
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from colibri_jax.errors import ModelError
 from colibri_jax.machine.disk import drop_cached
+from colibri_jax.machine.memory import collector_paused
 from colibri_jax.models.family import Family, ModelConfig
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import find_family
@@ -24,6 +31,7 @@ INDEX_MEMORY_BYTES = 384 * MIB  # An index lists the tensors of all shards.
 MAX_AXES = 16
 MAX_FILE_NAME_BYTES = 255
 TOKENIZER_BYTES_PER_TOKEN = 70  # Of tokenizer.json, about.
+_SHARD = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 CONFIG, SINGLE, INDEX, TOKENIZER = "config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"
@@ -64,6 +72,7 @@ def tokenizer_bytes(file_bytes: Mapping[str, int], config: ModelConfig) -> int:
     return max(*others, TOKENIZER_BYTES_PER_TOKEN * config.vocabulary) if others else 0
 
 
+@collector_paused()
 def folder_source(folder: Path, name: str) -> Source:
     family, config = read_config(folder / CONFIG)
     config = completed(config, folder)
@@ -114,9 +123,10 @@ def join_quantized(tensors: Mapping[str, Tensor], config: Path) -> dict[str, Ten
     if not (scheme := find_scheme(_fields(config), config.parent)):
         return tensors
     joined = list(scheme.join(tensors))
-    replaced = {name for _, names in joined for name in names}
-    replaced |= {name for name in tensors if name.endswith(ACTIVATION_SCALES)}
-    untouched = [tensor for name, tensor in tensors.items() if name not in replaced]
+    for _, pieces in joined:
+        for name in pieces:
+            tensors.pop(name, None)
+    untouched = [tensor for name, tensor in tensors.items() if not name.endswith(ACTIVATION_SCALES)]
     return by_name(untouched + [tensor for tensor, _ in joined])
 
 
@@ -152,9 +162,10 @@ def completed(config: ModelConfig, folder: Path) -> ModelConfig:
 def find_shards(folder: Path) -> list[Path]:
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
+    present = sorted(folder.glob("*.safetensors"))
+    if present and (_is_whole_series(present) or not (folder / INDEX).exists()):
+        return present
     if not (folder / INDEX).exists():
-        if shards := sorted(folder.glob("*.safetensors")):
-            return shards
         raise ModelError(f"{folder} has no .safetensors files. Download them; other weight files are not read.")
     shards = [folder / name for name in shard_names(folder / INDEX)]
     if missing := [shard.name for shard in shards if not shard.is_file()]:
@@ -164,8 +175,15 @@ def find_shards(folder: Path) -> list[Path]:
     return shards
 
 
+def _is_whole_series(shards: Sequence[Path]) -> bool:
+    """Whether they are shards 1 to n of n. The index, which may be as long as all headers, then has nothing to add."""
+    numbers = [match and tuple(map(int, match.groups())) for match in (_SHARD.fullmatch(each.name) for each in shards)]
+    return numbers == [(number + 1, len(shards)) for number in range(len(shards))] and all(map(Path.is_file, shards))
+
+
 def shard_names(index: Path) -> list[str]:
-    names = Fields(read_json(index, INDEX_MEMORY_BYTES), str(index)).section("weight_map").values.values()
+    listed = Fields(read_json(index, INDEX_MEMORY_BYTES), str(index)).section("weight_map").values.values()
+    names = [name for name, _ in groupby(listed)]  # Neighbours mostly share a shard.
     for name in names:
         is_name = isinstance(name, str) and name.isprintable() and len(name.encode()) <= MAX_FILE_NAME_BYTES
         if not is_name or not name.endswith(".safetensors") or "/" in name:
@@ -201,19 +219,33 @@ def _fields(path: Path) -> Fields:
     return Fields(read_json(path), str(path))
 
 
-def _tensor(name: str, entry: Mapping[str, Any], path: Path, start: int, file_bytes: int) -> Tensor:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= MAX_AXES and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, begin, end)):
-            tensor = Tensor(name, encoding_of(dtype), tuple(shape), path, start + begin)
-        case _:
-            raise _truncated(path, f"the entry of the tensor {name!r:.80} is malformed")
+def _tensor(name: str, entry: Any, path: Path, start: int, file_bytes: int) -> Tensor:
+    try:
+        lengths, (begin, end) = entry["shape"], entry["data_offsets"]
+        if not (type(lengths) is list and len(lengths) <= MAX_AXES and _is_size(begin) and _is_size(end)):
+            raise ValueError
+        encoding, shape, nbytes = _layout(entry["dtype"], *lengths)
+    except (LookupError, TypeError, ValueError):
+        raise _truncated(path, f"the entry of the tensor {name!r:.80} is malformed") from None
     if start + end > file_bytes:
         raise _truncated(path, f"it has {file_bytes:,} bytes and the tensor {name!r:.80} ends at {start + end:,}")
-    if tensor.encoding in (*FLOATS, *CONTAINERS) and tensor.rows * tensor.row_bytes != end - begin:
+    if nbytes is not None and nbytes != end - begin:
         raise _truncated(path, f"the tensor {name!r:.80} has {end - begin} bytes, which does not fit its shape")
-    return tensor
+    return Tensor(name, encoding, shape, path, start + begin)
+
+
+@lru_cache(maxsize=64, typed=True)  # Most of a large model's tensors have one of a few layouts.
+def _layout(dtype: str, *shape: int) -> tuple[str, tuple[int, ...], int | None]:
+    """The encoding, the shape and, if the type is known, the bytes."""
+    if not isinstance(dtype, str) or not all(map(_is_size, shape)):
+        raise ValueError
+    encoding = encoding_of(dtype)
+    value_bytes = np.dtype(FLOATS[encoding]).itemsize if encoding in FLOATS else CONTAINERS.get(encoding)
+    return encoding, shape, value_bytes and value_bytes * math.prod(shape)
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
 
 
 def _truncated(path: Path, reason: str) -> ModelError:

@@ -49,8 +49,10 @@ class Assembly(Protocol):
     def floats(self, first: int, count: int) -> NDArray[np.float32]: ...
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Tensor:
+    """Never changed. It is not frozen since that is slow to make, and a model may have half a million."""
+
     name: str
     encoding: str  # A key of ENCODINGS, or the source's own name for a type that is not supported.
     shape: tuple[int, ...]  # Outermost axis first.
@@ -140,7 +142,7 @@ def open_source(path: Path) -> Iterator[BinaryIO]:
 def by_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
     named: dict[str, Tensor] = {}
     for tensor in tensors:
-        if max(len(tensor.name), len(tensor.encoding)) > MAX_NAME_CHARACTERS:
+        if len(tensor.name) > MAX_NAME_CHARACTERS or len(tensor.encoding) > MAX_NAME_CHARACTERS:
             raise ModelError(
                 f"The name or the type of the tensor {tensor.name!r:.80} in {tensor.path} has more than "
                 f"{MAX_NAME_CHARACTERS} characters, which is the limit. Check the file."

@@ -44,9 +44,9 @@ class Mxfp4:
 def from_pairs(name: str, pairs: Tensor, scales: Tensor) -> Tensor:
     """A matrix whose bytes, each with two neighbouring weights, lie in rows and not in blocks."""
     expect(scales, ("F8_E8M0", "U8"))
-    expect(pairs, ("I8", "U8"), (*scales.shape[:-1], 16 * scales.shape[-1]))
-    blocks = replace(pairs, shape=(*scales.shape, 16))
-    return Tensor(name, "mxfp4", (*scales.shape[:-1], 32 * scales.shape[-1]), pairs.path, 0, _Groups((blocks, scales)))
+    leading, groups = scales.shape[:-1], scales.shape[-1]
+    expect(pairs, ("I8", "U8"), (*leading, 16 * groups))
+    return Tensor(name, "mxfp4", (*leading, 32 * groups), pairs.path, 0, _Groups((pairs, scales)))
 
 
 class Mxfp4Groups(ABC):
@@ -69,7 +69,6 @@ class _Groups(Mxfp4Groups):
     pieces: tuple[Tensor, Tensor]
 
     def _read(self, first: int, count: int) -> tuple[Bytes, Bytes]:
-        blocks, scales = self.pieces
-        groups = scales.shape[-1]
-        pairs = read_rows(blocks, first * groups, count * groups).reshape(count, -1)
+        values, scales = self.pieces
+        pairs = read_rows(replace(values, shape=(scales.rows, 16 * scales.shape[-1])), first, count)
         return read_rows(scales, first, count)[..., None], nibbles(pairs)
