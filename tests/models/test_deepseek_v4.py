@@ -1,4 +1,4 @@
-"""What the specimens of DeepSeek V4 and V4.1 do not show: Engram's constants, and what is refused."""
+"""What the specimens of DeepSeek V4 and V4.1 do not show: FP4 experts, Engram's constants, and what is refused."""
 
 import json
 
@@ -12,6 +12,7 @@ from colibri_jax.models.registry import FAMILIES
 from colibri_jax.store.sources.from_safetensors import config_source, folder_source
 from colibri_jax.store.sources.sharded import find_table
 from colibri_jax.store.sources.token_classes import token_classes
+from tests.models.checks import TOKENS, logits
 from tests.specimens import deepseek_v4, deepseek_v41
 
 V4, V41 = deepseek_v4.PUBLISHED[0].config, deepseek_v41.PUBLISHED[0].config["text_config"]
@@ -19,6 +20,16 @@ V4, V41 = deepseek_v4.PUBLISHED[0].config, deepseek_v41.PUBLISHED[0].config["tex
 
 def config_of(family, values):
     return FAMILIES[family].config_from_hf(Fields(values, "config.json"))
+
+
+def test_fp4_experts_differ_from_their_floats_only_by_the_rounding_of_activations(tmp_path):
+    """That may tip a close choice of a router or an indexer, which moves a logit by 1. So here they choose all."""
+    (specimen,) = deepseek_v41.SPECIMENS
+    shape = specimen.shapes[1] | specimen.for_converter | {"moe_intermediate_size": 32}
+    shape |= {"num_experts_per_tok": shape["n_routed_experts"], "index_topk": len(TOKENS)}
+    oracle = specimen.saved(tmp_path, shape)(TOKENS)
+    np.testing.assert_allclose(logits(tmp_path, kv_dtype="f32", kernels="jax"), oracle, atol=1e-4)
+    assert 1e-4 < np.abs(logits(tmp_path, kv_dtype="f32") - oracle).max() < 0.02
 
 
 def test_engram_has_the_published_constants_whatever_the_version_of_numpy():
