@@ -1,7 +1,7 @@
 """What a layer remembers between steps. The engine allocates, snapshots and rolls back from this alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ class Paged(NamedTuple):
     vector_axis: int  # Along which one token's key or value lies.
     holds_entries: bool = False  # Whether `Ops.remember` writes it, or else `Ops.attend`.
     is_windowed: bool = False  # Whether only the latest `State.window` tokens are read, by `Batch.window_pages`.
+    chosen_tokens: int = 0  # If an indexer chooses what a token reads of it, for how many tokens at most.
 
     def shape_in(self, dtype: DTypeLike) -> Shape:
         extra = SCALE_BYTES if dtype == np.int8 else 0
@@ -44,6 +45,10 @@ class State:
     def __add__(self, other: "State") -> "State":
         """Both in one layer. Its arrays are all the paged ones, and then all the recurrent ones."""
         return State(self.paged + other.paged, self.recurrent + other.recurrent, max(self.window, other.window))
+
+    def sparse(self, chosen_tokens: int) -> "State":
+        """As the state of keys and values among which an indexer chooses. Only the planner's speeds depend on that."""
+        return replace(self, paged=tuple(paged._replace(chosen_tokens=chosen_tokens) for paged in self.paged))
 
     def page_bytes(self, dtype: DTypeLike) -> int:
         return sum(paged.page_bytes(dtype) for paged in self.paged)

@@ -99,6 +99,7 @@ class CardPassModel(PassModel):
         ]:
             parts[name] += seconds
         seconds, bound = self._with_disk_and_network(*_sum_and_largest(parts), disk_bytes, self._network_s(1))
+        seconds += self.table_s
         return Step(seconds, bound, disk_bytes, hits, dense_bytes + uploaded_bytes, missed_bytes - uploaded_bytes)
 
     def prefill(self, tokens: int) -> Step:
@@ -122,7 +123,7 @@ class CardPassModel(PassModel):
             disk_bytes += count * max(touched_bytes - cached_bytes, 0)
         parts = {"GPU compute": compute_s, "the link": waiting_s, "launch overhead": overhead_s}
         seconds, bound = self._with_disk_and_network(*_sum_and_largest(parts), disk_bytes, network_s)
-        return Step(seconds + self.slowness * COMPILE_S, bound, disk_bytes, 0)
+        return Step(seconds + tokens * self.table_s + self.slowness * COMPILE_S, bound, disk_bytes, 0)
 
     def _picked_experts(self, picks: int, miss_chance: float) -> _Misses:
         """One token in one layer, on average. The GPU computes its hits while the misses are on their way."""

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from colibri_jax.kernels.backend import Backend
-from colibri_jax.models.state import KV_DTYPES, SNAPSHOTS
+from colibri_jax.models.state import KV_DTYPES, SNAPSHOTS, Paged, State
 from colibri_jax.models.windows import longest_window, pages_for, pool_pages
 from colibri_jax.notation.sizes import KIB, MIB
 from colibri_jax.settings.schema import Serving, Settings
@@ -82,18 +82,26 @@ def state_sizes(outline: Outline, dtype: str) -> StateSizes:
 def kv_bytes(outline: Outline, context: int, dtype: str, sequences: int = 1, chunk_tokens: int = SMALL_CHUNK) -> int:
     """The most for sequences of `context` tokens, which are computed in steps of `chunk_tokens`."""
     window_pages = pool_pages(longest_window(outline.states), context, sequences, chunk_tokens)
-    return _state_bytes(state_sizes(outline, dtype), sequences, pages_for(context), window_pages)
+    sizes = state_sizes(outline, dtype)
+    each = pages_for(context) * (sizes.page_bytes - sizes.window_bytes) + (1 + SNAPSHOTS) * sizes.state_bytes
+    return sequences * each + window_pages * sizes.window_bytes
 
 
 def attended_bytes(outline: Outline, depth: int, dtype: str) -> int:
-    """The part of `kv_bytes` that counts for the time of the token after `depth` others."""
-    window_pages = pages_for(min(depth, longest_window(outline.states)))
-    return _state_bytes(state_sizes(outline, dtype), 1, pages_for(depth), window_pages)
+    """The bytes of state that count for the time of the token after `depth` others."""
 
+    def read_bytes(state: State, paged: Paged) -> int:
+        limit = state.window if paged.is_windowed else paged.chosen_tokens
+        return pages_for(min(depth, limit or depth)) * paged.page_bytes(KV_DTYPES[dtype])
 
-def _state_bytes(sizes: StateSizes, sequences: int, sequence_pages: int, window_pages: int) -> int:
-    each = sequence_pages * (sizes.page_bytes - sizes.window_bytes) + (1 + SNAPSHOTS) * sizes.state_bytes
-    return sequences * each + window_pages * sizes.window_bytes
+    total = sum((1 + SNAPSHOTS) * state.recurrent_bytes for state in outline.states)
+    for spec, state in zip(outline.layers, outline.states, strict=True):
+        total += sum(read_bytes(state, paged) for paged in state.paged)
+        if spec.lender is not None:  # It reads the lender's keys and values again, and not those of an indexer.
+            lent = outline.states[spec.lender]
+            chosen = [paged for paged in lent.paged if paged.chosen_tokens]
+            total += sum(read_bytes(lent, paged) for paged in chosen or lent.paged)
+    return total
 
 
 def runtime_bytes(outline: Outline, backend: Backend, settings: Settings, context: int) -> int:

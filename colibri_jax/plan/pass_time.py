@@ -22,6 +22,7 @@ EARLY_TOKENS = 64  # The headline speed is that of a first answer of this length
 # These are estimates, which the fit leaves alone. The processor's are for the pace of `PYTHON_STEPS_S`.
 PYTHON_LAYER_S = 500e-6  # What Python between the kernels adds to a layer.
 PYTHON_READ_S = 200e-6  # And to a read.
+TABLE_ROW_S = 100e-6  # To open, read and verify one row, while the disk works on the next ones.
 EXCHANGE_S = 3.5e-3  # For a layer's two collectives, as they take over loopback.
 COMPILE_S = 0.25  # For a prompt's size of step.
 
@@ -81,6 +82,8 @@ class PassModel:
         self.overhead_s = self.slowness * (config.layers * self.fit.layer_s + python_layers * PYTHON_LAYER_S)
         self.read_slowdown = self.fit.read_slowdown
         self.read_s = self.slowness * (self.fit.read_s + (0 if is_one_call else PYTHON_READ_S))
+        # A token's rows of tables are read before its pass begins, so nothing hides them.
+        self.table_s = self.outline.table_rows_per_token * self.slowness * TABLE_ROW_S
         self.attention = AttentionWork(self.outline.layers, self.outline.workload)
 
     def decode(self, depth: int, hit_curve: HitCurve, is_first: bool = False) -> Step:
@@ -96,7 +99,7 @@ class PassModel:
         upload_s = self._upload_s((1 - hit_curve(min(cached_share, 1))) * self.chosen)
         inner = "uploads" if upload_s > compute_s else inner
         seconds, bound = self._with_disk_and_network(compute_s + upload_s, inner, disk_bytes, self._network_s(1))
-        return Step(seconds, bound, disk_bytes, hits)
+        return Step(seconds + self.table_s, bound, disk_bytes, hits)
 
     def prefill(self, tokens: int) -> Step:
         """From an empty cache."""
@@ -109,7 +112,7 @@ class PassModel:
         compute_s = products_s + passes * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
         compute_s += passes * self._upload_s(self._touched_share(chunk))
         seconds, bound = self._with_disk_and_network(compute_s, "compute", disk_bytes, passes * self._network_s(chunk))
-        return Step(seconds, bound, disk_bytes, 0)
+        return Step(seconds + tokens * self.table_s, bound, disk_bytes, 0)
 
     def _touched_share(self, tokens: int) -> float:
         return 1 - (1 - self.chosen) ** tokens

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.kernels.backend import Workload
-from colibri_jax.models.family import Family, LayerSpec, ModelConfig
+from colibri_jax.models.family import Family, LayerSpec, ModelConfig, ngrams_of
 from colibri_jax.models.state import State
 from colibri_jax.store.blocks import Block
 from colibri_jax.store.stages import Stages, find_stages
@@ -126,6 +126,12 @@ class Outline:
     @property
     def table_bytes(self) -> int:
         return sum(table.nbytes for table in self.tables)
+
+    @cached_property
+    def table_rows_per_token(self) -> int:
+        pick_rows, config = self.family.pick_rows, self.config
+        picks = pick_rows(config, ngrams_of((), [0], config.ngram_tokens)) if pick_rows else {}
+        return sum(picks[table.name].size for table in self.tables)
 
     @cached_property
     def stored_bytes(self) -> int:

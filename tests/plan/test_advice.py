@@ -20,8 +20,10 @@ from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.fit import PYTHON_STEPS_S, Fit
 from colibri_jax.plan.machine import Link, Rates
 from colibri_jax.plan.measure import probes
+from colibri_jax.plan.pass_time import TABLE_ROW_S
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.records.routing import RoutingRecord
+from colibri_jax.store.tables import new_table
 from tests.plan.outlines import DENSE, MACHINE, MOE, outline_of, outlines
 
 RATES = Rates(2e9, defaultdict(lambda: 40e9, q8_0=40e9), defaultdict(lambda: 200e9), PYTHON_STEPS_S)
@@ -38,6 +40,14 @@ def test_a_resident_model_runs_near_the_memorys_rate():
     assert 0.9 * bound < plan.predicted_decode_tok_s < bound
     assert (plan.verdict, plan.speed.bound, plan.speed.prefill_bound) == ("fits", "memory bandwidth", "compute")
     assert plan.advice.remedies == ()
+
+
+def test_a_tables_rows_add_to_the_time_of_every_token():
+    family = replace(DENSE.family, pick_rows=lambda config, ngrams: {"words": np.zeros((len(ngrams), 16), np.int64)})
+    with_table = replace(DENSE, family=family, tables=(new_table("words", "q8_0", 1000, 64),))
+    plain, slower = (case(outline).plan().speed for outline in (DENSE, with_table))
+    assert 1 / slower.decode_tok_s - 1 / plain.decode_tok_s == pytest.approx(16 * TABLE_ROW_S)
+    assert 1 / slower.prefill_tok_s - 1 / plain.prefill_tok_s == pytest.approx(16 * TABLE_ROW_S)
 
 
 def test_a_slow_processor_costs_most_where_many_small_blocks_are_read():

@@ -5,6 +5,8 @@ import pytest
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.plan.attention_work import AttentionWork
+from colibri_jax.plan.footprint import attended_bytes
+from colibri_jax.store.outline import Outline
 from tests import specimens
 from tests.models import published
 
@@ -12,10 +14,9 @@ CONFIGS = {model.family: model.config for model in (*published.MODELS, *specimen
 DEPTH = 10_000
 
 
-def work_of(name):
+def outline_of(name):
     family = FAMILIES[name]
-    config = family.config_from_hf(Fields(CONFIGS[name], "config.json"))
-    return AttentionWork(family.layers(config), family.workload(config))
+    return Outline(name, family, family.config_from_hf(Fields(CONFIGS[name], "config.json")), (), {}, 0)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,21 @@ def work_of(name):
     ],
 )
 def test_a_token_attends_only_to_its_window_or_its_indexers_choice(family, products):
-    work = work_of(family)
+    outline = outline_of(family)
+    work = AttentionWork(outline.layers, outline.workload)
     assert work.of_token(DEPTH) == products
     assert work.of_prompt(DEPTH) == pytest.approx(sum(map(work.of_token, range(DEPTH))), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "values"),
+    [
+        ("deepseek_v3", 61 * 576),
+        ("deepseek_v32", 61 * 128),
+        ("gpt_oss", 12 * 2 * 8 * 64),
+        ("qwen4_exp", 12 * 128 / 4),
+    ],
+)
+def test_past_an_indexers_limit_a_token_adds_only_its_key_for_the_indexer_to_what_is_read(family, values):
+    shallow, deep = (attended_bytes(outline_of(family), depth, "f16") for depth in (1 << 16, 1 << 17))
+    assert (deep - shallow) / (1 << 16) == 2 * values

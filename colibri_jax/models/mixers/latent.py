@@ -123,8 +123,8 @@ def weights(config: LatentConfig, layer: int) -> Iterator[Weight]:
 
 
 def state(config: LatentConfig) -> State:
-    latent_width = config.latent.rank + config.rope.width
-    return latent_state(latent_width, config.indexer.width) if config.indexer else latent_state(latent_width)
+    latents, indexer = latent_state(config.latent.rank + config.rope.width), config.indexer
+    return latents.sparse(indexer.top_k) + latent_state(indexer.width) if indexer else latents
 
 
 def workload(config: LatentConfig) -> Workload:

@@ -59,7 +59,8 @@ def weights(config: PooledConfig, layer: int) -> Iterator[Weight]:
 
 def state(config: PooledConfig) -> State:
     """Keys, values, the blocks' keys, and the mean of the block that is not complete yet."""
-    of_tokens, indexer = entry_state(config.head_width, config.kv_heads), config.indexer
+    indexer = config.indexer
+    of_tokens = entry_state(config.head_width, config.kv_heads).sparse(indexer.top_tokens + indexer.block_tokens)
     return of_tokens + of_tokens + entry_state(indexer.width, ratio=indexer.block_tokens) + pooling_state(indexer.width)
 
 
