@@ -2,6 +2,7 @@
 
 import pytest
 
+from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import FAMILIES
 from colibri_jax.plan.attention_work import AttentionWork
@@ -39,7 +40,10 @@ def test_a_token_attends_only_to_its_window_or_its_indexers_choice(family, produ
     [
         ("deepseek_v3", 61 * 576),
         ("deepseek_v32", 61 * 128),
+        ("deepseek_v4", 21 * 128 / 4 + 20 * 512 / min(128, PAGE_TOKENS)),
+        ("glm_moe_dsa", 21 * 128),
         ("gpt_oss", 12 * 2 * 8 * 64),
+        ("minimax_m3_vl", 57 * 128 + 3 * 2 * 4 * 128),
         ("qwen4_exp", 12 * 128 / 4),
     ],
 )

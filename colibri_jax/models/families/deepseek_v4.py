@@ -164,8 +164,10 @@ def layers(config: V4Config) -> list[LayerSpec]:
 
 def _state(config: V4Config, kind: Kind) -> State:
     state = compressed.window_state(config)
-    for width in _compressors(config, kind).values():
-        state += entry_state(width, ratio=kind.ratio) + pooling_state(width, overlaps=kind.is_indexed)
+    for owner, width in _compressors(config, kind).items():
+        chosen_tokens = config.indexer.top_k * kind.ratio if kind.is_indexed and owner == "attn" else 0
+        state += entry_state(width, ratio=kind.ratio).sparse(chosen_tokens)
+        state += pooling_state(width, overlaps=kind.is_indexed)
     return state
 
 

@@ -184,7 +184,8 @@ def layers(config: V41Config) -> list[LayerSpec]:
         kind = Kind(ratio, layer in config.making_layers, layer in config.choosing_layers, finds_candidates)
         state = compressed.window_state(config)
         if kind.makes:
-            state += entry_state(config.head_width, ratio=ratio) + entry_state(config.indexer.width, ratio=ratio)
+            state += entry_state(config.head_width, ratio=ratio).sparse(config.indexer.top_k * ratio)
+            state += entry_state(config.indexer.width, ratio=ratio)
         if kind.makes and ratio > 1:
             state += pooling_state(config.head_width)
         lender = config.maker_for(layer) if ratio and not kind.makes else None

@@ -168,7 +168,8 @@ def layer_weights(config: Glm5NextConfig, layer: int) -> Iterator[Weight]:
 
 def layers(config: Glm5NextConfig) -> list[LayerSpec]:
     width = config.indexer.width
-    sparse = latent_state(config.latent.rank) + entry_state(width, ratio=config.pool_tokens) + pooling_state(width)
+    latents = latent_state(config.latent.rank).sparse(config.indexer.top_k)
+    sparse = latents + entry_state(width, ratio=config.pool_tokens) + pooling_state(width)
     states = [kda.state(config) if layer in config.kda.layers else sparse for layer in range(config.layers)]
     return feed_forward.layer_specs(config, states, config.activation)
 

@@ -92,7 +92,11 @@ def weights(config: GlmDsaConfig) -> Iterator[Weight]:
 
 
 def layers(config: GlmDsaConfig) -> list[LayerSpec]:
-    return feed_forward.layer_specs(config, [latent.state(config.of_layer(layer)) for layer in range(config.layers)])
+    states = [latent.state(config.of_layer(layer)) for layer in range(config.layers)]
+    if config.indexer:
+        for layer in config.layers_without_indexer:  # Each takes an earlier layer's choice.
+            states[layer] = states[layer].sparse(config.indexer.top_k)
+    return feed_forward.layer_specs(config, states)
 
 
 def workload(config: GlmDsaConfig) -> Workload:

@@ -107,7 +107,8 @@ def attend_to_blocks(
 
 
 def layers(config: M3Config) -> list[LayerSpec]:
-    indexed = latent_state(config.indexer.width, *[config.head_width] * (2 * config.kv_heads))
+    indexer, by_head = config.indexer, latent_state(*[config.head_width] * (2 * config.kv_heads))
+    indexed = latent_state(indexer.width) + by_head.sparse(indexer.top_k * indexer.block_tokens)
     states = [
         indexed if layer in config.indexer.layers else full for layer, full in enumerate(attention.states(config))
     ]
