@@ -33,6 +33,8 @@ def test_ranks_follow_the_special_tokens_and_end_at_the_models_size(tmp_path):
         ({"config": {}}, "pattern"),
         ({"vocab": [1]}, "wrong type"),
         ({"config": TEKKEN["config"] | {"default_num_special_tokens": 10**12}}, "default_num_special_tokens"),
+        ({"config": TEKKEN["config"] | {"default_num_special_tokens": 10.0}}, "default_num_special_tokens"),
+        ({"config": TEKKEN["config"] | {"default_vocab_size": None}}, "default_vocab_size"),
         ({"config": TEKKEN["config"] | {"pattern": "("}}, "damaged"),
     ],
 )

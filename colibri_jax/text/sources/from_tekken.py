@@ -19,8 +19,10 @@ def tokenizer_from_tekken(path: Path, tekken: Json) -> Json:
     try:
         config = tekken["config"]
         pattern, special_count = config["pattern"], config["default_num_special_tokens"]
-        if special_count not in range(MOST_SPECIAL_TOKENS):
-            raise damaged(path, f"default_num_special_tokens is not from 0 to {MOST_SPECIAL_TOKENS - 1}")
+        if type(special_count) is not int or special_count not in range(MOST_SPECIAL_TOKENS):
+            raise damaged(path, f"default_num_special_tokens is no whole number from 0 to {MOST_SPECIAL_TOKENS - 1}")
+        if type(config["default_vocab_size"]) is not int:
+            raise damaged(path, "default_vocab_size is no whole number")
         named = {entry["rank"]: str(entry["token_str"]) for entry in tekken["special_tokens"]}
         special = {named.get(rank, f"<SPECIAL_{rank}>"): rank for rank in range(special_count)}
         entries = tekken["vocab"][: config["default_vocab_size"] - special_count]
