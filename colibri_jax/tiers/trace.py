@@ -1,4 +1,4 @@
-"""Write what happens to each block as JSON Lines. docs/tracing.md has the format."""
+"""Write what happens to each block as JSON Lines. checkpoints/records.md has the format."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""An ablation on disk. docs/ablations.md has the format."""
+"""An ablation on disk. checkpoints/records.md has the format."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The messages of a named chat. docs/conversations.md has the format."""
+"""The messages of a named chat. checkpoints/records.md has the format."""
 
 import logging
 import re

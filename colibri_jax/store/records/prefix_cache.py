@@ -1,6 +1,6 @@
 """The prefix cache: pages of KV cache and recurrent states on disk, found by the tokens that lead to them.
 
-docs/conversations.md has the format.
+checkpoints/records.md has the format.
 """
 
 import hashlib
