@@ -68,7 +68,11 @@ def test_the_traced_bytes_are_the_engine_s_and_the_kernel_s(source, tmp_path):
     assert origins["unused_guess_bytes"] == counted["wasted_bytes"]
     if describe_disk(tmp_path).filesystem in ("ext4", "xfs"):
         assert origins["page_cache_bytes"] == 0
-    assert 0 < trace.total["prefill_disk_share"] < 1
+    # Reads this small may all end before they are waited for, so the share may be zero.
+    waited_ms = sum(line.get("wait_ms", 0) for line in every if line.get("stage") == "prefill")
+    prefill_ms = sum(line.get("prefill_ms", 0) for line in every)
+    assert waited_ms < prefill_ms
+    assert trace.total["prefill_disk_share"] == pytest.approx(waited_ms / prefill_ms)
 
 
 def test_the_page_cache_is_told_from_the_disk(moe, tmp_path):
