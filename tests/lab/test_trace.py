@@ -3,6 +3,7 @@ import json
 import os
 import resource
 import signal
+import time
 from collections import Counter
 from functools import cache
 
@@ -16,6 +17,7 @@ import colibri_jax
 from colibri_jax import RecordError, SettingsError, read_trace
 from colibri_jax.lab.traces.replay import Belady, Recording, Visit, hit_rates
 from colibri_jax.machine.disk import describe_disk
+from colibri_jax.store.readers.tensorstore_reader import TensorStorePiece
 from colibri_jax.tiers.policies import Lru
 from tests.cli.test_commands import colibri
 from tests.engine.test_same_answer import TOKENS, limits, resident
@@ -73,6 +75,14 @@ def test_the_traced_bytes_are_the_engine_s_and_the_kernel_s(source, tmp_path):
     prefill_ms = sum(line.get("prefill_ms", 0) for line in every)
     assert waited_ms < prefill_ms
     assert trace.total["prefill_disk_share"] == pytest.approx(waited_ms / prefill_ms)
+
+
+def test_a_slow_disk_has_a_share_of_the_prefill(moe, tmp_path, monkeypatch):
+    read = TensorStorePiece.read
+    monkeypatch.setattr(TensorStorePiece, "read", lambda piece: time.sleep(0.01) or read(piece))
+    with colibri_jax.load(moe, trace=tmp_path / "t", hot_layers=0, reader="tensorstore", prefetch=False) as model:
+        model.generate(TOKENS[:20], max_tokens=1)
+    assert 0 < read_trace(tmp_path / "t").total["prefill_disk_share"] < 1
 
 
 def test_the_page_cache_is_told_from_the_disk(moe, tmp_path):
