@@ -11,6 +11,7 @@ from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions
+from colibri_jax.plan.chunks import choose_chunk, chunk_sizes
 from colibri_jax.plan.device_split import DeviceSplit, plan_device
 from colibri_jax.plan.devices import for_gpu
 from colibri_jax.plan.figures import Layout
@@ -30,11 +31,14 @@ from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import POLICIES
 from colibri_jax.tiers.prefetchers import PREFETCHERS
 
-RESIDENT_CHUNK = 512  # With no reads to share among tokens, a longer chunk gains nothing.
 LEAST_RESERVE_BYTES = 64 * MIB
 
 _TIERING_KEYS = ("hot_layer_limit", "cache_size", "preload", "prefetch", "prefetcher", "policy", "placement")
 _NOTHING_TO_PRELOAD = "preload has only the read ring to fill, because these settings leave no cache. Set cache_size."
+_SAVES_NOTHING = (
+    "With so many hot layers, streaming the rest would take more memory than loading it, so all weights are loaded. "
+    "To save memory, ask for fewer."
+)
 TIERS = ("device", "host", "disk")
 
 
@@ -54,6 +58,10 @@ def plan_for(
     if 0 < (lacking := plan.least_budget_bytes - plan.budget_bytes) <= machine.rounding_bytes:
         tighter = replace(machine, process_bytes=machine.process_bytes - lacking)
         plan, splits = _plan_shard(first, tighter, settings, others)
+    if settings.hot_layers is not None and settings.cache_size is None and plan.ring_bytes and not machine.gpu:
+        whole, whole_splits = _plan_shard(first, machine, _effective(outline, replace(settings, tiering=False)), others)
+        if whole.verdict != "too-small" and whole.predicted_peak_bytes < plan.predicted_peak_bytes:
+            plan, splits, notices = whole, whole_splits, (*notices, _SAVES_NOTHING)
     if machine.rates and plan.verdict != "too-small" and first.shard.is_lead:
         plan = replace(plan, speed=predict_speed(first, plan, splits, settings, machine, routing, prompt_tokens))
     return replace(plan, warnings=(*notices, *plan.warnings, *cautions(plan, machine, settings)))
@@ -112,7 +120,7 @@ def _plan_shard(
         runtime += footprint.GPU_RUNTIME_BYTES
     draft = _draft_sizes(machine.draft, backend.on_host, settings, context)
     elsewhere = sum(other.predicted_peak_bytes for other in others)
-    chunks = _chunk_sizes(backend, computing, context)
+    chunks = chunk_sizes(backend, computing, context)
 
     def kv_for(tokens: int) -> int:
         """Windows need room for a step. Where memory is committed at once, that is for the longest there may be."""
@@ -149,15 +157,8 @@ def _plan_shard(
     room = max(budget, least) - fixed - draft_cache
     chunks = [size for size in chunks if size <= device.most_chunk_tokens]
 
-    # A long chunk reads each cold block for many tokens at once. It may take a third of what the weights can spare.
-    resident = splitter.split(room - for_chunks(chunks[0])).ring_bytes == 0
-    held = max(splitter.total_bytes if resident else splitter.least_bytes(), device.passing_bytes)
-    spare = room - for_chunks(chunks[0]) - held
-    affordable = [
-        size for size in chunks if for_chunks(size) - for_chunks(chunks[0]) <= (spare if resident else spare // 3)
-    ]
-    longest = max(RESIDENT_CHUNK, chunks[0]) if resident and not backend.runs_on_card else chunks[-1]
-    chunk = max(size for size in affordable if size <= longest)
+    costs = {size: for_chunks(size) - for_chunks(chunks[0]) for size in chunks}
+    chunk = choose_chunk(costs, room - for_chunks(chunks[0]), splitter, device.passing_bytes, backend.runs_on_card)
 
     split = splitter.split(room_for_weights := room - for_chunks(chunk))
     calls = _one_call_choices(outline, backend, settings, split, device)
@@ -165,7 +166,7 @@ def _plan_shard(
     one_call = next(call for call in calls if call.peak_bytes <= spare)
     if one_call.kept_bytes:
         split = splitter.split(room_for_weights - one_call.kept_bytes)
-    lacking = device.passing_bytes - splitter.size(split.hot) - split.ring_bytes - split.cache_bytes
+    lacking = device.passing_bytes - splitter.used_bytes(split)
     split = replace(split, ring_bytes=split.ring_bytes + max(lacking, 0))
     preloads_nothing = settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes
     warnings = [_NOTHING_TO_PRELOAD] if preloads_nothing else []
@@ -241,7 +242,7 @@ def _one_call_choices(
 
 def _spare_bytes(splitter: Splitter, split: Split, room: int) -> int:
     """What the weights leave of their room, and half of a cache that has no set size."""
-    unused = room - splitter.size(split.hot) - split.ring_bytes - split.cache_bytes
+    unused = room - splitter.used_bytes(split)
     return max(unused, 0) + (0 if splitter.is_capped else split.cache_bytes // 2)
 
 
@@ -342,14 +343,6 @@ def _budget(machine: Machine, settings: Settings) -> tuple[int, int]:
         return settings.reserve or 0, settings.memory - (settings.reserve or 0)
     reserve = usual_reserve(machine.available_bytes) if settings.reserve is None else settings.reserve
     return reserve, machine.available_bytes - reserve
-
-
-def _chunk_sizes(backend: Backend, settings: Settings, context: int) -> list[int]:
-    """The sizes to choose from, ascending. There is one if the size changes the bits, since the budget must not."""
-    if settings.chunk_tokens or not backend.is_batch_invariant:
-        return [settings.chunk_tokens or footprint.SMALL_CHUNK]
-    longest = max(footprint.bucket(min(context * settings.batch_size, footprint.BUCKETS[-1])), footprint.SMALL_CHUNK)
-    return [size for size in footprint.BUCKETS if footprint.SMALL_CHUNK <= size <= longest]
 
 
 def _place(splitter: Splitter, split: Split, settings: Settings, device: DeviceSplit) -> Placement:

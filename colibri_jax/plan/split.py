@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.notation.sizes import format_size, whole_mib
+from colibri_jax.plan.hot_layers import ladder, spread
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers.registry import READERS
@@ -22,11 +23,6 @@ class Split:
     hot: Stages
     ring_bytes: int  # Slots that cold blocks pass through.
     cache_bytes: int  # Beyond the ring, while the KV cache is full and a whole chunk is in flight.
-
-
-def spread(count: int, among: int) -> list[int]:
-    """`count` of the indices below `among`, evenly apart, so that reads have compute to hide behind."""
-    return [index * among // count for index in range(count)]
 
 
 class Splitter:
@@ -44,6 +40,8 @@ class Splitter:
         # Whether the cache has a set size, so that it may not grow into memory that is left over.
         sized = any(value is not None for value in (settings.hot_layers, settings.cache_size, settings.placement))
         self.is_capped = sized or READERS[settings.reader].kernel_caches
+        count = settings.hot_layers
+        self._rungs = ladder(self._layers, count, self._usual_bytes) if isinstance(count, int) else []
 
     def size(self, stages: Stages) -> int:
         return sum(self._starts[stage.stop] - self._starts[stage.start] for stage in stages)
@@ -62,6 +60,18 @@ class Splitter:
         sizes, first_expert = self.cold_sizes(hot), self._outline.shard.number
         expert = int(max((sizes[stage[first_expert]] for stage in self._stages.experts if stage), default=0))
         return min(2 * (self.least_ring(hot) + expert * self._outline.config.top_k), int(sizes.sum()))
+
+    def _usual_bytes(self, layers: Sequence[int]) -> int:
+        """What the weights take with these hot layers, if the budget does not bind."""
+        hot = self._everything() if len(layers) == self._layers else [self._stages.output, *self._whole(layers)]
+        return min(self.size(hot) + self.full_ring(hot) + (self._settings.cache_size or 0), self.total_bytes)
+
+    def used_bytes(self, split: Split) -> int:
+        return self.size(split.hot) + split.ring_bytes + split.cache_bytes
+
+    def descent(self, split: Split) -> list[int]:
+        """The weights' memory from an untiered model's down to this split's, by way of each count of hot layers."""
+        return [rung.nbytes for rung in self._rungs] or [self.total_bytes, self.used_bytes(split)]
 
     def least_bytes(self) -> int:
         """The least memory for weights with which the settings can be met."""
@@ -96,17 +106,17 @@ class Splitter:
             count = bisect_left(counts, True, key=lambda count: not fits([*first, *self._dense(count)]))
             hot = every if fits(every := [*first, *self._dense(self._layers)]) else [*first, *self._dense(count)]
 
-        left = min(room, self.total_bytes) - self.size(hot)
+        left = min(room, self._rungs[-1].nbytes if self._rungs else self.total_bytes) - self.size(hot)
         ring = min(self.full_ring(hot), max(left - granted, self.least_ring(hot)))
         return Split(hot, ring, min(granted, left - ring) if self.is_capped else left - ring)
 
     def requested(self) -> Stages:
         if self._settings.placement:
             return [*self._placed("device"), *self._placed("host")]
-        wanted = self._settings.hot_layers or 0
-        layers = spread(min(wanted, self._layers), self._layers) if isinstance(wanted, int) else wanted
-        if len(layers) == self._layers:
-            return self._everything()
+        layers = self._rungs[-1].layers if self._rungs else self._settings.hot_layers or ()
+        return self._everything() if len(layers) == self._layers else self._whole(layers)
+
+    def _whole(self, layers: Sequence[int]) -> Stages:
         return [stage for part in (self._stages.dense, self._stages.experts) for i in layers if (stage := part[i])]
 
     def _placed(self, tier: str) -> Iterator[range]:
