@@ -1,4 +1,4 @@
-"""How many prompt tokens share a pass. A long chunk reads each cold block for many at once, and takes scratch for it."""
+"""How many prompt tokens share a pass. A long chunk reads each cold block for many at once, but takes scratch."""
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
