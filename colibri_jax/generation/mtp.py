@@ -1,4 +1,8 @@
-"""Draft tokens from the model's own multi-token-prediction (MTP) layer."""
+"""Draft tokens from the model's own multi-token-prediction (MTP) layer.
+
+It catches up only on recent tokens that the request computed alone, so drafts may be worse after a reused prompt or a
+batch.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence

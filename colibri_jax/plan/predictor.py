@@ -1,6 +1,9 @@
 """The memory of a model's multi-token-prediction (MTP) layer, which runs on the host in an engine of its own.
 
 What each draft token needs is hot: the dense matrices and the output matrix. The experts and the embedding stream.
+
+Its store has copies of the embedding and the output matrix, since each draft token reads all of the latter, and the
+model's own may be on disk, on a GPU or in floats.
 """
 
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""Gemma 3: five sliding layers to each full one, and norms before and after both halves of a layer."""
+"""Gemma 3: five sliding layers to each full one, and norms before and after both halves of a layer.
+
+A GGUF gets llama.cpp's attention scale for the model of 62 layers. Ollama's files get the published rope scaling of 8
+if their context is 131,072 or more, and their logit cap is ignored, as Gemma 3 has none.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""GLM-5 to 5.3: DeepSeek V3.2's design. From 5.2 on, most layers attend to the tokens that an earlier one chose."""
+"""GLM-5 to 5.3: DeepSeek V3.2's design. From 5.2 on, most layers attend to the tokens that an earlier one chose.
+
+A GGUF that lists no indexer types, has an indexer in every layer and a context of 1,048,576 gets GLM-5.2's schedule, as
+in llama.cpp.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""Llama 4: attention in chunks or without rotation, and one expert for each token, whose input the router scales."""
+"""Llama 4: attention in chunks or without rotation, and one expert for each token, whose input the router scales.
+
+A GGUF gets llama.cpp's values: chunks and a temperature step of 8,192 tokens, and no QK norm with 128 experts.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

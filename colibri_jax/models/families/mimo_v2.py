@@ -1,4 +1,7 @@
-"""MiMo-V2: mostly short windows with sinks and a rotation of their own, and values that are narrower than keys."""
+"""MiMo-V2: mostly short windows with sinks and a rotation of their own, and values that are narrower than keys.
+
+The window is 129 from safetensors, as in transformers, and 128 from a GGUF.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""MiniMax-Text-01 and M1: mostly lightning attention, Mixtral's experts, and norms that replace the residual stream."""
+"""MiniMax-Text-01 and M1: mostly lightning attention, Mixtral's experts, and norms that replace the residual stream.
+
+`rotary_dim` is obeyed, as in llama.cpp; transformers ignores it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

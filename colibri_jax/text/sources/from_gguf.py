@@ -1,4 +1,8 @@
-"""A tokenizer rebuilt from the vocabulary in a GGUF file's metadata."""
+"""A tokenizer rebuilt from the vocabulary in a GGUF file's metadata.
+
+Where llama.cpp and a model's own tokenizer differ, this follows the latter: for Granite's digits after spaces, and
+Qwen's combining accents.
+"""
 
 import json
 import logging

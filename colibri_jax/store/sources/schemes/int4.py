@@ -1,6 +1,8 @@
 """compressed-tensors' int4: `weight_packed`, with eight values in an int32, and `weight_scale`.
 
 A value is stored with 8 added, as in Q4_0, so only the scales' type and the order of the values change.
+
+The scales become float16: a bfloat16 from 2^-17 up is kept exactly, and a smaller one moves by 3e-8 at most.
 """
 
 from collections.abc import Iterator, Mapping
