@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib
 import logging
 import signal
 import sys
@@ -10,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from colibri_jax.api.loading import open_model
 from colibri_jax.api.model import Model, runtime_of
@@ -25,6 +24,9 @@ from colibri_jax.generation.window import DROP_DIVISOR
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.store.records.history import Message, claim_session, read_history, session_folder, write_history
 from colibri_jax.text.prompting.thinking import OFF
+
+if TYPE_CHECKING:
+    from colibri_jax.cli.line_editor import LineEditor
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ def main(arguments: argparse.Namespace) -> None:
     settings = replace(configuration.settings, overflow=configuration.settings.overflow or "window")
     folder = None if arguments.session is None else session_folder(settings.sessions, arguments.session)
     configuration = replace(configuration, settings=replace(settings, sessions=folder or settings.sessions))
+    editor = _line_editor()  # Before the plan is made, which counts what the process holds.
     with (
         claim_session(folder) if folder else contextlib.nullcontext(),
         ProgressDisplay() as progress,
@@ -57,7 +60,7 @@ def main(arguments: argparse.Namespace) -> None:
         runtime.fill_cache()
         chat = _Chat(model, options, folder, arguments.system)
         print(HELP, file=sys.stderr)
-        for line in _lines():
+        for line in editor.turns(chat.questions) if editor else _piped_lines():
             if line in ("/exit", "/quit"):
                 break
             try:
@@ -78,6 +81,10 @@ class _Chat:
         self._dropped = 0
         if self._turns:
             log.info("resuming %d messages", len(self._turns))
+
+    @property
+    def questions(self) -> list[str]:
+        return [message["content"] for message in self._turns if message["role"] == "user"]
 
     def take(self, line: str, progress: ProgressDisplay) -> None:
         if line == "/clear":
@@ -141,20 +148,19 @@ def _as_message(completion: Completion) -> Message:
     return message
 
 
-def _lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # Gives `input` line editing and the arrow keys' history.
-    while True:
-        try:
-            if line := input("> " if interactive else "").strip():
-                yield line
-        except EOFError:
-            return
-        except KeyboardInterrupt:
-            if not interactive:
-                raise
-            print()
+def _line_editor() -> "LineEditor | None":
+    if sys.stdin is None or not sys.stdin.isatty():
+        return None
+    from colibri_jax.cli.line_editor import LineEditor
+
+    return LineEditor()
+
+
+def _piped_lines() -> Iterator[str]:
+    """Each is a turn."""
+    for line in sys.stdin or ():
+        if turn := line.removeprefix("\ufeff").strip():
+            yield turn
 
 
 def _show(stream: Stream) -> Completion:

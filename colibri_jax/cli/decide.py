@@ -6,7 +6,8 @@ import json
 from colibri_jax.api.loading import open_model
 from colibri_jax.cli.flags import add_model_flags, configuration_of
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.cli.run import add_prompt_flags, prompt_of
+from colibri_jax.cli.prompt_flags import add_prompt_flags, prompt_of, reads_input
+from colibri_jax.cli.standard_input import IgnoredInput
 from colibri_jax.generation.decision import check_choices
 
 
@@ -19,8 +20,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     configuration, prompt = configuration_of(arguments), prompt_of(arguments)
     check_choices(arguments.choice)
+    ignored_input = IgnoredInput(reads_input(arguments))
+    ignored_input.check()
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
         decision = model.decide(prompt, arguments.choice, raw=arguments.raw)
+    ignored_input.check()
     if arguments.json:
         print(json.dumps(decision.to_json()))
         return

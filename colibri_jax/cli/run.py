@@ -9,34 +9,19 @@ from colibri_jax.api.loading import follow_lead, open_model
 from colibri_jax.api.model import runtime_of
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.errors import PromptError
+from colibri_jax.cli.prompt_flags import add_prompt_flags, prompt_of, reads_input
+from colibri_jax.cli.standard_input import IgnoredInput
 from colibri_jax.generation.answer import Completion
 from colibri_jax.generation.sampling import Sampling
-from colibri_jax.notation.sizes import MIB, format_size
+from colibri_jax.notation.sizes import format_size
 
 log = logging.getLogger(__name__)
 
-MAX_INPUT_BYTES = 16 * MIB
-
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_prompt_flags(parser, required=False)  # Of several hosts, only the first needs one.
+    add_prompt_flags(parser)
     add_fields(parser, Sampling, "sampling")
     add_model_flags(parser)
-
-
-def add_prompt_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    parser.add_argument(
-        "--prompt", required=required, metavar="TEXT", help="The text to answer; - reads standard input."
-    )
-    parser.add_argument("--raw", action="store_true", help="Continue the text as it is, without the chat template.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object with the answer and its figures.")
-
-
-def prompt_of(arguments: argparse.Namespace) -> str:
-    if not (prompt := _read_input() if arguments.prompt == "-" else arguments.prompt):
-        raise PromptError(f"The prompt is {'missing' if prompt is None else 'empty'}. Give --prompt some text.")
-    return prompt
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -46,7 +31,10 @@ def main(arguments: argparse.Namespace) -> None:
             follow_lead(configuration, progress)
         return
     sampling, prompt = Sampling.parse(options), prompt_of(arguments)
+    ignored_input = IgnoredInput(reads_input(arguments))
+    ignored_input.check()
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
+        ignored_input.check()
         stream = model.stream(prompt, raw=arguments.raw, **options)
         for piece in stream:
             runtime_of(model).fill_cache()  # Not before the prompt, which would evict blocks and read them again.
@@ -54,6 +42,7 @@ def main(arguments: argparse.Namespace) -> None:
                 print(piece, end="", flush=True)
     assert stream.completion
     print(json.dumps(stream.completion.to_json()) if arguments.json else "", flush=True)
+    ignored_input.check()
     report(stream.completion, sampling)
 
 
@@ -70,14 +59,3 @@ def report(completion: Completion, sampling: Sampling) -> None:
         format_size(completion.disk_read_bytes),
         format_size(completion.peak_rss_bytes),
     )
-
-
-def _read_input() -> str:
-    if len(data := sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)) > MAX_INPUT_BYTES:
-        raise PromptError(f"Standard input has more than {format_size(MAX_INPUT_BYTES)}, the limit for a prompt.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise PromptError(
-            f"Standard input is not UTF-8 text (byte {error.start}). Save the prompt as UTF-8."
-        ) from error
