@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from colibri_jax.api.model import Model
     from colibri_jax.api.packed_expert import PackedExpert, apply_expert
     from colibri_jax.api.stream import Stream
-    from colibri_jax.generation.answer import Completion
+    from colibri_jax.api.tokenizer import Tokenizer
+    from colibri_jax.generation.answer import Candidate, Completion, ToolCall
     from colibri_jax.generation.decision import Decision
     from colibri_jax.lab.ablations.ablation import ablate
     from colibri_jax.lab.ablations.report import Report, read_report
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "BudgetError",
+    "Candidate",
     "ColibriError",
     "Completion",
     "Decision",
@@ -52,6 +54,8 @@ __all__ = [
     "SettingsError",
     "StoreError",
     "Stream",
+    "Tokenizer",
+    "ToolCall",
     "Trace",
     "ablate",
     "apply_expert",
@@ -66,11 +70,12 @@ __all__ = [
 
 _LAZY = {
     "generation.decision": ["Decision"],
-    "generation.answer": ["Completion"],
+    "generation.answer": ["Candidate", "Completion", "ToolCall"],
     "api.loading": ["load"],
     "api.model": ["Model"],
     "api.packed_expert": ["PackedExpert", "apply_expert"],
     "api.stream": ["Stream"],
+    "api.tokenizer": ["Tokenizer"],
     "lab.ablations.ablation": ["ablate"],
     "lab.ablations.report": ["Report", "read_report"],
     "lab.traces.trace": ["Trace", "read_trace"],

@@ -33,6 +33,14 @@ class PromptError(ColibriError, ValueError):
     """A prompt is empty, malformed or longer than the context."""
 
 
+class RequestError(PromptError):
+    """A request's messages, tools or schema are malformed. `param` names the part that is, if that is known."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
 class MachineError(ColibriError):
     """A probe of the machine failed, or the machine lacks something that was asked for."""
 

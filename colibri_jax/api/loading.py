@@ -68,7 +68,7 @@ class _Prepared(NamedTuple):
     draft: Store | None
     machine: Machine
     settings: Settings
-    planner: Callable[[Settings], Plan]
+    planner: Callable[[Settings, int], Plan]
     plan: Plan
 
 
@@ -177,7 +177,7 @@ def _prepare(
     if chooses_batch:
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
     planner = partial(_runnable_plan, outline, machine, routing)
-    return _Prepared(store, draft_store, machine, settings, planner, planner(settings))
+    return _Prepared(store, draft_store, machine, settings, planner, planner(settings, 0))
 
 
 def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engine:
@@ -204,8 +204,10 @@ def _require_address_space(outline: Outline, machine: Machine, settings: Setting
         raise MachineError(shortage)
 
 
-def _runnable_plan(outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings) -> Plan:
-    plan = plan_for(outline, machine, settings, routing)
+def _runnable_plan(
+    outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings, aside_bytes: int
+) -> Plan:
+    plan = plan_for(outline, replace(machine, process_bytes=machine.process_bytes + aside_bytes), settings, routing)
     require_budget(plan, plan.least_budget_bytes, "run")
     log_plan(plan)
     if settings.pin:

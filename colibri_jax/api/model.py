@@ -18,27 +18,30 @@ from jax.typing import DTypeLike
 from colibri_jax.api import census
 from colibri_jax.api.drafting import replan_with_drafter
 from colibri_jax.api.packed_expert import PackedExpert
+from colibri_jax.api.requests import Request, prompt_tokens, requests_for
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.selections import expert_masks, indices, is_batch, rows_of
 from colibri_jax.api.spaces import Space, hold_expert
 from colibri_jax.api.stream import Stream
+from colibri_jax.api.tokenizer import Tokenizer
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.observers.taps import AfterLayer
 from colibri_jax.errors import BudgetError, ColibriError, ModelError, PromptError, SettingsError
-from colibri_jax.generation.answer import Answer, Completion
+from colibri_jax.generation.answer import Completion
 from colibri_jax.generation.decision import Decision, Weighing, tokenize_choices
 from colibri_jax.generation.jobs import Job
-from colibri_jax.generation.prompts import Framing, Prompt, Prompts
-from colibri_jax.generation.sampling import Sampling
+from colibri_jax.generation.prompts import Prompt, Prompts
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.scoring import Scorer
 from colibri_jax.kernels.operands import Routing
 from colibri_jax.machine.memory import available_memory, trim_heap
 from colibri_jax.models.config import stored_config
+from colibri_jax.models.family import ModelConfig
 from colibri_jax.models.pure import Params
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.tables import Table
 from colibri_jax.plan import Plan
+from colibri_jax.plan.footprint import grammar_bytes
 from colibri_jax.settings.fields import expand, folder
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store import parameters
@@ -62,6 +65,7 @@ class Model:
         self._config = runtime.store.outline.config
         self._lock = threading.RLock()
         self._requests = 0
+        self._grammar_bytes = 0  # Of the budget, from the first answer that has a grammar.
         self._finalizer = weakref.finalize(self, runtime.close)
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Completion:
@@ -69,7 +73,8 @@ class Model:
 
         The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
         `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop`, `ignore_eos`, `repetition_window`,
-        `thinking` and `model_sampling`.
+        `thinking` and `model_sampling`; and, as the server has them, `top_logprobs`, `schema`, `tools`, `tool_choice`,
+        `parallel_tool_calls` and `chat_template_kwargs`.
         """
         return self.generate_many([prompt], raw=raw, **options)[0]
 
@@ -77,15 +82,14 @@ class Model:
         """What `generate` would give for each. As many as `batch_size` share each pass over the weights."""
         if isinstance(prompts, str):
             raise PromptError("prompts must be a list. Put a single one in brackets.")
-        sampling = self._sampling(options)
-        answers = [self._answer(prompt, raw, sampling) for prompt in prompts]
-        self._finish(answers)
-        return [runtime_of(self).completion(answer) for answer in answers]
+        requests = self._prepare(prompts, raw, options)
+        self._finish([request.answer for request in requests])
+        return [request.completion(runtime_of(self)) for request in requests]
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Stream:
         """As `generate`, but giving the text as it comes. Starting another request ends this one."""
-        answer = self._answer(prompt, raw, self._sampling(options))
-        return Stream(self._follow(answer), answer.cancel)
+        (request,) = self._prepare([prompt], raw, options)
+        return Stream(self._follow(request), request.answer.cancel)
 
     def decide(self, prompt: Prompt, choices: Sequence[str], *, raw: bool = False) -> Decision:
         """The probability of each of these answers, given that it is one of them. The prompt is computed once."""
@@ -95,9 +99,24 @@ class Model:
         self._finish([weighing])
         return runtime_of(self).decision(weighing)
 
-    def tokenize(self, prompt: Prompt, *, raw: bool = False, thinking: str | bool | None = None) -> list[int]:
-        """The token ids that `generate` would give the model for this prompt."""
-        return self._prompts.tokenize(prompt, raw, Framing(thinking=Sampling.parse({"thinking": thinking}).thinking))
+    def tokenize(
+        self, prompt: Prompt, *, raw: bool = False, thinking: str | bool | None = None, **options: Any
+    ) -> list[int]:
+        """The token ids that `generate` would give the model for this prompt, with these options."""
+        return prompt_tokens(runtime_of(self), prompt, raw, {"thinking": thinking, **options})
+
+    def detokenize(self, token_ids: Any, *, special: bool = False) -> str:
+        """The text of these tokens. With `special`, special tokens are spelled out, and not left out."""
+        return self.tokenizer.decode(token_ids, special=special)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._prompts)
+
+    @property
+    def config(self) -> ModelConfig:
+        """The model's shapes, frozen, and named alike whatever its source. Each family adds fields of its own."""
+        return self._config
 
     def logits(self, token_ids: Any, positions: Iterable[int] | None = None) -> jax.Array:
         """The logits after each token, or after those at `positions`: `[positions, vocabulary]`.
@@ -174,8 +193,7 @@ class Model:
         parsed = Settings.parse(settings)
         with self._lock:
             changed = replace(self._engine.settings, **{name: getattr(parsed, name) for name in settings})
-            self.plan = runtime_of(self).planner(changed)
-            replan_with_drafter(self._engine, runtime_of(self).scheduler.drafter, self.plan, changed)
+            self._replan(changed, self._grammar_bytes)
         return self.plan
 
     def blocks(self) -> Table:
@@ -238,18 +256,30 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _sampling(self, options: Mapping[str, Any]) -> Sampling:
-        sampling = Sampling.parse(options, self._prompts.recommended_sampling)
-        runtime_of(self).warn_of_unmet(sampling)
-        return sampling
+    def _prepare(self, prompts: Iterable[Prompt], raw: bool, options: Mapping[str, Any]) -> list[Request]:
+        with self._lock:
+            requests = requests_for(runtime_of(self), prompts, raw, options)
+            if not self._grammar_bytes and any(request.matcher for request in requests):
+                self._make_room_for_grammars()
+            for request in requests:
+                request.check_grammar()
+            return requests
 
-    def _answer(self, prompt: Prompt, raw: bool, sampling: Sampling) -> Answer:
-        tokens, dropped = self._prompts.for_answer(
-            prompt, raw, sampling.max_tokens, Framing(thinking=sampling.thinking)
-        )
-        answer = Answer(self._prompts, tokens, sampling)
-        answer.dropped_messages = dropped
-        return answer
+    def _make_room_for_grammars(self) -> None:
+        needed_bytes = grammar_bytes(self._engine.outline)
+        about = f"Enforcing a schema or a choice of tools takes up to {format_size(needed_bytes)}"
+        if self.plan.shares > 1:
+            log.warning("%s beyond the budget, since a model that is shared cannot be planned again.", about)
+        else:
+            try:
+                self._replan(self._engine.settings, needed_bytes)
+            except BudgetError as error:
+                raise BudgetError(f"{about} of the budget. {error}", error.needed_bytes) from None
+        self._grammar_bytes = needed_bytes
+
+    def _replan(self, settings: Settings, aside_bytes: int) -> None:
+        self.plan = runtime_of(self).planner(settings, aside_bytes)
+        replan_with_drafter(self._engine, runtime_of(self).scheduler.drafter, self.plan, settings)
 
     def _begin(self, jobs: Sequence[Job]) -> int:
         """End whatever an earlier request has left. Gives the new one's number."""
@@ -270,13 +300,14 @@ class Model:
                 if job.error:
                     raise job.error
 
-    def _follow(self, answer: Answer) -> Generator[str, None, Completion]:
+    def _follow(self, request: Request) -> Generator[str, None, Completion]:
         """Yields the text that each token makes certain, which may be none."""
-        request = self._begin([answer])
+        answer = request.answer
+        number = self._begin([answer])
         for given in itertools.count():
             with self._lock:
                 runtime = runtime_of(self)
-                if self._requests != request:
+                if self._requests != number:
                     raise ColibriError("This stream was ended by a later request to the same model.")
                 while given == len(answer.picked) and not answer.has_ended:
                     runtime.scheduler.step()
@@ -286,7 +317,7 @@ class Model:
         if answer.error:
             raise answer.error
         yield answer.rest
-        return runtime.completion(answer)
+        return request.completion(runtime)
 
     @property
     def _scheduler(self) -> Scheduler:

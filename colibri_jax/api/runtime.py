@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_jax.api.chats.constraints import Constraints
 from colibri_jax.api.notices import Notices
 from colibri_jax.generation.answer import Answer, Completion
 from colibri_jax.generation.decision import Decision, Weighing
@@ -29,7 +31,7 @@ class Runtime:
 
     scheduler: Scheduler
     prompts: Prompts
-    planner: Callable[[Settings], Plan]
+    planner: Callable[[Settings, int], Plan]  # Given also the bytes to set aside for grammars.
     load_s: float
     notices: Notices = field(default_factory=Notices)
 
@@ -44,6 +46,10 @@ class Runtime:
     @property
     def prefix_cache(self) -> PrefixCache | None:
         return self.scheduler.sequences.prefix_cache
+
+    @cached_property
+    def constraints(self) -> Constraints:
+        return Constraints(self.prompts, self.notices)
 
     def completion(self, answer: Answer) -> Completion:
         return answer.completion(self.scheduler.engine, self.load_s)
@@ -68,6 +74,7 @@ class Runtime:
 
     def close(self) -> None:
         self.scheduler.close()
+        self.constraints.close()
         if self.prompts.tokenizer:
             self.prompts.tokenizer.close()
 

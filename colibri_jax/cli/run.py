@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import sys
 
 from colibri_jax.api.loading import follow_lead, open_model
 from colibri_jax.api.model import runtime_of

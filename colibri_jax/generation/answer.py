@@ -19,6 +19,24 @@ from colibri_jax.text.marks import THINK_TAGS
 from colibri_jax.text.reply import split_reasoning
 from colibri_jax.text.stream import Start, TextStream
 
+MAX_TOP = 20  # Of the likeliest tokens at each place.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One of the likeliest tokens at a place of an answer."""
+
+    id: int
+    text: str  # With U+FFFD for a part of a character. Empty if the model has no tokenizer.
+    logprob: float
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any] | str  # As they were written, if they are no JSON object: garbled, or cut short.
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -30,7 +48,7 @@ class Completion:
     text: str
     token_ids: list[int]  # With the end-of-sequence token, if one ended the answer.
     logprobs: list[float]
-    finish_reason: str  # "stop", "length" or "cancelled"
+    finish_reason: str  # "stop", "length", "tool_calls" or "cancelled"
     prompt_tokens: int
     cached_tokens: int  # Of the prompt, kept from earlier requests.
     ttft_s: float | None
@@ -51,6 +69,18 @@ class Completion:
     prefer_cached: float = 0.0  # That setting. Above zero, the routers were swayed by what was in memory.
     reasoning: str = ""  # These two are `text` in its parts, without the marks around the first.
     content: str = ""
+    top_logprobs: list[list[Candidate]] = field(default_factory=list)  # If asked for: for each token, best first.
+    tool_calls: list[ToolCall] = field(default_factory=list)  # They are in `text`, and not in `content`.
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of its conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: each for key, each in optional.items() if each}
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -66,7 +96,7 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Extras:
-    """What the server's requests may ask for besides sampling."""
+    """What a request may ask for besides sampling."""
 
     top: int = 0  # How many of the likeliest tokens to keep at each place.
     scores_prompt: bool = False

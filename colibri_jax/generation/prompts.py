@@ -47,7 +47,7 @@ class Prompts:
         self, prompt: Prompt, raw: bool, room: int | None, framing: Framing = PLAIN
     ) -> tuple[list[int], int]:
         """Tokens that leave room for an answer, and how many messages had to go. `room` is what it would like."""
-        if _is_chat(prompt) and not raw:
+        if is_chat(prompt) and not raw:
             tokens, kept = self.chat(prompt, room, framing)  # type: ignore[arg-type]
             return tokens, len(prompt) - len(kept)
         return self.fitting(self.tokenize(prompt, raw, framing), room=1), 0
@@ -90,7 +90,7 @@ class Prompts:
         return sum(len(self.text_tokenizer.encode_within(text[at : at + step])) for at in range(0, len(text), step))
 
     def tokenize(self, prompt: Prompt, raw: bool, framing: Framing = PLAIN) -> list[int]:
-        if not isinstance(prompt, str) and not _is_chat(prompt):
+        if not isinstance(prompt, str) and not is_chat(prompt):
             return self.token_ids(prompt)
         tokenizer = self.text_tokenizer
         if isinstance(prompt, str) and not (prompt if raw else prompt.strip()):
@@ -113,8 +113,7 @@ class Prompts:
 
     def document(self, text: str | Sequence[int]) -> list[int]:
         """A text that may be longer than the context."""
-        if isinstance(text, str) and len(text) > MAX_DOCUMENT_CHARACTERS:
-            raise PromptError(f"The text has {len(text)} characters; the limit is {MAX_DOCUMENT_CHARACTERS}. Split it.")
+        require_document_length(text)
         return self.token_ids(self.text_tokenizer.encode(text) if isinstance(text, str) else text)
 
     def token_ids(self, values: Any) -> list[int]:
@@ -177,5 +176,10 @@ class Prompts:
         return TooLongError(message, tokens, self.context)
 
 
-def _is_chat(prompt: Prompt) -> bool:
+def require_document_length(text: object) -> None:
+    if isinstance(text, str) and len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise PromptError(f"The text has {len(text)} characters; the limit is {MAX_DOCUMENT_CHARACTERS}. Split it.")
+
+
+def is_chat(prompt: Prompt) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)

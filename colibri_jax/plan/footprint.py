@@ -138,8 +138,12 @@ def server_bytes(outline: Outline, settings: Settings, serving: Serving) -> int:
     responses = response_bytes(context) + plain_responses_bytes(context, batch_size) + unreserved_bytes(context)
     responses += STORED_RESPONSES_BYTES
     rendering = render_bytes(most_tokenized(context))
-    grammars = 2 * WORKER_BYTES + GRAMMAR_CHECK_BYTES + GRAMMAR_MASKS_BYTES + GRAMMAR_BYTES * outline.config.vocabulary
-    return paging + BODY_COPIES * serving.max_body + queue + responses + rendering + grammars
+    return paging + BODY_COPIES * serving.max_body + queue + responses + rendering + grammar_bytes(outline)
+
+
+def grammar_bytes(outline: Outline) -> int:
+    """The two workers that enforce schemas."""
+    return 2 * WORKER_BYTES + GRAMMAR_CHECK_BYTES + GRAMMAR_MASKS_BYTES + GRAMMAR_BYTES * outline.config.vocabulary
 
 
 def usual_context(outline: Outline, settings: Settings) -> int:

@@ -1,22 +1,15 @@
 """From a request's bytes to its parameters, within stated limits."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
-import numpy as np
 
+from colibri_jax.api.chats.json_values import convert, parse_json
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.settings.fields import suggestion
 
-MAX_DEPTH = 64
-# These bound the memory of what a body is parsed into.
-MAX_VALUES, MAX_STRINGS, MAX_CONTAINERS = 300_000, 100_000, 20_000
 MOST_SUGGESTED = 100  # Looking for a near miss is slow, so it is not done in a body with more keys.
-
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class Parameters(msgspec.Struct, kw_only=True):
@@ -37,22 +30,6 @@ class Parameters(msgspec.Struct, kw_only=True):
 P = TypeVar("P", bound=Parameters)
 
 
-def parse_json(data: bytes | bytearray | str, what: str = "The body") -> Any:
-    data = data.encode() if isinstance(data, str) else data.removeprefix(b"\xef\xbb\xbf")
-    bare, strings = _STRING.subn(b"", data, MAX_STRINGS + 1)
-    brackets = np.frombuffer(bare.translate(None, _NOT_BRACKETS), np.uint8)
-    if strings <= MAX_STRINGS and len(brackets) <= 2 * MAX_CONTAINERS and bare.count(b",") <= MAX_VALUES:
-        if np.cumsum(np.where(np.isin(brackets, list(b"[{")), 1, -1)).max(initial=0) > MAX_DEPTH:
-            raise ApiError(f"{what} is nested more than {MAX_DEPTH} deep.")
-        try:
-            return msgspec.json.decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise ApiError(f"{what} is not valid JSON in UTF-8: {error}.") from None
-    raise ApiError(
-        f"{what} has more than {MAX_VALUES} values, {MAX_STRINGS} strings, or {MAX_CONTAINERS} objects and arrays."
-    )
-
-
 def read_parameters(data: bytes | bytearray, schema: type[P], ignore: Callable[[str], None]) -> P:
     """A null is the same as a key left out."""
     if not isinstance(values := parse_json(data), dict):
@@ -69,16 +46,3 @@ def read_parameters(data: bytes | bytearray, schema: type[P], ignore: Callable[[
             raise ApiError(f"The parameter {key:.80} is not supported.{cure}", key[:80], code="unsupported_parameter")
         ignore(f"the parameter {key:.60}" + (f" ({near_miss.strip()})" if near_miss else ""))
     return convert(values, schema)
-
-
-T = TypeVar("T")
-
-
-def convert(value: Any, schema: type[T], where: str = "") -> T:
-    try:
-        return msgspec.convert(value, schema)
-    except msgspec.ValidationError as error:
-        fault, _, path = str(error).rpartition(" - at `$") if " - at `$" in str(error) else (str(error), "", "")
-        path = (where + path.removesuffix("`")).removeprefix(".")
-        prefix = f"{path}: " if path else ""
-        raise ApiError(f"{prefix}{fault:.300}.", path or None) from None

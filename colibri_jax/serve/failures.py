@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from fastapi import Response
 
-from colibri_jax.errors import ColibriError, PromptError, SettingsError
+from colibri_jax.errors import ColibriError, PromptError, RequestError, SettingsError
 from colibri_jax.generation.window import TooLongError
 from colibri_jax.text.template import TemplateError
 
@@ -56,6 +56,8 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, TooLongError):
         return _too_long(error)
+    if isinstance(error, RequestError):
+        return ApiError(str(error), error.param)
     if isinstance(error, PromptError | SettingsError):
         return ApiError(str(error))
     if isinstance(error, TemplateError):

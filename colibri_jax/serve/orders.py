@@ -10,29 +10,25 @@ from typing import Annotated, Any
 
 import msgspec
 
+from colibri_jax.api.chats.answers import chat_answers, reseeded
+from colibri_jax.api.chats.chat import Chat, Transcript
+from colibri_jax.api.chats.for_model import ChatForModel
 from colibri_jax.api.runtime import Runtime
-from colibri_jax.errors import PromptError
-from colibri_jax.generation.answer import Answer, Extras
-from colibri_jax.generation.grammars.grammar import Grammars, Matcher
-from colibri_jax.generation.grammars.lark import Form
-from colibri_jax.generation.grammars.thought_budget import ThoughtBudget
-from colibri_jax.generation.sampling import Constraint, Sampling
+from colibri_jax.generation.answer import MAX_TOP, Answer, Extras
+from colibri_jax.generation.grammars.grammar import Matcher
+from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.window import TooLongError
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.footprint import LOGPROB_BYTES, MAX_ANSWERS, TOKEN_BYTES, most_tokenized, response_bytes
 from colibri_jax.serve.catalog import Catalog
-from colibri_jax.serve.chat_orders import ChatForModel
-from colibri_jax.serve.chats import Chat, Transcript
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.responses.stored import StoredResponses
 from colibri_jax.text.arguments import Schema
-from colibri_jax.text.dialects import HERMES
 from colibri_jax.text.parsing import Parser
 from colibri_jax.text.prompting.infill import Infill, SourceFile
 from colibri_jax.text.stream import Start
 from colibri_jax.text.tools import Json
 
-MAX_TOP = 20
 ECHO_COPIES = 2  # Of a prompt that is echoed: as text, and in the body.
 
 TopCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP)]
@@ -72,15 +68,12 @@ class OrderBuilder:
         self.most_tokenized, self.max_body_bytes = most_tokenized(self.prompts.context), max_body_bytes
         self.stored, self.ignore = StoredResponses(), runtime.notices.ignore
         self._defaults = {**defaults, "thinking": Sampling.parse(defaults).thinking}
-        self._needs_snapshots = runtime.scheduler.engine.cache.needs_snapshots
-        self._grammars = None
-        if (tokenizer := self.prompts.tokenizer) and tokenizer.stop_ids:
-            self._grammars = Grammars(tokenizer, self.prompts.vocabulary, self._note_loosening)
+        self._constraints = runtime.constraints
+        self._constraints.prepare()
 
     def close(self) -> None:
         """End the workers, and so what they are doing."""
-        if self._grammars:
-            self._grammars.close()
+        self._constraints.close()
         if self.prompts.tokenizer:
             self.prompts.tokenizer.close()
 
@@ -114,7 +107,7 @@ class OrderBuilder:
         wide = dataclasses.replace(self.prompts, context=self.most_tokenized)
         try:
             if isinstance(prompt, Chat):
-                chat = ChatForModel(prompt, self.runtime, self._defaults, can_constrain=bool(self._grammars))
+                chat = ChatForModel(prompt, self.runtime, self._defaults, can_constrain=self._constraints.are_possible)
                 return wide.encode_chat(chat.messages, chat.framing)
             return wide.continuation(prompt) if is_within else wide.tokenize(prompt, raw=True)
         except TooLongError:
@@ -138,24 +131,8 @@ class OrderBuilder:
         self, prefix: str, chat: Chat, options: Sampling, count: int = 1, top: int = 0, earlier: Sequence[int] = ()
     ) -> Order:
         """`earlier` are the tokens of a conversation that this one goes on from."""
-        own = ChatForModel(chat, self.runtime, self._defaults, bool(self._grammars) and not options.ignore_eos)
-        prompts = dataclasses.replace(self.prompts, slides=self.prompts.slides or chat.slides)
-        prompt, kept = prompts.chat(own.messages, options.max_tokens, own.framing)
-        if earlier:
-            prompt = prompts.fitting(prompts.token_ids(earlier) + prompts.text_tokenizer.without_bos(prompt), room=1)
-        is_thinking, special = own.begins_thinking(prompt), own.special_marks()
-        matchers = self._matchers(own.form(prompt, is_thinking), count)
-        constraints = (self._budgeted(chat.thought_budget, is_thinking, each) for each in matchers)
-        extras = Extras(top, spelled=frozenset(special.values()), end_ids=chat.end_ids, start=own.start(is_thinking))
-        answers = [
-            Answer(prompts, prompt, _reseeded(options, n), dataclasses.replace(extras, constraint=each))
-            for n, each in enumerate(constraints)
-        ]
-        if self._needs_snapshots and not earlier:
-            answers[0].round_length = prompts.lasting_length(prompt, kept, own.framing)
-            answers[0].preamble_length = prompts.preamble_length(prompt, kept, own.framing)
-        parsers = [own.parser(is_thinking, special) for _ in answers]
-        return Order(new_id(prefix), answers, parsers, len(own.messages) - len(kept), matchers[0])
+        made = chat_answers(self.runtime, chat, options, self._defaults, count=count, top=top, earlier=earlier)
+        return Order(new_id(prefix), made.answers, made.parsers, made.dropped_messages, made.matcher)
 
     @functools.cached_property
     def infill(self) -> Infill:
@@ -179,14 +156,12 @@ class OrderBuilder:
     ) -> Order:
         if not 1 <= (total := len(prompts) * count) <= MAX_ANSWERS:
             raise ApiError(f"That asks for {total} choices; the limits are 1 and {MAX_ANSWERS}.", "prompt")
-        if schema is not None and (options.ignore_eos or not self._grammars):
-            raise ApiError("A schema is enforced up to the model's end token, so it needs one, and no ignore_eos.")
         room = int(options.max_tokens != 0)
         tokenized = [self.prompts.fitting(self.prompts.tokenize(prompt, raw=True), room) for prompt in prompts]
-        form = None if schema is None else Form(schema, {}, (), HERMES, may_talk=False)
-        matchers, choices = self._matchers(form, total), itertools.product(tokenized, range(count))
+        matchers = self._constraints.for_text(schema, options, total)
+        choices = itertools.product(tokenized, range(count))
         answers = [
-            Answer(self.prompts, prompt, _reseeded(options, n), dataclasses.replace(extras, constraint=matcher))
+            Answer(self.prompts, prompt, reseeded(options, n), dataclasses.replace(extras, constraint=matcher))
             for (prompt, n), matcher in zip(choices, matchers, strict=True)
         ]
         return Order(new_id("cmpl-"), answers, [None] * total, matcher=matchers[0])
@@ -218,37 +193,6 @@ class OrderBuilder:
             total += ECHO_COPIES * len(msgspec.json.encode(text)) * len(list(choices))
         return total
 
-    def _matchers(self, form: Form | None, count: int) -> list[Matcher | None]:
-        first = self._grammars.matcher(form) if form and self._grammars else None
-        return [first, *(first and first.copy() for _ in range(count - 1))]
-
-    def _note_loosening(self, wanted: Form, used: Form, fault: PromptError) -> None:
-        cause = f"the grammar failed with {str(fault)!r:.200}"
-        for name, schema in wanted.tools.items():
-            if used.tools[name] != schema:
-                self.ignore(
-                    f"{'a part' if len(used.tools[name]) > 1 else 'all'} of the schema of the tool {name}", cause
-                )
-        if not used.any_order:
-            self.runtime.notices.warn("With these tools, a call must have its arguments in the order of its schema.")
-
-    def _budgeted(self, budget: int | None, is_thinking: bool, matcher: Matcher | None) -> Constraint | None:
-        if budget is None:
-            return matcher
-        tokenizer = self.prompts.text_tokenizer
-        opening, end = tokenizer.thought_ids
-        if end is None:
-            self.ignore("the budget for thinking", "this model has no token that ends its reasoning")
-            return matcher
-        return ThoughtBudget(budget, (opening, end), is_thinking, matcher, self.prompts.vocabulary)
-
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-def _reseeded(options: Sampling, number: int) -> Sampling:
-    """Give each choice its own seed. The first keeps the request's, so it matches a request with n = 1."""
-    if options.seed is None:
-        return options
-    return dataclasses.replace(options, seed=(options.seed + number * 0x9E3779B97F4A7C15) % (1 << 64))

@@ -4,11 +4,11 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
+from colibri_jax.api.chats.chat import Chat
+from colibri_jax.api.chats.messages import Message, transcript_of
 from colibri_jax.generation.decision import Weighing, tokenize_choices
 from colibri_jax.serve.bodies import Parameters
-from colibri_jax.serve.chats import Chat
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.openai.messages import Message, transcript_of
 from colibri_jax.serve.orders import OrderBuilder
 from colibri_jax.text.tools import Json
 

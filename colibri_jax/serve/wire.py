@@ -1,6 +1,5 @@
 """What the formats of responses have in common."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -123,11 +122,6 @@ class Scores:
 
 def top_pairs(top: Top | None) -> Iterator[tuple[int, float]]:
     return zip(top.ids.tolist(), top.logprobs.tolist(), strict=True) if top else iter(())
-
-
-def new_call_id() -> str:
-    """Nine letters or digits, which even Mistral's templates take."""
-    return secrets.token_hex(5)[:9]
 
 
 def json_line(data: Any) -> bytes:

@@ -25,16 +25,16 @@ def feed(monkeypatch):
 
 @pytest.fixture
 def attach(monkeypatch):
-    """Makes a path or a descriptor standard input."""
+    """Makes a descriptor standard input."""
     with ExitStack() as files:
-        yield lambda source: monkeypatch.setattr("sys.stdin", files.enter_context(open(source)))
+        yield lambda source: monkeypatch.setattr("sys.stdin", files.enter_context(os.fdopen(source)))
 
 
 @pytest.fixture
 def pipe(attach):
     reading, writing = os.pipe()
     attach(reading)
-    with open(writing, "wb", buffering=0) as writer:
+    with os.fdopen(writing, "wb", buffering=0) as writer:
         yield writer
 
 
@@ -76,7 +76,9 @@ def test_decide_takes_them_too(dense, model, feed):
     feed(b"the dog")
     flags = "--system", "be quick", "--prompt", "Which?", "--stdin", "--choice", "a", "--choice", "b", "--json"
     messages = [{"role": "system", "content": "be quick"}, {"role": "user", "content": "Which?\n\nthe dog"}]
-    assert json.loads(colibri("decide", dense, *flags).output)["logprobs"] == model.decide(messages, ["a", "b"]).logprobs
+    assert (
+        json.loads(colibri("decide", dense, *flags).output)["logprobs"] == model.decide(messages, ["a", "b"]).logprobs
+    )
 
 
 @pytest.mark.parametrize(
@@ -125,12 +127,14 @@ def test_an_open_and_idle_pipe_neither_blocks_nor_warns(dense, pipe):
     assert (outcome.status, outcome.log) == (0, "")
 
 
-@pytest.mark.parametrize(("text", "read_bytes", "is_warned"), [("a\nb\n", 0, True), ("a\nb\n", 2, False), ("", 0, False)])
+@pytest.mark.parametrize(
+    ("text", "read_bytes", "is_warned"), [("a\nb\n", 0, True), ("a\nb\n", 2, False), ("", 0, False)]
+)
 def test_a_file_is_warned_of_unless_it_is_empty_or_a_loop_reads_it(
     tmp_path, attach, warnings, text, read_bytes, is_warned
 ):
     (path := tmp_path / "lines").write_text(text)
-    attach(path)
+    attach(os.open(path, os.O_RDONLY))
     os.read(sys.stdin.fileno(), read_bytes)
     IgnoredInput(is_read=False).check()
     assert bool(warnings) == is_warned
@@ -153,7 +157,7 @@ def test_an_ended_pipe_the_null_device_and_a_terminal_are_not_warned_of(attach, 
     IgnoredInput(is_read=False).check()
     keyboard, terminal = os.openpty()
     os.write(keyboard, b"typed ahead\n")
-    for source in os.devnull, terminal:
+    for source in os.open(os.devnull, os.O_RDONLY), terminal:
         attach(source)
         IgnoredInput(is_read=False).check()
     os.close(keyboard)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from colibri_jax.api.chats.json_values import convert
 from colibri_jax.serve.anthropic.requests import MessageRequest
-from colibri_jax.serve.bodies import convert
 from colibri_jax.serve.ollama.requests import ChatRequest
 from colibri_jax.serve.responses.requests import ResponseRequest
 from colibri_jax.serve.service import Service

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
-from colibri_jax.serve.bodies import parse_json
+from colibri_jax.api.chats.json_values import parse_json
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.guards import Guards
 from colibri_jax.settings.schema import Serving

@@ -6,12 +6,12 @@ import socket
 import pytest
 import uvicorn
 
+from colibri_jax.api.chats.chat import Chat
 from colibri_jax.generation.answer import Extras
 from colibri_jax.machine.worker import Worker
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.plan import footprint
 from colibri_jax.serve import connection
-from colibri_jax.serve.chats import Chat
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.openai.requests import TextRequest
 from colibri_jax.serve.replies import JsonReply

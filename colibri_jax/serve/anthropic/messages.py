@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from colibri_jax.serve.chats import Tool, ToolName, Transcript, call_json, without_billing_header
+from colibri_jax.api.chats.chat import Tool, ToolName, Transcript, call_json, without_billing_header
 
 _THINKING = "thinking", "redacted_thinking"
 _NO_WORDS = "container_upload", "fallback", "mcp_tool_listing"

@@ -4,10 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from colibri_jax.api.chats.chat import Chat, Tool, continued
 from colibri_jax.serve.anthropic.messages import Block, Message, Reader, WireTool
 from colibri_jax.serve.anthropic.responses import MessageWriter
 from colibri_jax.serve.bodies import Parameters
-from colibri_jax.serve.chats import Chat, Tool, continued
 from colibri_jax.serve.orders import OrderBuilder
 from colibri_jax.text.prompting.thinking import EFFORTS, OFF, ON
 from colibri_jax.text.tools import Json

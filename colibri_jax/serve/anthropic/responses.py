@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from colibri_jax.api.chats.chat import new_call_id, parsed_arguments
 from colibri_jax.generation.answer import Completion
-from colibri_jax.serve.chats import parsed_arguments
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order
-from colibri_jax.serve.wire import Delta, Writer, event, new_call_id
+from colibri_jax.serve.wire import Delta, Writer, event
 from colibri_jax.text.parsing import Kind, joined
 from colibri_jax.text.tools import Json
 

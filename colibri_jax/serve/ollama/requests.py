@@ -4,14 +4,15 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
+from colibri_jax.api.chats.chat import Chat, Transcript, call_json, continued
+from colibri_jax.api.chats.json_values import convert
+from colibri_jax.api.chats.messages import WireTool, tools_of
 from colibri_jax.generation.answer import Extras
 from colibri_jax.generation.sampling import Sampling
-from colibri_jax.serve.bodies import Parameters, convert
-from colibri_jax.serve.chats import Chat, Transcript, call_json, continued
+from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.llama_cpp.sampling import SamplingOptions
 from colibri_jax.serve.ollama.responses import ChatWriter, GenerateWriter, idle_response
-from colibri_jax.serve.openai.messages import WireTool, tools_of
 from colibri_jax.serve.orders import Order, OrderBuilder, TopCount
 from colibri_jax.text.arguments import Schema
 from colibri_jax.text.prompting.thinking import OFF, ON

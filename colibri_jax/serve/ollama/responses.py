@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
+from colibri_jax.api.chats.chat import new_call_id, parsed_arguments
 from colibri_jax.generation.answer import Completion
-from colibri_jax.serve.chats import parsed_arguments
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order, OrderBuilder
-from colibri_jax.serve.wire import Delta, Scores, Writer, json_line, new_call_id, prefill_and_decode_s
+from colibri_jax.serve.wire import Delta, Scores, Writer, json_line, prefill_and_decode_s
 from colibri_jax.text.parsing import Part, joined
 from colibri_jax.text.tools import Json
 

@@ -6,12 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from colibri_jax.api.chats.chat import Chat, continued
+from colibri_jax.api.chats.json_values import convert
+from colibri_jax.api.chats.messages import Function, Message, WireTool, choice_of, tools_of, transcript_of
 from colibri_jax.generation.answer import Extras
 from colibri_jax.generation.sampling import MAX_STOPS, Sampling
-from colibri_jax.serve.bodies import Parameters, convert
-from colibri_jax.serve.chats import Chat, continued
+from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
-from colibri_jax.serve.openai.messages import Function, Message, WireTool, tools_of, transcript_of
 from colibri_jax.serve.openai.responses import ChatWriter, TextWriter
 from colibri_jax.serve.orders import MAX_ANSWERS, OrderBuilder, TopCount
 from colibri_jax.text.arguments import Schema
@@ -142,7 +143,7 @@ class ChatRequest(_Sampled, kw_only=True):
         messages, opening = builder.messages_of(transcript_of(self.messages)), ""
         if self.continue_final_message or self.messages[-1].prefix:
             messages, opening = continued(messages, builder.prompts.text_tokenizer.thought)
-        allowed, must_call, is_one_call = self._choice()
+        allowed, must_call, is_one_call = choice_of(self.function_call or self.tool_choice)
         reasoning = self._reasoning()
         return Chat(
             messages,
@@ -158,19 +159,6 @@ class ChatRequest(_Sampled, kw_only=True):
             thought_budget=reasoning.budget,
             end_ids=frozenset(self.stop_token_ids),
         )
-
-    def _choice(self) -> tuple[list[str] | None, bool, bool]:
-        """The tools that may be called, whether one must be, and whether no more than one."""
-        choice: str | Function | WireTool = self.function_call or self.tool_choice
-        if isinstance(choice, WireTool) and choice.type in ("none", "auto", "required", "any"):  # Anthropic's shape.
-            choice = choice.type
-        if isinstance(choice, str):
-            return [] if choice == "none" else None, choice in ("required", "any"), False
-        if isinstance(choice, Function):
-            return [choice.name], True, True
-        subset = choice.allowed_tools
-        names = [tool.name for each in (subset.tools if subset else [choice]) if (tool := each.as_tool())]
-        return names, not subset or subset.mode == "required", not subset
 
     def _reasoning(self) -> _Reasoning:
         spellings = self.reasoning, self.thinking, self.enable_thinking, self.think

@@ -9,11 +9,12 @@ from typing import Any
 
 import msgspec
 
+from colibri_jax.api.chats.chat import new_call_id
 from colibri_jax.generation.answer import Completion
 from colibri_jax.generation.likelihood import Top
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order, OrderBuilder
-from colibri_jax.serve.wire import Delta, Scores, Writer, event, new_call_id, top_pairs
+from colibri_jax.serve.wire import Delta, Scores, Writer, event, top_pairs
 from colibri_jax.text.parsing import Part, joined
 from colibri_jax.text.tools import Json
 

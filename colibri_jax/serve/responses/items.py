@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from colibri_jax.serve.bodies import convert
-from colibri_jax.serve.chats import INPUT, Tool, ToolName, Transcript, call_json
+from colibri_jax.api.chats.chat import INPUT, Tool, ToolName, Transcript, call_json
+from colibri_jax.api.chats.json_values import convert
 from colibri_jax.serve.failures import ApiError
 
 TOOL_SEARCH = "tool_search"

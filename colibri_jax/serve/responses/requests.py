@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
-from colibri_jax.serve.bodies import Parameters, convert
-from colibri_jax.serve.chats import Chat
+from colibri_jax.api.chats.chat import Chat
+from colibri_jax.api.chats.json_values import convert
+from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.openai.requests import BOOKKEEPING, FOREIGN_CONSTRAINTS
 from colibri_jax.serve.orders import OrderBuilder, TopCount

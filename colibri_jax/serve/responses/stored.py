@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from colibri_jax.api.chats.json_values import parse_json
 from colibri_jax.plan.footprint import STORED_RESPONSES_BYTES
-from colibri_jax.serve.bodies import parse_json
 from colibri_jax.serve.failures import ApiError
 
 _ENTRY_BYTES = 512  # What Python takes for an entry, besides its texts.

@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
+from colibri_jax.api.chats.chat import new_call_id, parsed_arguments
 from colibri_jax.generation.answer import Completion, Token
-from colibri_jax.serve.chats import parsed_arguments
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order, OrderBuilder
 from colibri_jax.serve.responses.items import Callee, sealed
 from colibri_jax.serve.responses.stored import Stored
-from colibri_jax.serve.wire import Delta, Scores, Writer, event, new_call_id
+from colibri_jax.serve.wire import Delta, Scores, Writer, event
 from colibri_jax.text.parsing import Kind, joined
 from colibri_jax.text.tools import Json
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
+from colibri_jax.api.chats.chat import Chat, FreeFormParser, Tool
 from colibri_jax.api.runtime import Runtime
+from colibri_jax.errors import RequestError
 from colibri_jax.generation.grammars.lark import Form
 from colibri_jax.generation.prompts import Framing
 from colibri_jax.generation.sampling import Sampling
 from colibri_jax.plan.footprint import most_tokenized
-from colibri_jax.serve.chats import Chat, FreeFormParser, Tool
-from colibri_jax.serve.failures import ApiError
 from colibri_jax.text import harmony
 from colibri_jax.text.dialects import HARMONY, HERMES, Dialect
 from colibri_jax.text.parsing import Kind, Parser
@@ -28,10 +28,10 @@ _ENDING_TOKENS = 8  # Enough to hold the marks of reasoning that end a prompt.
 
 
 class ChatForModel:
-    """One chat, in the terms of the model that is served."""
+    """One chat, in the terms of the loaded model."""
 
     def __init__(self, chat: Chat, runtime: Runtime, defaults: Mapping[str, Any], can_constrain: bool = False) -> None:
-        """`defaults` are the server's sampling options."""
+        """`defaults` are the sampling options that apply where the chat says nothing."""
         self._chat, self._runtime, self._can_constrain = chat, runtime, can_constrain and not chat.opening
         self._tokenizer = tokenizer = runtime.prompts.text_tokenizer
         self._check_tools()
@@ -81,7 +81,7 @@ class ChatForModel:
         is_promised = chat.must_call or chat.schema is not None
         is_narrowed = self._has_tools and (len(tools) < len(chat.tools) or not chat.is_parallel or bool(strict))
         if is_promised and not self._can_constrain:
-            raise ApiError(
+            raise RequestError(
                 "A schema or a tool_choice is enforced from an answer's start to the model's end token. "
                 "That rules out ignore_eos, a last message from the assistant, and a model without such a token."
             )
@@ -112,20 +112,20 @@ class ChatForModel:
     def _check_tools(self) -> None:
         chat, names = self._chat, {tool.name for tool in self._chat.tools}
         if (count := sum(not tool.is_deferred for tool in chat.tools)) > MAX_TOOLS:
-            raise ApiError(f"There are {count} tools; the limit is {MAX_TOOLS}.", "tools")
+            raise RequestError(f"There are {count} tools; the limit is {MAX_TOOLS}.", "tools")
         if chat.must_call and not chat.callable_tools:
             named = next((name for name in chat.allowed or () if name not in names), None)
             if named is not None:
-                raise ApiError(f"tool_choice names {named!r:.80}, which is not among the tools.", "tool_choice")
-            raise ApiError(
-                "tool_choice requires a call, but there are no tools that this server can call.", "tool_choice"
+                raise RequestError(f"tool_choice names {named!r:.80}, which is not among the tools.", "tool_choice")
+            raise RequestError(
+                "tool_choice requires a call, but there are no tools that can be called here.", "tool_choice"
             )
 
     def _check_size(self, tools: list[Json]) -> None:
         chat, most = self._chat, FRAME_BYTES_PER_TOKEN * most_tokenized(self._runtime.prompts.context)
         frames = [tools, chat.variables, *(message | {"content": ""} for message in chat.messages)]
         if (size := len(msgspec.json.encode(frames))) > most:
-            raise ApiError(f"The tools, calls and roles take {size} bytes; the limit is {most}.", "tools")
+            raise RequestError(f"The tools, calls and roles take {size} bytes; the limit is {most}.", "tools")
 
     def _framing(self, variables: Json, thinking: str | None) -> Framing:
         framing = Framing(variables, self._chat.opening)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,8 +10,8 @@ from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
-from colibri_jax.serve.bodies import parse_json
-from colibri_jax.serve.failures import ApiError
+from colibri_jax.api.chats.json_values import parse_json
+from colibri_jax.errors import RequestError
 from colibri_jax.text.arguments import Schema
 from colibri_jax.text.parsing import Parser, Part
 from colibri_jax.text.tools import Json
@@ -128,7 +129,7 @@ class Transcript:
         spoken = [(index, each["role"]) for index, each in enumerate(self._messages) if each["role"] != "system"]
         roles = [role for _, role in spoken[-2:]]
         if roles[-1:] == ["user"] and "tool" not in roles and (kind := self._unread.get(spoken[-1][0])):
-            raise ApiError(f"Content of the type {kind:.80} is not supported. This model reads text.", "messages")
+            raise RequestError(f"Content of the type {kind:.80} is not supported. This model reads text.", "messages")
         return self._messages
 
 
@@ -146,10 +147,15 @@ def call_json(call_id: str, name: str, arguments: str | Json) -> Json:
     }
 
 
+def new_call_id() -> str:
+    """Nine letters or digits, which even Mistral's templates take."""
+    return secrets.token_hex(5)[:9]
+
+
 def parsed_arguments(text: str) -> Json | None:
     try:
         value = parse_json(text or "{}")
-    except ApiError:
+    except RequestError:
         return None
     return value if isinstance(value, dict) else None
 

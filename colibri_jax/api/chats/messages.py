@@ -1,12 +1,12 @@
-"""The messages and tools of OpenAI's chat API."""
+"""The messages and tools of OpenAI's chat API, which `Model.generate` takes too."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from colibri_jax.serve.chats import INPUT, Tool, ToolName, Transcript, call_json
-from colibri_jax.serve.failures import ApiError
+from colibri_jax.api.chats.chat import INPUT, Tool, ToolName, Transcript, call_json
+from colibri_jax.errors import RequestError
 from colibri_jax.text.tools import Json
 
 
@@ -33,7 +33,7 @@ class _Called(Struct):
     input: str = ""  # Of a custom tool.
 
 
-class _Call(Struct):
+class Call(Struct):
     id: str | None = None
     function: _Called | None = None
     custom: _Called | None = None
@@ -42,7 +42,7 @@ class _Call(Struct):
         if self.custom:
             return call_json(self.id or "", self.custom.name, {INPUT: self.custom.input})
         if not self.function:
-            raise ApiError("Each of the tool_calls needs a function.", "messages")
+            raise RequestError("Each of the tool_calls needs a function.", "messages")
         return call_json(self.id or "", self.function.name, self.function.arguments or {})
 
 
@@ -51,7 +51,7 @@ class Message(Struct):
     content: str | list[_Part] | None = None
     name: str | None = None
     refusal: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[Call] | None = None
     function_call: _Called | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
@@ -60,7 +60,7 @@ class Message(Struct):
 
     def add_to(self, transcript: Transcript) -> None:
         if self.content is None and self.role in ("system", "developer", "user"):
-            raise ApiError(f"A message of the role {self.role} needs a content.", "messages")
+            raise RequestError(f"A message of the role {self.role} needs a content.", "messages")
         parts = self.content if isinstance(self.content, list) else [_Part("text", self.content or self.refusal or "")]
         texts = [
             part.words if part.type in _TEXT_PARTS else transcript.unread(part.type)
@@ -69,7 +69,7 @@ class Message(Struct):
         ]
         reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None)
         reasoning = reasoning or "\n".join(part.reasoning for part in parts if part.type in _REASONING_PARTS)
-        calls = self.tool_calls or ([_Call(function=self.function_call)] if self.function_call else [])
+        calls = self.tool_calls or ([Call(function=self.function_call)] if self.function_call else [])
         role = "tool" if self.role == "function" else self.role
         transcript.add(
             role, "\n".join(texts), reasoning, [call.as_json() for call in calls], self.tool_call_id, self.name
@@ -128,7 +128,7 @@ class WireTool(Struct):
             grammar = custom.format and custom.format.grammar
             return Tool.free_form(custom.name, custom.description, grammar.definition if grammar else "")
         if kind in ("function", "custom"):
-            raise ApiError(f"A tool of the type {kind} needs the key {kind}.", "tools")
+            raise RequestError(f"A tool of the type {kind} needs the key {kind}.", "tools")
         return None
 
 
@@ -145,3 +145,22 @@ def tools_of(given: Sequence[WireTool], ignore: Callable[[str], None]) -> list[T
         else:
             ignore(each.type or "")
     return tools
+
+
+class Choice(NamedTuple):
+    allowed: list[str] | None  # The tools that may be called, if not all.
+    must_call: bool
+    is_one_call: bool
+
+
+def choice_of(choice: str | Function | WireTool) -> Choice:
+    """What a `tool_choice` asks for."""
+    if isinstance(choice, WireTool) and choice.type in ("none", "auto", "required", "any"):  # Anthropic's shape.
+        choice = choice.type
+    if isinstance(choice, str):
+        return Choice([] if choice == "none" else None, choice in ("required", "any"), False)
+    if isinstance(choice, Function):
+        return Choice([choice.name], True, True)
+    subset = choice.allowed_tools
+    names = [tool.name for each in (subset.tools if subset else [choice]) if (tool := each.as_tool())]
+    return Choice(names, not subset or subset.mode == "required", not subset)
