@@ -41,7 +41,7 @@ def counters(engine: Engine) -> dict[str, Any]:
         **dataclasses.asdict(tiers.traffic),
         "read_bytes": tiers.read_bytes,
         "reads": tiers.host.totals.read_count,
-        "weights_bytes": engine.plan.trunk_bytes + sum(pool.committed_bytes for pool in {tiers.host, tiers.device}),
+        "weights_bytes": engine.weights_bytes(),
         "kv_bytes": engine.cache.committed_bytes,
     }
 

@@ -40,6 +40,8 @@ def main(arguments: argparse.Namespace) -> None:
             if arguments.json:
                 print(json.dumps({"earlier": earlier.to_json(), "later": later.to_json(), "worse": list(worse)}))
             else:
-                print(f"earlier: {earlier.reason}\nlater: {later.reason}\n\n{worse or 'No layer got worse.'}")
+                for name, trace in ("earlier", earlier), ("later", later):
+                    print(f"{name}: {trace.verdict}. {trace.reason}")
+                print(f"\n{worse or 'No layer got worse.'}")
         case _:
             raise SettingsError(f"Give one trace, or two to compare, and not {len(arguments.words)}.")

@@ -101,6 +101,8 @@ class Engine:
                 closing.callback(self.routing.save)
             if settings.preload:
                 self.tiering.residence.preload(preload_order(outline, self.routing.earlier), progress)
+            if tracer:
+                tracer.weights_bytes, tracer.compile_s = self.weights_bytes, self.functions.compile_s
             self.tiers.tracer = tracer
             self._is_built = True  # Until now, the watcher has left the turn alone.
             if plan.shares == 1:
@@ -157,6 +159,10 @@ class Engine:
         self._experts.peers.append(peer)
         self.plan = replace(self.plan, chunk_tokens=min(self.plan.chunk_tokens, chunk_tokens))
         self._closing.callback(peer.close)
+
+    def weights_bytes(self) -> int:
+        """Those that are in memory now, on the host and on the device."""
+        return self.plan.trunk_bytes + sum(pool.committed_bytes for pool in {self.tiers.host, self.tiers.device})
 
     def rest(self) -> None:
         """Stop prefetching, and wait until the disk is quiet."""

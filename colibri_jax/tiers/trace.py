@@ -14,12 +14,13 @@ from typing import Any
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.machine.disk import drop_cached, process_read_bytes
+from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes
 from colibri_jax.notation.sizes import KIB, MIB
 from colibri_jax.tiers.native.library import Event, EventKind
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 CACHED_BYTES = 4 * MIB  # After this much has been written, the file's pages are dropped from the page cache.
 _READ_EVENTS = {EventKind.UNUSED: "unused", EventKind.FILL: "fill"}
 _MOVES: dict[int, tuple[str, str]] = {
@@ -33,6 +34,7 @@ _IDLE = '"req":null,"stage":"idle"'
 @dataclass
 class _Account:
     seconds: dict[str, float] = field(default_factory=lambda: {"prefill": 0.0, "decode": 0.0})
+    compile_s: float = 0.0
     kernel_bytes: int = 0
 
 
@@ -43,12 +45,16 @@ class Tracer:
     `describe` gives the keys that name a block. `header` opens the trace, and its `store` tells models apart.
 
     It is for the driving thread. The host pool notes its own events, on whichever thread, and `take_events` fetches
-    those before anything is noted here.
+    those before anything is noted here. `weights_bytes` and `compile_s` ask the engine what it holds now, and how long
+    it has compiled so far.
     """
 
     def __init__(self, path: Path, header: Mapping[str, Any], describe: Callable[[int], Mapping[str, Any]]) -> None:
         self.path = path
         self.take_events: Callable[[], Sequence[Event]] = list
+        self.weights_bytes: Callable[[], int] = int
+        self.compile_s: Callable[[], float] = float
+        self._earlier_peak_bytes = peak_rss_bytes()
         self._notes: list[tuple[Any, ...]] = []  # Each is a function that gives lines, and its arguments.
         try:
             is_continued = _require_own(path, header["store"])
@@ -93,7 +99,8 @@ class Tracer:
         account = self._accounts.pop(request, _Account())
         times = {f"{stage}_ms": round(1000 * seconds, 3) for stage, seconds in account.seconds.items()}
         read = None if self._kernel_bytes is None else account.kernel_bytes
-        self._add({"event": "request", "req": request, **times, "kernel_read_bytes": read})
+        times["compile_ms"] = round(1000 * account.compile_s, 3)
+        self._add({"event": "request", "req": request, **times, "kernel_read_bytes": read, **self._memory()})
         self._flush()
 
     def end_requests(self) -> None:
@@ -109,9 +116,12 @@ class Tracer:
             f'"req":"{self._request}"{self._batch},"stage":"{self._stage}","token":{token},"tokens":{tokens}'
         )
         self._tokens, self._uses, self._started = tokens, {}, time.perf_counter()
+        self._compiled_s = self.compile_s()
 
     def end_pass(self) -> None:
-        self._accounts[str(self._request)].seconds[self._stage] += time.perf_counter() - self._started
+        account = self._accounts[str(self._request)]
+        account.seconds[self._stage] += time.perf_counter() - self._started
+        account.compile_s += self.compile_s() - self._compiled_s
         self._flush()
 
     def chosen(self, uses: Mapping[int, int]) -> None:
@@ -141,6 +151,12 @@ class Tracer:
     def close(self) -> None:
         self.end_requests()
         self._stop()
+
+    def _memory(self) -> dict[str, int]:
+        """A peak from before the model was loaded, such as that of an import, is not this run's."""
+        now, peak = rss_bytes(), peak_rss_bytes()
+        own_peak = max(peak, now) if peak > self._earlier_peak_bytes else now
+        return {"rss_bytes": now, "peak_rss_bytes": own_peak, "weights_bytes": self.weights_bytes()}
 
     def _turn_to(self, request: str | None) -> None:
         before, self._kernel_bytes = self._kernel_bytes, process_read_bytes()
@@ -232,7 +248,8 @@ def _require_own(path: Path, store: str) -> bool:
         return False
     with path.open("rb") as file, suppress(ValueError, AttributeError, RecursionError):
         first = json.loads(file.readline(64 * KIB))
-        if (first.get("event"), first.get("version"), first.get("store")) == ("start", VERSION, store):
+        is_readable = first.get("version") in range(1, VERSION + 1)
+        if is_readable and (first.get("event"), first.get("store")) == ("start", store):
             return True
     raise SettingsError(f"{path} exists, and is not a trace of this model. Remove it, or choose another file.")
 

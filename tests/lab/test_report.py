@@ -15,7 +15,7 @@ from tests.store.probes import ROOT
 
 
 def made_up(folder, vary, outcomes, **more):
-    """An outcome is a status, or figures, of which a list has one for each trial."""
+    """An outcome is a status, or figures, of which a list has one for each trial. A trial makes one request."""
     spec = read_spec({"model": "a/b", "vary": vary, **more})
     variants, blank = variants_of(spec), {"started": "", "versions": {}, "machine": {}, "stores": {}}
     run = Run(name=spec.method.name, repeats=3, available_bytes=1, cgroup_fault=None, variants=variants, **blank)
@@ -27,12 +27,17 @@ def made_up(folder, vary, outcomes, **more):
                 continue
             figures = {key: value[repeat] if isinstance(value, list) else value for key, value in outcome.items()}
             plan = {"cold_bytes": int(variant.name != variant.baseline), "predicted_peak_bytes": 1}
-            extra = {"output_hash": figures.pop("hash", "0"), "plan": plan}
+            requests = [{"prompt_tokens": 20, "ttft_s": figures.get("first_ttft_s", 0)}]
+            extra = {
+                "output_hash": figures.pop("hash", "0"),
+                "plan": plan | figures.pop("plan", {}),
+                "requests": requests,
+            }
             run_folder.add_row(folder, Row(variant=variant.name, repeat=repeat, figures=figures, **extra))
     return read_report(folder)
 
 
-def test_noise_is_no_difference_and_the_knee_and_self_check_follow_from_that(tmp_path):
+def test_noise_is_no_difference_and_the_knee_follows_from_that(tmp_path):
     outcomes = [
         {"weights_bytes": step, "mean_token_ms": token, "first_ttft_s": first}
         for step, (token, first) in enumerate(
@@ -44,7 +49,6 @@ def test_noise_is_no_difference_and_the_knee_and_self_check_follow_from_that(tmp
     assert frame.mean_token_ms.tolist() == [52, 22, 22, 20]
     assert (frame.least_mean_token_ms.iloc[0], frame.most_mean_token_ms.iloc[0]) == (50, 90)
     assert frame.mean_token_ms_versus.tolist()[:3] == ["2.60x", "no difference", "no difference"]
-    assert frame.self_check.tolist()[:3] == ["only trades speed for room"] * 2 + ["pays"]
     assert frame.memory_stops_helping.tolist() == [False, True, False, False]
     assert not report.output_changed
 
@@ -55,16 +59,18 @@ def test_a_gap_that_is_small_beside_the_spread_is_no_difference(tmp_path):
 
 
 def test_one_slow_trial_of_the_baseline_does_not_make_tiering_pay(tmp_path):
-    outcomes = [{"mean_token_ms": ms, "first_ttft_s": 1} for ms in ([20, 20, 45], 60, 40, 10)]
+    outcomes = [{"mean_token_ms": ms, "peak_rss_bytes": 80} for ms in ([20, 20, 45], 60, 40, 10)]
+    outcomes[0]["peak_rss_bytes"], outcomes[3]["plan"] = 100, {"weights_bytes": 50}
     rows = made_up(tmp_path, {"hot_layers": [0, 1], "model": ["small/one"]}, outcomes).summary[1:]
     assert [row["mean_token_ms_versus"] for row in rows] == ["3.00x", "2.00x, uncertain", "0.50x"]
-    assert [row["self_check"] for row in rows] == ["only trades speed for room"] * 2 + [None]
+    assert [row["self_check"] for row in rows] == ["only trades speed for room", "uncertain", "uncertain"]
 
 
 def test_a_ladder_gives_its_slope_its_first_failure_and_what_dominates(tmp_path):
     rungs = [{"kv_bytes": n << 20, "peak_rss_bytes": (99 + 2 * n) << 20, "weights_bytes": 3 << 20} for n in (2, 4)]
+    rungs = [rung | {"plan": {"cold_bytes": 0}} for rung in rungs]
     report = made_up(tmp_path, {"prompt_tokens": [2000, 4000, 8000]}, [*rungs, "killed"], baseline="none")
-    assert report.findings == [
+    assert report.findings[:4] == [
         "Each 1,000 tokens take 1.00 MiB of KV cache, and change the peak by 2.00 MiB.",
         "Context takes more memory than weights from prompt_tokens=4000 on.",
         "The first rung that fails is prompt_tokens=8000 (killed).",
@@ -99,7 +105,35 @@ def test_a_run_folder_of_version_1_opens_and_a_later_one_is_refused(tmp_path):
     report.save(tmp_path)
     assert [row["status"] for row in report.summary] == ["ok", "ok", "refused"]
     assert report.summary[1]["kl"] == 0 < report.summary[1]["read_bytes"]
+    assert report.summary[1]["self_check"] == "saves nothing"
     assert read_spec(ROOT / "checkpoints/run-v1/spec.yaml").vary
     (tmp_path / "run.json").write_text('{"version": 2}')
     with pytest.raises(RecordError, match="version 2"):
         read_report(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lru_ms", "read_bytes", "verdict"),
+    [
+        ([30, 31, 32], 9, "policy=frequency is fastest. Against policy=frequency, policy=lru takes 1.55x the time."),
+        (20, 9, "policy=frequency and policy=lru are equally fast."),
+        ([19, 30, 40], 9, "none between policy=frequency and policy=lru, since their trials vary too much."),
+        (30, 0, "none, since nothing was read from disk."),
+    ],
+)
+def test_a_policy_ablation_gets_a_verdict(tmp_path, lru_ms, read_bytes, verdict):
+    outcomes = [{"mean_token_ms": ms, "read_bytes": read_bytes} for ms in (20, lru_ms)]
+    report = made_up(tmp_path, {"policy": ["frequency", "lru"]}, outcomes, baseline="none")
+    assert any(line.startswith(f"Verdict on policy: {verdict}") for line in report.findings)
+
+
+def test_a_report_states_its_workload_its_base_its_outputs_and_its_columns(tmp_path):
+    more = {"base": {"context": 777, "max_tokens": 21}, "prompts": ["Why <so>?"]}
+    report = made_up(tmp_path, {"policy": ["lru"]}, [{"mean_token_ms": 1, "p95_token_ms": 2}] * 2, **more)
+    for text in repr(report), html.unescape(report._repr_html_()):
+        assert "Why <so>?" in text and "context=777" in text and "20 prompt tokens and 21 generated" in text
+        assert "Outputs were identical in all 6 trials" in text
+        assert "p95: 95% of them were shorter" in text and "swap:" not in text
+    (tmp_path / "kv").mkdir()
+    report = made_up(tmp_path / "kv", {"kv_dtype": ["q8"]}, [{}, {"hash": "1"}])
+    assert "Outputs differ from those of untiered in kv_dtype=q8" in report.findings[-1]

@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import resource
+import shutil
 import signal
 import time
 from collections import Counter
@@ -140,21 +141,10 @@ def test_five_keys_are_enough(tmp_path, how):
         [0.5, 2, 0, 30, 10, None],
         [0, 1, 0.5, 25, 0, None],
     ]
-    assert (trace.verdict, trace.worst_layers) == ("not-paying", ["layer 0", "layer 1"])
+    assert (trace.verdict, trace.worst_layers) == ("uncertain", ["layer 0", "layer 1"])
     assert "More hot layers" in repr(trace)
-    assert read_trace(basic(tmp_path / "t", ROWS[1:4])).verdict == "paying"
+    assert read_trace(basic(tmp_path / "t", ROWS[1:4])).verdict == "uncertain"
     assert [row["Belady"] for row in trace.replay(sizes=["50%", "100%"])] == [0.5, 1]
-
-
-def test_a_slow_prefill_alone_makes_tiering_not_pay(tmp_path):
-    with basic(tmp_path / "t", [*ROWS[:2], ROWS[3]]).open("a") as file:
-        print('{"event":"request","req":"a","prefill_ms":60,"decode_ms":5}', file=file)
-    trace = read_trace(tmp_path / "t")
-    assert (trace.verdict, trace.total["prefill_disk_share"]) == ("not-paying", 0.5)
-    assert [step.split(":")[0] for step in trace.next_steps] == [
-        "A faster disk",
-        "Back to all resident, if the model fits",
-    ]
 
 
 def test_the_command_names_the_layers_that_got_worse_and_keeps_names_as_text(tmp_path):
@@ -174,7 +164,7 @@ def test_the_command_names_the_layers_that_got_worse_and_keeps_names_as_text(tmp
         (b'{"req":"a","layer":0,"source":"ram","stage":"decode"}\n', "'ram' - at `\\$.source`"),
         (b'{"req":"a"}\n', "a use needs req, layer"),
         ('{"req":"a"}\n'.encode("utf-16"), "UTF-8"),
-        (b'{"event":"start","version":2}\n', "version 2"),
+        (b'{"event":"start","version":3}\n', "version 3"),
         (b"x" * 100_000, "over 65536 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -195,8 +185,9 @@ def test_a_trace_that_is_cut_anywhere_keeps_its_whole_lines(tmp_path_factory, da
     assert trace.to_json() and repr(trace)
 
 
-def test_a_trace_that_pandas_has_written_again_reads_the_same(tmp_path):
-    original = ROOT / "checkpoints/trace-v1.jsonl"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_trace_that_pandas_has_written_again_reads_the_same(tmp_path, version):
+    original = ROOT / f"checkpoints/trace-v{version}.jsonl"
     pandas.read_json(original, lines=True).to_json(tmp_path / "t", orient="records", lines=True)
     assert repr(read_trace(tmp_path / "t")) == repr(read_trace(original))
 
@@ -206,6 +197,24 @@ def test_a_trace_of_version_1_opens():
     assert [request["req"] for request in trace.requests] == ["q-1"]
     assert trace.to_json()["origins"]["traced_read_bytes"] > 0
     assert trace.replay(sizes=["100%"])[0]["lru"] > 0
+    assert (trace.verdict, "not recorded" in trace.reason) == ("uncertain", True)
+
+
+def test_a_trace_of_version_2_opens():
+    trace = read_trace(ROOT / "checkpoints/trace-v2.jsonl")
+    assert (trace.verdict, "saves nothing" in trace.reason) == ("not-paying", True)
+
+
+def test_a_trace_of_version_1_is_added_to_and_judged_by_its_last_run(tmp_path):
+    path = shutil.copy(ROOT / "checkpoints/trace-v1.jsonl", tmp_path / "t")
+    with colibri_jax.load(ROOT / "checkpoints/tiny-v1", trace=path, hot_layers=0, compile_cache=False) as model:
+        model.generate("Why?", max_tokens=2)
+        held = model.counters()["weights_bytes"]
+    ending, trace = lines(path)[-1], read_trace(path)
+    assert ending["weights_bytes"] == held < ending["rss_bytes"] <= ending["peak_rss_bytes"]
+    assert 0 < ending["compile_ms"] < ending["prefill_ms"] + ending["decode_ms"]
+    assert len(trace.requests) == 2 and "in the last of its runs" in repr(trace)
+    assert "(predicted)" in trace.reason and trace.verdict != "paying"
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=12), st.integers(1, 4))

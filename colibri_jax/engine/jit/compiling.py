@@ -1,5 +1,6 @@
 """`jax.jit` for a process that must stay small and start quickly."""
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -23,6 +24,7 @@ class Jitted:
         self._function, self._on_disk, self._options = function, on_disk, options
         self._executables: dict[Hashable, jax.stages.Compiled] = {}
         self.while_compiling: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.compile_s = 0.0  # So far, with the loading of what was compiled earlier.
 
     def __call__(self, *args: Any) -> Any:
         return self.executable(args)(*args)
@@ -30,9 +32,11 @@ class Jitted:
     def executable(self, args: tuple[Any, ...], key: Hashable = None) -> jax.stages.Compiled:
         """A caller with hundreds of arguments saves time with a `key` of its own, that tells their shapes apart."""
         if (executable := self._executables.get(key := key or _signature(args))) is None:
+            started = time.perf_counter()
             with self.while_compiling():
                 executable = self._obtain(repr((self._function.__name__, _signature(args))), args)
             self._executables[key] = executable
+            self.compile_s += time.perf_counter() - started
         return executable
 
     def forget(self) -> None:

@@ -76,6 +76,10 @@ class Functions:
         self.copy_row = jitted(self._copy_row, donate_argnums=0)
         self.write_page = jitted(self._write_page, donate_argnums=0)
 
+    def compile_s(self) -> float:
+        """The time that all of them have taken so far to compile, or to load."""
+        return sum(each.compile_s for each in vars(self).values() if isinstance(each, Jitted))
+
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
         return self._jitted_zeros(_ArrayType(shape, dtype))
 

@@ -1,12 +1,15 @@
-"""Tell a trace what the model's blocks are called."""
+"""Tell a trace what the model's blocks are called, and what the plan needs."""
 
 from typing import Any
 
 from colibri_jax.plan import Plan
+from colibri_jax.plan.figures import layout_of
 from colibri_jax.settings.fields import expand
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.trace import Tracer
+
+_PLAN_KEYS = ("weights_bytes", "runtime_bytes", "draft_bytes", "kv_bytes", "gpu_budget_bytes", "shares")
 
 
 def open_tracer(store: Store, plan: Plan, settings: Settings) -> Tracer | None:
@@ -27,6 +30,8 @@ def open_tracer(store: Store, plan: Plan, settings: Settings) -> Tracer | None:
         "reader": settings.reader,
         "budget_bytes": plan.budget_bytes,
         "hot_layers": plan.hot_layers,
+        "one_call": layout_of(plan).one_call.most_tokens > 0,
+        "plan": {key: getattr(plan, key) for key in _PLAN_KEYS},
     }
     if settings.prefer_cached:
         header["prefer_cached"] = settings.prefer_cached

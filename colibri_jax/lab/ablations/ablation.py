@@ -16,14 +16,16 @@ from typing import Any
 import filelock
 from msgspec.structs import replace
 
+from colibri_jax.api.selections import expert_masks
 from colibri_jax.errors import MachineError, RecordError
 from colibri_jax.lab.ablations import provenance, run_folder
 from colibri_jax.lab.ablations.launch import cgroup_fault, launch
+from colibri_jax.lab.ablations.masks import experts_by_layer
 from colibri_jax.lab.ablations.report import Report, read_report
 from colibri_jax.lab.ablations.run_folder import CODE, SPEC, TRACES, Row, Run, Variant, is_run, read_rows, read_run
 from colibri_jax.lab.ablations.spec import Conditions, Spec, read_spec
 from colibri_jax.lab.ablations.trial import Job
-from colibri_jax.lab.ablations.variants import variants_of
+from colibri_jax.lab.ablations.variants import unmasked_answer_key, variants_of
 from colibri_jax.machine.memory import available_memory
 from colibri_jax.notation.tables import printable, spell
 from colibri_jax.plan.machine import probe_machine
@@ -94,7 +96,10 @@ class _Stores:
 def _import(variant: Variant, progress: Progress) -> _Stores:
     """Import a variant's model and draft model, and measure the rates that the planner's predictions need."""
     settings = Settings.parse(variant.settings)
-    store = locate_with(variant.conditions["model"], settings).open(progress)
+    located = locate_with(variant.conditions["model"], settings)
+    if mask := variant.conditions["masked_experts"]:  # Refuse it now, and not in every trial.
+        expert_masks(experts_by_layer(mask, located.outline), located.outline)
+    store = located.open(progress)
     draft = locate_draft(variant.conditions["model"], settings, store.outline)
     try:
         RateBook().measured(store.spread, store.outline.encodings, probe_machine(False), settings, None)
@@ -229,10 +234,17 @@ class _Runner:
     def _prepare(self, variant: Variant, with_quality: bool) -> Row:
         log.info("preparing %s", printable(variant.name))
         job, reference = self._job(variant, self._private(variant.name, ".routing")), self._reference(variant)
-        job = replace(job, is_timed=False, is_baseline=reference == variant.name)
+        job = replace(job, is_timed=False)
         if with_quality:
-            logits = str(self._private(reference, ".npz"))
-            job = replace(job, quality_text=self.spec.method.quality_text or "", baseline_logits=logits)
+            logits = self._private(reference, ".npz")
+            # Placement changes no bit, so where the baseline does not fit, a variant that does can give its logits.
+            is_alike = unmasked_answer_key(variant) == unmasked_answer_key(self.run.variants[self._number(reference)])
+            job = replace(
+                job,
+                quality_text=self.spec.method.quality_text or "",
+                baseline_logits=str(logits),
+                is_baseline=is_alike and not logits.exists(),
+            )
         return launch(job, self.code, self.spec.method.timeout_s)
 
     def _trial(self, variant: Variant, repeat: int) -> Row:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from colibri_jax.lab.ablations.axes import sweeps
 from colibri_jax.lab.ablations.results import Result
 from colibri_jax.lab.ablations.run_folder import Run
 from colibri_jax.lab.ablations.variants import answer_key
@@ -10,7 +11,6 @@ from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.tables import spell
 
 MEMORY_AXES = ("memory", "memory_limit", "hot_layers", "hot_layer_limit", "cache_size")
-FIRST_TOKEN_FACTOR = 2
 BUSY_DISK_SHARE, BUSY_DISK_BYTES = 0.1, 64 << 20
 TOKEN = "mean_token_ms"
 
@@ -37,20 +37,40 @@ def versus(result: Result, baseline: Result | None, key: str) -> str | None:
     return f"{ratio}, uncertain" if sign is None else ratio if sign else "no difference"
 
 
-def self_check(result: Result, baseline: Result | None) -> str | None:
-    """Whether tiering pays. None unless the variant is tiered and its baseline does the same work untiered."""
-    if not (baseline and baseline.good and result.plan.get("cold_bytes")) or baseline.plan.get("cold_bytes"):
-        return None
-    if len({(answer_key(each.variant), each.variant.settings.get("threads")) for each in (result, baseline)}) > 1:
-        return None
-    is_late = result.median("first_ttft_s") > FIRST_TOKEN_FACTOR * baseline.median("first_ttft_s")
-    return "only trades speed for room" if is_late or _is_slower(result, baseline) else "pays"
+def same_outputs(results: Sequence[Result]) -> Iterator[str]:
+    """Whether the outputs were identical, unless `changed_outputs` has raised the alarm."""
+    ran = [result for result in results if result.good]
+    if (count := sum(len(result.good) for result in ran)) < 2 or changed_outputs(results):
+        return
+    first = ran[0].good[0].output_hash
+    if others := [result.name for result in ran if any(row.output_hash != first for row in result.good)]:
+        yield (
+            f"Outputs differ from those of {ran[0].name} in {'; '.join(others)}, whose settings or workload may "
+            "change them. They were identical wherever only placement differed."
+        )
+    else:
+        yield f"Outputs were identical in all {count} trials: the same tokens and log-probabilities."
+
+
+def qualities(results: Sequence[Result]) -> Iterator[str]:
+    """What each variant that changed the model's predictions did to them."""
+    for result in results:
+        figures = result.quality.figures if result.quality else {}
+        own, theirs, kl = (figures.get(key) for key in ("perplexity", "baseline_perplexity", "kl"))
+        is_masked = result.variant.conditions.get("masked_experts")
+        if own and (kl or is_masked):
+            parts = [f"perplexity {own:.4g}" + (f" against {theirs:.4g} ({own / theirs - 1:+.1%})" if theirs else "")]
+            if kl is not None:
+                parts += [f"KL divergence {kl:.3g}", f"the same top token {figures.get('same_top_share') or 0:.1%}"]
+            yield f"Quality of {result.name}, over {figures.get('quality_tokens')} tokens: {', '.join(parts)}."
+        elif is_masked and result.good:
+            yield f"What {result.name} does to quality was not measured."
 
 
 def knees(results: Sequence[Result]) -> Iterator[tuple[Result | None, str]]:
     """For each sweep over memory, the first step that no later one beats by more than the noise."""
     for axis in MEMORY_AXES:
-        for sweep in _sweeps(results, axis):
+        for sweep in sweeps(results, axis):
             steps = sorted(
                 (each for each in sweep if each.spread(TOKEN)), key=lambda each: each.median("weights_bytes")
             )
@@ -64,7 +84,7 @@ def knees(results: Sequence[Result]) -> Iterator[tuple[Result | None, str]]:
 
 
 def ladders(results: Sequence[Result]) -> Iterator[str]:
-    for sweep in _sweeps(results, "prompt_tokens"):
+    for sweep in sweeps(results, "prompt_tokens"):
         rungs = sorted((each for each in sweep if each.trials and _tokens(each)), key=_tokens)
         if len(good := [rung for rung in rungs if rung.good]) > 1:
             thousands = (_tokens(good[-1]) - _tokens(good[0])) / 1000
@@ -97,8 +117,8 @@ def cautions(run: Run, results: Sequence[Result]) -> Iterator[str]:
         yield f"The run is unfinished: {done} of {total} trials. `colibri ablate` on its folder resumes it."
     for result in results:
         rows = [*result.trials, *filter(None, [result.quality])]
-        for status, message in dict.fromkeys((row.status, row.message) for row in rows if row.message):
-            yield f"{result.name}{'' if status == 'ok' else f' ({status})'}: {message.splitlines()[-1]}"
+        for status, message in dict.fromkeys((r.status, r.message.splitlines()[-1]) for r in rows if r.message):
+            yield f"{result.name}{'' if status == 'ok' else f' ({status})'}: {message}"
         if result.median("swap_bytes"):
             yield f"{result.name} was swapped out in part."
         if result.median("other_traffic_bytes") > max(BUSY_DISK_BYTES, BUSY_DISK_SHARE * result.median("read_bytes")):
@@ -114,15 +134,6 @@ def cautions(run: Run, results: Sequence[Result]) -> Iterator[str]:
 def _is_slower(result: Result, other: Result) -> bool:
     sign = result.against(other, TOKEN)
     return result.median(TOKEN) > other.median(TOKEN) if sign is None else sign > 0
-
-
-def _sweeps(results: Sequence[Result], axis: str) -> list[list[Result]]:
-    """Group the variants that differ only in the setting `axis`."""
-    sweeps = defaultdict(list)
-    for result in results:
-        if axis in (changes := result.variant.changes):
-            sweeps[repr({key: value for key, value in changes.items() if key != axis})].append(result)
-    return list(sweeps.values())
 
 
 def _tokens(result: Result) -> int:

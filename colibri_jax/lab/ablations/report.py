@@ -2,6 +2,7 @@
 
 import html
 import os
+import textwrap
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -9,52 +10,25 @@ from typing import Any
 
 from colibri_jax.errors import RecordError
 from colibri_jax.lab import plots
-from colibri_jax.lab.ablations import findings
+from colibri_jax.lab.ablations import columns, findings, method
+from colibri_jax.lab.ablations.axes import axis_verdicts
+from colibri_jax.lab.ablations.columns import Column
 from colibri_jax.lab.ablations.results import Result, Spread, results_of
 from colibri_jax.lab.ablations.run_folder import read_rows, read_run
+from colibri_jax.lab.ablations.tiering import tiering_findings, verdict_on
+from colibri_jax.lab.verdict import Verdict
 from colibri_jax.notation import tables
-from colibri_jax.notation.sizes import MIB, format_size
+from colibri_jax.notation.sizes import MIB
 from colibri_jax.notation.tables import Section, Table, spell
 from colibri_jax.settings.fields import expand, folder
 
-# The keys of each table, and what their columns are called.
-_TABLES = {
-    "Start": {
-        "ready_s": "ready",
-        "load_s": "of it, loading",
-        "first_ttft_s": "first token",
-        "second_ttft_s": "second request",
-    },
-    "Time for each token": {
-        "mean_token_ms": "mean",
-        "median_token_ms": "median",
-        "p95_token_ms": "p95",
-        "total_tok_s": "all streams",
-    },
-    "Memory": {
-        "idle_rss_bytes": "idle",
-        "peak_rss_bytes": "peak",
-        "cgroup_peak_bytes": "cgroup",
-        "gpu_peak_bytes": "GPU",
-    },
-    "Memory, by use": {f"{key}_bytes": key for key in ("weights", "kv", "scratch", "runtime", "swap")},
-    "Disk": {
-        "hit_rate": "hit rate",
-        "read_bytes": "read",
-        "kernel_read_bytes": "by the kernel",
-        "reads": "reads",
-        "median_read_ms": "median",
-        "p95_read_ms": "p95",
-        "major_faults": "faults",
-        "other_traffic_bytes": "others",
-    },
-}
-_COMPARED = ("first_ttft_s", findings.TOKEN)
+_COMPARED = ("first_ttft_s", findings.TOKEN, "requests_s")
 _PANELS = {
     "mean_token_ms": ("Time for each token, ms", 1),
     "first_ttft_s": ("First token, s", 1),
     "peak_rss_bytes": ("Peak memory, MiB", MIB),
 }
+_WRAPPING: Any = {"width": 116, "initial_indent": "- ", "subsequent_indent": "  ", "break_on_hyphens": False}
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{title}</title>
@@ -63,6 +37,10 @@ body {{ font: 15px/1.45 system-ui, sans-serif; color: #1f1f1f; max-width: 68em; 
 table {{ display: block; overflow-x: auto; border-collapse: collapse; font-size: 13px }}
 tr + tr {{ border-top: 1px solid #e5e5e5 }}
 p {{ font-weight: 600; margin: 1.6em 0 0.3em }}
+p:empty {{ margin: 0.4em 0 }}
+p:empty + table {{ color: #5f5f5f; font-size: 12px }}
+p:empty + table tr {{ border: 0 }}
+li {{ margin: 0.3em 0 }}
 svg {{ max-width: 100%; height: auto; margin-top: 1.5em }}
 </style></head>
 <body>{body}</body></html>
@@ -89,20 +67,17 @@ class Report:
 
     @cached_property
     def findings(self) -> list[str]:
-        results, checks = self._results, [(each.name, self._self_check(each)) for each in self._results]
-        found = findings.changed_outputs(results)
-        for outcome, sentence in {
-            "pays": "Tiering pays, with the first token within 2x of the untiered baseline's and no slower after it",
-            "only trades speed for room": "Tiering only trades speed for room",
-        }.items():
-            if names := [name for name, check in checks if check == outcome]:
-                found.append(f"{sentence}: {'; '.join(names)}.")
-        found += [sentence for _, sentence in findings.knees(results)]
+        results = self._results
         return [
-            *found,
+            *findings.changed_outputs(results),
+            *tiering_findings(self._verdicts),
+            *axis_verdicts(results),
+            *(sentence for _, sentence in findings.knees(results)),
+            *findings.qualities(results),
             *findings.ladders(results),
             *findings.conversations(results),
             *findings.cautions(self._run, results),
+            *findings.same_outputs(results),
         ]
 
     @cached_property
@@ -116,8 +91,8 @@ class Report:
     @cached_property
     def trials(self) -> Table:
         keys = "variant", "repeat", "status", "peak_phase", "output_hash", "message"
-        rows = (row for result in self._results for row in result.trials)
-        return Table("Trials", [{key: getattr(row, key) for key in keys} | row.figures for row in rows])
+        rows = ((row, result.figures_of(row)) for result in self._results for row in result.trials)
+        return Table("Trials", [{key: getattr(row, key) for key in keys} | figures for row, figures in rows])
 
     def to_pandas(self) -> Any:
         return self.summary.to_pandas()
@@ -141,9 +116,10 @@ class Report:
             ) from error
 
     def __repr__(self) -> str:
-        found = [Section.of_lines("Findings", self.findings)] if self.findings else []
+        lines = [line for text in self.findings for line in textwrap.wrap(text, **_WRAPPING)]
+        found = [Section.of_lines("Findings", lines)] if lines else []
         headline = f"{self._run.name}: OUTPUT CHANGED" if self.output_changed else self._run.name
-        return tables.as_text(headline, [*self._sections(), *found])
+        return tables.as_text(headline, [self._workload(), *self._sections(), *found])
 
     def _repr_html_(self) -> str:
         alarm = ' style="color:#b3261e;font-weight:bold"'
@@ -152,67 +128,66 @@ class Report:
             style = alarm if text.startswith("OUTPUT CHANGED") else ""
             items.append(f"<li{style}>{html.escape(text)}</li>")
         head = f"<h2>{html.escape(self._run.name)}</h2><ul>{''.join(items)}</ul>"
+        head += tables.as_html("", [self._workload()])
         return head + "".join(map(plots.as_svg, self._figures())) + tables.as_html("", self._sections())
 
     def _baseline(self, result: Result) -> Result | None:
         return self._by_name.get(result.variant.baseline or self._results[0].name)
 
-    def _self_check(self, result: Result) -> str | None:
-        return findings.self_check(result, self._baseline(result))
+    @cached_property
+    def _verdicts(self) -> dict[str, Verdict]:
+        judged = ((result.name, verdict_on(result, self._baseline(result))) for result in self._results)
+        return {name: verdict for name, verdict in judged if verdict}
 
     def _summary(self, result: Result, is_knee: bool) -> dict[str, Any]:
         row: dict[str, Any] = {"variant": result.name, "status": result.status, "trials": len(result.good)}
         row |= {
             name: str(value) if isinstance(value, list) else value for name, value in result.variant.changes.items()
         }
-        for key in (key for columns in _TABLES.values() for key in columns):
+        for key in (key for table in columns.TABLES.values() for key in table):
             if spread := result.spread(key):
                 row |= {key: spread.median, f"least_{key}": spread.least, f"most_{key}": spread.most}
         row |= {f"predicted_{key}": value for key, value in result.predicted.items()}
         row |= {f"{key}_versus": findings.versus(result, self._baseline(result), key) for key in _COMPARED}
         row |= result.quality.figures if result.quality else {}
-        return row | {"self_check": self._self_check(result), "memory_stops_helping": is_knee}
+        row |= {"self_check": None, "verdict": None, "reason": None}
+        if verdict := self._verdicts.get(result.name):
+            row |= {"self_check": verdict.outcome.self_check, "verdict": verdict.outcome.word, "reason": verdict.reason}
+            row |= verdict.figures
+        return row | {"memory_stops_helping": is_knee}
+
+    def _workload(self) -> Section:
+        return Section("Workload and settings", "<<", list(method.workload(self.path, self._run, self._results)))
 
     def _sections(self) -> Iterator[Section]:
+        """The tables, each followed by what its columns mean."""
         names = [
             each["variant"] + (" <- enough memory" if each["memory_stops_helping"] else "") for each in self.summary
         ]
-        for title, keys in _TABLES.items():
-            columns: dict[str, list[str]] = {}
-            for key, heading in keys.items():
-                columns[heading] = [_spread(key, result.spread(key)) for result in self._results]
-                for extra, column in (f"predicted_{key}", "predicted"), (f"{key}_versus", "to baseline"):
-                    if any(cells := [spell(key, row.get(extra)) for row in self.summary]):
-                        columns[column] = cells
-            if "peak_rss_bytes" in keys:
-                columns["peak in"] = [
-                    "/".join(sorted({str(r.peak_phase) for r in each.good})) for each in self._results
-                ]
-            status = ["" if result.status == "ok" else result.status for result in self._results]
-            shown = {heading: cells for heading, cells in {**columns, "status": status}.items() if any(cells)}
-            rows = [["", *shown], *zip(names, *shown.values(), strict=True)]
-            yield Section(title, "<" + ">" * len(shown), rows, has_header=True)
-        if any(result.quality for result in self._results):
-            yield from Table("Quality", self.summary).sections("variant", "perplexity", "kl", "same_top_share")
-        yield Section("Method", "<<", list(self._method()))
+        for title, cells_by_column in self._tables():
+            if shown := [(column, cells) for column, cells in cells_by_column if any(cells)]:
+                header = ["", *(column.heading for column, _ in shown)]
+                rows = [header, *zip(names, *(cells for _, cells in shown), strict=True)]
+                yield Section(title, "<" + ">" * len(shown), rows, has_header=True)
+                yield Section("", "<", [[f"{column.heading}: {column.meaning}"] for column in dict(shown)])
+        yield Section("Method", "<<", list(method.method(self._run)))
 
-    def _method(self) -> Iterator[tuple[str, str]]:
-        run, variants = self._run, self._run.variants
+    def _tables(self) -> Iterator[tuple[str, list[tuple[Column, list[str]]]]]:
+        def spelled(key: str, unit_key: str) -> list[str]:
+            return [spell(unit_key, row.get(key)) for row in self.summary]
 
-        def each(values: Iterator[Any]) -> str:
-            return "; ".join(dict.fromkeys(map(str, values)))
-
-        yield "trials", f"{run.repeats} of each, as fresh processes in turn; the median, ± half the range"
-        yield "baseline", each(variant.baseline or variants[0].name for variant in variants)
-        yield "predicted", "by the planner; its peak is that of a run that compiles and fills the context"
-        yield "cache state", each(variant.conditions.get("cache") for variant in variants)
-        compiled = (variant.settings.get("compile_cache", True) for variant in variants)
-        yield "compiling", each("before the trials" if is_kept else "in each trial" for is_kept in compiled)
-        yield "model", each(f"{s.get('model')} ({s.get('content')}) on {s.get('disk')}" for s in run.stores.values())
-        free = format_size(run.available_bytes)
-        yield "machine", f"{run.machine.get('cpu')}, {run.machine.get('threads')} threads, {free} free"
-        yield "software", ", ".join(f"{name} {version}" for name, version in run.versions.items() if version)
-        yield "began", run.started
+        for title, table in columns.TABLES.items():
+            cells = []
+            for key, column in table.items():
+                cells.append((column, [_spread(key, result.spread(key)) for result in self._results]))
+                cells.append((columns.PREDICTED, spelled(f"predicted_{key}", key)))
+                cells.append((columns.TO_BASELINE, spelled(f"{key}_versus", key)))
+            if "peak_rss_bytes" in table:
+                phases = ["/".join(sorted({str(row.peak_phase) for row in each.good})) for each in self._results]
+                cells.append((columns.PEAK_PHASE, phases))
+            cells.append((columns.STATUS, ["" if each.status == "ok" else each.status for each in self._results]))
+            yield title, cells
+        yield "Quality", [(column, spelled(key, key)) for key, column in columns.QUALITY.items()]
 
     def _figures(self) -> Iterator[Any]:
         def bar(result: Result, key: str, unit: int) -> plots.Bar | str:

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from statistics import median
+from statistics import mean, median
 from typing import Any, NamedTuple
 
-from colibri_jax.lab.ablations.run_folder import Row, Run, Variant
+from colibri_jax.lab.ablations.run_folder import Figures, Row, Run, Variant
 
 LEAST_NOISE = 0.02  # A few trials may agree by chance.
 MOST_NOISE = 0.25  # Medians that are further apart are never called alike.
@@ -89,8 +89,35 @@ class Result:
         by_round = zip(*first_streams, strict=False)
         return [median(request["ttft_s"] or 0 for request in requests) for requests in by_round]
 
+    @property
+    def prompt_tokens(self) -> int:
+        """Of all requests of one trial."""
+        return int(sum(request.get("prompt_tokens") or 0 for row in self.good[:1] for request in row.requests))
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(len(row.requests) for row in self.good[:1]) * self._max_tokens
+
+    @property
+    def _max_tokens(self) -> int:
+        """An answer ends sooner only where the context is full."""
+        asked = self.variant.conditions.get("max_tokens") or 0
+        prompts = [request.get("prompt_tokens") or 0 for row in self.good[:1] for request in row.requests]
+        if not (prompts and (context := self.plan.get("context"))):
+            return asked
+        return round(mean(min(asked, max(context - prompt, 1)) for prompt in prompts))
+
     def spread(self, key: str) -> Spread | None:
-        return Spread.of([row.figures.get(key) for row in self.good])
+        return Spread.of([self.figures_of(row).get(key) for row in self.good])
+
+    def figures_of(self, row: Row) -> Figures:
+        """With `requests_s`: the time of all prompts and answers. Concurrent requests count once."""
+        streams, token_ms = self.variant.conditions.get("concurrency") or 1, row.figures.get("mean_token_ms")
+        waves = [row.requests[start : start + streams] for start in range(0, len(row.requests), streams)]
+        if not waves or token_ms is None:
+            return row.figures
+        prompts_s = sum(max(request.get("ttft_s") or 0 for request in wave) for wave in waves)
+        return row.figures | {"requests_s": prompts_s + len(waves) * (self._max_tokens - 1) * token_ms / 1000}
 
     def median(self, key: str) -> float:
         return spread.median if (spread := self.spread(key)) else 0

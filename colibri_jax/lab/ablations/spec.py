@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.lab.ablations.masks import mask_text, parse_mask
 from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.settings.config_files import Entry, read_text, yaml_entries
 from colibri_jax.settings.configuration import from_anywhere, spelled
@@ -50,6 +51,7 @@ class Conditions:
     raw: bool = setting(False, switch, "Skip the chat template.")
     temperature: float = setting(0.0, number(0, 100), "Of the answers.")
     seed: int = setting(0, whole(0, (1 << 63) - 1), "Of the answers.")
+    masked_experts: str | None = setting(None, parse_mask, "Experts that no router may pick, as LAYERS:EXPERTS.")
     trace: bool = setting(False, switch, "Keep each trial's trace in the run folder.")
 
 
@@ -110,15 +112,16 @@ def read_spec(source: Path | Mapping[str, Any], model: str | os.PathLike[str] | 
         section, _, inner = key.partition(".")
         if section in _SECTIONS and inner:
             sections[section].append(entry._replace(key=inner))
-        elif key in _CONDITIONS:
-            sections["base"].append(entry)
+        elif section in _CONDITIONS and (not inner or section == "masked_experts"):
+            sections["base"].append(entry._replace(key=key))
         elif key == "baseline" and entry.value is not None:
             has_baseline = _parse(choice("untiered", "none"), entry) == "untiered"
         elif key not in (*_METHOD, *_SECTIONS) or (key in _SECTIONS and entry.value is not None):
             raise SettingsError(_unknown(entry, key))
         elif entry.value is not None:
             method[key] = _parse(_METHOD[key], entry)
-    method.setdefault("quality", "quality_text" in method)
+    is_masked = any(entry.key == "masked_experts" for entries in sections.values() for entry in entries)
+    method.setdefault("quality", is_masked or "quality_text" in method)
     if model and any(entry.key == "model" for entry in sections["vary"]):
         raise SettingsError(f"{where} varies the model, so --model cannot take its place. Edit the list in the spec.")
     if empty := [entry for entry in sections["baseline"] if entry.value is None]:
@@ -157,6 +160,8 @@ def _axes(entries: Sequence[Entry]) -> dict[str, list[Any]]:
         axes[name] = values = [each.get(name) for each in found]
         if twice := [item for index, item in enumerate(entry.value) if values[index] in values[:index]]:
             raise SettingsError(f"vary.{entry.key} has the value {twice[0]} twice (in {entry.where}).")
+    if None not in axes.get("masked_experts", [None]):  # What a mask costs shows only beside a run without one.
+        axes["masked_experts"].insert(0, None)
     return axes
 
 
@@ -168,6 +173,8 @@ def _values(entries: Sequence[Entry]) -> dict[str, Any]:
             raise SettingsError(f"{entry.key} is given twice (in {entry.where}). Keep one of them.")
         if key == "heat_file":
             raise SettingsError(f"Each trial has a heat profile of its own. Leave out heat_file (in {entry.where}).")
+        if key.startswith("masked_experts."):
+            raise SettingsError(f'Write masked_experts as one text, such as "3:0,5 7:1" (in {entry.where}).')
         if key in _CONDITIONS and entry.value is not None:
             values[key] = _parse(_CONDITIONS[key], entry)
     return values | spelled([e for e in entries if e.key.lower().replace("-", "_") not in _CONDITIONS], _CONDITIONS)
@@ -194,12 +201,19 @@ def _as_item(value: Any) -> Any:
     return str(value) if isinstance(value, list) else value
 
 
+def _plain_masks(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [mask_text(item) if isinstance(item, Mapping) else item for item in value]
+    return mask_text(value) if isinstance(value, Mapping) else value
+
+
 def _plain(value: Any, depth: int = 0) -> Any:
     """A spec from Python, as it would stand in a file."""
     if depth > 8:
         raise SettingsError("The spec is nested more than 8 deep.")
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        items = ((key, _plain_masks(item) if key == "masked_experts" else item) for key, item in value.items())
+        return {str(key): _plain(item, depth + 1) for key, item in items}
     if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
         return [_as_item(_plain(item, depth + 1)) for item in value]
     if callable(value):

@@ -15,6 +15,7 @@ from colibri_jax.api.loading import open_model
 from colibri_jax.api.model import Model, runtime_of
 from colibri_jax.errors import ColibriError
 from colibri_jax.generation.answer import Completion
+from colibri_jax.lab.ablations.masks import masked
 from colibri_jax.lab.ablations.quality import measure_quality
 from colibri_jax.lab.ablations.run_folder import Figures, Row
 from colibri_jax.lab.ablations.spec import Conditions
@@ -50,7 +51,13 @@ class Job(msgspec.Struct, frozen=True):
 def run_job(job: Job) -> Row:
     try:
         with open_model(Configuration(job.store, Settings.parse(job.settings)), silent, whole_process=True) as model:
-            return _measure(model, job) if job.is_timed else _prepare(model, job)
+            mask = job.conditions.masked_experts
+            with masked(model, mask):
+                row = _measure(model, job) if job.is_timed else _prepare(model, job)
+            if job.quality_text is None:
+                return row
+            baseline = Path(job.baseline_logits or "")
+            return Row(figures=measure_quality(model, job.quality_text, baseline, job.is_baseline, mask))
     except ColibriError as error:
         return Row(status="refused", message=str(error))
 
@@ -66,9 +73,7 @@ def _prepare(model: Model, job: Job) -> Row:
             starts = range(OTHER_WORDS + size, OTHER_WORDS + size + asked.concurrency)
             model.generate_many([prose_tokens(model, length, start) for start in starts], max_tokens=1)
     _warm_up(model, asked)
-    if job.quality_text is None:
-        return Row()
-    return Row(figures=measure_quality(model, job.quality_text, Path(job.baseline_logits or ""), job.is_baseline))
+    return Row()
 
 
 def _warm_up(model: Model, asked: Conditions) -> None:

@@ -52,6 +52,10 @@ def variants_of(spec: Spec) -> list[Variant]:
 
 def answer_key(variant: Variant) -> str:
     """Everything that may affect the output. Variants with equal keys must give the same output."""
+    return f"{unmasked_answer_key(variant)} {variant.conditions.get('masked_experts')}"
+
+
+def unmasked_answer_key(variant: Variant) -> str:
     settings, conditions = variant.settings, variant.conditions
     keys = ["device", "host_compute", "prefer_cached", "kernels", "kv_dtype", "quantize", "context"]
     # The spec does not tell whose GPU it is, and another maker's runs plain JAX.
@@ -101,9 +105,12 @@ def _variant(name: str, changes: dict[str, Any], values: Mapping[str, Any], base
 
 
 def _name(changes: Mapping[str, Any]) -> str:
-    def spell(key: str, value: Any) -> str:
-        if value is None or isinstance(value, bool):
-            return "default" if value is None else "on" if value else "off"
-        return exact_size(value) if key == "memory_limit" else str(value)
+    return ", ".join(f"{key}={spell_value(key, value)}" for key, value in changes.items())
 
-    return ", ".join(f"{key}={spell(key, value)}" for key, value in changes.items())
+
+def spell_value(key: str, value: Any) -> str:
+    if value is None:
+        return "none" if key == "masked_experts" else "default"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return exact_size(value) if key == "memory_limit" else str(value)

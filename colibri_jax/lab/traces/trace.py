@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 
 from colibri_jax.lab.traces import trace_figures
+from colibri_jax.lab.traces.evidence import verdict_on
 from colibri_jax.lab.traces.replay import Replay, replay
 from colibri_jax.lab.traces.trace_figures import Figures
 from colibri_jax.lab.traces.trace_file import ROLES, STAGES, TraceFile, read_trace_file
+from colibri_jax.lab.verdict import Outcome, Verdict
 from colibri_jax.notation import tables
 from colibri_jax.notation.tables import Section, Table, spell
 from colibri_jax.settings.fields import expand, folder
 from colibri_jax.settings.schema import Plugin
 
-MOST_MISSED = 0.5
-MOST_PREFILL_WAIT = 1 / 3
+DISK_BOUND_SHARE = 1 / 3  # Of the time, spent waiting. From here on a faster disk is worth naming.
 WORST_LAYERS = 3
 # A layer got worse if its hit rate fell by this much, or if its wait for each use grew by both of these.
 WORSE_HIT_RATE, WORSE_WAIT_FACTOR, WORSE_WAIT_MS = 0.05, 1.5, 0.1
 
+_MEASURE = "Measure it: `colibri ablate` runs these settings against an untiered baseline."
 _SHOWN = "uses hit_rate read_bytes reads_per_cold_block reread_share wait_ms prefill_disk_share decode_disk_share"
 _ORIGINS = {
     "engine_cache_bytes": "used from the engine's own memory",
@@ -64,26 +66,18 @@ class Trace:
 
     @property
     def verdict(self) -> str:
-        return "resident" if not self.total["disk_reads"] else "not-paying" if any(self._faults) else "paying"
+        """`necessary`, `paying`, `not-paying`, `uncertain` or `resident`."""
+        return self._judged.outcome.word
 
     @property
     def reason(self) -> str:
-        total, prefill = self.total, self.total["prefill_disk_share"]
-        waits = "" if prefill is None else f", and waiting for it took {prefill:.0%} of prefill"
-        return f"{1 - total['hit_rate']:.0%} of {total['uses']} uses went to disk{waits}"
+        return self._judged.reason
 
     @property
     def next_steps(self) -> list[str]:
-        misses, waits = self._faults
-        worst = ", ".join(self.worst_layers)
-        steps = []
-        if misses:
-            steps.append(f"More hot layers: raise --memory or --hot-layers. The worst are {worst}.")
-        if waits:
-            steps.append("A faster disk: put --cold-dir on NVMe. `colibri plan` predicts the gain.")
-        if misses or waits:
-            steps.append("Back to all resident, if the model fits: --no-tiering.")
-        return steps
+        lost = self._judged.evidence.lost_share
+        steps = self._judged.remedies(is_disk_bound=lost is not None and lost.least >= DISK_BOUND_SHARE)
+        return [_MEASURE, *steps] if self._judged.outcome is Outcome.UNCERTAIN else steps
 
     def compare(self, later: "Trace") -> Table:
         """The layers that are worse in `later`, by the wait that they have gained."""
@@ -120,6 +114,7 @@ class Trace:
             "model": self._file.start.model,
             "prefer_cached": self._file.start.prefer_cached or 0.0,
             **{key: getattr(self, key) for key in ("verdict", "reason", "next_steps", "worst_layers", "total")},
+            **self._judged.figures,
             "origins": trace_figures.origins(self._file),
             "events": self._file.events,
             "skipped_lines": self._file.skipped_lines,
@@ -133,18 +128,20 @@ class Trace:
     def _repr_html_(self) -> str:
         return tables.as_html(self._headline, self._sections())
 
-    @property
-    def _faults(self) -> tuple[bool, bool]:
-        return 1 - self.total["hit_rate"] >= MOST_MISSED, (self.total["prefill_disk_share"] or 0) >= MOST_PREFILL_WAIT
+    @cached_property
+    def _judged(self) -> Verdict:
+        return verdict_on(self._file)
 
     @property
     def _headline(self) -> str:
-        verdicts = {"resident": "all resident", "paying": "tiering is paying", "not-paying": "tiering is not paying"}
         start = self._file.start
         trade = f", with prefer_cached = {start.prefer_cached:g}" if start.prefer_cached else ""
-        return f"{start.model or self._file.path.name}{trade}: {verdicts[self.verdict]} ({self.reason})"
+        is_of_several = self._file.requests[0].start is not self._file.requests[-1].start
+        scope = ", in the last of its runs" if is_of_several else ""
+        return f"{start.model or self._file.path.name}{trade}{scope}: {self._judged.outcome.headline}"
 
     def _sections(self) -> Iterator[Section]:
+        yield Section.of_lines("Why", self._judged.sentences)
         if self.next_steps:
             yield Section.of_lines("Next steps", self.next_steps)
         yield Section("Waiting for the disk", "<<", list(self._waits()))
@@ -160,5 +157,6 @@ class Trace:
                 stage,
                 f"{wait}, {'of a time that the trace does not give' if share is None else f'{share:.0%} of it'}",
             )
+        yield "misses", f"{1 - self.total['hit_rate']:.0%} of {self.total['uses']} uses went to disk"
         if self.worst_layers:
             yield "worst", ", ".join(self.worst_layers)

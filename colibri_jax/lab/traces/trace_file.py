@@ -40,6 +40,15 @@ USE = np.dtype(
 )
 
 
+class Planned(msgspec.Struct):
+    weights_bytes: _Bytes = 0
+    runtime_bytes: _Bytes = 0
+    draft_bytes: _Bytes = 0
+    kv_bytes: _Bytes = 0
+    gpu_budget_bytes: _Bytes = 0
+    shares: _Count = 1
+
+
 class Line(msgspec.Struct, gc=False):
     """A trace that went through a data frame has null for each key that a line lacked, and 7.0 for 7."""
 
@@ -62,7 +71,15 @@ class Line(msgspec.Struct, gc=False):
     read_bytes: _Bytes | None = None
     prefill_ms: _Time | None = None
     decode_ms: _Time | None = None
+    compile_ms: _Time | None = None
     kernel_read_bytes: _Bytes | None = None
+    rss_bytes: _Bytes | None = None
+    peak_rss_bytes: _Bytes | None = None
+    weights_bytes: _Bytes | None = None
+    budget_bytes: _Bytes | None = None
+    reader: str | None = None
+    one_call: bool | float | None = None
+    plan: Planned | None = None
     version: int | None = None
     prefer_cached: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     model: str | None = None
@@ -72,9 +89,11 @@ class Line(msgspec.Struct, gc=False):
 @dataclass
 class Request:
     name: str
+    start: Line  # Of the process that made it.
     ending: Line | None = None  # With its times and the kernel's count. A request that was cut off has none.
     unused_bytes: int = 0
     filled_bytes: int = 0
+    event_read_ms: float = 0.0
     event_wait_ms: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
 
 
@@ -165,12 +184,13 @@ class _Reader:
             else:
                 request.filled_bytes += line.read_bytes or 0
             if line.stage in STAGES:
+                request.event_read_ms += line.read_ms or 0
                 request.event_wait_ms[line.stage] += line.wait_ms or 0
 
     def _request(self, name: str | int) -> int:
         if (number := self._numbers.get(name)) is None:
             number = self._numbers[name] = len(self._numbers)
-            self.trace.requests.append(Request(str(name)))
+            self.trace.requests.append(Request(str(name), self.trace.start))
         return number
 
     def _skip(self, number: int, text: str, error: Exception) -> None:
