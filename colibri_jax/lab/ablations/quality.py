@@ -16,7 +16,7 @@ PROSE_TOKENS = 512
 MOST_TOKENS = 4096  # Their logits are held whole.
 
 
-def measure_quality(model: Model, text: str, baseline: Path, is_baseline: bool, mask: str | None) -> Figures:
+def measure_quality(model: Model, text: str, baseline: Path, is_baseline: bool, mask: str | None = None) -> Figures:
     """On as much of `text` as fits, or on prose if it is empty. KL needs a baseline with the same tokens.
 
     The baseline's logits are always those of the model without a mask.
