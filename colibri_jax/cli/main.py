@@ -26,7 +26,7 @@ COMMANDS = {
     "trace": "Tell from a trace whether tiering pays, or replay it through other cache policies.",
     "ablate": "Vary settings, and measure each variant in fresh processes.",
     "report": "Show an ablation's results, and write them as CSV and as a page.",
-    "models": "List the stores, or remove one.",
+    "models": "List the stores and the short names, rank those by what suits a machine, or remove a store.",
 }
 
 

@@ -1,4 +1,4 @@
-"""`colibri models`: list the stores and the recipes, or remove a store."""
+"""`colibri models`: list the stores and the recipes, rank the recipes for a machine, or remove a store."""
 
 import argparse
 import dataclasses
@@ -7,14 +7,22 @@ import logging
 import sys
 from functools import partial
 
-from colibri_jax.cli.flags import add_setting_flags, configuration_of
-from colibri_jax.errors import StoreError
+from colibri_jax.cli.flags import add_fields, add_setting_flags, configuration_of
+from colibri_jax.errors import SettingsError, StoreError
 from colibri_jax.notation.sizes import format_size
+from colibri_jax.plan.survey import WhatIf
 from colibri_jax.store.catalog import Listed, list_stores, remove_store
 from colibri_jax.store.disks.cold_folders import Disks
 from colibri_jax.store.recipes import recipes
 
 log = logging.getLogger(__name__)
+
+STORE_SETTINGS = ("cold_dir", "mirror")
+PLAN_SETTINGS = (
+    *("memory", "reserve", "context", "batch_size", "kv_dtype", "quantize", "keep_download"),
+    *("threads", "kernels", "device", "gpu_memory", "gpu_layers", "host_compute", "devices"),
+)
+WHAT_IFS = tuple(field.name for field in dataclasses.fields(WhatIf) if field.name != "target_tok_s")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +30,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--yes", action="store_true", help="Do not ask before deleting a model's only copy.")
     parser.add_argument("--recipes", action="store_true", help="List only the models that have a short name.")
     parser.add_argument("--json", action="store_true", help="Print the list as JSON.")
-    add_setting_flags(parser, only=("cold_dir", "mirror"))
+    parser.add_argument(
+        "--rank",
+        action="store_true",
+        help="Rank the recipes by what this machine runs well. --memory, and any other flag for a plan, implies it.",
+    )
+    add_setting_flags(parser, only=(*STORE_SETTINGS, *PLAN_SETTINGS))
+    add_fields(parser, WhatIf, "what if", only=WHAT_IFS)
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if arguments.rank or any(getattr(arguments, name) is not None for name in (*PLAN_SETTINGS, *WHAT_IFS)):
+        if arguments.remove is not None:
+            raise SettingsError("--remove deletes a store, and the other flags rank the recipes. Do one at a time.")
+        from colibri_jax.cli.ranking import print_ranking
+
+        print_ranking(arguments)
+        return
     colds = Disks.of(configuration_of(arguments).settings.cold_dir).folders
     if arguments.remove is not None:
         removed = remove_store(colds, arguments.remove, partial(_confirm, asks=not arguments.yes))
@@ -47,7 +68,8 @@ def main(arguments: argparse.Namespace) -> None:
     log.info("%d stored in %s, %s in all", len(stores), where, format_size(sum(store.nbytes for store in stores)))
     if stores:
         print()
-    print(_recipe_table())
+    print(_recipe_table(), flush=True)
+    log.info("`colibri models --rank` tells which of these suit this machine, and `--memory 32G` another.")
 
 
 def _confirm(store: Listed, asks: bool) -> None:

@@ -1,7 +1,7 @@
 """From a model's name to its plan on this machine."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.models.drafting.predictors import is_predictor, predictor_of
-from colibri_jax.notation.sizes import MIB
+from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.card_rates import supposed_card
@@ -89,39 +89,56 @@ def make_plan(model: ModelName | None = None, **keywords: Any) -> Plan:
 
 
 def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, serves: bool = False) -> Plan:
-    settings = replace(configuration.settings, num_hosts=what_if.hosts or configuration.settings.num_hosts)
-    gpu = find_gpu(settings, whole_process, to_plan=True)
-    settings = for_gpu(settings, gpu if gpu and gpu.devices else None)
-    link = Link(what_if.network_latency, what_if.network_rate)
-    machine = replace(probe_machine(whole_process), gpu=gpu, link=link)
+    settings, machine = look_at_machine(configuration.settings, what_if, whole_process)
     located = locate_with(configuration.model, settings, to_plan=True)
-    outline, disk = located.outline, describe_disk(located.weights_path)
+    outline = located.outline
     request_bytes = server_bytes(outline, settings, configuration.serving) if serves else 0
     machine = machine.setting_aside(request_bytes, located.fetch_bytes)
     refuse_predictor(outline)
     draft = locate_draft(configuration.model, settings, outline, to_plan=True)
-    machine = replace(machine, disk=disk, draft=draft.outline if draft else None)
-    _require_answerable(what_if, plan_for(outline, machine, settings), machine)  # Before the probes take their time.
+    machine = replace(machine, draft=draft.outline if draft else None)
+    require_answerable(what_if, plan_for(outline, machine, settings), machine)  # Before the probes take their time.
     if serves and "batch_size" not in configuration.named:
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
-    smaller = smaller_models(outline)
+    book = RateBook(what_if.remeasure)
+    with_remedies = case_for(located, machine, settings, what_if, book, smaller_models(outline))
+    advice = advise(with_remedies, what_if.target_tok_s).advice
+    plan = case_for(located, machine, settings, what_if, book.settled()).plan()  # From the rates that a run would use.
+    shortage = mapping_shortage(plan, machine, outline)
+    cautions = *filter(None, [shortage]), *_import_cautions(plan, machine, located)
+    return replace(plan, advice=advice, warnings=(*plan.warnings, *cautions))
+
+
+def look_at_machine(settings: Settings, what_if: WhatIf, whole_process: bool) -> tuple[Settings, Machine]:
+    """The machine before any model is looked at, and the settings as they apply to it."""
+    settings = replace(settings, num_hosts=what_if.hosts or settings.num_hosts)
+    gpu = find_gpu(settings, whole_process, to_plan=True)
+    link = Link(what_if.network_latency, what_if.network_rate)
+    machine = replace(probe_machine(whole_process), gpu=gpu, link=link)
+    return for_gpu(settings, gpu if gpu and gpu.devices else None), machine
+
+
+def case_for(
+    located: Located,
+    machine: Machine,
+    settings: Settings,
+    what_if: WhatIf,
+    book: RateBook,
+    smaller: Mapping[str, Outline] | None = None,
+) -> Case:
+    """The model on the machine, with its disk, its recorded routing, and the rates of its encodings and `smaller`'s."""
+    outline, smaller = located.outline, smaller or {}
     encodings = {encoding for each in (outline, *smaller.values()) for encoding in each.encodings}
-    rates = RateBook(what_if.remeasure).measured(located.spread(), encodings, machine, settings, what_if.disk_rate)
+    rates = book.measured(located.spread(), encodings, machine, settings, what_if.disk_rate)
     if what_if.describes_card:
         card = supposed_card(what_if.gpu_rate, what_if.link_rate, what_if.gpu_tflops, rates.card)
         rates = replace(rates, card=card)
+    machine = replace(machine, disk=describe_disk(located.weights_path), rates=rates)
     routing = read_routing(heat_path(located.path, settings), outline)
-    case = Case(
-        outline, replace(machine, rates=rates), settings, routing, smaller, what_if.prompt_tokens or PROMPT_TOKENS
-    )
-    plan = advise(case, what_if.target_tok_s)
-    shortage = mapping_shortage(plan, machine, outline)
-    return replace(
-        plan, warnings=(*plan.warnings, *filter(None, [shortage]), *_import_cautions(plan, machine, located))
-    )
+    return Case(outline, machine, settings, routing, smaller, what_if.prompt_tokens or PROMPT_TOKENS)
 
 
-def _require_answerable(what_if: WhatIf, plan: Plan, machine: Machine) -> None:
+def require_answerable(what_if: WhatIf, plan: Plan, machine: Machine) -> None:
     if what_if.prompt_tokens and what_if.prompt_tokens > plan.context:
         raise SettingsError(
             f"A prompt of {what_if.prompt_tokens} tokens does not fit a context of {plan.context}. Raise --context, "
@@ -182,9 +199,27 @@ def first_use_bytes(plan: Plan, machine: Machine, located: Located) -> int:
     return max(plan.least_budget_bytes + IMPORT_LEFTOVER_BYTES, machine.process_bytes + located.import_bytes)
 
 
+def disk_shortages(located: Located) -> list[str]:
+    """For a model that has no store yet."""
+    if for_store := list(shortages(located.needed_bytes())):
+        return for_store
+    if not (located.download and any(shortages(located.peak_bytes()))):
+        return []
+    folder, peak_bytes = located.download.folder, located.download.peak_bytes
+    return [
+        f"The store has room, but not with the {format_size(peak_bytes)} of the download that lie in {folder} during "
+        "the import. Free space or pass --cold-dir."
+    ]
+
+
 def _import_cautions(plan: Plan, machine: Machine, located: Located) -> Iterator[str]:
     if not located.import_bytes:
         return
-    yield from shortages(located.needed_bytes())
+    if located.estimate:
+        yield f"This plan is estimated. {located.estimate} `colibri plan {plan.model}` reads the real headers."
+    if located.download:
+        sizes = map(format_size, (located.download.nbytes, sum(located.peak_bytes().values())))
+        yield "The first run downloads {}, and needs {} of disk with the store.".format(*sizes)
+    yield from disk_shortages(located)
     if plan.budget_bytes < (needed := first_use_bytes(plan, machine, located)):
         yield f"The first run also imports the model, and needs {memory_flag(plan, needed)}."

@@ -15,17 +15,18 @@ from colibri_jax.store.download.origin import Origin
 from colibri_jax.store.locating.layout import on_disks
 from colibri_jax.store.locating.local import locate_folder, locate_gguf, locate_local_predictor, locate_store
 from colibri_jax.store.locating.located import Located
+from colibri_jax.store.locating.offline import locate_offline
 from colibri_jax.store.locating.places import IN_PLACE, location_tag, place_of_hub_name
 from colibri_jax.store.locating.refusals import refuse_in_place
 from colibri_jax.store.locating.remote import locate_on_hub, locate_predictor_on_hub, locate_url
 from colibri_jax.store.manifest import is_store
-from colibri_jax.store.recipes import recipes
+from colibri_jax.store.recipes import Recipe, recipes
 from colibri_jax.store.sources.from_safetensors import (
     CONFIG,
 )
 from colibri_jax.store.store import Store
 
-__all__ = ["Located", "cold_folder", "locate", "locate_predictor", "locate_with"]
+__all__ = ["Located", "cold_folder", "locate", "locate_predictor", "locate_recipe", "locate_with"]
 
 
 def locate_with(
@@ -56,7 +57,8 @@ def locate(
 ) -> Located:
     """Find a Hugging Face name, a recipe, a folder of safetensors, a GGUF, a store or a store's URL.
 
-    `to_plan` needs no weights. With `whole`, opening also fetches every block, and lays a store that exists out anew.
+    `to_plan` needs no weights, and for a recipe no network. With `whole`, opening also fetches every block, and lays a
+    store that exists out anew.
     """
     quantize = None if quantize is None else canonical_mix(quantize)
     if not os.fspath(model):
@@ -73,6 +75,14 @@ def locate(
         return located
     found = _find(model, cold, bool(cold_dir), quantize, to_plan, in_place, keep_download)
     return on_disks(found, cold, whole)
+
+
+def locate_recipe(recipe: Recipe, settings: Settings) -> Located:
+    """To plan it. Unlike its short name, this is never taken for a path."""
+    cold, name = Disks.of(settings.cold_dir, settings.mirror), parse_hub_name(recipe.source)
+    assert name
+    refuse_in_place(name, settings.in_place)
+    return on_disks(locate_offline(name, cold, settings.quantize, settings.keep_download), cold, whole=False)
 
 
 def locate_predictor(model: str | os.PathLike[str], settings: Settings, quantize: str | None, to_plan: bool) -> Located:
@@ -113,7 +123,8 @@ def _find(
     try:
         if isinstance(model, str) and (name := _hub_name(model, cold, quantize)):
             refuse_in_place(name, in_place)
-            return locate_on_hub(name, cold, quantize, keep_download)
+            is_offline = to_plan and model.lower() in recipes()
+            return (locate_offline if is_offline else locate_on_hub)(name, cold, quantize, keep_download)
         if in_place and path.is_file() and path.name != CONFIG:
             return locate_gguf(path.parent.resolve() / path.name, cold, quantize, in_place=True)
         if path.exists():

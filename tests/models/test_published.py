@@ -20,6 +20,7 @@ from colibri_jax.settings.schema import Settings
 from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.locate import locate
 from colibri_jax.store.sources.from_safetensors import CONFIG
+from experiments.recipe_shapes import shape_of
 from tests import specimens
 from tests.models import published
 from tests.plan.outlines import MACHINE
@@ -106,6 +107,13 @@ def test_the_config_alone_foretells_the_encodings(foretold, conversion):
         return counts
 
     assert weights_by_encoding(foretold) == weights_by_encoding(conversion.outline)
+
+
+def test_a_recipes_shape_of_the_headers_gives_their_blocks_back(conversion):
+    shape = shape_of(conversion, [])
+    assert not shape.is_estimated
+    outline = shape.outline()
+    assert (outline.trunk, outline.tables) == (conversion.outline.trunk, conversion.outline.tables)
 
 
 def test_each_kind_of_layer_traces(foretold, monkeypatch):

@@ -3,6 +3,7 @@
 import platform
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from pathlib import Path
 
@@ -30,10 +31,23 @@ class RateBook:
     def __init__(self, remeasure: bool = False) -> None:
         self._known, self._remeasure = read_rates(), remeasure
 
-    def known(self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings) -> Rates | None:
+    def settled(self) -> "RateBook":
+        """With the rates that this one has, which it does not measure again."""
+        book = copy(self)
+        book._remeasure = False
+        return book
+
+    def known(
+        self,
+        store: Spread,
+        encodings: Iterable[str],
+        machine: Machine,
+        settings: Settings,
+        disk_bytes_s: float | None = None,
+    ) -> Rates | None:
         """Without measuring anything."""
         try:
-            return _Probes(store, encodings, machine, settings).rates(self._known)
+            return _Probes(store, encodings, machine, settings).rates(self._known, disk_bytes_s)
         except KeyError:
             return None
 

@@ -71,6 +71,17 @@ def find(location: str, folder: Path) -> Remote:
     return _find_gguf(name, folder) if name.tag or name.path else _find_safetensors(name, folder)
 
 
+def find_cached(name: HubName, folder: Path) -> Remote | None:
+    """The model if the local cache has all of it. The Hub is not asked."""
+    if name.tag or name.path:
+        parts = _cached_gguf(name)
+        return _gguf_remote(name, parts, folder) if parts else None
+    cached = hf.try_to_load_from_cache(name.repo, CONFIG, revision=name.revision)
+    if isinstance(cached, str) and _has_weights(snapshot := Path(cached).parent):
+        return Remote(name, folders.folder_source(snapshot, str(name)), snapshot, ())
+    return None
+
+
 def find_predictor(name: HubName, folder: Path) -> Remote:
     """The MTP layer in the model's own files, or else in the repository's GGUF that goes with them."""
     remote = find(str(name), folder)
@@ -139,9 +150,8 @@ def _download_small(repo: str, snapshot: Path, files: Sequence[str]) -> None:
 
 def _find_safetensors(name: HubName, folder: Path) -> Remote:
     """The revision in the local cache if its weights are all there, else the newest one."""
-    cached = hf.try_to_load_from_cache(name.repo, CONFIG, revision=name.revision)
-    if isinstance(cached, str) and _has_weights(snapshot := Path(cached).parent):
-        return Remote(name, folders.folder_source(snapshot, str(name)), snapshot, ())
+    if cached := find_cached(name, folder):
+        return cached
     snapshot = to_cache(name.repo, CONFIG, name.revision).parent
     listed = list_files(name.repo, snapshot.name)
     _download_small(name.repo, snapshot, [file for file in CONFIG_EXTRAS if file in listed])

@@ -1,7 +1,6 @@
 """Fill a folder with a store: by importing a source, or by copying another store."""
 
 import logging
-import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,8 +32,7 @@ from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers.direct_reader import DirectReader
 from colibri_jax.store.readers.failover import read_block
 from colibri_jax.store.readers.registry import open_reader
-from colibri_jax.store.sources.matching import Found
-from colibri_jax.store.sources.source import FLOATS, Source
+from colibri_jax.store.sources.source import Source
 from colibri_jax.store.store import Store
 from colibri_jax.store.trunk import Trunk, save_trunk
 
@@ -48,17 +46,18 @@ TRUNK_FACTOR = 4  # The arrays, Orbax's two copies and the page cache.
 
 
 def import_bytes(conversion: Conversion) -> int:
+    return import_bytes_of(conversion.outline, conversion.transposed_values, conversion.has_quantized_trunk)
+
+
+def import_bytes_of(outline: Outline, transposed_values: int, has_quantized_trunk: bool) -> int:
     """A bound on what an import adds to the process. Its three steps follow one another."""
-    outline = conversion.outline
-    matrices = (found for found in conversion.matrices.values() if isinstance(found, Found))
-    transposed = (found.tensor for found in matrices if found.origin.transposed)  # One is held as floats at a time.
-    block_bytes = writer_bytes(outline) + 4 * max((math.prod(tensor.shape) for tensor in transposed), default=0)
+    block_bytes = writer_bytes(outline) + 4 * transposed_values
     steps = (TOKENIZER_FACTOR * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, block_bytes)
-    compiles = any(found.tensor.encoding not in FLOATS for found in conversion.trunk.values())
-    compiler_bytes = COMPILER_BYTES if compiles else 0
-    return (
-        LIBRARY_BYTES + MATRIX_BYTES * (len(conversion.matrices) + len(outline.segments)) + max(steps) + compiler_bytes
-    )
+    compiler_bytes = COMPILER_BYTES if has_quantized_trunk else 0
+    # A matrix that is cut over several blocks counts once, by its first part.
+    matrix_count = sum(count for block, count in outline.kinds for part in block.parts if not part.first_row)
+    record_count = matrix_count + len(outline.tables) + len(outline.segments)
+    return LIBRARY_BYTES + MATRIX_BYTES * record_count + max(steps) + compiler_bytes
 
 
 def copy_bytes(outline: Outline) -> int:

@@ -1,5 +1,6 @@
 """Turn a source's tensors into blocks and trunk arrays."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.errors import ModelError, SettingsError
+from colibri_jax.errors import ModelError
 from colibri_jax.formats.packing import PANEL_ROWS, to_panels
 from colibri_jax.formats.quantize import quantize
 from colibri_jax.formats.registry import ENCODINGS
@@ -17,11 +18,11 @@ from colibri_jax.notation.sizes import MIB
 from colibri_jax.settings.mixes import Mix, parse_mix
 from colibri_jax.store.blocks import Block, cut_blocks
 from colibri_jax.store.extents import Bytes
-from colibri_jax.store.importing.precision import stored_encoding, wanted_encoding
+from colibri_jax.store.importing.precision import require_applied, stored_encoding, wanted_encoding
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.sources.matching import Found, find, refuse_unused
 from colibri_jax.store.sources.sharded import Sharded, find_table
-from colibri_jax.store.sources.source import Source
+from colibri_jax.store.sources.source import FLOATS, Source
 from colibri_jax.store.tables import new_table, seal
 
 SLICE_BYTES = 1 * MIB  # How much of a tensor is read and rearranged at a time.
@@ -33,6 +34,16 @@ class Conversion:
     matrices: Mapping[tuple[int | None, int | None, str], Found | Sharded]  # By layer, expert and name.
     trunk: Mapping[str, Found]  # By `Weight.path`.
     notices: tuple[str, ...]  # Where the store differs from what was asked for.
+
+    @property
+    def transposed_values(self) -> int:
+        """Of the largest tensor that is transposed. One at a time is held as floats."""
+        matrices = (found for found in self.matrices.values() if isinstance(found, Found))
+        return max((math.prod(found.tensor.shape) for found in matrices if found.origin.transposed), default=0)
+
+    @property
+    def has_quantized_trunk(self) -> bool:
+        return any(found.tensor.encoding not in FLOATS for found in self.trunk.values())
 
     @property
     def tensor_names(self) -> set[str]:
@@ -69,8 +80,7 @@ def plan_conversion(source: Source, target: str | None) -> Conversion:
         is_applied |= wanted is not None
         if wanted and encoding != wanted:
             misfits[wanted, encoding][found.tensor.name] = None
-    if target and not is_applied:
-        raise SettingsError(f"{source.name} has no part that --quantize {target} names. Name another, such as dense.")
+    require_applied(source.name, target, is_applied)
     outline = Outline(
         source.name,
         source.family,

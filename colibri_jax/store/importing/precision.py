@@ -47,6 +47,11 @@ def stored_encoding(weight: Weight, tensor: Tensor, wanted: str | None) -> str:
     return fitting(wanted, weight) or tensor.encoding
 
 
+def require_applied(model: str, target: str | None, is_applied: bool) -> None:
+    if target and not is_applied:
+        raise SettingsError(f"{model} has no part that --quantize {target} names. Name another, such as dense.")
+
+
 def with_mix(outline: Outline, mix: Mix) -> Outline:
     """The model as an import with this mix would store it, whatever its encodings are now."""
     layouts: dict[tuple[Part, ...], tuple[Part, ...]] = {}  # Blocks that are alike share one tuple.

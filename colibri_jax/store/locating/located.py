@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from colibri_jax.store.disks.arranging import mirror_paths
 from colibri_jax.store.disks.cold_folders import Disks, needed_bytes
@@ -10,6 +11,12 @@ from colibri_jax.store.disks.spread import Spread
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.store import Store
+
+
+class Download(NamedTuple):
+    nbytes: int
+    folder: Path  # Where it lies during the import.
+    peak_bytes: int  # The most of it that lies there at once.
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Located:
     store: Store | None = None  # If it exists. Unlike `open`'s, it may lack a stripe.
     disks: Disks = Disks(())  # The cold folders that it is to use.
     fetch_bytes: int = 0  # The memory that fetching blocks takes while the model runs.
+    download: Download | None = None  # Known for a recipe that is planned from its shape.
+    estimate: str | None = None  # What the outline was derived from, if that was not the model's own headers.
 
     def spread(self) -> Spread:
         """For a store that is yet to be striped, this may measure the disks."""
@@ -36,6 +45,13 @@ class Located:
     def needed_bytes(self) -> dict[Path, int]:
         """The space that a new store takes in each cold folder."""
         return needed_bytes(self.disks.spread(self.path, self.outline), self.outline)
+
+    def peak_bytes(self) -> dict[Path, int]:
+        """The most space that a new store and its download take in each folder."""
+        needs = self.needed_bytes()
+        if self.download:
+            needs[self.download.folder] = needs.get(self.download.folder, 0) + self.download.peak_bytes
+        return needs
 
     @property
     def weights_path(self) -> Path:

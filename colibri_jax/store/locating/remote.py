@@ -68,7 +68,7 @@ def locate_on_hub(name: HubName, cold: Disks, quantize: str | None, keep_downloa
         return already_stored(Store(place))
     from colibri_jax.store.download import hub  # Imports huggingface_hub.
 
-    return _to_import(hub.find(str(name), partial_path(place) / DOWNLOAD), place, cold, quantize, keep_download)
+    return to_import(hub.find(str(name), partial_path(place) / DOWNLOAD), place, cold, quantize, keep_download)
 
 
 def locate_predictor_on_hub(name: HubName, cold: Disks, quantize: str | None) -> Located:
@@ -77,10 +77,10 @@ def locate_predictor_on_hub(name: HubName, cold: Disks, quantize: str | None) ->
         return already_stored(Store(place))
     from colibri_jax.store.download import hub
 
-    return _to_import(hub.find_predictor(name, partial_path(place) / DOWNLOAD), place, cold, quantize, keep_download=0)
+    return to_import(hub.find_predictor(name, partial_path(place) / DOWNLOAD), place, cold, quantize, keep_download=0)
 
 
-def _to_import(remote: "Remote", place: Path, cold: Disks, quantize: str | None, keep_download: int) -> Located:
+def to_import(remote: "Remote", place: Path, cold: Disks, quantize: str | None, keep_download: int) -> Located:
     from colibri_jax.store.download import hub
 
     location, expected = str(remote.name), plan_conversion(remote.source, quantize)
