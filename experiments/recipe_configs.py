@@ -58,6 +58,9 @@ KIN: dict[str, tuple[str, dict[str, Any]]] = {
     "mimo-v2.5": ("MiMo-V2.5", {"quantization_config": FP8}),
 }
 
+# Where a published GGUF is known to depart from the rule for its tag: the encoding of its tables.
+TABLE_ENCODINGS = {"qwen3.8-flash-next": "iq4_nl"}
+
 
 def basis_of(recipe: Recipe) -> Basis:
     published = (*MODELS, *specimens.published())

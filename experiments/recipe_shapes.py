@@ -40,7 +40,7 @@ from colibri_jax.store.sources.from_safetensors import (
     read_config,
 )
 from experiments.harness import print_table
-from experiments.recipe_configs import basis_of
+from experiments.recipe_configs import TABLE_ENCODINGS, basis_of
 
 TOLERANCE = 0.02
 GGUF_PART_BYTES = 50 * 10**9  # Publishers split a GGUF at about this size.
@@ -89,7 +89,8 @@ def estimate(recipe: Recipe, folder: Path) -> Shape:
     (folder / CONFIG).write_text(json.dumps(basis.config))
     of_config = f"It rests on {'an adapted' if basis.is_changed else 'a'} transcript of {basis.model.name}'s config"
     if tag:
-        shape, rule = estimate_gguf(folder, tag, recipe.encoding), f"a rule for the mix of {tag}"
+        shape = estimate_gguf(folder, tag, recipe.encoding, TABLE_ENCODINGS.get(recipe.name))
+        rule = f"a rule for the mix of {tag}"
     else:
         shape, rule = shape_of(plan_conversion(config_source(folder), None), []), "the encodings that it declares"
         if basis.is_changed:
@@ -101,13 +102,15 @@ def estimate(recipe: Recipe, folder: Path) -> Shape:
     return replace(shape, source=recipe.source, is_estimated=True, basis=f"{of_config}, and on {rule}.")
 
 
-def estimate_gguf(folder: Path, tag: str, encoding: str) -> Shape:
+def estimate_gguf(folder: Path, tag: str, encoding: str, table_encoding: str | None = None) -> Shape:
     """For a folder with a config. A tag that starts with UD- has `encoding` for its experts, and else q8_0."""
     family, config = read_config(folder / CONFIG)
     mixes = {"Q4_K_M": Mix("q4_k", {}), "Q8_0": Mix("q8_0", {})}
     mix = Mix(encoding, {"dense": "q8_0"}) if tag.startswith("UD-") else mixes[tag]
 
     def by_rule(weight: Weight) -> str:
+        if table_encoding and weight.role == "table":
+            return table_encoding
         return fitting(wanted_encoding(mix, weight, config.layers), weight) or "f16"
 
     matrices = (weight for weight in family.weights(config) if weight.role != "trunk" and not weight.expert)

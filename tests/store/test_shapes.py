@@ -24,6 +24,7 @@ PUBLISHED_BYTES = {
     "qwen2.5-coder-32b": (19.85e9, 0.005),
     "gemma-4-26b-a4b": (16.8e9, 0.005),
     "phi-4": (9.1e9, 0.03),
+    "qwen3.8-flash-next": (111.3e9, 0.04),
     "glm-5.2": (467e9, 0.03),
 }
 
