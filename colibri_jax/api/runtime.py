@@ -107,6 +107,10 @@ class Runtime:
             nearest[tiers.device_pool.present.copy()] = 2
         return nearest
 
+    def read_counts(self) -> NDArray[np.int64]:
+        """For each block: how often this process has read it from disk, for loading and prefetching too."""
+        return self.scheduler.engine.tiers.readers.read_counts.copy()
+
     def figures(self) -> dict[str, Any]:
         """The bytes that have moved since loading, and those that are held now."""
         engine, tiers = self.scheduler.engine, self.scheduler.engine.tiers

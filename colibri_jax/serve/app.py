@@ -4,7 +4,6 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
-from importlib import resources
 from typing import Any, TypeVar
 
 import msgspec
@@ -29,6 +28,7 @@ from colibri_jax.serve.openai.requests import ChatRequest, TextRequest
 from colibri_jax.serve.orders import OrderBuilder, new_id
 from colibri_jax.serve.own_requests import DecisionRequest, DetokenizeRequest, TokenizeRequest, tokenizer_info
 from colibri_jax.serve.pace import MOST_WAIT_S, Pace
+from colibri_jax.serve.page_files import PAGE_FILES, page_file
 from colibri_jax.serve.replies import GenerationReply, JsonReply, Reply, departure
 from colibri_jax.serve.responses.requests import InputCountRequest, ResponseRequest
 from colibri_jax.serve.service import Service
@@ -37,21 +37,9 @@ from colibri_jax.serve.wire import Writer
 
 T = TypeVar("T")
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/chat.js": ("chat.js", "text/javascript"),
-    "/map.js": ("map.js", "text/javascript"),
-    "/api.js": ("api.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
 HEALTH_WAIT_S = 0.01
 LARGE_BODY_BYTES = 256 * KIB
-_OPEN = ("/health", *_PAGE)  # These need no key.
+_OPEN = ("/health", *PAGE_FILES)  # These need no key.
 _ANSWERING: dict[str, Any] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": TextRequest,
@@ -102,7 +90,7 @@ class App:
             "/health": self._health,
             "/metrics": self._exposition,
             "/status": self._status,
-            **dict.fromkeys(_PAGE, self._page),
+            **dict.fromkeys(PAGE_FILES, page_file),
         }
         for path, page in pages.items():
             api.add_route(path, page, ["GET"])
@@ -246,12 +234,9 @@ class App:
         status = {"status": service.status, "at_s": time.monotonic(), "progress": service.progress}
         with self._pace.counted():
             if service.status != "loading":
-                status |= {"model": service.builder.name, **self._metrics.figures(), **self._metrics.layer_map()}
+                status |= {"model": service.builder.name, "context": service.builder.prompts.context}
+                status |= {"started_at": service.started_at, **self._metrics.figures(), **self._metrics.layer_map()}
             return JsonReply(service, status)
-
-    async def _page(self, request: Request) -> Response:
-        name, kind = _PAGE[request.scope["path"]]
-        return Response((resources.files(__package__) / "page" / name).read_bytes(), 200, _PAGE_HEADERS, kind)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -82,16 +82,19 @@ class Metrics:
     def layer_map(self) -> dict[str, Any]:
         """A row for each layer, and a letter for its dense part and each expert: device, host, or - for disk.
 
-        `heat` is the percentage of recent tokens that chose each expert.
+        `heat` is the percentage of recent tokens that chose each expert. `reads` has a number for each letter: the
+        reads from disk since the start. A dense part's is that of all its blocks.
         """
         runtime = self._service.runtime
-        stages, nearest = runtime.store.outline.stages, runtime.nearest_tiers()
+        stages, nearest, counts = runtime.store.outline.stages, runtime.nearest_tiers(), runtime.read_counts()
         letters = np.frombuffer(b"-hd", np.uint8)
-        rows = []
+        rows, reads = [], []
         for dense, experts in zip(stages.dense, stages.experts, strict=True):
             dense_letter = chr(letters[nearest[dense.start : dense.stop].min()])  # Its slowest block's tier.
             rows.append(dense_letter + letters[nearest[experts.start : experts.stop]].tobytes().decode())
-        return {"tiers": rows, "heat": np.rint(100 * runtime.expert_heat).astype(int).tolist()}
+            dense_reads = int(counts[dense.start : dense.stop].sum())
+            reads.append([dense_reads, *counts[experts.start : experts.stop].tolist()])
+        return {"tiers": rows, "heat": np.rint(100 * runtime.expert_heat).astype(int).tolist(), "reads": reads}
 
     def collect(self) -> Iterator[Metric]:
         def family(kind: Any, name: str, about: str, label: str, values: dict[str, float]) -> Metric:

@@ -29,6 +29,7 @@ class Readers:
         self._pool, self._store, self._reader, self._library = pool, store, reader, native.library()
         self._recovery = Recovery(store, reader)
         self._located_on = [0] * len(store.outline.blocks)  # The disk of each block's spans.
+        self.read_counts = np.zeros(len(store.outline.blocks), np.int64)  # Whole reads. Any thread may look.
         self._threads = [threading.Thread(target=self._serve, name="colibri-read", daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
@@ -97,4 +98,5 @@ class Readers:
         if self._recovery.finish(block, self._pool.memory(block), disk, error):
             self._library.tier_forget_sources(self._pool.handle)  # A mirror may have been given up.
             nbytes = self._store.outline.blocks[block].nbytes
+        self.read_counts[block] += 1
         self._library.tier_finish(self._pool.handle, block, True, nbytes)

@@ -6,6 +6,7 @@ import tokenizers
 import colibri_jax
 from experiments.hostile_inputs import TRAPS
 from tests import templates, tiny
+from tests.serve.browsing import browser, open_tab, site, tab  # noqa: F401 (These are fixtures.)
 from tests.serve.running import ScriptedServer, Server
 
 # Granite's marks, with a switch for reasoning, and branches that certain messages make costly.

@@ -123,6 +123,7 @@ class ChatRequest(_Sampled, kw_only=True):
     enable_thinking: bool | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"  # As in the Responses API.
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
     def writer(self, builder: OrderBuilder) -> ChatWriter:
@@ -158,6 +159,7 @@ class ChatRequest(_Sampled, kw_only=True):
             thinking=reasoning.thinking,
             thought_budget=reasoning.budget,
             end_ids=frozenset(self.stop_token_ids),
+            slides=self.truncation == "auto",
         )
 
     def _reasoning(self) -> _Reasoning:
