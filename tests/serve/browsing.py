@@ -20,7 +20,8 @@ _HELD_ANSWERS = """() => {
     window.fetch = async (path, options) => {
         if (!path.includes("completions")) return realFetch(path, options);
         return new Response(new ReadableStream({start(stream) {
-            window.feed = (text) => text ? stream.enqueue(new TextEncoder().encode(text)) : stream.error(new TypeError());
+            window.feed = (text) => stream.enqueue(new TextEncoder().encode(text));
+            window.breakOff = () => stream.error(new TypeError("network error"));
             options.signal.onabort = () => stream.error(options.signal.reason);
         }}));
     };

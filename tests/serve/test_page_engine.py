@@ -68,6 +68,7 @@ def test_a_read_is_marked_for_a_while_and_the_caption_keeps_up(tab, site, layers
     show(tab, status := status_of(site, layers, experts))
     pick(tab, layers - 1, experts - 1)
     expect(tab["#cell"]).to_contain_text(f"Layer {layers - 1}, expert {experts - 1}: on disk")
+    expect(tab["#cursor"]).to_be_in_viewport()
     assert min(tab["#cursor"].bounding_box()[side] for side in ("width", "height")) >= 7
     assert tab["#map"].evaluate(READ_PIXELS) == 0
     status["reads"][-1][-1], status["heat"][-1][-1], status["tiers"][-1] = 5, 40, "h" * (experts + 1)
@@ -150,7 +151,7 @@ def test_a_stream_that_breaks_and_a_proxys_error_are_said_plainly(tab):
     tab.button("Retry").click()
     tab.feed(content="Half")
     expect(tab[".text"]).to_have_text("Half")
-    tab.page.evaluate("feed(null)")
+    tab.page.evaluate("breakOff()")
     expect(tab[".error"]).to_have_text("The connection to the server ended before the answer did.")
     expect(tab.button("Continue")).to_be_visible()
 

@@ -57,6 +57,7 @@ function select(wanted) {
 
 // The caption changes twice a second, so a screen reader hears it only when the user moves.
 function announce() {
+  $("cursor").scrollIntoView({ block: "nearest" });
   setText($("cell-spoken"), caption());
 }
 
@@ -94,7 +95,6 @@ canvas.addEventListener("keydown", (event) => {
   if (!move) select(null);
   else if (!selected) select({ layer: 0, part: 0 });
   else select({ layer: selected.layer + move[0], part: selected.part + move[1] });
-  $("cursor").scrollIntoView({ block: "nearest" });
   announce();
 });
 
