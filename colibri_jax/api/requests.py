@@ -15,6 +15,7 @@ from colibri_jax.generation.answer import Answer, Candidate, Completion, Extras,
 from colibri_jax.generation.likelihood import Top
 from colibri_jax.generation.prompts import Framing, Prompt, Prompts, is_chat
 from colibri_jax.text.parsing import Parser, Part, joined
+from colibri_jax.text.tools import tool_support
 
 if TYPE_CHECKING:
     from colibri_jax.generation.grammars.grammar import Matcher
@@ -56,14 +57,14 @@ def requests_for(runtime: Runtime, prompts: Iterable[Prompt], raw: bool, values:
 
 def prompt_tokens(runtime: Runtime, prompt: Prompt, raw: bool, values: Mapping[str, Any]) -> list[int]:
     options = Options.parse(values)
-    if chat := _chat(prompt, raw, options):
+    if chat := _chat(runtime.prompts, prompt, raw, options):
         own = ChatForModel(chat, runtime, {}, runtime.constraints.are_possible and not options.ignore_eos)
         return runtime.prompts.encode_chat(own.messages, own.framing)
     return runtime.prompts.tokenize(prompt, raw, Framing(thinking=options.thinking))
 
 
 def _request(runtime: Runtime, prompt: Prompt, raw: bool, options: Options) -> Request:
-    if chat := _chat(prompt, raw, options):
+    if chat := _chat(runtime.prompts, prompt, raw, options):
         made = chat_answers(runtime, chat, options, {}, top=options.top_logprobs)
         request, dropped = Request(made.answers[0], made.parsers[0], made.matcher), made.dropped_messages
     else:
@@ -76,8 +77,8 @@ def _request(runtime: Runtime, prompt: Prompt, raw: bool, options: Options) -> R
     return request
 
 
-def _chat(prompt: Prompt, raw: bool, options: Options) -> Chat | None:
-    """None if the options leave the prompt as it is."""
+def _chat(prompts: Prompts, prompt: Prompt, raw: bool, options: Options) -> Chat | None:
+    """None if the prompt is to be taken as it is."""
     if raw or not (isinstance(prompt, str) or is_chat(prompt)):
         if options.needs_template:
             raise PromptError(
@@ -85,11 +86,21 @@ def _chat(prompt: Prompt, raw: bool, options: Options) -> Chat | None:
                 "skip. Pass a text or messages, without `raw`."
             )
         return None
-    if not options.shapes_chat:
+    if not (options.shapes_chat or _needs_calls_mended(prompts, prompt)):
         return None
     if isinstance(prompt, str) and not prompt.strip():
         raise PromptError("The prompt is empty. Give the model some text.")
     return options.chat([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+
+
+def _needs_calls_mended(prompts: Prompts, prompt: Prompt) -> bool:
+    """Whether it has calls in OpenAI's shape that the template would drop, or that come without a content."""
+    for message in () if isinstance(prompt, str) else prompt:
+        match message:
+            case {"tool_calls": [{"function": {"name": str()}}, *_], **rest}:
+                if rest.get("content") is None or not tool_support(prompts.text_tokenizer).writes_calls:
+                    return True
+    return False
 
 
 def _candidates(prompts: Prompts, top: Top) -> list[Candidate]:

@@ -96,7 +96,9 @@ def test_a_call_and_its_result_go_into_the_next_messages(model, server):
     for message in first.message, as_client:
         messages = [*user("why"), message, result]
         assert_same(model.generate(messages, tools=TOOLS, top_logprobs=2, max_tokens=8), body)
-        after_question = model.detokenize(model.tokenize(messages, tools=TOOLS)).partition("why")[2]
+        without_tools = model.generate(messages, top_logprobs=2, max_tokens=8)
+        assert_same(without_tools, served(server, [*user("why"), as_client, result]))
+        after_question = model.detokenize(model.tokenize(messages)).partition("why")[2]
         assert call.arguments["city"] in after_question and "sunny" in after_question
 
 
