@@ -13,7 +13,9 @@ from openai.types.chat import ChatCompletionMessageToolCall
 from colibri_jax.errors import PromptError
 from colibri_jax.text.tokenizer import Tokenizer
 
-TEXT = st.lists(st.sampled_from(["the sky", " ab", "  ", "\n", "<", "|>"]) | st.text(max_size=3)).map("".join)
+# The tokenizer keeps this noncharacter for its own use, and hypothesis draws on the constants of loaded code.
+ANY_TEXT = st.text(max_size=3).filter(lambda text: "\ufdd0" not in text)
+TEXT = st.lists(st.sampled_from(["the sky", " ab", "  ", "\n", "<", "|>"]) | ANY_TEXT).map("".join)
 MESSAGE = st.fixed_dictionaries({"role": st.sampled_from(["system", "user", "assistant"]), "content": TEXT})
 SPELLINGS = st.lists(st.sampled_from(["<s>", "</s>", "<|im_end|>", "<|im_", "start|>", "<", " ab"])).map("".join)
 
