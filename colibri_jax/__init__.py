@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from colibri_jax.api.loading import load
     from colibri_jax.api.model import Model
     from colibri_jax.api.packed_expert import PackedExpert, apply_expert
+    from colibri_jax.api.probing.edits import Edit
+    from colibri_jax.api.probing.lens import LogitLens
+    from colibri_jax.api.probing.recording import Recording
     from colibri_jax.api.stream import Stream
     from colibri_jax.api.tokenizer import Tokenizer
     from colibri_jax.generation.answer import Candidate, Completion, ToolCall
@@ -41,6 +44,8 @@ __all__ = [
     "ColibriError",
     "Completion",
     "Decision",
+    "Edit",
+    "LogitLens",
     "MachineError",
     "Model",
     "ModelError",
@@ -50,6 +55,7 @@ __all__ = [
     "Prefetcher",
     "PromptError",
     "RecordError",
+    "Recording",
     "Report",
     "SettingsError",
     "StoreError",
@@ -74,6 +80,9 @@ _LAZY = {
     "api.loading": ["load"],
     "api.model": ["Model"],
     "api.packed_expert": ["PackedExpert", "apply_expert"],
+    "api.probing.edits": ["Edit"],
+    "api.probing.lens": ["LogitLens"],
+    "api.probing.recording": ["Recording"],
     "api.stream": ["Stream"],
     "api.tokenizer": ["Tokenizer"],
     "lab.ablations.ablation": ["ablate"],

@@ -19,12 +19,19 @@ from colibri_jax.api import census
 from colibri_jax.api.drafting import replan_with_drafter
 from colibri_jax.api.packed_expert import PackedExpert
 from colibri_jax.api.requests import Request, prompt_tokens, requests_for
+from colibri_jax.api.probing import probe
+from colibri_jax.api.probing.edits import Edit, Editor
+from colibri_jax.api.probing.frames import Routing
+from colibri_jax.api.probing.lens import LogitLens
+from colibri_jax.api.probing.recording import Recording
+from colibri_jax.api.probing.scope import TokenChoice, counted_from_start
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.selections import expert_masks, indices, is_batch, rows_of
 from colibri_jax.api.spaces import Space, hold_expert
 from colibri_jax.api.stream import Stream
 from colibri_jax.api.tokenizer import Tokenizer
 from colibri_jax.engine.engine import Engine
+from colibri_jax.engine.jit.points import Point
 from colibri_jax.engine.observers.taps import AfterLayer
 from colibri_jax.errors import BudgetError, ColibriError, ModelError, PromptError, SettingsError
 from colibri_jax.generation.answer import Completion
@@ -33,7 +40,6 @@ from colibri_jax.generation.jobs import Job
 from colibri_jax.generation.prompts import Prompt, Prompts
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.scoring import Scorer
-from colibri_jax.kernels.operands import Routing
 from colibri_jax.machine.memory import available_memory, trim_heap
 from colibri_jax.models.config import stored_config
 from colibri_jax.models.family import ModelConfig
@@ -123,12 +129,11 @@ class Model:
 
         A list of sequences gives `[sequences, positions, vocabulary]`. A negative position counts from each one's end.
         """
-        are_several = is_batch(token_ids)
-        batch = [self._ids(each) for each in (token_ids if are_several else [token_ids])]
+        batch = self._batch(token_ids)
         rows = rows_of(positions, list(map(len, batch)))
         with self._scoring() as scorer:
             logits = scorer.logits(batch, rows)
-        return jax.device_put(logits if are_several else logits[0], may_alias=True)
+        return jax.device_put(logits if is_batch(token_ids) else logits[0], may_alias=True)
 
     def logprobs(self, prompt: Prompt, continuations: Iterable[Any], *, raw: bool = False) -> list[jax.Array]:
         """The log-probability of each token of each continuation, a text or ids. The prompt is computed once."""
@@ -137,7 +142,7 @@ class Model:
         tokens, ends = self.tokenize(prompt, raw=raw), list(map(self._prompts.continuation, continuations))
         self._prompts.fitting(tokens, room=max(map(len, ends), default=1) - 1)
         with self._scoring() as scorer:
-            found = [scorer.logprobs(tokens, end, is_known=bool(index)) for index, end in enumerate(ends)]
+            found = [scorer.logprobs(tokens, end, index, is_known=bool(index)) for index, end in enumerate(ends)]
         return [jax.device_put(each.astype(np.float32)) for each in found]
 
     def perplexity(self, text: str | Sequence[int]) -> float:
@@ -148,37 +153,89 @@ class Model:
             return scorer.perplexity(tokens)
 
     def hidden_states(
-        self, token_ids: Sequence[int], layers: Iterable[int] | None = None, *, before_experts: bool = False
+        self,
+        token_ids: Any,
+        layers: Iterable[int] | None = None,
+        *,
+        before_experts: bool = False,
+        positions: Iterable[int] | None = None,
     ) -> jax.Array:
-        """What each of these layers passes on, or has before its experts: `[layers, tokens, width]`."""
+        """What each of these layers passes on, or has before its experts: `[layers, positions, width]`.
+
+        A list of sequences gives `[sequences, layers, positions, width]`. `positions` are as for `logits`.
+        """
         if before_experts:
             self._require_experts()
-        tokens, chosen = self._ids(token_ids), indices(layers, self._config.layers, "layer")
+        batch, chosen = self._batch(token_ids), indices(layers, self._config.layers, "layer")
+        rows = rows_of(positions, list(map(len, batch)), "hidden states")
         with self._scoring() as scorer:
-            return scorer.hidden_states(tokens, chosen, before_experts)
+            states = probe.hidden_states(scorer, batch, chosen, rows, "before_experts" if before_experts else "hidden")
+        return jax.device_put(states if is_batch(token_ids) else states[0], may_alias=True)
 
-    def routing(self, token_ids: Sequence[int]) -> Routing:
-        """Each token's `experts`, best first, and their `weights`. Both are `[layers, tokens, top_k]`."""
+    def routing(self, token_ids: Any) -> Routing:
+        """Each token's `experts`, best first, and their `weights`. Both are `[layers, tokens, top_k]`.
+
+        A list of sequences gives `[sequences, layers, tokens, top_k]`, with the expert -1 after each one's end.
+        """
         self._require_experts()
-        tokens = self._ids(token_ids)
+        batch = self._batch(token_ids)
         with self._scoring() as scorer:
-            return scorer.routing(tokens)
+            found = probe.routing(scorer, batch)
+        return Routing(*(jax.device_put(each if is_batch(token_ids) else each[0]) for each in found))
+
+    def activations(
+        self, token_ids: Any, point: Point, layers: Iterable[int] | None = None, positions: Iterable[int] | None = None
+    ) -> Recording:
+        """The values at one point, for a sequence or a list of them. A negative position counts from each one's end."""
+        batch = self._batch(token_ids)
+        tokens = TokenChoice.in_batch(batch, positions)
+        with self._scoring() as scorer, probe.recording(self._engine, self._prompts, point, layers, tokens) as found:
+            scorer.run(batch)
+        return found
+
+    @contextmanager
+    def record(
+        self, point: Point, layers: Iterable[int] | None = None, positions: Iterable[int] | None = None
+    ) -> Iterator[Recording]:
+        """Keep the values at one point for all that is computed within a `with` block. They count against the budget."""
+        tokens = TokenChoice(positions=counted_from_start(positions, "positions"))
+        self._begin([])
+        with probe.recording(self._engine, self._prompts, point, layers, tokens) as found:
+            yield found
+
+    def logit_lens(
+        self,
+        token_ids: Any,
+        layers: Iterable[int] | None = None,
+        positions: Iterable[int] | None = None,
+        *,
+        top: int = 5,
+        targets: Iterable[int] | None = None,
+    ) -> LogitLens:
+        """What the model would predict if it ended at each layer: the `top` likeliest tokens, and the `targets` ids."""
+        batch = self._batch(token_ids)
+        with self._scoring() as scorer:
+            return probe.logit_lens(scorer, self._prompts, batch, layers, positions, top, targets)
 
     @contextmanager
     def intervene(
-        self, *, after_layer: AfterLayer | None = None, masked_experts: Mapping[int, Iterable[int]] | None = None
+        self,
+        *edits: Edit,
+        after_layer: AfterLayer | None = None,
+        masked_experts: Mapping[int, Iterable[int]] | None = None,
     ) -> Iterator[None]:
         """CHANGES THE OUTPUT within a `with` block, where each `Completion` says `altered`.
 
-        `after_layer(layer, hidden, positions)` replaces what a layer passes on, `[tokens, width]`. No router picks
-        the `masked_experts` of its layer, and the next best take their place.
+        `edits` apply in order. `after_layer(layer, hidden, positions)` replaces what a layer passes on,
+        `[tokens, width]`. No router picks the `masked_experts` of its layer, and the next best take their place.
         """
         masks = expert_masks(masked_experts or {}, self._engine.outline)
+        editors = [Editor(edit, self._engine.store.outline) for edit in edits]
         if self._engine.is_altered:
             raise ColibriError("This model is within an intervention already. Put both changes into one.")
         log.warning("An intervention is in force: until it ends, the output is not that of %s.", self.plan.model)
         try:
-            self._alter(after_layer, masks)
+            self._alter(after_layer, masks, editors)
             yield
         finally:
             if self._runtime:
@@ -286,8 +343,9 @@ class Model:
         with self._lock:
             self._requests += 1
             self._scheduler.clear()
-            for job in jobs:
-                job.asked_at = time.perf_counter()
+            self._engine.taps.request = self._requests
+            for index, job in enumerate(jobs):
+                job.index, job.asked_at = index, time.perf_counter()
             self._scheduler.submit(jobs)
             return self._requests
 
@@ -338,6 +396,9 @@ class Model:
     def _ids(self, values: Any) -> list[int]:
         return self._prompts.fitting(self._prompts.token_ids(values))
 
+    def _batch(self, token_ids: Any) -> list[list[int]]:
+        return [self._ids(each) for each in (token_ids if is_batch(token_ids) else [token_ids])]
+
     def _block(self, index: int) -> int:
         return indices([index], len(self._engine.store.outline.blocks), "block")[0]
 
@@ -353,11 +414,11 @@ class Model:
             if tracer:
                 tracer.end_requests()
 
-    def _alter(self, after_layer: AfterLayer | None, masks: Mapping[int, Any]) -> None:
+    def _alter(self, after_layer: AfterLayer | None, masks: Mapping[int, Any], editors: Sequence[Editor] = ()) -> None:
         with self._lock:
             self._begin([])
             self._scheduler.sequences.forget()
-            self._engine.alter(after_layer, masks)
+            self._engine.alter(after_layer, masks, editors)
 
 
 def runtime_of(model: Model) -> Runtime:

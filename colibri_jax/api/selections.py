@@ -32,10 +32,10 @@ def is_batch(token_ids: Any) -> bool:
     return isinstance(token_ids, list | tuple) and any(np.ndim(np.asarray(each, object)) for each in token_ids[:1])
 
 
-def rows_of(chosen: Iterable[int] | None, lengths: Sequence[int]) -> list[list[int]]:
+def rows_of(chosen: Iterable[int] | None, lengths: Sequence[int], what: str = "logits") -> list[list[int]]:
     if chosen is None and min(lengths) != max(lengths):
         raise PromptError(
-            f"The sequences have from {min(lengths)} to {max(lengths)} tokens, so their logits make no array. "
+            f"The sequences have from {min(lengths)} to {max(lengths)} tokens, so their {what} make no array. "
             "Pass positions, such as [-1]."
         )
     chosen = list(chosen) if isinstance(chosen, Iterable) else chosen

@@ -36,6 +36,7 @@ assert len(Snapshot) == SNAPSHOTS
 @dataclass(eq=False)
 class CachedSequence:
     row: int  # In the page table, and in each recurrent array.
+    index: int = 0  # Its place in the batch of whoever uses it now, for taps.
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     window_pages: dict[int, int] = field(default_factory=dict)  # As `pages`, by index, for the arrays with a window.

@@ -20,7 +20,7 @@ from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.layers import LayerRunner
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.routing import RoutingRecorder
-from colibri_jax.engine.observers.taps import AfterLayer, Taps
+from colibri_jax.engine.observers.taps import AfterLayer, Tap, Taps
 from colibri_jax.engine.observers.tracing import open_tracer
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.pages import Pages
@@ -181,10 +181,11 @@ class Engine:
             self._refresh()
         trim_heap()
 
-    def alter(self, after_layer: AfterLayer | None, masks: Mapping[int, NDArray[np.bool_]]) -> None:
-        """Change the model itself, or with neither, change it back. The caller forgets what sequences hold."""
+    def alter(self, after_layer: AfterLayer | None, masks: Mapping[int, NDArray[np.bool_]], editors: Sequence[Tap] = ()) -> None:
+        """Change the model itself, or with none of these, change it back. The caller forgets what sequences hold."""
         with self.turn.take():
-            self.taps.after_layer, self.is_altered = after_layer, bool(after_layer or masks)
+            self.taps.after_layer, self.taps.editors = after_layer, editors
+            self.is_altered = bool(after_layer or masks or editors)
             self._weights.mask(masks)
             if self._walker:
                 self._walker.forget_weights()

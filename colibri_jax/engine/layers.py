@@ -6,6 +6,7 @@ plain JAX, taps inside a layer, and a user's own policy or prefetcher.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -49,7 +50,7 @@ class LayerRunner:
         self._whole_model = None
 
     def layer(self, layer: int, current: Pass) -> None:
-        if self.weights.is_resident(layer) and not self.taps.see_attended:
+        if self.weights.is_resident(layer) and not self.taps.splits(layer):
             self._resident_layer(layer, current)
         else:
             self._streamed_layer(layer, current)
@@ -73,24 +74,25 @@ class LayerRunner:
         (current.carry, _, routed), next_picks = self._before_experts(layer, current)
         if routed is None:
             return
-        self.taps.attended(layer, self.outline.family, current.carry, current.count)
-        self.taps.routed(layer, routed.routing, current.count)
+        self.taps.attended(layer, self.outline.family, current.carry)
+        routed = self.taps.routed(layer, routed)
         current.expert_outputs = self.experts.run(
             layer, current.count, routed.x, routed.routing.experts, next_picks, current.expert_outputs
         )
+        outputs = self.taps.visit(layer, "expert_outputs", current.expert_outputs, routed.routing.experts)
         if self.functions.finish:
-            self._finish(layer, current, routed)
+            self._finish(layer, current, routed, outputs)
         else:
-            current.carry = self.functions.after_experts(current.carry, routed, current.expert_outputs)
+            current.carry = self.functions.after_experts(current.carry, routed, outputs)
 
-    def _finish(self, layer: int, current: Pass, routed: Routed) -> None:
+    def _finish(self, layer: int, current: Pass, routed: Routed, outputs: Array) -> None:
         spec, arrays = self.outline.layers[layer], self.cache.arrays
 
         def compute(_: object, leased: Sequence[int]) -> Carry:
             assert self.functions.finish
             params, state = self.weights.trunk[layer] | self.weights.late(layer), spec.state_in(arrays, layer)
             carry, state = self.functions.finish(
-                spec, params, current.carry, state, routed, current.expert_outputs, current.batch
+                spec, params, current.carry, state, routed, outputs, current.batch
             )
             spec.put_state(arrays, layer, state)
             return carry
@@ -109,9 +111,12 @@ class LayerRunner:
             spec = self.outline.layers[layer]
             state = spec.state_in(self.cache.arrays, layer)
             params = self._with_preference(layer, self.weights.layer(layer))
-            output, next_picks = self.functions.before_experts(
-                spec, params, current.carry, state, current.batch, next_router
-            )
+            arguments = spec, params, current.carry, state, current.batch
+            if pauses := self.taps.pauses(layer):
+                output = self.functions.pausing_before_experts(partial(self.taps.visit, layer), *arguments, pauses)
+                next_picks = self.functions.guess(next_router, output.carry, current.batch) if next_router else None
+            else:
+                output, next_picks = self.functions.before_experts(*arguments, next_router)
             spec.put_state(self.cache.arrays, layer, output.state)
             return output, next_picks
 
@@ -136,5 +141,5 @@ class LayerRunner:
         )
         resident.spec.put_state(arrays, layer, state)
         if routing:
-            self.taps.routed(layer, routing, current.count)
+            self.taps.visit(layer, "expert_weights", routing.weights, routing.experts)
         self.usage.resident_layers(range(layer, layer + 1), [routing.experts if routing else None], current.count)

@@ -66,7 +66,8 @@ class Stepper:
             else:
                 batch, vectors, expert_outputs = self.functions.begin(batch)
                 current = Pass(batch, count, self.vocabulary.embed(vectors, tokens, ngrams, given), expert_outputs)
-                hidden = self._in_several_calls(current, feeds, tidy_heap, after_layer)
+                with self.taps.passing(feeds, self.layers.tiers):
+                    hidden = self._in_several_calls(current, feeds, tidy_heap, after_layer)
             self.cache.commit(lengths_before)
             return hidden
         except BaseException:
@@ -112,7 +113,7 @@ class Stepper:
             self.layers.fill_state(0, current)
             return None
         self._layer_by_layer(current, tidy_heap, after_layer)
-        self.vocabulary.project(current.carry, feeds, tidy_heap)
+        self.vocabulary.project(current.carry, feeds, tidy_heap, self.taps.lens_inputs)
         last_hidden = self.functions.last_hidden
         return last_hidden(self.weights.trunk[None], current.carry) if last_hidden else None
 
@@ -124,7 +125,7 @@ class Stepper:
                     walker.layer(layer, current, after_layer)
                 else:
                     self.layers.layer(layer, current)
-                current.carry = self.taps.passed(layer, family, current.carry, current.batch.positions, current.count)
+                current.carry = self.taps.passed(layer, family, current.carry)
                 if current.count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
                     jax.block_until_ready(current.carry)
                     tidy_heap()

@@ -74,10 +74,20 @@ class Vocabulary:
             self.tables[table.name].read_into(values.reshape(-1, table.columns), rows.ravel())
         return found
 
-    def project(self, carry: Carry, feeds: Sequence[Feed], tidy_heap: Callable[[], None]) -> None:
-        """Give each feed the logits that it asks for, one block of the output matrix at a time."""
+    def project(
+        self,
+        carry: Carry,
+        feeds: Sequence[Feed],
+        tidy_heap: Callable[[], None],
+        earlier: Sequence[tuple[Carry, Readout]] = (),
+    ) -> None:
+        """Give each feed the logits that it asks for, one block of the output matrix at a time.
+
+        The carries of `earlier` layers, for a logit lens, share the reading of each block.
+        """
         carry = jax.tree.map(np.asarray, carry)  # This also waits for the layers.
-        groups = [(_carry_of(readouts, carry), readouts) for readouts in _readout_groups(feeds)]
+        work = [(carry, _through_the_step(feeds)), *((each, [readout]) for each, readout in earlier)]
+        groups = [(_carry_of(group, each), group) for each, readouts in work for group in _grouped(readouts)]
         if not groups:
             return
         params, config = self.weights.trunk[None], self.outline.config
@@ -104,27 +114,35 @@ class Vocabulary:
 
     def hand_out(self, logits: Sequence[Array], feeds: Sequence[Feed]) -> None:
         """Give each feed its rows of the logits that a whole pass has made for each block."""
-        readouts = [readout for group in _readout_groups(feeds) for readout in group]
+        readouts = [readout for group in _grouped(_through_the_step(feeds)) for readout in group]
         for block, block_logits in zip(self.outline.stages.output, jax.device_get(logits), strict=True):
             first_token = self.outline.blocks[block].parts[0].first_row
             for rows, places, take in readouts:
                 take(places, first_token, block_logits[rows] * self.outline.config.logit_scale)
 
 
-def _readout_groups(feeds: Sequence[Feed]) -> list[list[Readout]]:
-    """The feeds' readouts, with their rows counted through the whole step, in groups of at most HEAD_TOKENS rows."""
-    groups: list[list[Readout]] = []
-    feed_start = room = 0
+def _through_the_step(feeds: Sequence[Feed]) -> list[Readout]:
+    """The feeds' readouts, with their rows counted through the whole step."""
+    readouts, start = [], 0
     for feed in feeds:
         rows, places, take = feed.readout
+        readouts.append(Readout(start + rows, places, take))
+        start += len(feed.tokens)
+    return readouts
+
+
+def _grouped(readouts: Sequence[Readout]) -> list[list[Readout]]:
+    """The same work in groups of at most HEAD_TOKENS rows."""
+    groups: list[list[Readout]] = []
+    room = 0
+    for rows, places, take in readouts:
         while len(rows):
             if not room:
                 groups.append([])
                 room = HEAD_TOKENS
             taken = min(room, len(rows))
-            groups[-1].append(Readout(feed_start + rows[:taken], places[:taken], take))
+            groups[-1].append(Readout(rows[:taken], places[:taken], take))
             rows, places, room = rows[taken:], places[taken:], room - taken
-        feed_start += len(feed.tokens)
     return groups
 
 

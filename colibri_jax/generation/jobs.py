@@ -41,6 +41,7 @@ class Job(ABC):
         self.snapshot_length = len(prompt) - REWRITTEN_TOKENS
         # Likewise for its next question, where the template changes more, and for other conversations. 0 if unknown.
         self.round_length = self.preamble_length = 0
+        self.index = 0  # Among the jobs of its request, for taps.
         self.name = ""  # In a trace. The jobs of one request share it.
         self.notify: Callable[[], None] = lambda: None  # When there is a new token, and at the end.
         self.cached_tokens = 0

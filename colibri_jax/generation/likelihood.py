@@ -59,8 +59,13 @@ class Likelihood:
     def logprobs(self) -> NDArray[np.float64]:
         return self._picked - self._log_sums
 
-    def top(self, place: int) -> Top:
-        return Top(self._top_ids[place], self._top_logits[place] - self._log_sums[place])
+    @property
+    def log_sums(self) -> NDArray[np.float64]:
+        """At each place. A logit less this is a log-probability."""
+        return self._log_sums
+
+    def top(self, place: int | Indices) -> Top:
+        return Top(self._top_ids[place], self._top_logits[place] - self._log_sums[place, None])
 
     def _keep_best(self, place: int, first: int, row: Logits) -> None:
         new = likeliest(row, count := self._top_ids.shape[1])

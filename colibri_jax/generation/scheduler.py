@@ -135,6 +135,7 @@ class Scheduler:
             job.name = tracer.new_name()
         self._unprepared.append(job)
         self.running[job] = self.sequences.take(job.tokens[: job.reusable])
+        self.running[job].index = job.index
         self.waiting.remove(job)
 
     def _prepare(self, job: Job) -> None:
@@ -198,9 +199,10 @@ class Scheduler:
         if draft_room < 0:
             self._separate_passes(self._token_counts())
             return
-        if self.speculator:
+        speculator = None if self.engine.taps.needs_each_token_once else self.speculator
+        if speculator:
             most = min(draft_room, answer.room - 1)
-            answer.set_drafts(self.speculator.propose(answer.tokens, most, lambda _: _stop_if(answer.is_cancelled)))
+            answer.set_drafts(speculator.propose(answer.tokens, most, lambda _: _stop_if(answer.is_cancelled)))
         token_count = len(answer.tokens) - len(sequence.tokens)
         has_drafts, is_plain = token_count > catch_up_count, token_count == 1
         if has_drafts:
@@ -213,8 +215,8 @@ class Scheduler:
         if is_plain:
             self._pacer.decode_s = pass_s
         self._advance(answer, token_count)
-        if self.speculator and (is_plain or has_drafts):  # A pass that only catches up tells it nothing.
-            self.speculator.learn(answer.tokens[accepted_count:], pass_s)
+        if speculator and (is_plain or has_drafts):  # A pass that only catches up tells it nothing.
+            speculator.learn(answer.tokens[accepted_count:], pass_s)
 
     def _compute(self, counts: TokenCounts) -> None:
         if tracer := self.engine.tiers.tracer:

@@ -1,11 +1,9 @@
-"""Passes over given tokens: their logits and log-probabilities, and what the layers made of them."""
+"""Passes over given tokens: their logits and log-probabilities."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +12,6 @@ from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed, Logits, Readout
 from colibri_jax.generation.likelihood import Likelihood
 from colibri_jax.generation.sequences import keep_shared
-from colibri_jax.kernels.operands import Routing
 from colibri_jax.store.extents import aligned_zeros
 from colibri_jax.store.progress import Progress
 
@@ -35,18 +32,28 @@ class Scorer:
 
     def logits(self, batch: Sequence[Tokens], rows: Sequence[Sequence[int]]) -> Logits:
         """`[sequences, rows, vocabulary]`. As many as `batch_size` share each pass."""
-        sequences, shape = self.sequences, (len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary)
+        shape = len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary
         logits = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
-        work = list(zip(batch, map(Readout.into, logits, rows), strict=True))
-        for start in range(0, len(work), len(sequences)):
-            self._feed_from_start(
-                [Feed(sequence, *each) for sequence, each in zip(sequences, work[start:], strict=False)]
-            )
+        self.run(batch, list(map(Readout.into, logits, rows)))
         return logits
 
-    def logprobs(self, prompt: Tokens, continuation: Tokens, is_known: bool = False) -> NDArray[np.float64]:
-        """With `is_known`, the sequence holds this prompt already."""
-        can_reuse = is_known and self.engine.backend.is_batch_invariant
+    def run(self, batch: Sequence[Tokens], readouts: Sequence[Readout] = ()) -> None:
+        """Compute each from its start. Without `readouts`, that is for the taps alone."""
+        nowhere = Readout.into(np.empty((0, 0), np.float32), [])
+        for start in range(0, len(batch), len(self.sequences)):
+            feeds = []
+            for index, sequence in zip(range(start, len(batch)), self.sequences, strict=False):
+                self.engine.cache.rollback(sequence, 0)
+                sequence.index = index
+                feeds.append(Feed(sequence, batch[index], readouts[index] if readouts else nowhere))
+            self._feed(feeds)
+
+    def logprobs(
+        self, prompt: Tokens, continuation: Tokens, index: int = 0, is_known: bool = False
+    ) -> NDArray[np.float64]:
+        """`index` is the sequence's number for taps. With `is_known`, it holds this prompt already."""
+        can_reuse = is_known and self.engine.backend.is_batch_invariant and not self.engine.taps.needs_each_token_once
+        self.sequence.index = index
         kept = keep_shared(self.engine, self.sequence, prompt[:-1] if can_reuse else [])
         self.sequence.snapshots_due = {Snapshot.PROMPT: len(prompt) - 1}
         likelihood, places = Likelihood(continuation), np.arange(len(continuation))
@@ -58,46 +65,9 @@ class Scorer:
         """In windows of one context each. A window starts with the last token of the one before."""
         size = self.engine.plan.context
         starts = range(0, len(tokens) - 1, size)
-        total = sum(self.logprobs(tokens[at : at + 1], tokens[at + 1 : at + 1 + size]).sum() for at in starts)
+        windows = ((tokens[at : at + 1], tokens[at + 1 : at + 1 + size]) for at in starts)
+        total = sum(self.logprobs(*window, index).sum() for index, window in enumerate(windows))
         return float(np.exp(-total / (len(tokens) - 1)))
-
-    def hidden_states(self, tokens: Tokens, layers: Sequence[int], before_experts: bool) -> jax.Array:
-        shape = len(layers), len(tokens), self.engine.store.outline.config.width
-        states = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
-
-        def see(layer: int, x: NDArray[np.float32]) -> None:
-            end = len(self.sequence.tokens)
-            states[np.equal(layers, layer), end - len(x) : end] = x
-
-        with self._tapping("see_attended" if before_experts else "see_hidden", see):
-            self._feed_from_start([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
-        return jax.device_put(states, may_alias=True)
-
-    def routing(self, tokens: Tokens) -> Routing:
-        config = self.engine.store.outline.config
-        shape = config.layers, len(tokens), config.top_k
-        experts, weights = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
-
-        def see(layer: int, chosen: NDArray[np.int32], chosen_weights: NDArray[np.float32]) -> None:
-            span = layer, slice(len(self.sequence.tokens) - len(chosen), len(self.sequence.tokens))
-            experts[span], weights[span] = chosen, chosen_weights
-
-        with self._tapping("see_routing", see):
-            self._feed_from_start([Feed(self.sequence, tokens, np.empty((0, 0), np.float32))])
-        return Routing(jax.device_put(experts), jax.device_put(weights))
-
-    @contextmanager
-    def _tapping(self, tap: str, see: object) -> Iterator[None]:
-        setattr(self.engine.taps, tap, see)
-        try:
-            yield
-        finally:
-            setattr(self.engine.taps, tap, None)
-
-    def _feed_from_start(self, feeds: Sequence[Feed]) -> None:
-        for feed in feeds:
-            self.engine.cache.rollback(feed.sequence, 0)
-        self._feed(feeds)
 
     def _feed(self, feeds: Sequence[Feed]) -> None:
         report = partial(self.progress, "prefill")

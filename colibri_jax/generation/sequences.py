@@ -85,7 +85,8 @@ class Sequences:
 
     @property
     def reuses(self) -> bool:
-        return self._engine.settings.prefix_reuse and self._engine.backend.is_batch_invariant
+        engine = self._engine
+        return engine.settings.prefix_reuse and engine.backend.is_batch_invariant and not engine.taps.needs_each_token_once
 
     @property
     def prefix_cache(self) -> PrefixCache | None:

@@ -31,10 +31,10 @@ class Jitted:
 
     def executable(self, args: tuple[Any, ...], key: Hashable = None) -> jax.stages.Compiled:
         """A caller with hundreds of arguments saves time with a `key` of its own, that tells their shapes apart."""
-        if (executable := self._executables.get(key := key or _signature(args))) is None:
+        if (executable := self._executables.get(key := key or signature(args))) is None:
             started = time.perf_counter()
             with self.while_compiling():
-                executable = self._obtain(repr((self._function.__name__, _signature(args))), args)
+                executable = self._obtain(repr((self._function.__name__, signature(args))), args)
             self._executables[key] = executable
             self.compile_s += time.perf_counter() - started
         return executable
@@ -51,7 +51,7 @@ class Jitted:
         return executable
 
 
-def _signature(args: tuple[Any, ...]) -> Hashable:
+def signature(args: tuple[Any, ...]) -> Hashable:
     leaves, structure = jax.tree.flatten(args)
     return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 

@@ -13,6 +13,7 @@ from colibri_jax.engine.jit.card_layers import CardLayers
 from colibri_jax.engine.jit.compiling import Jitted
 from colibri_jax.engine.jit.executables import open_executables
 from colibri_jax.engine.jit.layers import Layers
+from colibri_jax.engine.jit.stages import Staged
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import Batch, Rows
 from colibri_jax.models.drafting.predictors import predictor_of
@@ -55,12 +56,15 @@ class Functions:
             code = [*own_code, *backend.source_files(), *self._family.source_files()]
             subject = self._ops, self._family.model_type, self._config, leases, gives_hidden
             on_disk = open_executables(repr(subject), code, device)
-        jitted = partial(Jitted, on_disk=on_disk, out_shardings=jax.sharding.make_single_device_sharding(device))
+        sharding = jax.sharding.make_single_device_sharding(device)
+        jitted = partial(Jitted, on_disk=on_disk, out_shardings=sharding)
         self._jitted_zeros = jitted(self._zeros)
         self.begin = jitted(self._begin)
         self.look_up = jitted(self._look_up, donate_argnums=0)
         self.embed = jitted(self._embed) if self._family.embed else None
         self.before_experts = jitted(layers.before_experts, donate_argnums=3)
+        self.pausing_before_experts = Staged(layers.pausing_before_experts, 3, sharding)
+        self.guess = jitted(layers.guess)
         self.experts = jitted(layers.experts, donate_argnums=0)
         self.merge = jitted(self._merge, donate_argnums=0)
         self.after_experts = jitted(layers.after_experts)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from colibri_jax.engine.jit.compiling import Fixed
+from colibri_jax.engine.jit.points import Pauses, PausingOps
 from colibri_jax.engine.jit.steering import PREFERENCE, Preference, steered
 from colibri_jax.kernels.operands import Batch, Experts, Matrix, Routing, Rows
 from colibri_jax.kernels.ops import Ops
@@ -102,7 +103,14 @@ class Layers:
         output = self.family.before_experts(steered(self.ops, params), self.config, spec, params, carry, state, batch)
         # The barrier keeps XLA from fusing the layer with what comes after it, which would change its rounding.
         output = jax.lax.optimization_barrier(output)
-        return output, self._guess(next_router, output.carry, batch)
+        return output, self.guess(next_router, output.carry, batch)
+
+    def pausing_before_experts(
+        self, spec: LayerSpec, params: Params, carry: Carry, state: StateArrays, batch: Batch, pauses: Pauses
+    ) -> LayerOutput:
+        """For `Staged`. It has no barrier, through which its last stage would copy the state."""
+        ops: Any = PausingOps(steered(self.ops, params), params, pauses, getattr(self.config, "heads", 1))
+        return self.family.before_experts(ops, self.config, spec, params, carry, state, batch)
 
     def experts(self, outputs: Array, spec: ExpertSpec, x: Array, picks: Array, groups: Sequence[Experts]) -> Array:
         for experts in groups:
@@ -171,7 +179,7 @@ class Layers:
         if layer.next_router is not None and self.family.route:
             next_router = with_preference(layer.next_router, partial(in_step.are_at_hand, ticket))
             no_guesses = np.full(picks.shape, -1, np.int32)
-            guesses = jax.lax.cond(wants_guesses, lambda: self._guess(next_router, carry, batch), lambda: no_guesses)
+            guesses = jax.lax.cond(wants_guesses, lambda: self.guess(next_router, carry, batch), lambda: no_guesses)
         ticket, outputs = in_step.fold_picked(
             ticket, layer.expert_stage, picks, guesses, wanted, output, compute, outputs
         )
@@ -242,7 +250,7 @@ class Layers:
     def expert_outputs(self, batch: Batch) -> Array:
         return self.ops.zeros((len(batch.positions), self.config.top_k, self.config.expert_width), jnp.float32)
 
-    def _guess(self, router: Params | None, carry: Carry, batch: Batch) -> Array | None:
+    def guess(self, router: Params | None, carry: Carry, batch: Batch) -> Array | None:
         if router is None or self.family.route is None:
             return None
         return self.family.route(steered(self.ops, router), self.config, router, carry, batch).routing.experts

@@ -1,61 +1,212 @@
 """Where a user may look into a pass, or change it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from colibri_jax.errors import SettingsError
-from colibri_jax.kernels.operands import Routing
-from colibri_jax.models.family import Carry, Family
+from colibri_jax.engine.feeds import Feed, Indices, Readout
+from colibri_jax.engine.jit.points import PICK_POINTS, TRACED_POINTS, Pauses, Point
+from colibri_jax.errors import BudgetError, SettingsError
+from colibri_jax.models.family import Carry, Family, Routed
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.plan.footprint import bucket
+from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.tiers.tiers import Tiers
 
 AfterLayer = Callable[[int, Array, Array], Array]
+Values = NDArray[np.float32]
+
+
+class Site(NamedTuple):
+    """Where some values come from. Each array has an entry for each of their tokens."""
+
+    layer: int
+    sequences: Indices  # Places in the caller's batch.
+    positions: Indices
+    token_ids: Indices
+    experts: NDArray[np.int32] | None = None  # `[tokens, top_k]`, at the points that have a value for each pick.
+
+    def only(self, rows: Indices) -> "Site":
+        experts = None if self.experts is None else self.experts[rows]
+        return Site(self.layer, self.sequences[rows], self.positions[rows], self.token_ids[rows], experts)
+
+
+class Tap(Protocol):
+    """`values` have no padding, and are valid only during the call. An editor changes them in place."""
+
+    @property
+    def point(self) -> Point: ...
+
+    @property
+    def layers(self) -> Collection[int]: ...
+
+    def visit(self, values: Values, site: Site) -> None: ...
+
+
+class Lens(Protocol):
+    def readout(self, site: Site) -> Readout | None:
+        """For the logits that the head would make of what this layer passes on."""
+
+
+class Allowance:
+    """Memory that taps hold, as an account in the budget."""
+
+    def __init__(self, tiers: Tiers, account: str, remedy: str) -> None:
+        self._tiers, self._account, self._remedy, self.nbytes = tiers, account, remedy, 0
+
+    def draw(self, nbytes: int) -> None:
+        try:
+            self._tiers.draw(self._account, nbytes)
+        except BudgetError:
+            raise BudgetError(
+                f"The budget has no room for {self._account}, which needs {format_size(self.nbytes + nbytes)} or more. "
+                f"{self._remedy}, or raise memory."
+            ) from None
+        self.nbytes += nbytes
+
+    def repay(self) -> None:
+        self._tiers.repay(self._account, self.nbytes)
+        self.nbytes = 0
 
 
 @dataclass
 class Taps:
-    """Each is given a layer's index, and arrays without the padding that are its own to keep."""
+    """At each point the editors come first, in order, and the readers see what they leave."""
 
     after_layer: AfterLayer | None = None
-    see_hidden: Callable[[int, NDArray[np.float32]], None] | None = None
-    see_attended: Callable[[int, NDArray[np.float32]], None] | None = None  # What a layer's router and experts take.
-    see_routing: Callable[[int, NDArray[np.int32], NDArray[np.float32]], None] | None = None
+    editors: Sequence[Tap] = ()
+    readers: list[Tap] = field(default_factory=list)
+    lens: Lens | None = None
+    request: int = 0  # Tells the caller's requests apart.
+    pass_number: int = 0  # Counts the tapped passes that have been completed.
+    # Of the pass that runs:
+    lens_inputs: list[tuple[Carry, Readout]] = field(default_factory=list)
+    _site: Site = field(init=False)
+    _copies: Allowance = field(init=False)
+    _edited_bytes: int = 0
 
     @property
     def is_set(self) -> bool:
-        return bool(self.after_layer or self.see_hidden or self.look_inside_layers)
+        return bool(self.after_layer or self.lens or self.needs_each_token_once)
+
+    @property
+    def needs_each_token_once(self) -> bool:
+        """If so, no token may come from a cache or from another sequence, and none may be a draft."""
+        return bool(self.editors or self.readers)
 
     @property
     def look_inside_layers(self) -> bool:
-        return bool(self.see_attended or self.see_routing)
+        return any(tap.point != "hidden" for tap in (*self.editors, *self.readers))
 
-    def routed(self, layer: int, routing: Routing, count: int) -> None:
-        if self.see_routing:
-            self.see_routing(layer, np.array(routing.experts)[:count], np.array(routing.weights)[:count])
+    def splits(self, layer: int) -> bool:
+        """Whether Python must step in part of the way. The weights of the picks can be read afterwards."""
+        taps = *self.editors, *(tap for tap in self.readers if tap.point != "expert_weights")
+        return any(tap.point != "hidden" and layer in tap.layers for tap in taps)
 
-    def attended(self, layer: int, family: Family[Any], carry: Carry, count: int) -> None:
-        if self.see_attended:
-            self.see_attended(layer, np.array(family.hidden(carry))[:count])
+    def pauses(self, layer: int) -> Pauses | None:
+        points = tuple(point for point in TRACED_POINTS if self._wants(point, layer))
+        return Pauses(points) if points else None
 
-    def passed(self, layer: int, family: Family[Any], carry: Carry, positions: Array, count: int) -> Carry:
+    @contextmanager
+    def passing(self, feeds: Sequence[Feed], tiers: Tiers) -> Iterator[None]:
+        """Around a pass, once its tokens are in their sequences."""
+        if not self.is_set:
+            yield
+            return
+        rows = [
+            (sequence.index, position, token)
+            for sequence, tokens, _ in feeds
+            for position, token in enumerate(tokens, len(sequence.tokens) - len(tokens))
+        ]
+        self._site = Site(-1, *np.array(rows, np.intp).T)
+        remedy = "Choose fewer layers or positions, or lower chunk_tokens"
+        self._copies, self._edited_bytes = Allowance(tiers, "a copy of the tapped values", remedy), 0
+        try:
+            yield
+            self.pass_number += 1
+        finally:
+            self.lens_inputs.clear()
+            self._copies.repay()
+
+    def visit(self, layer: int, point: Point, array: Array, picks: Array | None = None) -> Array:
+        """The array to go on with."""
+        if not self._wants(point, layer):
+            return array
+        count = len(self._site.positions)
+        site = self._site._replace(layer=layer, experts=np.asarray(picks)[:count] if point in PICK_POINTS else None)
+        values = np.asarray(array)
+        if editors := _at(self.editors, point, layer):
+            values = self._copy(values)
+            for editor in editors:
+                editor.visit(values[:count], site)
+            array = jax.device_put(values, array.sharding, may_alias=True)
+        for reader in _at(self.readers, point, layer):
+            reader.visit(values[:count], site)
+        return array
+
+    def routed(self, layer: int, routed: Routed) -> Routed:
+        experts, weights = routing = routed.routing
+        return routed._replace(routing=routing._replace(weights=self.visit(layer, "expert_weights", weights, experts)))
+
+    def attended(self, layer: int, family: Family[Any], carry: Carry) -> None:
+        """This point has readers only."""
+        self._visit_hidden(layer, "before_experts", family, carry)
+
+    def passed(self, layer: int, family: Family[Any], carry: Carry) -> Carry:
         """What the next layer is to take."""
-        if not (self.after_layer or self.see_hidden):
+        if self.after_layer:
+            carry = family.with_hidden(carry, self._after_layer(layer, family.hidden(carry)))
+        carry = self._visit_hidden(layer, "hidden", family, carry)
+        if self.lens and (readout := self.lens.readout(self._site._replace(layer=layer))):
+            arrays, count = jax.tree.map(np.asarray, carry), len(readout.rows)
+            row_bytes = sum(array[0].nbytes for array in jax.tree.leaves(arrays))
+            self._copies.draw(row_bytes * (count + 2 * bucket(count)))  # The head pads them, and may transform them.
+            kept = jax.tree.map(lambda array: array[readout.rows], arrays)
+            self.lens_inputs.append((kept, readout._replace(rows=np.arange(count))))
+        return carry
+
+    def _wants(self, point: Point, layer: int) -> bool:
+        return bool(_at((*self.editors, *self.readers), point, layer))
+
+    def _visit_hidden(self, layer: int, point: Point, family: Family[Any], carry: Carry) -> Carry:
+        if not self._wants(point, layer):
             return carry
         hidden = family.hidden(carry)
-        padded = np.array(hidden)
-        if self.after_layer:
-            altered = self.after_layer(layer, *jax.device_put((padded[:count].copy(), np.array(positions)[:count])))
-            if (shape := getattr(altered, "shape", None)) != padded[:count].shape:
-                raise SettingsError(
-                    f"after_layer was given hidden states of shape {padded[:count].shape}, and must return an array "
-                    f"of that shape, not {'one of ' + str(shape) if shape else type(altered).__name__}."
-                )
-            padded[:count] = altered
-            carry = family.with_hidden(carry, jax.device_put(padded, hidden.sharding))
-        if self.see_hidden:
-            self.see_hidden(layer, padded[:count].copy())
-        return carry
+        edited = self.visit(layer, point, hidden)
+        return carry if edited is hidden else family.with_hidden(carry, edited)
+
+    def _copy(self, values: Values) -> Values:
+        """The budget keeps room for the largest of a pass. An earlier one has taken its original's place, or gone."""
+        if values.nbytes > self._edited_bytes:
+            self._copies.draw(values.nbytes - self._edited_bytes)
+            self._edited_bytes = values.nbytes
+        copy = aligned_zeros(values.nbytes).view(np.float32).reshape(values.shape)
+        copy[...] = values
+        return copy
+
+    def _after_layer(self, layer: int, hidden: Array) -> Array:
+        assert self.after_layer
+        padded, positions = np.array(hidden), self._site.positions.astype(np.int32)
+        real = padded[: len(positions)]
+        altered = self.after_layer(layer, *jax.device_put((real.copy(), positions)))
+        require_shape(altered, real.shape, "after_layer", "hidden states")
+        real[...] = altered
+        return jax.device_put(padded, hidden.sharding)
+
+
+def require_shape(result: Any, shape: tuple[int, ...], function: str, given: str) -> None:
+    if (found := getattr(result, "shape", None)) != shape:
+        raise SettingsError(
+            f"{function} was given {given} of shape {shape}, and must return an array of that shape, "
+            f"not {'one of ' + str(found) if found else type(result).__name__}."
+        )
+
+
+def _at(taps: Sequence[Tap], point: Point, layer: int) -> list[Tap]:
+    return [tap for tap in taps if tap.point == point and layer in tap.layers]
