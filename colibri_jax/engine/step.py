@@ -64,9 +64,9 @@ class Stepper:
                 logits, hidden = self._one_call(tokens, ngrams, given, batch, after_layer)
                 self.vocabulary.hand_out(logits, feeds)
             else:
-                batch, vectors, expert_outputs = self.functions.begin(batch)
-                current = Pass(batch, count, self.vocabulary.embed(vectors, tokens, ngrams, given), expert_outputs)
                 with self.taps.passing(feeds, self.layers.tiers):
+                    batch, vectors, expert_outputs = self.functions.begin(batch)
+                    current = Pass(batch, count, self.vocabulary.embed(vectors, tokens, ngrams, given), expert_outputs)
                     hidden = self._in_several_calls(current, feeds, tidy_heap, after_layer)
             self.cache.commit(lengths_before)
             return hidden

@@ -284,13 +284,15 @@ def test_what_taps_keep_is_drawn_from_the_budget_and_given_back(opened):
         plain, ledger = model.logits(TOKENS), model._engine.tiers.ledger
         with model.record("expert_outputs") as kept:
             model.logits(TOKENS)
-            drawn = ledger.accounts["the recording of expert_outputs"]
+            drawn = ledger.accounts["taps"]
         assert drawn >= sum(each.nbytes for each in kept.values()) > 0
-        with pytest.raises(BudgetError, match="no room for the recording of expert_outputs.*fewer layers"):
-            model.activations([TOKENS * 2] * 2000, "expert_outputs")
+        with pytest.raises(BudgetError, match=r"no room .*(recording|tapped values).*fewer layers"):
+            model.activations([TOKENS * 2] * 200, "expert_outputs")
         with pytest.raises(BudgetError, match="no room for the logit lens"):
             model.logit_lens([TOKENS * 2] * 500, top=300)
-        assert not any(nbytes for account, nbytes in ledger.accounts.items() if account.startswith(("the ", "a ")))
+        with pytest.raises(BudgetError, match=r"no room .*(recording|tapped values)"):
+            model.activations([TOKENS * 2] * 200, "hidden")
+        assert ledger.accounts["taps"] == 0
         same(model.logits(TOKENS), plain)
 
 

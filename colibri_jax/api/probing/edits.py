@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from colibri_jax.api.probing.recording import Recording, require_recording
-from colibri_jax.api.probing.scope import TokenChoice, checked_point, counted_from_start, layers_with, token_keys
+from colibri_jax.api.probing.scope import TokenChoice, checked_point, counted_from_start, is_among, layers_with, token_keys
 from colibri_jax.api.selections import indices
 from colibri_jax.engine.jit.points import PICK_POINTS, Point
 from colibri_jax.engine.observers.taps import Site, Values, require_shape
@@ -158,7 +158,7 @@ class _Patch:
                 f"{recorded.shape[1:]} there, and {values.shape[1:]} here."
             )
         keys = token_keys(site.sequences if self._is_batch else 0, site.positions)
-        rows = np.flatnonzero(np.isin(keys, self._keys))
+        rows = np.flatnonzero(is_among(keys, self._keys))
         found = np.searchsorted(self._keys, keys[rows])
         if site.experts is None:
             values[rows] = recorded[found]

@@ -91,7 +91,7 @@ def logit_lens(
     if not isinstance(top, int | np.integer) or not 0 <= top <= vocabulary:
         raise SettingsError(f"top must be a whole number from 0 to {vocabulary}, not {top!r:.80}.")
     target_ids = [] if targets is None else indices(targets, vocabulary, "token id")
-    allowance = Allowance(engine.tiers, "the logit lens", "Choose fewer layers, positions or candidates")
+    allowance = Allowance(engine.tiers, "the logit lens")
     try:
         chosen = layers_with("hidden", layers, outline), TokenChoice.in_batch(batch, positions)
         engine.taps.lens = reader = LensReader(*chosen, int(top), target_ids, allowance)

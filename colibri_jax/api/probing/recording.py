@@ -96,7 +96,7 @@ class Recorder:
 
     def __init__(self, engine: Engine, point: Point, layers: Sequence[int], tokens: TokenChoice) -> None:
         self.point, self.layers, self._tokens, self._taps = point, layers, tokens, engine.taps
-        self.allowance = Allowance(engine.tiers, f"the recording of {point}", "Choose fewer layers or positions")
+        self.allowance = Allowance(engine.tiers, f"the recording of {point}")
         # By layer and by the number of the pass. One that failed is replaced by the next, which has its number.
         self._pieces: dict[int, dict[int, Piece]] = {layer: {} for layer in layers}
 

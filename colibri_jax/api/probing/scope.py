@@ -51,13 +51,18 @@ def token_keys(sequences: Indices | int, positions: Indices | Sequence[int]) -> 
     return (np.asarray(sequences, np.int64) << POSITION_BITS) + np.asarray(positions, np.int64)
 
 
+def is_among(keys: NDArray[np.int64], sorted_keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """As `np.isin`, which would sort a whole corpus's keys again for each pass."""
+    return sorted_keys.take(np.searchsorted(sorted_keys, keys), mode="clip") == keys
+
+
 @dataclass(frozen=True)
 class TokenChoice:
     """Whatever is None leaves nothing out."""
 
     sequences: Sequence[int] | None = None
     positions: Sequence[int] | None = None
-    keys: NDArray[np.int64] | None = None
+    keys: NDArray[np.int64] | None = None  # Sorted.
 
     @classmethod
     def in_batch(cls, batch: Sequence[Sequence[int]], positions: Iterable[int] | None) -> "TokenChoice":
@@ -68,8 +73,9 @@ class TokenChoice:
 
     def rows(self, site: Site) -> Indices:
         is_chosen = np.ones(len(site.positions), bool)
-        keys = token_keys(site.sequences, site.positions)
-        for found, wanted in (site.sequences, self.sequences), (site.positions, self.positions), (keys, self.keys):
+        for found, wanted in (site.sequences, self.sequences), (site.positions, self.positions):
             if wanted is not None:
                 is_chosen &= np.isin(found, wanted)
+        if self.keys is not None:
+            is_chosen &= is_among(token_keys(site.sequences, site.positions), self.keys)
         return np.flatnonzero(is_chosen)

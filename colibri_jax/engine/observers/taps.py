@@ -17,7 +17,11 @@ from colibri_jax.models.family import Carry, Family, Routed
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.footprint import bucket
 from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.tiers.pool import NoRoomError
 from colibri_jax.tiers.tiers import Tiers
+
+ACCOUNT = "taps"
+REMEDY = "Choose fewer layers or positions, lower chunk_tokens, or raise memory."
 
 AfterLayer = Callable[[int, Array, Array], Array]
 Values = NDArray[np.float32]
@@ -55,24 +59,22 @@ class Lens(Protocol):
 
 
 class Allowance:
-    """Memory that taps hold, as an account in the budget."""
+    """Memory that one tap holds, within the budget's account for all of them."""
 
-    def __init__(self, tiers: Tiers, account: str, remedy: str) -> None:
-        self._tiers, self._account, self._remedy, self.nbytes = tiers, account, remedy, 0
+    def __init__(self, tiers: Tiers, purpose: str) -> None:
+        self._tiers, self._purpose, self._nbytes = tiers, purpose, 0
 
     def draw(self, nbytes: int) -> None:
         try:
-            self._tiers.draw(self._account, nbytes)
+            self._tiers.draw(ACCOUNT, nbytes)
         except BudgetError:
-            raise BudgetError(
-                f"The budget has no room for {self._account}, which needs {format_size(self.nbytes + nbytes)} or more. "
-                f"{self._remedy}, or raise memory."
-            ) from None
-        self.nbytes += nbytes
+            needed = format_size(self._nbytes + nbytes)
+            raise BudgetError(f"The budget has no room for {self._purpose}, at {needed} or more. {REMEDY}") from None
+        self._nbytes += nbytes
 
     def repay(self) -> None:
-        self._tiers.repay(self._account, self.nbytes)
-        self.nbytes = 0
+        self._tiers.repay(ACCOUNT, self._nbytes)
+        self._nbytes = 0
 
 
 @dataclass
@@ -125,11 +127,16 @@ class Taps:
             for position, token in enumerate(tokens, len(sequence.tokens) - len(tokens))
         ]
         self._site = Site(-1, *np.array(rows, np.intp).T)
-        remedy = "Choose fewer layers or positions, or lower chunk_tokens"
-        self._copies, self._edited_bytes = Allowance(tiers, "a copy of the tapped values", remedy), 0
+        self._copies, self._edited_bytes = Allowance(tiers, "a copy of the tapped values"), 0
         try:
             yield
             self.pass_number += 1
+        except NoRoomError:
+            if not (held := tiers.ledger.accounts[ACCOUNT]):
+                raise
+            raise BudgetError(
+                f"The budget has no room to read weights beside {format_size(held)} of tapped values. {REMEDY}"
+            ) from None
         finally:
             self.lens_inputs.clear()
             self._copies.repay()
