@@ -18,13 +18,13 @@ from jax.typing import DTypeLike
 from colibri_jax.api import census
 from colibri_jax.api.drafting import replan_with_drafter
 from colibri_jax.api.packed_expert import PackedExpert
-from colibri_jax.api.requests import Request, prompt_tokens, requests_for
 from colibri_jax.api.probing import probe
 from colibri_jax.api.probing.edits import Edit, Editor
 from colibri_jax.api.probing.frames import Routing
 from colibri_jax.api.probing.lens import LogitLens
 from colibri_jax.api.probing.recording import Recording
 from colibri_jax.api.probing.scope import TokenChoice, counted_from_start
+from colibri_jax.api.requests import Request, prompt_tokens, requests_for
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.selections import expert_masks, indices, is_batch, rows_of
 from colibri_jax.api.spaces import Space, hold_expert
@@ -197,7 +197,7 @@ class Model:
     def record(
         self, point: Point, layers: Iterable[int] | None = None, positions: Iterable[int] | None = None
     ) -> Iterator[Recording]:
-        """Keep the values at one point for all that is computed within a `with` block. They count against the budget."""
+        """Keep the values at one point for all that a `with` block computes. They count against the budget."""
         tokens = TokenChoice(positions=counted_from_start(positions, "positions"))
         self._begin([])
         with probe.recording(self._engine, self._prompts, point, layers, tokens) as found:

@@ -181,7 +181,9 @@ class Engine:
             self._refresh()
         trim_heap()
 
-    def alter(self, after_layer: AfterLayer | None, masks: Mapping[int, NDArray[np.bool_]], editors: Sequence[Tap] = ()) -> None:
+    def alter(
+        self, after_layer: AfterLayer | None, masks: Mapping[int, NDArray[np.bool_]], editors: Sequence[Tap] = ()
+    ) -> None:
         """Change the model itself, or with none of these, change it back. The caller forgets what sequences hold."""
         with self.turn.take():
             self.taps.after_layer, self.taps.editors = after_layer, editors

@@ -91,9 +91,7 @@ class LayerRunner:
         def compute(_: object, leased: Sequence[int]) -> Carry:
             assert self.functions.finish
             params, state = self.weights.trunk[layer] | self.weights.late(layer), spec.state_in(arrays, layer)
-            carry, state = self.functions.finish(
-                spec, params, current.carry, state, routed, outputs, current.batch
-            )
+            carry, state = self.functions.finish(spec, params, current.carry, state, routed, outputs, current.batch)
             spec.put_state(arrays, layer, state)
             return carry
 

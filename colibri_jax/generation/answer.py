@@ -15,6 +15,7 @@ from colibri_jax.generation.likelihood import Likelihood, Top, likeliest, requir
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.sampling import Constraint, Sampler, Sampling
 from colibri_jax.machine.memory import peak_rss_bytes
+from colibri_jax.notation.tables import data_frame
 from colibri_jax.text.marks import THINK_TAGS
 from colibri_jax.text.reply import split_reasoning
 from colibri_jax.text.stream import Start, TextStream
@@ -81,6 +82,18 @@ class Completion:
         ]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.content} | {key: each for key, each in optional.items() if each}
+
+    def to_pandas(self) -> Any:
+        """A row for each token. With `top_logprobs`, a row for each of its candidates."""
+        rows: list[dict[str, Any]] = []
+        for place, (token_id, logprob) in enumerate(zip(self.token_ids, self.logprobs, strict=True)):
+            token = {"position": self.prompt_tokens + place, "token_id": token_id, "logprob": logprob}
+            candidates = [
+                {"rank": rank, "candidate_id": each.id, "candidate": each.text, "candidate_logprob": each.logprob}
+                for rank, each in enumerate(self.top_logprobs[place] if self.top_logprobs else ())
+            ]
+            rows += [token | candidate for candidate in candidates] or [token]
+        return data_frame(rows)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

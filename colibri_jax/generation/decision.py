@@ -13,6 +13,7 @@ from colibri_jax.errors import PromptError
 from colibri_jax.generation.jobs import Counters, Job
 from colibri_jax.generation.likelihood import Likelihood, require_finite
 from colibri_jax.generation.prompts import Prompts
+from colibri_jax.notation.tables import data_frame
 from colibri_jax.text.tokens import shared_length
 
 MAX_CHOICES, MAX_CHARACTERS = 256, 32_768  # The second is for all of them together.
@@ -32,6 +33,13 @@ class Decision:
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def to_pandas(self) -> Any:
+        """A row for each choice."""
+        rows = self.probabilities.items()
+        return data_frame(
+            [{"choice": each, "probability": share, "logprob": self.logprobs[each]} for each, share in rows]
+        )
 
 
 def check_choices(choices: Any) -> None:

@@ -86,7 +86,9 @@ class Sequences:
     @property
     def reuses(self) -> bool:
         engine = self._engine
-        return engine.settings.prefix_reuse and engine.backend.is_batch_invariant and not engine.taps.needs_each_token_once
+        return (
+            engine.settings.prefix_reuse and engine.backend.is_batch_invariant and not engine.taps.needs_each_token_once
+        )
 
     @property
     def prefix_cache(self) -> PrefixCache | None:

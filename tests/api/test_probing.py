@@ -273,6 +273,13 @@ def test_tables_have_a_row_for_each_observation(model, monkeypatch):
     assert (rows.is_target.tolist(), rows.token_id.tolist()) == ([False, False, True], [BATCH[1][2]] * 3)
     same(rows.logprob, [*lens.top_logprobs[1, 32], *lens.logprobs[1, 32]])
 
+    answer = model.generate(TOKENS, top_logprobs=2, **ANSWER)
+    best = answer.to_pandas().query("rank == 0")
+    assert (best.position.tolist(), best.candidate_id.tolist()) == ([30, 31, 32, 33, 34], answer.token_ids)
+    assert model.generate(TOKENS, **ANSWER).to_pandas().logprob.tolist() == answer.logprobs
+    decision = model.decide("the", ["dog", "fox"])
+    assert decision.to_pandas().set_index("choice").probability.to_dict() == decision.probabilities
+
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(MachineError, match="needs pandas"):
         lens.to_pandas()

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import colibri_jax
+from colibri_jax import Edit
 from tests import tiny
 from tests.cuda.rig import PROMPT, SAMPLED, SMALL, answer_of, load
 from tests.specimens import specimens
@@ -87,6 +88,8 @@ def test_taps_and_interventions(moe):
             found += [model.logits(PROMPT[:9]), model.generate(PROMPT[:3], **SAMPLED).logprobs]
         with model.intervene(masked_experts={2: [0, 1, 2]}):
             found.append(model.generate(PROMPT[:3], **SAMPLED).logprobs)
+        with model.intervene(*(Edit.scale(point, 0.5) for point in ("heads", "router_logits", "expert_outputs"))):
+            found += [model.logit_lens(PROMPT[:9]).top_logprobs, model.activations(PROMPT[:9], "attention_output")[1]]
         return [*found, model.logits(PROMPT[:9])]
 
     for expected, found in zip(*on_both(moe, ask), strict=True):

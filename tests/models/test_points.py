@@ -33,7 +33,13 @@ def test_an_identity_at_every_point_changes_no_bit_and_the_lens_ends_in_the_logi
         stack.close()
     np.testing.assert_array_equal(lens.logits[-1], plain)
     assert np.isfinite(lens.logprobs).all()
-    mixing = [index for index, spec in enumerate(layers) if spec.state.paged or spec.state.recurrent or spec.lender is not None]
+    mixing = [
+        index
+        for index, spec in enumerate(layers)
+        if spec.state.paged or spec.state.recurrent or spec.lender is not None
+    ]
     for point in points:
-        assert list(found[point]) == (mixing if point in MIXER_POINTS else routed if point in EXPERT_POINTS else lens.layers)
+        assert list(found[point]) == (
+            mixing if point in MIXER_POINTS else routed if point in EXPERT_POINTS else lens.layers
+        )
     assert all(heads.shape[1] > 1 for heads in found["heads"].values())

@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from colibri_jax.api.probing.recording import Recording, require_recording
-from colibri_jax.api.probing.scope import TokenChoice, checked_point, counted_from_start, is_among, layers_with, token_keys
+from colibri_jax.api.probing.scope import (
+    TokenChoice,
+    checked_point,
+    counted_from_start,
+    is_among,
+    layers_with,
+    token_keys,
+)
 from colibri_jax.api.selections import indices
 from colibri_jax.engine.jit.points import PICK_POINTS, Point
 from colibri_jax.engine.observers.taps import Site, Values, require_shape

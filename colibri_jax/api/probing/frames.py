@@ -15,7 +15,7 @@ from colibri_jax.notation.tables import data_frame
 
 ROW_BYTES = 256  # Ten columns of eight bytes, and their copies while a table is built.
 
-Spell = Callable[[int], str] | None  # A token's text. None for a model without a tokenizer.
+Spell = Callable[[Indices], list[str]] | None  # Each token's text. None for a model without a tokenizer.
 
 
 class Routing(operands.Routing):
@@ -45,7 +45,7 @@ def require_free_memory(nbytes: int, what: str) -> None:
 
 def texts(token_ids: Indices, spell: Spell) -> NDArray[np.object_]:
     distinct, places = np.unique(token_ids, return_inverse=True)
-    return np.array([spell(token) if spell else None for token in distinct.tolist()], object)[places]
+    return np.array(spell(distinct) if spell else [None] * len(distinct), object)[places]
 
 
 def token_columns(sequences: Indices, positions: Indices, token_ids: Indices, spell: Spell) -> dict[str, NDArray[Any]]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from colibri_jax.api.probing.lens import LensReader, LogitLens
 from colibri_jax.api.probing.recording import Recorder, Recording
 from colibri_jax.api.probing.scope import TokenChoice, checked_point, layers_with
 from colibri_jax.api.selections import indices
+from colibri_jax.api.tokenizer import Tokenizer
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.jit.points import Point
 from colibri_jax.engine.observers.taps import Allowance, Site, Tap, Values
@@ -21,7 +21,6 @@ from colibri_jax.errors import SettingsError
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scoring import Scorer
 from colibri_jax.store.extents import aligned_zeros
-from colibri_jax.text.tokenizer import Tokenizer
 
 Batch = Sequence[Sequence[int]]
 
@@ -127,8 +126,4 @@ def _result(shape: tuple[int, ...], dtype: type, what: str) -> NDArray[Any]:
 
 
 def _spelling(prompts: Prompts) -> Spell:
-    return partial(_token_text, prompts.tokenizer) if prompts.tokenizer else None
-
-
-def _token_text(tokenizer: Tokenizer, token_id: int) -> str:
-    return tokenizer.special_spelling(token_id) or tokenizer.token_bytes(token_id).decode(errors="replace")
+    return Tokenizer(prompts).pieces if prompts.tokenizer else None

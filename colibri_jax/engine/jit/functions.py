@@ -1,7 +1,8 @@
 """The jitted functions of one model: its family's, over its back end's `Ops`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import jax
@@ -13,11 +14,10 @@ from colibri_jax.engine.jit.card_layers import CardLayers
 from colibri_jax.engine.jit.compiling import Jitted
 from colibri_jax.engine.jit.executables import open_executables
 from colibri_jax.engine.jit.layers import Layers
-from colibri_jax.engine.jit.stages import Staged
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import Batch, Rows
 from colibri_jax.models.drafting.predictors import predictor_of
-from colibri_jax.models.family import Carry, Params, StateArrays
+from colibri_jax.models.family import Carry, LayerOutput, Params, StateArrays
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.native import in_step
 from colibri_jax.tiers.native.cuda.in_step import CardLeases
@@ -56,14 +56,13 @@ class Functions:
             code = [*own_code, *backend.source_files(), *self._family.source_files()]
             subject = self._ops, self._family.model_type, self._config, leases, gives_hidden
             on_disk = open_executables(repr(subject), code, device)
-        sharding = jax.sharding.make_single_device_sharding(device)
-        jitted = partial(Jitted, on_disk=on_disk, out_shardings=sharding)
+        self._sharding = jax.sharding.make_single_device_sharding(device)
+        jitted = partial(Jitted, on_disk=on_disk, out_shardings=self._sharding)
         self._jitted_zeros = jitted(self._zeros)
         self.begin = jitted(self._begin)
         self.look_up = jitted(self._look_up, donate_argnums=0)
         self.embed = jitted(self._embed) if self._family.embed else None
         self.before_experts = jitted(layers.before_experts, donate_argnums=3)
-        self.pausing_before_experts = Staged(layers.pausing_before_experts, 3, sharding)
         self.guess = jitted(layers.guess)
         self.experts = jitted(layers.experts, donate_argnums=0)
         self.merge = jitted(self._merge, donate_argnums=0)
@@ -83,6 +82,12 @@ class Functions:
     def compile_s(self) -> float:
         """The time that all of them have taken so far to compile, or to load."""
         return sum(each.compile_s for each in vars(self).values() if isinstance(each, Jitted))
+
+    @cached_property
+    def pausing_before_experts(self) -> Callable[..., LayerOutput]:
+        from colibri_jax.engine.jit.stages import Staged  # Only taps need jax.extend, which is slow to import.
+
+        return Staged(self._layers.pausing_before_experts, donate_argnum=3, sharding=self._sharding)
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
         return self._jitted_zeros(_ArrayType(shape, dtype))

@@ -10,11 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
-from colibri_jax.engine.jit.stages import pause
-from colibri_jax.kernels.operands import Matrix
+from colibri_jax.kernels.operands import Matrix, vector_width
 from colibri_jax.kernels.ops import Ops
-from colibri_jax.kernels.operands import vector_width
 from colibri_jax.models.family import Params
 from colibri_jax.store.outline import Outline
 
@@ -58,7 +57,7 @@ def why_absent(outline: Outline, layer: int, point: Point) -> str | None:
 
 
 class PausingOps:
-    """`Ops` for one trace of one layer, which mark the chosen points for `Stages`."""
+    """`Ops` for one trace of one layer, which mark the chosen points as the ends of stages."""
 
     def __init__(self, ops: Ops, params: Params, pauses: Pauses, heads: int) -> None:
         """`heads` holds unless the mixer's own operation shows another number."""
@@ -84,7 +83,7 @@ class PausingOps:
 
     def linear(self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1) -> list[Array]:
         if "heads" in self._points and matrices[0] is self._takes_heads:
-            x = pause("heads", x.reshape(len(x), self._heads, -1)).reshape(x.shape)
+            x = checkpoint_name(x.reshape(len(x), self._heads, -1), "heads").reshape(x.shape)
         products = self._ops.linear(x, matrices, count, heads)
         return [self._made_by(matrix, product) for matrix, product in zip(matrices, products, strict=True)]
 
@@ -99,7 +98,7 @@ class PausingOps:
         """A projection is complete after its bias, if it has one."""
         for point, name in self._makers.items():
             if point in self._points and weight is self._params.get(f"{name}_bias", self._params.get(name)):
-                return pause(point, value)
+                return checkpoint_name(value, point)
         return value
 
 

@@ -1,5 +1,6 @@
 """Compile a function in stages, so that Python can read and replace values in the middle of it.
 
+A stage ends at each value that `checkpoint_name` marks, which must not be within a nested `jit` or a loop.
 A host callback would run a user's code on one of XLA's threads, where it could neither use JAX nor raise.
 """
 
@@ -8,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 from jax.extend.core.primitives import name_p
 from jax.sharding import Sharding
@@ -16,11 +16,6 @@ from jax.sharding import Sharding
 from colibri_jax.engine.jit.compiling import Jitted, signature
 
 Visit = Callable[[Any, Array], Array]  # From a pause's name and value to the value to go on with.
-
-
-def pause(name: str, value: Array) -> Array:
-    """Marks the end of a stage. It must not be within a nested `jit` or a loop."""
-    return checkpoint_name(value, name)
 
 
 class Stage(NamedTuple):
