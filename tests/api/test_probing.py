@@ -171,6 +171,25 @@ def test_decoding_and_scoring_are_edited_as_a_prompt_is_and_alike_when_all_is_co
         same(resident, cold)
 
 
+def test_a_tapped_layer_writes_its_state_in_place(opened):
+    model = opened("qwen3_next")[0]
+
+    def addresses():
+        return [array.unsafe_buffer_pointer() for arrays in model._engine.cache.arrays for array in arrays]
+
+    before = addresses()
+    model.activations(TOKENS, "heads"), model.activations(TOKENS, "router_logits")
+    assert addresses() == before
+
+
+@pytest.mark.parametrize("settings", [{"kernels": "jax"}, {"hot_layers": 0, "device_memory": "1M"}], ids=str)
+def test_plain_jax_and_a_device_tier_are_edited_alike(opened, settings):
+    model, _, folder = opened("granitemoe")
+    edits = [Edit.scale(point, 0.8) for point in EDITABLE]
+    with colibri_jax.load(folder, context=64, **settings) as other, other.intervene(*edits), model.intervene(*edits):
+        close(other.logits(TOKENS), model.logits(TOKENS))
+
+
 def test_a_patch_takes_another_run_s_values_where_it_is_told_to(model):
     plain, other = model.logits(TOKENS), model.logits(OTHER)
     with model.intervene(Edit.patch(model.activations(OTHER, "hidden"), layers=[-1], positions=[4], sequences=[1])):

@@ -64,7 +64,9 @@ class PausingOps:
         self._ops, self._params, self._points, self._heads = ops, params, pauses.points, heads
         end = _mixer_end(params)
         self._takes_heads = params[end.first] if end else None
-        self._makers: dict[Point, str] = {"router_logits": ROUTER} | ({"attention_output": end.last} if end else {})
+        self._makers: dict[Point, str] = {"router_logits": ROUTER}
+        if end:
+            self._makers["attention_output"] = end.last
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
