@@ -113,7 +113,8 @@ class Splitter:
     def requested(self) -> Stages:
         if self._settings.placement:
             return [*self._placed("device"), *self._placed("host")]
-        layers = self._rungs[-1].layers if self._rungs else self._settings.hot_layers or ()
+        named = self._settings.hot_layers if isinstance(self._settings.hot_layers, tuple) else ()
+        layers = self._rungs[-1].layers if self._rungs else named
         return self._everything() if len(layers) == self._layers else self._whole(layers)
 
     def _whole(self, layers: Sequence[int]) -> Stages:
