@@ -1,13 +1,19 @@
-"""The manual's links lead somewhere, and each setting is explained in one place."""
+"""The manual's links lead somewhere, its lessons' commands exist, and each setting is explained in one place."""
 
+import argparse
+import importlib
 import re
+import shlex
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import yaml
 
 from colibri_jax.generation.sampling import Sampling
+from colibri_jax.lab.ablations.spec import read_spec
 from colibri_jax.settings.schema import Serving, Settings
+from colibri_jax.store.recipes import recipes
 
 pytestmark = pytest.mark.quick
 
@@ -46,3 +52,18 @@ def test_every_setting_has_one_row_on_the_settings_page_and_no_other_page_has_a_
     named = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", tables, re.M)))
     assert sorted(named) == sorted(each.name for kind in (Settings, Serving, Sampling) for each in fields(kind))
     assert [page.name for page in PAGES if re.search(r"^\| (setting|option) \|", prose(page), re.M)] == ["settings.md"]
+
+
+@pytest.mark.parametrize("page", ["start.md", "fitting.md"])
+def test_a_lessons_commands_take_their_flags_and_name_known_models(page):
+    commands = re.findall(r"^(?:cat \S+ \| )?colibri (.*)", (ROOT / "docs" / page).read_text("utf-8"), re.M)
+    assert commands
+    for name, *words in map(shlex.split, commands):
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        importlib.import_module(f"colibri_jax.cli.{name}").add_flags(parser)
+        assert getattr(parser.parse_args(words), "model", None) in (None, "$MODEL", *recipes())
+
+
+def test_the_worked_examples_spec_is_read():
+    (spec,) = re.findall(r"```yaml(.*?)```", (ROOT / "docs/fitting.md").read_text("utf-8"), re.S)
+    assert read_spec(yaml.safe_load(spec)).model in recipes()
