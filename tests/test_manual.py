@@ -66,4 +66,4 @@ def test_a_lessons_commands_take_their_flags_and_name_known_models(page):
 
 def test_the_worked_examples_spec_is_read():
     (spec,) = re.findall(r"```yaml(.*?)```", (ROOT / "docs/fitting.md").read_text("utf-8"), re.S)
-    assert read_spec(yaml.safe_load(spec)).model in recipes()
+    assert read_spec(yaml.safe_load(spec)).base["model"] in recipes()
