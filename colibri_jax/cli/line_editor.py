@@ -50,7 +50,13 @@ def _bindings() -> KeyBindings:
     for key in _LINE_BREAKS:
         bindings.add(key)(_enter)
         bindings.add(Keys.Escape, key)(_new_line)
+    bindings.add(Keys.Tab)(_tab)
     return bindings
+
+
+def _tab(event: KeyPressEvent) -> None:
+    """The library would take it as a request for completions, and so drop it from a paste that is not marked."""
+    event.current_buffer.insert_text("\t")
 
 
 def _new_line(event: KeyPressEvent) -> None:

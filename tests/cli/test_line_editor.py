@@ -69,13 +69,14 @@ def terminal(dense, tmp_path_factory):
     [
         ([pasted("  one\r\n\r\n\ttwo\r/exit\r"), "\r"], "  one\n\n\ttwo\n/exit"),
         (["one\rtwo\r\rthree\r"], "one\ntwo\n\nthree"),
+        (["one:\r\t\ttwo\tthree\r"], "one:\n\t\ttwo\tthree"),
         (["one \\\r\ntwo\r\n"], "one \\\ntwo"),
         (["one", "\x1b\r", "two", "\r"], "one\ntwo"),
         (["one\\", "\r", "two", "\r"], "one\ntwo"),
         (["é\n"], "é"),
         (["ne", "\x01", "o", "\r"], "one"),
     ],
-    ids=["paste", "unmarked paste", "unmarked CRLF", "Alt-Enter", "backslash", "line feed", "Ctrl-A"],
+    ids=["paste", "unmarked paste", "unmarked tabs", "unmarked CRLF", "Alt-Enter", "backslash", "line feed", "Ctrl-A"],
 )
 def test_keys_make_one_turn(terminal, keys, turn):
     assert terminal.turns_made_by(*keys) == [turn]
