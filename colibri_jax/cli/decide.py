@@ -15,9 +15,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_prompt_flags(parser)
     parser.add_argument("--choice", required=True, action="append", metavar="TEXT", help="An answer. Give two or more.")
     add_model_flags(parser)
+    parser.set_defaults(usage_error=parser.error)  # argparse has no group for "one or both of these flags".
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if arguments.prompt is None and not arguments.stdin:
+        arguments.usage_error("--prompt or --stdin is required")
     configuration, prompt = configuration_of(arguments), prompt_of(arguments)
     check_choices(arguments.choice)
     ignored_input = IgnoredInput(reads_input(arguments))

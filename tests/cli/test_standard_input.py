@@ -101,6 +101,12 @@ def test_a_bad_prompt_is_refused_before_the_model_is_looked_for(tmp_path, feed, 
     assert message in outcome.log
 
 
+def test_decide_without_a_prompt_is_a_usage_error(tmp_path):
+    outcome = colibri("decide", tmp_path, "--choice", "a", "--choice", "b")
+    assert outcome.status == 2
+    assert "--prompt or --stdin is required" in outcome.log
+
+
 def test_closed_input_is_named(tmp_path, monkeypatch, warnings):
     monkeypatch.setattr("sys.stdin", None)
     IgnoredInput(is_read=False).check()
