@@ -72,8 +72,7 @@ def _row(each: Candidate) -> tuple[str, ...]:
     if each.tok_s is None:
         middle = whole_mib(each.least_memory_bytes), whole_mib(each.plan.gpu_bytes) if each.plan.gpu_bytes else ""
     else:  # Both are cut, so that no figure claims the next group's speed, or all of the weights.
-        digits = 1 if each.tok_s >= 1 else 2
-        middle = f"{int(each.tok_s * 10**digits) / 10**digits:.{digits}f}", f"{int(100 * each.in_memory_share)}%"
+        middle = _speed(each.tok_s), f"{int(100 * each.in_memory_share)}%"
     billions = each.parameters / 1e9
     return (
         f"{each.recipe.name} {ESTIMATED if each.is_estimated else ''}",
@@ -82,6 +81,12 @@ def _row(each: Candidate) -> tuple[str, ...]:
         format_size(each.download_bytes) if each.download_bytes else "done",
         (format_size(each.disk_bytes) if each.disk_bytes else "stored") + (" " if each.has_disk_room else NO_ROOM),
     )
+
+
+def _speed(tok_s: float) -> str:
+    digits = 1 if tok_s >= 1 else 2
+    cut = int(tok_s * 10**digits) / 10**digits
+    return f"{cut:.{digits}f}" if cut else "<0.01"
 
 
 def _notes(ranking: Ranking) -> Iterator[str]:

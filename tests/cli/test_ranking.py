@@ -87,6 +87,11 @@ def test_the_ranking_has_the_figures_of_each_models_plan(few, flags):
     assert (models["granite-3.1-1b"]["is_estimated"], models["qwen3-30b-a3b"]["is_estimated"]) == (False, True)
 
 
+def test_a_model_that_runs_is_never_shown_at_no_speed(few):
+    table = colibri("models", "--memory", "6G", "--disk-rate", "10M").output
+    assert re.search(r"gemma-4-31b ~ +31B +<0\.01 ", table), table
+
+
 def test_the_least_memory_is_enough_to_import_and_run_and_less_is_not(few):
     least = ranked("--memory", "300M", "--reserve", "100M")["qwen3-8b"]["least_memory_bytes"]
     for memory, fits in ((least, True), (least - 1, False)):
