@@ -144,6 +144,17 @@ def test_retry_and_edit_replace_the_last_turn_and_an_earlier_edit_keeps_the_orig
     expect(tab[".user"]).to_have_text(["one", "three"])
 
 
+def test_a_retry_that_is_stopped_before_its_first_token_leaves_the_answer_as_it_was(tab):
+    tab.ask("why")
+    note = tab[".note"].inner_text()
+    tab.hold_answers()
+    tab.button("Retry").click()
+    tab.button("Stop").click()
+    tab.wait()
+    assert (tab[".text"].inner_text(), tab[".note"].inner_text()) == ("Fine.", note)
+    expect(tab.button("Continue")).to_have_count(0)
+
+
 def test_a_double_click_on_send_asks_once_and_stop_keeps_what_was_written(tab):
     tab.hold_answers()
     tab.box.fill("why")

@@ -65,6 +65,7 @@ export async function answer(chat, { isContinued = false } = {}) {
   const turn = chat.turns.at(-1);
   const controller = new AbortController();
   running.set(chat, controller);
+  const oldEnding = { ending: turn.ending, note: turn.note };
   Object.assign(turn, { ending: "unfinished", note: "" });
   chat.updated_at = Date.now();
   save(chat);
@@ -83,7 +84,9 @@ export async function answer(chat, { isContinued = false } = {}) {
       growthListener(chat);
     }
   } catch (error) {
-    fail(turn, error);
+    const isRetryCalledOff = controller.signal.aborted && isOldAnswer && turn.answer;
+    if (isRetryCalledOff) Object.assign(turn, oldEnding);
+    else fail(turn, error);
   }
   clearInterval(saving);
   running.delete(chat);
