@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,6 +72,10 @@ class Splitter:
 
     def descent(self, split: Split) -> list[int]:
         """The weights' memory from an untiered model's down to this split's, by way of each count of hot layers."""
+        if isinstance(named := self._settings.hot_layers, tuple):
+            cold = [layer for layer in range(self._layers) if layer not in named]
+            steps = (self._usual_bytes([*set(named), *cold[count:]]) for count in range(len(cold) + 1))
+            return list(accumulate(steps, min))
         return [rung.nbytes for rung in self._rungs] or [self.total_bytes, self.used_bytes(split)]
 
     def least_bytes(self) -> int:

@@ -84,3 +84,10 @@ def test_under_any_budget_hot_layers_take_no_more_than_an_untiered_run(outline, 
         for keys in ({"tiering": False}, {"hot_layers": count})
     )
     assert tiered.predicted_peak_bytes <= untiered.predicted_peak_bytes
+
+
+@pytest.mark.parametrize("outline", [SMOL, LARGE], ids=["small", "large"])
+def test_the_peak_never_rises_as_a_list_of_hot_layers_shrinks(outline):
+    lists = (tuple(range(count)) for count in range(1, outline.config.layers + 1))
+    found = [plan_for(outline, ROOMY, Settings(hot_layers=each)).predicted_peak_bytes for each in lists]
+    assert found == sorted(found)
