@@ -21,7 +21,7 @@ from colibri_jax.engine.layers import LayerRunner
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.routing import RoutingRecorder
 from colibri_jax.engine.observers.taps import AfterLayer, Tap, Taps
-from colibri_jax.engine.observers.tracing import open_tracer
+from colibri_jax.engine.observers.tracing import open_tracer, plan_header
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.pages import Pages
 from colibri_jax.engine.scratch import Scratch
@@ -173,6 +173,8 @@ class Engine:
         """Run another plan for the same context."""
         with self.turn.take(), explaining_full_gpu(plan):
             self._stop_work()
+            if tracer := self.tiers.tracer:
+                tracer.start_again(plan_header(plan))
             self.plan, self.settings = plan, settings
             if (one_call := layout_of(plan).one_call) != self._stepper.one_call:
                 self._stepper.one_call = one_call

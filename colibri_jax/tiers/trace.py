@@ -72,7 +72,15 @@ class Tracer:
             log.info("adding to the trace in %s", path)
             if not _ends_with_newline(path):
                 self._notes.append((str, "\n"))
-        self._add({"event": "start", "version": VERSION, **header})
+        self._start = {"event": "start", "version": VERSION, **header}
+        self._add(self._start)
+        self._flush()
+
+    def start_again(self, changes: Mapping[str, Any]) -> None:
+        """Begin a new run, with these changes to the header. The peak so far is the earlier run's."""
+        self.end_requests()
+        self._earlier_peak_bytes = peak_rss_bytes()
+        self._add({**self._start, **changes})
         self._flush()
 
     def new_name(self) -> str:

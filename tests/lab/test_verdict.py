@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from colibri_jax import read_report, read_trace
+from colibri_jax import load, read_report, read_trace
 from colibri_jax.lab.ablations import run_folder
 from colibri_jax.lab.verdict import Evidence, Outcome, Range, judge
-from colibri_jax.notation.sizes import GIB, MIB
+from colibri_jax.notation.sizes import GIB, MIB, format_size
 from tests.lab.test_report import made_up
 
 RUNTIME = 200 * MIB
@@ -119,3 +119,13 @@ def test_a_verdict_holds_for_every_run_within_its_ranges(peak, untiered, slowdow
     assert exact is not Outcome.UNCERTAIN
     assert wide is Outcome.UNCERTAIN or wide.word == exact.word
     assert exact is not Outcome.PAYS or points[0] < points[1]
+
+
+def test_a_trace_is_judged_by_the_plan_that_ran_last(moe, tmp_path):
+    with load(moe, context=64, memory="2G", trace=tmp_path / "t") as model:
+        model.generate([5, 6], max_tokens=2)
+        plan = model.replan(memory=model.replan(hot_layers=0).least_budget_bytes)
+        model.generate([7, 8], max_tokens=2)
+    trace = read_trace(tmp_path / "t")
+    assert (trace.verdict, len(trace.requests)) == ("necessary", 2)
+    assert format_size(plan.budget_bytes) in trace.reason

@@ -28,11 +28,17 @@ def open_tracer(store: Store, plan: Plan, settings: Settings) -> Tracer | None:
         "layers": config.layers,
         "experts": config.experts,
         "reader": settings.reader,
+        **plan_header(plan),
+    }
+    if settings.prefer_cached:
+        header["prefer_cached"] = settings.prefer_cached
+    return Tracer(expand(settings.trace), header, describe)
+
+
+def plan_header(plan: Plan) -> dict[str, Any]:
+    return {
         "budget_bytes": plan.budget_bytes,
         "hot_layers": plan.hot_layers,
         "one_call": layout_of(plan).one_call.most_tokens > 0,
         "plan": {key: getattr(plan, key) for key in _PLAN_KEYS},
     }
-    if settings.prefer_cached:
-        header["prefer_cached"] = settings.prefer_cached
-    return Tracer(expand(settings.trace), header, describe)

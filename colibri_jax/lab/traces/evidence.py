@@ -16,7 +16,7 @@ _RANGE_CAUSE = "A trace times the waiting, but not what reading takes from the c
 
 
 def verdict_on(trace: TraceFile) -> Verdict:
-    """On the last process that used a block. Earlier ones may have had other settings."""
+    """On the last run that used a block. Earlier ones may have had other settings."""
     start = trace.requests[trace.uses["req"][-1]].start
     is_own = np.array([request.start is start for request in trace.requests])
     requests = [request for request in trace.requests if request.start is start]

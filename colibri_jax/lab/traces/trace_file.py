@@ -89,7 +89,7 @@ class Line(msgspec.Struct, gc=False):
 @dataclass
 class Request:
     name: str
-    start: Line  # Of the process that made it.
+    start: Line  # Of the run that made it.
     ending: Line | None = None  # With its times and the kernel's count. A request that was cut off has none.
     unused_bytes: int = 0
     filled_bytes: int = 0
