@@ -335,7 +335,9 @@ class Model:
         self._grammar_bytes = needed_bytes
 
     def _replan(self, settings: Settings, aside_bytes: int) -> None:
-        self.plan = runtime_of(self).planner(settings, aside_bytes)
+        plan = runtime_of(self).planner(settings, aside_bytes)
+        probe.require_room_for_recordings(self._engine, plan)
+        self.plan = plan
         replan_with_drafter(self._engine, runtime_of(self).scheduler.drafter, self.plan, settings)
 
     def _begin(self, jobs: Sequence[Job]) -> int:

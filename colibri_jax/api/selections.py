@@ -15,15 +15,27 @@ def indices(chosen: Iterable[Any] | None, count: int, what: str) -> list[int]:
     """All, if none are chosen. A negative one counts from the end."""
     if chosen is None:
         return list(range(count))
-    values: Any = chosen.tolist() if hasattr(chosen, "tolist") else chosen
-    values = list(values) if isinstance(values, Iterable) else []
-    if not values:
+    if not isinstance(values := listed(chosen), list) or not values:
         raise SettingsError(f"Give a list with at least one {what}, not {chosen!r:.80}.")
-    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     for value in values:
-        if not isinstance(value, Integral) or not -count <= int(value) < count:
+        if not is_whole(value) or not -count <= int(value) < count:
             raise SettingsError(f"There is no {what} {value!r:.80}: the {what}s are 0 to {count - 1}.")
     return [int(value) % count for value in values]
+
+
+def listed(chosen: Any) -> Any:
+    """A list of Python's own values, which can be read again. What is not iterable stays a single value."""
+    values = _plain(chosen)
+    return list(map(_plain, values)) if isinstance(values, Iterable) else values
+
+
+def is_whole(value: Any) -> bool:
+    """A boolean is not: a mask would be taken for the indices 0 and 1."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def is_batch(token_ids: Any) -> bool:
@@ -38,7 +50,7 @@ def rows_of(chosen: Iterable[int] | None, lengths: Sequence[int], what: str = "l
             f"The sequences have from {min(lengths)} to {max(lengths)} tokens, so their {what} make no array. "
             "Pass positions, such as [-1]."
         )
-    chosen = list(chosen) if isinstance(chosen, Iterable) else chosen
+    chosen = listed(chosen)
     return [indices(chosen, length, "position") for length in lengths]
 
 
@@ -50,9 +62,8 @@ def expert_masks(masked: Mapping[int, Iterable[int]], outline: Outline) -> dict[
     for key, experts in masked.items():
         (layer,) = indices([key], config.layers, "layer")
         mask = masks.setdefault(layer, np.zeros(config.experts, bool))
-        listed = list(experts) if isinstance(experts, Iterable) else experts
-        if listed != []:
-            mask[indices(listed, config.experts, "expert")] = True
+        if (chosen := listed(experts)) != []:
+            mask[indices(chosen, config.experts, "expert")] = True
         spec = outline.layers[layer].experts
         if mask.any() and spec and not spec.is_scored:
             raise SettingsError(f"Layer {layer} does not pick its experts by score, so none can be masked there.")

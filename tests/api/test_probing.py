@@ -363,3 +363,30 @@ def test_a_recording_refuses_what_it_does_not_hold(model):
             twice[0]
     with pytest.raises(SettingsError, match="recording of one call"):
         Edit.patch(twice)
+
+
+@pytest.mark.parametrize("chosen", [np.array(1), np.array([True, False]), [[0], [0, 1]]], ids=str)
+def test_a_lone_array_a_mask_or_a_nested_list_is_no_choice(model, chosen):
+    for name in "layers", "positions", "heads":
+        with pytest.raises(SettingsError, match=name[:-1]), model.intervene(Edit.zero("heads", **{name: chosen})):
+            pass
+    for method in model.logits, model.hidden_states, model.logit_lens:
+        with pytest.raises(SettingsError, match="position"):
+            method(TOKENS, positions=chosen)
+
+
+def test_a_negative_target_is_no_token(model):
+    with pytest.raises(SettingsError, match="targets must be"):
+        model.logit_lens(TOKENS, targets=[-100])
+
+
+def test_replan_refuses_a_budget_that_a_recording_would_pass(opened):
+    with colibri_jax.load(opened("granitemoe")[2], context=64, hot_layers=0) as model:
+        plan = model.plan
+        with model.record("expert_outputs") as kept:
+            model.logits([TOKENS * 2] * 30, [-1])
+            with pytest.raises(BudgetError, match="recording"):
+                model.replan(memory=plan.least_budget_bytes)
+            assert model.plan is plan
+            model.replan(memory="2G")
+        assert len(kept.positions) == 60 * 30

@@ -16,7 +16,7 @@ from colibri_jax.api.probing.scope import (
     layers_with,
     token_keys,
 )
-from colibri_jax.api.selections import indices
+from colibri_jax.api.selections import indices, listed
 from colibri_jax.engine.jit.points import PICK_POINTS, Point
 from colibri_jax.engine.observers.taps import Site, Values, require_shape
 from colibri_jax.errors import SettingsError
@@ -54,8 +54,8 @@ class Edit:
                 raise SettingsError(f"{name} can be chosen at {', '.join(points)}, and not at {self.point}.")
         for name in "positions", "sequences", "heads", "experts":
             object.__setattr__(self, name, counted_from_start(getattr(self, name), name))
-        if isinstance(self.layers, Iterable):
-            object.__setattr__(self, "layers", tuple(self.layers))
+        if isinstance(layers := listed(self.layers), list):
+            object.__setattr__(self, "layers", tuple(layers))
 
     @classmethod
     def zero(cls, point: Point, **choices: Any) -> Self:

@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 from colibri_jax.api.probing.frames import Routing, Spell, require_free_memory
 from colibri_jax.api.probing.lens import LensReader, LogitLens
 from colibri_jax.api.probing.recording import Recorder, Recording
-from colibri_jax.api.probing.scope import TokenChoice, checked_point, layers_with
+from colibri_jax.api.probing.scope import TokenChoice, checked_point, counted_from_start, layers_with
 from colibri_jax.api.selections import indices
 from colibri_jax.api.tokenizer import Tokenizer
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.jit.points import Point
-from colibri_jax.engine.observers.taps import Allowance, Site, Tap, Values
-from colibri_jax.errors import SettingsError
+from colibri_jax.engine.observers.taps import ACCOUNT, Allowance, Site, Tap, Values
+from colibri_jax.errors import BudgetError, SettingsError
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scoring import Scorer
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.plan import Plan
 from colibri_jax.store.extents import aligned_zeros
 
 Batch = Sequence[Sequence[int]]
@@ -38,6 +40,16 @@ def recording(
         recorder.fill(result)
     finally:
         recorder.allowance.repay()
+
+
+def require_room_for_recordings(engine: Engine, plan: Plan) -> None:
+    """Those that are under way keep their memory under a new plan."""
+    held = engine.tiers.ledger.accounts[ACCOUNT]
+    if held and held > plan.hot_limit_bytes + plan.scratch_bytes - plan.hot_bytes - plan.ring_bytes:
+        raise BudgetError(
+            f"The new plan has no room for the {format_size(held)} of the recording that is under way. "
+            "End its `with` block first, or raise memory."
+        )
 
 
 def hidden_states(
@@ -89,7 +101,7 @@ def logit_lens(
     vocabulary = outline.config.vocabulary
     if not isinstance(top, int | np.integer) or not 0 <= top <= vocabulary:
         raise SettingsError(f"top must be a whole number from 0 to {vocabulary}, not {top!r:.80}.")
-    target_ids = [] if targets is None else indices(targets, vocabulary, "token id")
+    target_ids = [] if targets is None else indices(counted_from_start(targets, "targets"), vocabulary, "token id")
     allowance = Allowance(engine.tiers, "the logit lens")
     try:
         chosen = layers_with("hidden", layers, outline), TokenChoice.in_batch(batch, positions)

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from colibri_jax.api.selections import indices
+from colibri_jax.api.selections import indices, is_whole, listed
 from colibri_jax.engine.feeds import Indices
 from colibri_jax.engine.jit.points import Point, why_absent
 from colibri_jax.engine.observers.taps import Site
@@ -40,8 +39,8 @@ def counted_from_start(chosen: Any, what: str) -> tuple[int, ...] | None:
     """For numbers whose end is not known yet."""
     if chosen is None:
         return None
-    values = np.asarray(list(chosen) if isinstance(chosen, Iterable) else []).tolist()
-    if not values or not all(isinstance(value, Integral) and 0 <= int(value) < 1 << 31 for value in values):
+    values = listed(chosen)
+    if not (isinstance(values, list) and values and all(is_whole(each) and 0 <= each < 1 << 31 for each in values)):
         raise SettingsError(f"{what} must be a list of whole numbers that count from 0, not {chosen!r:.80}.")
     return tuple(values)
 
@@ -67,7 +66,7 @@ class TokenChoice:
     @classmethod
     def in_batch(cls, batch: Sequence[Sequence[int]], positions: Iterable[int] | None) -> "TokenChoice":
         """A negative position counts from each sequence's end."""
-        chosen = list(positions) if isinstance(positions, Iterable) else positions
+        chosen = listed(positions)
         keys = [token_keys(index, indices(chosen, len(tokens), "position")) for index, tokens in enumerate(batch)]
         return cls(keys=np.unique(np.concatenate(keys)))
 
