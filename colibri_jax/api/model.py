@@ -24,7 +24,7 @@ from colibri_jax.api.probing.frames import Routing
 from colibri_jax.api.probing.lens import LogitLens
 from colibri_jax.api.probing.recording import Recording
 from colibri_jax.api.probing.scope import TokenChoice, counted_from_start
-from colibri_jax.api.requests import Request, prompt_tokens, requests_for
+from colibri_jax.api.requests import Request, prompt_tokens, question_tokens, requests_for
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.selections import expert_masks, indices, is_batch, rows_of
 from colibri_jax.api.spaces import Space, hold_expert
@@ -100,7 +100,7 @@ class Model:
     def decide(self, prompt: Prompt, choices: Sequence[str], *, raw: bool = False) -> Decision:
         """The probability of each of these answers, given that it is one of them. The prompt is computed once."""
         ids = tokenize_choices(self._prompts, choices)
-        tokens, _ = self._prompts.for_answer(prompt, raw, max(map(len, ids.values())))
+        tokens = question_tokens(runtime_of(self), prompt, raw, max(map(len, ids.values())))
         weighing = Weighing(self._prompts, tokens, ids)
         self._finish([weighing])
         return runtime_of(self).decision(weighing)

@@ -63,6 +63,14 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, raw: bool, values: Mapping[s
     return runtime.prompts.tokenize(prompt, raw, Framing(thinking=options.thinking))
 
 
+def question_tokens(runtime: Runtime, prompt: Prompt, raw: bool, room: int) -> list[int]:
+    """The prompt of a decision, with past tool calls written as for an answer."""
+    if chat := _chat(runtime.prompts, prompt, raw, Options.parse({})):
+        own = ChatForModel(chat, runtime, {})
+        return runtime.prompts.for_answer(own.messages, raw, room, own.framing)[0]
+    return runtime.prompts.for_answer(prompt, raw, room)[0]
+
+
 def _request(runtime: Runtime, prompt: Prompt, raw: bool, options: Options) -> Request:
     if chat := _chat(runtime.prompts, prompt, raw, options):
         made = chat_answers(runtime, chat, options, {}, top=options.top_logprobs)

@@ -100,6 +100,7 @@ def test_a_call_and_its_result_go_into_the_next_messages(model, server):
         assert_same(without_tools, served(server, [*user("why"), as_client, result]))
         after_question = model.detokenize(model.tokenize(messages)).partition("why")[2]
         assert call.arguments["city"] in after_question and "sunny" in after_question
+        assert model.decide(messages, ["a", "b"]).prompt_tokens == without_tools.prompt_tokens
 
 
 def test_reasoning_words_and_several_calls_are_parted_as_the_server_parts_them(reasoner, actor, tmp_path, monkeypatch):
