@@ -101,6 +101,15 @@ def test_no_text_becomes_markup_or_makes_a_request(tab, site):
     expect(tab.page.get_by_role("link", name="image: cat")).to_have_attribute("rel", "noopener noreferrer")
 
 
+def test_a_formula_keeps_its_backslashes_and_asterisks(tab):
+    formulas = [r"\(a*b*c <b>\)", r"\[ \{x\} \]"]
+    tab.hold_answers()
+    tab.send("why")
+    tab.feed(content=" **or** ".join(formulas))
+    expect(tab[".text code"]).to_have_text(formulas)
+    expect(tab[".text strong"]).to_have_text("or")
+
+
 def test_markdown_that_is_nested_too_deeply_is_shown_as_written(tab):
     tab.hold_answers()
     tab.send("why")
@@ -142,6 +151,10 @@ def test_retry_and_edit_replace_the_last_turn_and_an_earlier_edit_keeps_the_orig
     assert said(tab.requests[-1]) == ["four"]
     tab.button("one").click()
     expect(tab[".user"]).to_have_text(["one", "three"])
+    tab.button("New chat").click()
+    tab.ask("fiev")
+    edit(0, "five")
+    expect(tab["#title"]).to_have_text("five")
 
 
 def test_a_retry_that_is_stopped_before_its_first_token_leaves_the_answer_as_it_was(tab):

@@ -93,8 +93,10 @@ export async function answer(chat, { isContinued = false } = {}) {
   save(chat);
 }
 
+const titleFor = (question) => [...question.trim().replace(/\s+/g, " ")].slice(0, TITLE_CHARACTERS).join("");
+
 export function ask(chat, question) {
-  chat.title ||= [...question.trim().replace(/\s+/g, " ")].slice(0, TITLE_CHARACTERS).join("");
+  chat.title ||= titleFor(question);
   chat.turns.push(newTurn(question));
   answer(chat);
 }
@@ -103,6 +105,7 @@ export function ask(chat, question) {
 export function askInstead(chat, index, question) {
   const isLast = index === chat.turns.length - 1;
   const edited = isLast ? chat : { ...structuredClone(chat), id: newId(), title: `${chat.title} (edited)` };
+  if (index === 0 && edited.title === titleFor(chat.turns[0].question)) edited.title = "";
   edited.turns.splice(index);
   edited.left_out = Math.min(edited.left_out, index);
   ask(edited, question);

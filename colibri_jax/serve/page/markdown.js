@@ -16,7 +16,19 @@ const ALLOWED = {
   RETURN_DOM_FRAGMENT: true,
 };
 
+// LaTeX between \( \) or \[ \] is shown as it was written. Markdown would take its backslashes and asterisks.
+const FORMULA = /^\\[([][^]{1,2000}?\\[)\]]/;
+const formula = {
+  name: "formula",
+  level: "inline",
+  tokenizer(text) {
+    const [raw] = FORMULA.exec(text) ?? [];
+    return raw && { type: "codespan", raw, text: raw };
+  },
+};
+
 const marked = new Marked({
+  extensions: [formula],
   breaks: true,
   tokenizer: { html: () => undefined, tag: () => undefined },
   renderer: {
