@@ -126,6 +126,7 @@ def test_every_function_of_a_model_lowers_for_cuda(tmp_path, model_type, gpu, mo
     tiny.save_hf(tmp_path, model_type)
     with colibri_jax.load(tmp_path, gpu_layers=1, kv_dtype="q8", **SMALL) as model:
         model.generate(PROMPT, max_tokens=2, ignore_eos=True)
+        model.activations(PROMPT, "router_logits")
         functions, arrays = model._engine.functions, model._engine.cache.arrays[1]
         functions.write_page(arrays, np.int32(0), functions.read_page(arrays, np.int32(0)))
         functions.copy_row(arrays, np.int32(0), np.int32(0))
