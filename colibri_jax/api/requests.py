@@ -58,7 +58,7 @@ def requests_for(runtime: Runtime, prompts: Iterable[Prompt], raw: bool, values:
 def prompt_tokens(runtime: Runtime, prompt: Prompt, raw: bool, values: Mapping[str, Any]) -> list[int]:
     options = Options.parse(values)
     if chat := _chat(runtime.prompts, prompt, raw, options):
-        own = ChatForModel(chat, runtime, {}, runtime.constraints.are_possible and not options.ignore_eos)
+        own = ChatForModel(chat, runtime, {}, runtime.constraints.can_hold(options))
         return runtime.prompts.encode_chat(own.messages, own.framing)
     return runtime.prompts.tokenize(prompt, raw, Framing(thinking=options.thinking))
 

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from colibri_jax.api.loading import open_model
 from colibri_jax.api.model import Model, runtime_of
@@ -106,7 +106,7 @@ class _Chat:
                 log.warning("The context is full, so the model no longer sees the first %d messages.", dropped)
             self._dropped = dropped
             if completion.token_ids:
-                self._keep([*asked, _as_message(completion)])
+                self._keep([*asked, cast(Message, completion.message)])
 
     def _compact(self) -> None:
         """The last exchange stays as it is. Turns that do not fit one context are summed up part by part."""
@@ -139,13 +139,6 @@ class _Chat:
         self._turns = turns
         if self._folder:
             write_history(self._folder, [*self._opening, *turns])
-
-
-def _as_message(completion: Completion) -> Message:
-    message = Message(role="assistant", content=completion.content)
-    if completion.reasoning:
-        message["reasoning_content"] = completion.reasoning
-    return message
 
 
 def _line_editor() -> "LineEditor | None":

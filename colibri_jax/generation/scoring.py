@@ -12,7 +12,7 @@ from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed, Logits, Readout
 from colibri_jax.generation.likelihood import Likelihood
 from colibri_jax.generation.sequences import keep_shared
-from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.extents import aligned_array
 from colibri_jax.store.progress import Progress
 
 Tokens = Sequence[int]
@@ -33,7 +33,7 @@ class Scorer:
     def logits(self, batch: Sequence[Tokens], rows: Sequence[Sequence[int]]) -> Logits:
         """`[sequences, rows, vocabulary]`. As many as `batch_size` share each pass."""
         shape = len(batch), len(rows[0]), self.engine.store.outline.config.vocabulary
-        logits = aligned_zeros(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
+        logits = aligned_array(shape, np.float32)
         self.run(batch, list(map(Readout.into, logits, rows)))
         return logits
 

@@ -1,16 +1,17 @@
 """Where a block's bytes lie in files, and where they land in a slot."""
 
 import errno
+import math
 import mmap
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from colibri_jax.notation.sizes import round_up
 from colibri_jax.store.blocks import ALIGNMENT
@@ -58,3 +59,8 @@ def aligned_zeros(nbytes: int) -> Bytes:
     with suppress(AttributeError, OSError):  # Fewer page faults, on the systems that have huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
+
+
+def aligned_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """`aligned_zeros` of any shape and type."""
+    return aligned_zeros(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)

@@ -20,7 +20,7 @@ from colibri_jax.models.registry import FAMILIES
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.settings.fields import expand, folder
 from colibri_jax.store.arrays import as_os_error
-from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.extents import aligned_array, aligned_zeros
 from colibri_jax.store.files import try_space
 from colibri_jax.store.readers.failover import read_block
 from colibri_jax.store.readers.registry import open_reader
@@ -154,7 +154,7 @@ def _whole_table(store: Store, table: Table, dtype: DTypeLike) -> NDArray[Any]:
 
 
 def _gather(store: Store, blocks: list[int], name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    array = aligned_zeros(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(-1, shape[-1])
+    array = aligned_array(shape, dtype).reshape(-1, shape[-1])
     done = 0
     for index in blocks:
         rows = dequantize_block(store, index, name)[name]

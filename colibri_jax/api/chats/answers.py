@@ -33,7 +33,7 @@ def chat_answers(
     earlier: Sequence[int] = (),
 ) -> ChatAnswers:
     """`earlier` are the tokens of a conversation that this one goes on from."""
-    own = ChatForModel(chat, runtime, defaults, runtime.constraints.are_possible and not options.ignore_eos)
+    own = ChatForModel(chat, runtime, defaults, runtime.constraints.can_hold(options))
     prompts = dataclasses.replace(runtime.prompts, slides=runtime.prompts.slides or chat.slides)
     prompt, kept = prompts.chat(own.messages, options.max_tokens, own.framing)
     if earlier:

@@ -28,6 +28,9 @@ class Constraints:
         """A grammar ends an answer with the model's end token."""
         return bool(self._prompts.tokenizer and self._prompts.tokenizer.stop_ids)
 
+    def can_hold(self, options: Sampling) -> bool:
+        return self.are_possible and not options.ignore_eos
+
     def prepare(self) -> None:
         if self.are_possible and not self._grammars:
             from colibri_jax.generation.grammars.grammar import Grammars
@@ -48,7 +51,7 @@ class Constraints:
 
     def for_text(self, schema: Schema | None, options: Sampling, count: int) -> "list[Matcher | None]":
         """The matchers of answers that continue a text, and so have no reasoning and no calls."""
-        if schema is not None and (options.ignore_eos or not self.are_possible):
+        if schema is not None and not self.can_hold(options):
             raise RequestError("A schema is enforced up to the model's end token, so it needs one, and no ignore_eos.")
         return self.matchers(None if schema is None else Form(schema, {}, (), HERMES, may_talk=False), count)
 

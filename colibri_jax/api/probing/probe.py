@@ -22,7 +22,7 @@ from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scoring import Scorer
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
-from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.extents import aligned_array
 
 Batch = Sequence[Sequence[int]]
 
@@ -133,8 +133,8 @@ def _reading(engine: Engine, reader: Tap) -> Iterator[None]:
 
 
 def _result(shape: tuple[int, ...], dtype: type, what: str) -> NDArray[Any]:
-    require_free_memory(nbytes := np.dtype(dtype).itemsize * int(np.prod(shape)), what)
-    return aligned_zeros(nbytes).view(dtype).reshape(shape)
+    require_free_memory(np.dtype(dtype).itemsize * int(np.prod(shape)), what)
+    return aligned_array(shape, dtype)
 
 
 def _spelling(prompts: Prompts) -> Spell:

@@ -15,7 +15,7 @@ from colibri_jax.engine.jit.points import PICK_POINTS, Point
 from colibri_jax.engine.observers.taps import Allowance, Site, Values
 from colibri_jax.errors import ColibriError, SettingsError
 from colibri_jax.notation.tables import data_frame
-from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.extents import aligned_array
 
 PIECE_BYTES = 1024  # The Python objects around a piece's numbers.
 
@@ -134,7 +134,7 @@ def require_recording(source: Any) -> Recording:
 
 
 def _joined(parts: Sequence[NDArray[Any]], order: Indices) -> jax.Array:
-    whole = aligned_zeros(sum(part.nbytes for part in parts)).view(parts[0].dtype).reshape(-1, *parts[0].shape[1:])
+    whole = aligned_array((len(order), *parts[0].shape[1:]), parts[0].dtype)
     places, start = np.argsort(order), 0
     for part in parts:
         whole[places[start : start + len(part)]] = part

@@ -16,7 +16,7 @@ from colibri_jax.errors import BudgetError, SettingsError
 from colibri_jax.models.family import Carry, Family, Routed
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.footprint import bucket
-from colibri_jax.store.extents import aligned_zeros
+from colibri_jax.store.extents import aligned_array
 from colibri_jax.tiers.pool import NoRoomError
 from colibri_jax.tiers.tiers import Tiers
 
@@ -193,7 +193,7 @@ class Taps:
         if values.nbytes > self._edited_bytes:
             self._copies.draw(values.nbytes - self._edited_bytes)
             self._edited_bytes = values.nbytes
-        copy = aligned_zeros(values.nbytes).view(np.float32).reshape(values.shape)
+        copy = aligned_array(values.shape, np.float32)
         copy[...] = values
         return copy
 
