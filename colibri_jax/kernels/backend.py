@@ -25,6 +25,7 @@ class Workload:
     has_experts: bool = False
     picked_hidden: int = 0  # The hidden values of all the experts that it picks in a layer.
     layer_floats: int  # The most values that one layer holds at a time.
+    fixed_floats: int = 0  # It holds these besides, however few the tokens of its step are.
     widest_input: int  # The most values that go into any one product.
     by_head_input: int = 0  # The same for a product by heads.
     heads: int = 0  # The attention scores for each earlier token,
@@ -32,6 +33,8 @@ class Workload:
     key_width: int = 0  # and the values in a token's keys.
     attended_limit: int = 0  # With an indexer, `attention_products` go to at most so many earlier tokens,
     index_products: int = 0  # and these to all of them, as a mean over the layers that attend.
+    attends_within: bool = False  # Whether it calls `Ops.attend_within`, on texts as long as the context,
+    relative_buckets: int = 0  # and with a `Relative` of so many buckets.
 
 
 class Backend(ABC):

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from colibri_jax.kernels.operands import Biases
 from colibri_jax.kernels.reference import JaxOps, product_by_head
 from colibri_jax.kernels.reference_states import EXACT
 
@@ -15,7 +16,15 @@ from colibri_jax.kernels.reference_states import EXACT
 class FloatOps(JaxOps):
     """A matrix is an array of `[outputs, inputs]`."""
 
-    def linear(self, x: Array, matrices: Sequence[Any], count: Array | None = None, heads: int = 1) -> list[Array]:
+    def linear(
+        self,
+        x: Array,
+        matrices: Sequence[Any],
+        count: Array | None = None,
+        heads: int = 1,
+        biases: Biases | None = None,
+    ) -> list[Array]:
         if heads > 1:
-            return [product_by_head(x, matrix.astype(x.dtype), heads) for matrix in matrices]
-        return [jnp.einsum("...i,oi->...o", x, matrix.astype(x.dtype), precision=EXACT) for matrix in matrices]
+            return self._biased([product_by_head(x, matrix.astype(x.dtype), heads) for matrix in matrices], biases)
+        products = [jnp.einsum("...i,oi->...o", x, matrix.astype(x.dtype), precision=EXACT) for matrix in matrices]
+        return self._biased(products, biases)

@@ -40,6 +40,7 @@ class Operation(IntEnum):
     LOG1P = auto()
     TANH = auto()
     TIMES_SIGMOID = auto()
+    GELU = auto()
 
 
 class Step(NamedTuple):
@@ -193,6 +194,11 @@ def softplus(x: Value) -> Value:
     return maximum(x, 0.0) + log1p(exp(-abs(x)))
 
 
+def gelu(x: Value) -> Value:
+    """The exact GELU, `x * (1 + erf(x / sqrt(2))) / 2`, to within 1e-6."""
+    return _apply(Operation.GELU, x)
+
+
 def gelu_tanh(x: Value) -> Value:
     """GELU's usual approximation, in which `(1 + tanh(y)) / 2` is `sigmoid(2 * y)`."""
     return times_sigmoid(x, 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
@@ -222,6 +228,7 @@ _IN_JAX: dict[Operation, Callable[..., Array]] = {
     Operation.LOG1P: jnp.log1p,
     Operation.TANH: jnp.tanh,
     Operation.TIMES_SIGMOID: lambda x, gate: x * jax.nn.sigmoid(gate),
+    Operation.GELU: lambda x: jax.nn.gelu(x, approximate=False),
 }
 
 SWIGLU = Formula.of(lambda gate, up: silu(gate) * up)

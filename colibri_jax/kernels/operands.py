@@ -1,5 +1,6 @@
 """The values that kernels take and give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -33,6 +34,7 @@ class Rows:
 
 # A matrix is its runs of rows, in order; a large one lies in several blocks.
 Matrix = tuple[Rows, ...]
+Biases = Sequence[Array | None]  # One for each matrix of a product.
 
 
 @jax.tree_util.register_dataclass
@@ -107,6 +109,18 @@ class Entries(NamedTuple):
         return self.keys if self.values is None else self.values
 
 
+class Relative(NamedTuple):
+    """DeBERTa's disentangled attention: a key and a query for each bucket of distances.
+
+    Query row `r` and key row `k` have the bucket `b = buckets[r - k + n - 1]`, or that of the table's nearer end. Each
+    head's score `query[r] . key[k]` then gains `query[r] . keys[b] + key[k] . queries[b]`, before it is scaled.
+    """
+
+    keys: Float[Array, "buckets width"]
+    queries: Float[Array, "buckets width"]
+    buckets: Int[Array, " 2*n-1"]
+
+
 class Rating(NamedTuple):
     """How an indexer rates entries."""
 
@@ -136,6 +150,9 @@ class Batch(NamedTuple):
     saves: Int[Array, " tokens"] | None = None  # A row of each recurrent state to copy it to after this token, or -1.
     other_rotations: tuple[Array, ...] = ()  # One for each of the config's `other_ropes`.
     window_pages: Array | None = None  # As `pages`, for the caches that keep only a window. None if they keep all.
+    # Only an encoder's step has these: the first row of each token's text and the one after its last, and its marks.
+    bounds: Int[Array, "tokens 2"] | None = None
+    marks: Int[Array, "tokens marks"] | None = None
 
     def within(self, window: int) -> Self:
         """With the `pages` of a cache that has this window, or none."""

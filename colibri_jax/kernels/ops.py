@@ -12,6 +12,7 @@ from colibri_jax.kernels.operands import (
     PLAIN_ROUTER,
     Activations,
     Batch,
+    Biases,
     Chosen,
     Count,
     Entries,
@@ -19,6 +20,7 @@ from colibri_jax.kernels.operands import (
     Heads,
     Matrix,
     Rating,
+    Relative,
     Router,
     Routing,
     Rows,
@@ -42,6 +44,11 @@ class Ops(Protocol):
         The weight repeats along the row.
         """
 
+    def layer_norm(
+        self, x: Activations, weight: Array, bias: Array | None, epsilon: float, residual: Activations | None = None
+    ) -> Activations:
+        """Each row of `x + residual`, with a mean of 0 and a variance of 1, times the weight and plus the bias."""
+
     def map(self, formula: Function | Formula, *operands: Array) -> Array:
         """The formula for each value of these float32 arrays, which broadcast as NumPy's do. See `formulas.py`."""
 
@@ -62,8 +69,13 @@ class Ops(Protocol):
     def gate(self, x: Activations, gates: Activations) -> Activations:
         """Each row cut into as many pieces as it has gates, each times its gate's sigmoid."""
 
-    def linear(self, x: Activations, matrices: Sequence[Matrix], count: Count, heads: int = 1) -> list[Activations]:
-        """`x @ matrix.T` for each matrix. With `heads`, one matrix has a run of rows for each part of `x`."""
+    def linear(
+        self, x: Activations, matrices: Sequence[Matrix], count: Count, heads: int = 1, biases: Biases | None = None
+    ) -> list[Activations]:
+        """`x @ matrix.T` for each matrix. With `heads`, one matrix has a run of rows for each part of `x`.
+
+        A bias is added to the finished product, so the bits are those of `add_bias`.
+        """
 
     def rotate(
         self,
@@ -93,6 +105,26 @@ class Ops(Protocol):
         Values may be narrower than keys. A window starts at a multiple of its length if it `is_chunked`. A head's sink
         is a score that joins its softmax and brings no value. Its biases join the scaled scores of the latest
         positions, from the token's own backwards.
+        """
+
+    def attend_within(
+        self,
+        queries: Activations,
+        keys: Activations,
+        values: Activations,
+        spans: Int[Array, "tokens 2"],
+        count: Count,
+        head_width: int,
+        scale: float,
+        behind: int | None = None,
+        ahead: int | None = None,
+        relative: Relative | None = None,
+    ) -> Activations:
+        """Attention within whole texts, with no cache. Neighbouring heads may share keys and values.
+
+        Query row `r` sees the key rows `k` with `spans[r, 0] <= k < spans[r, 1]` and `r - behind <= k <= r + ahead`,
+        and gets zeros if there are none. Rows with equal spans are neighbours. There may be more or fewer rows of keys
+        than of queries, of which `count` are real.
         """
 
     def remember(self, cache: Array, vectors: Activations, batch: Batch, ratio: int = 1, window: int = 0) -> Array:

@@ -16,6 +16,7 @@ from colibri_jax.kernels.operands import (
     OUT_OF_THE_RUNNING,
     PICKS_PER_KEPT_PICK,
     PLAIN_ROUTER,
+    Biases,
     Experts,
     Heads,
     Matrix,
@@ -26,12 +27,13 @@ from colibri_jax.kernels.operands import (
 )
 from colibri_jax.kernels.reference_entries import EntryOps
 from colibri_jax.kernels.reference_states import EXACT, StateOps
+from colibri_jax.kernels.reference_within import WithinOps
 
 TILE_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class JaxOps(StateOps, EntryOps, ComposedOps):
+class JaxOps(StateOps, EntryOps, WithinOps, ComposedOps):
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return jnp.zeros(shape, dtype)
 
@@ -44,6 +46,12 @@ class JaxOps(StateOps, EntryOps, ComposedOps):
         pieces = x.reshape(-1, norm_size(x, weight, size))
         normed = pieces * jax.lax.rsqrt(jnp.mean(pieces * pieces, axis=-1, keepdims=True) + epsilon)
         return (normed if weight is None else normed.reshape(-1, len(weight)) * weight[None]).reshape(x.shape)
+
+    def layer_norm(
+        self, x: Array, weight: Array, bias: Array | None, epsilon: float, residual: Array | None = None
+    ) -> Array:
+        normed = self.rms_norm(self.centre(x if residual is None else x + residual), weight, epsilon)
+        return normed if bias is None else self.add_bias(normed, bias)
 
     def map(self, formula: Function | Formula, *operands: Array) -> Array:
         return Formula.of(formula)(*operands)
@@ -67,11 +75,14 @@ class JaxOps(StateOps, EntryOps, ComposedOps):
     def gate(self, x: Array, gates: Array) -> Array:
         return (x.reshape(*gates.shape, -1) * jax.nn.sigmoid(gates)[..., None]).reshape(x.shape)
 
-    def linear(self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1) -> list[Array]:
+    def linear(
+        self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1, biases: Biases | None = None
+    ) -> list[Array]:
         parts = [[_weights(r.slab, r.place[0], r.place[1], r.packing) for r in matrix] for matrix in matrices]
         if heads > 1:
-            return [product_by_head(x, jnp.concatenate(matrix), heads) for matrix in parts]
-        return [jnp.concatenate([_product(x, rows) for rows in matrix], axis=-1) for matrix in parts]
+            return self._biased([product_by_head(x, jnp.concatenate(matrix), heads) for matrix in parts], biases)
+        products = [jnp.concatenate([_product(x, rows) for rows in matrix], axis=-1) for matrix in parts]
+        return self._biased(products, biases)
 
     def rotate(
         self, queries: Array, keys: Array, rotation: Array, interleaved: bool, heads: Heads | None = None
@@ -148,6 +159,10 @@ class JaxOps(StateOps, EntryOps, ComposedOps):
         for rank in range(weights.shape[1]):
             total += weights[:, rank, None] * outputs[:, rank]
         return x + scale * total
+
+    def _biased(self, products: list[Array], biases: Biases | None) -> list[Array]:
+        pairs = zip(products, biases or [None] * len(products), strict=True)
+        return [product if bias is None else self.add_bias(product, bias) for product, bias in pairs]
 
 
 def one_expert(x: Array, matrices: Sequence[Array], biases: Sequence[Array], activation: Formula) -> Array:

@@ -20,6 +20,7 @@ from colibri_jax.kernels.formulas import SWIGLU, Formula, maximum
 from colibri_jax.kernels.operands import Batch, Clamp, Entries, Experts, Heads, Router
 from colibri_jax.models.state import kv_state, latent_state
 from experiments.gpu.cases import PAGES, Case, normal, steps_of, unfilled
+from experiments.gpu.encoder_operations import encoder_cases
 from experiments.gpu.layer_operations import layer_cases
 from experiments.gpu.operations import difference, on_both, with_nearest_logarithm
 from tests.matrices import as_rows, laid_out, random_matrix
@@ -69,6 +70,19 @@ def test_products_with_matrices_where_a_gguf_has_them(name):
 @pytest.mark.parametrize("name", ["q8_0", "iq4_nl", "f32"])
 def test_products_follow_each_instruction_set(name, isa):
     check_products(name, "panels", isa)
+
+
+@pytest.mark.parametrize("tokens", [7, 70])
+@pytest.mark.parametrize("name", ["q8_0", "f32"])
+def test_products_with_a_bias_over_a_matrix_in_two_parts(name, tokens):
+    data, _ = random_matrix(np.random.default_rng(2), name, 90, 64)
+    parts = tuple(as_rows(part, name, 64, offset=0) for part in (data[:32], data[32:]))
+    plain, biased = assert_same_bits(
+        lambda ops, x, parts, bias: ops.linear(x, [parts, parts], np.int32(tokens - 2), biases=[None, bias]),
+        *(normal(tokens, 64), parts, normal(90)),
+        products=[(name, "panels")],
+    )
+    np.testing.assert_array_equal(biased[:-2], plain[:-2] + normal(90))
 
 
 @pytest.mark.parametrize(("tokens", "head_rows"), [(3, 32), (20, 32), (20, 64)])
@@ -252,6 +266,12 @@ def test_the_recurrent_layers(isa, tiled):
 @pytest.mark.parametrize("case", list(layer_cases(Modules(FASTEST))), ids=lambda case: case.name)
 def test_the_operations_that_families_build_on(case):
     assert difference(*on_both(case, Modules(FASTEST), jax.devices()[0])) == ""
+
+
+@pytest.mark.parametrize("isa", instruction_sets()[:-1])
+@pytest.mark.parametrize("case", list(encoder_cases()), ids=lambda case: case.name)
+def test_the_operations_of_encoders_follow_each_instruction_set(case, isa):
+    assert difference(*on_both(case, Modules(isa), jax.devices()[0])) == ""
 
 
 def test_a_recurrent_head_that_is_too_wide_is_refused():

@@ -103,6 +103,21 @@ void compare_attention(const KernelSet& tested, int64_t cached_bytes, int64_t wi
   });
 }
 
+void compare_attention_within(const KernelSet& tested) {
+  constexpr int64_t kRows = 70, kHeads = 2, kWidth = 22;
+  const Floats x = normal(kRows * kHeads * kWidth), values = normal(x.size()), by_bucket = normal(3 * kHeads * kWidth);
+  std::vector<int32_t> spans, buckets{0, 1, 2};
+  for (int row = 0; row < kRows; ++row) spans.insert(spans.end(), {0, kRows});
+  compare(tested, "attend-within", [&](Team& team) {
+    Floats out(x.size());
+    attend_within(team,
+                  {x.data(), x.data(), values.data(), spans.data(), by_bucket.data(), by_bucket.data(), buckets.data(),
+                   out.data(), kHeads, kHeads, kWidth, 40, 9, 3, 1, 0.1f},
+                  kRows);
+    return out;
+  });
+}
+
 }  // namespace
 }  // namespace colibri
 
@@ -114,6 +129,7 @@ int main(int, char** arguments) {
   for (int64_t cached_bytes : {1, 2, 4}) {
     for (int64_t width : {22, 64}) compare_attention(*tested, cached_bytes, width);
   }
+  compare_attention_within(*tested);
   const Floats gate = normal(41), up = normal(41);
   compare(*tested, "swiglu", [&](Team& team) {
     Floats out(gate.size());

@@ -59,6 +59,36 @@ def test_a_tokens_product_is_the_same_in_any_batch_layout_and_thread_count(name,
 
 
 @every_set
+@pytest.mark.parametrize("name", ["f32", "f16", "bf16", "f8_e4m3", "q8_0"])
+@pytest.mark.parametrize("layout", ["rows", "panels"])
+def test_many_tokens_and_a_bias_give_the_bits_of_few_tokens_and_add_bias(name, layout, isa):
+    rng, columns, ops = np.random.default_rng(7), 800 if name == "q8_0" else 801, CpuOps(isa, 3)
+    data, _ = random_matrix(rng, name, 171, columns)
+    matrix = (as_rows(data[:150], name, columns, layout), as_rows(data[150:], name, columns, layout))
+    x, bias = rng.normal(size=(304, columns)).astype(np.float32), rng.normal(size=171).astype(np.float32)
+    by_few = np.concatenate([linear(ops, few, matrix)[0] for few in np.split(x, 19)])
+    for count in 3, 29, 299:
+        plain, biased = jitted(ops, "linear")(x, [matrix, matrix], np.int32(count), biases=[None, bias])
+        np.testing.assert_array_equal(np.asarray(plain)[:count], by_few[:count])
+        np.testing.assert_array_equal(np.asarray(biased)[:count], by_few[:count] + bias)
+
+
+@pytest.mark.parametrize("ops", [CpuOps(instruction_sets()[-1], 2), JaxOps()], ids=["cpu", "jax"])
+def test_a_product_by_heads_takes_a_bias(ops):
+    rng = np.random.default_rng(8)
+    matrix = (as_rows(random_matrix(rng, "f32", 64, 20)[0], "f32", 20),)
+    x, bias = rng.normal(size=(30, 40)).astype(np.float32), rng.normal(size=64).astype(np.float32)
+    (plain,), (biased,) = (ops.linear(x, [matrix], np.int32(30), 2, biases) for biases in (None, [bias]))
+    np.testing.assert_array_equal(biased, np.asarray(plain) + bias)
+
+
+def test_a_bias_of_another_length_is_refused():
+    matrix, x = (as_rows(np.zeros((16, 32), np.uint8), "f32", 8),), np.ones((1, 8), np.float32)
+    with pytest.raises(Exception, match="bias does not fit"):
+        np.asarray(CpuOps("portable", 1).linear(x, [matrix], np.int32(1), biases=[x[0]]))
+
+
+@every_set
 @pytest.mark.parametrize("name", [name for name in INTEGERS if any(unit == 2 for _, unit in ENCODINGS[name].fields)])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_products_do_not_overflow(name, isa, byte):

@@ -73,4 +73,33 @@ void attend(Team& team, const Attention& step) {
   });
 }
 
+void attend_within(Team& team, const Within& step, int64_t rows) {
+  struct Text {
+    int64_t first_row, end_row, first_task;
+  };
+  std::vector<Text> texts;
+  int64_t tasks = 0;
+  for (int64_t first = 0, end = 0; first < rows; first = end) {
+    const int32_t* span = step.spans + 2 * first;
+    while (end < rows && std::equal(span, span + 2, step.spans + 2 * end)) ++end;
+    texts.push_back({first, end, tasks});
+    tasks += step.heads * divide_up(end - first, kWithinTile);
+  }
+  // A head's tiles follow each other, so that its keys and values stay in the cache.
+  team.for_each(tasks, [&](int64_t task) {
+    const auto starts_later = [](int64_t index, const Text& text) { return index < text.first_task; };
+    const Text& text = *(std::upper_bound(texts.begin(), texts.end(), task, starts_later) - 1);
+    const int64_t tiles = divide_up(text.end_row - text.first_row, kWithinTile), index = task - text.first_task;
+    const int64_t first_row = text.first_row + index % tiles * kWithinTile;
+    struct alignas(64) Row {
+      float values[kWithinTile];
+    };
+    thread_local std::vector<Row> scratch;
+    const size_t needed = 3 * step.head_width + 2 * step.bucket_count;
+    if (scratch.size() < needed) scratch = std::vector<Row>(needed);
+    const int count = std::min<int64_t>(kWithinTile, text.end_row - first_row);
+    team.kernels.attend_within({&step, index / tiles, first_row, count, scratch[0].values});
+  });
+}
+
 }  // namespace colibri

@@ -23,5 +23,7 @@ struct Attention {
 };
 
 void attend(Team& team, const Attention& step);
+// For the first `rows` queries.
+void attend_within(Team& team, const Within& step, int64_t rows);
 
 }  // namespace colibri

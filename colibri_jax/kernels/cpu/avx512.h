@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kTileTokens = 8;
 constexpr int kAttentionVectors = 4;
+constexpr int kBlockRows = 6, kBlockVectors = 4;
 
 COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return _mm512_fmadd_ps(a, b, sum); }
 COLIBRI_INLINE U32 widen(U16 value) { return (U32)_mm512_cvtepu16_epi32((__m256i)value); }

@@ -16,6 +16,7 @@ HEAD_GROUP_TOKENS = 24  # The same for a product by heads.
 UNPACKED_BYTES = 24  # What each thread holds for each column of the panel that it multiplies,
 SCORE_BYTES = 96  # for each token of the context, in both kinds of attention and while a buffer grows,
 THREAD_BYTES = 256 * KIB  # and whatever the model.
+WITHIN_TILE = 64  # How many queries attend within a text together, as in within.h.
 FLOAT_ENCODINGS = {encoding.name for encoding in floats.ENCODINGS}
 
 
@@ -47,6 +48,9 @@ class CpuBackend(Backend):
             4 * HEAD_GROUP_TOKENS * workload.by_head_input,
         )
         thread_bytes = THREAD_BYTES + SCORE_BYTES * context + UNPACKED_BYTES * max(values, workload.width)
+        if workload.attends_within:  # A head is no wider than all of a token's keys, whichever heads share them.
+            head_width = workload.key_width or workload.width
+            thread_bytes += 4 * WITHIN_TILE * (3 * head_width + 2 * workload.relative_buckets)
         return packed_bytes + self.threads * thread_bytes
 
     def step_bytes(self, workload: Workload, call_weights: int, tokens: int, context: int, sequences: int) -> int:

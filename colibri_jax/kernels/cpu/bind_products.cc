@@ -58,7 +58,8 @@ std::optional<std::vector<Expert>> gather_experts(const HostExperts& shared, int
 
 ffi::Error bad_matrix() { return ffi::Error::InvalidArgument("a matrix lies outside its slab or has no kernel"); }
 
-// `parts` is a slab and a place for each run of rows. The runs fill the outputs' columns in order.
+// `parts` is a slab and a place for each run of rows, and then a bias for each output. The runs fill the outputs'
+// columns in order.
 ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, int32_t heads, Floats x, Ints count,
                        ffi::RemainingArgs parts, ffi::RemainingRets outputs) {
   Team team(threads, kernel_set(isa));
@@ -66,13 +67,19 @@ ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, int32_t 
   std::vector<Product> products;
   for (size_t output = 0; output < outputs.size(); ++output) {
     Floats out = **outputs.get<Floats>(output);
+    const Floats biases = *parts.get<Floats>(parts.size() - outputs.size() + output);
+    const float* bias = values_or_null(biases);
+    if (bias && static_cast<int64_t>(biases.element_count()) != dimension(out, 1)) {
+      return ffi::Error::InvalidArgument("a bias does not fit its matrix");
+    }
     for (int64_t column = 0; column < dimension(out, 1); column += products.back().matrix.rows) {
       const size_t part = products.size();
       const int32_t* place = parts.get<Ints>(2 * part + 1)->typed_data();
       const auto matrix = find_matrix(team.kernels, *parts.get<Bytes>(2 * part), place[0], place[1], packings, part);
       if (!matrix || matrix->columns * heads != dimension(x, 1)) return bad_matrix();
       if (heads > 1 && (matrix->rows % kPanelRows || dimension(out, 1) / heads % kPanelRows)) return bad_matrix();
-      products.push_back({*matrix, {out.typed_data() + column, dimension(out, 1), nullptr}});
+      products.push_back(
+          {*matrix, {out.typed_data() + column, dimension(out, 1), nullptr}, bias ? bias + column : bias});
     }
     clear_padding(out, tokens);
   }

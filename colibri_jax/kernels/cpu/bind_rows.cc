@@ -40,6 +40,22 @@ ffi::Error rms_norm(int32_t isa, int32_t threads, float epsilon, int32_t size, F
   });
 }
 
+ffi::Error layer_norm(int32_t isa, int32_t threads, float epsilon, Floats x, Floats weight, Floats bias,
+                      Floats residual, Out<Floats> out) {
+  const float *weights = weight.typed_data(), *biases = values_or_null(bias), *residuals = values_or_null(residual);
+  if (static_cast<int64_t>(weight.element_count()) != dimension(x, 1) ||
+      (biases && bias.element_count() != weight.element_count()) ||
+      (residuals && residual.element_count() != x.element_count())) {
+    return ffi::Error::InvalidArgument("a norm's weight, bias or residual does not fit its input");
+  }
+  const KernelSet& kernels = kernel_set(isa);
+  return for_each_row(isa, threads, x, [&](int64_t row, int64_t width) {
+    const int64_t start = row * width;
+    kernels.layer_norm({x.typed_data() + start, residuals ? residuals + start : nullptr, weights, biases,
+                        out->typed_data() + start, static_cast<int>(width), epsilon});
+  });
+}
+
 ffi::Error centre(int32_t isa, int32_t threads, Floats x, Out<Floats> out) {
   return for_each_row(isa, threads, x, [&](int64_t row, int64_t width) {
     const float* from = x.typed_data() + row * width;
@@ -198,6 +214,8 @@ ffi::Error route(int32_t isa, int32_t threads, bool normalizes, float scale, int
 // clang-format off
 COLIBRI_HANDLER(rms_norm, rms_norm,
                 .Attr<float>("epsilon").Attr<int32_t>("size").Arg<Floats>().Arg<Floats>().Ret<Floats>());
+COLIBRI_HANDLER(layer_norm, layer_norm,
+                .Attr<float>("epsilon").Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(add_scaled, add_scaled, .Attr<float>("scale").Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(combine, combine, .Attr<float>("scale").Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 COLIBRI_HANDLER(rotate, rotate,

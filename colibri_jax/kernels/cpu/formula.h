@@ -24,6 +24,7 @@ enum class Operation : uint8_t {
   kLog1p,
   kTanh,
   kTimesSigmoid,
+  kGelu,
 };
 
 struct Step {

@@ -26,6 +26,17 @@ COLIBRI_INLINE F32 hyperbolic_tangent(F32 x) {
   return magnitude(x) < 0.35f ? near : x < 0 ? -far : far;
 }
 
+// x times the normal distribution's share below x. By formula 26.2.19 of Abramowitz and Stegun, the share beyond |x| is
+// within 1.5e-7 of a half over a polynomial's 16th power.
+COLIBRI_INLINE F32 gelu(F32 x) {
+  const float coefficients[] = {4.88906e-5f, 3.80036e-5f, 3.2776263e-3f, 2.11410061e-2f, 4.98673470e-2f, 1};
+  const F32 size = smaller(splat(16), magnitude(x));
+  F32 power = splat(5.3830e-6f);
+  COLIBRI_UNROLL for (int i = 0; i < 6; ++i) power = multiply_add(power, size, splat(coefficients[i]));
+  COLIBRI_UNROLL for (int i = 0; i < 4; ++i) power *= power;
+  return larger(splat(0), x) - size * 0.5f / power;
+}
+
 // Call `run(function)` with the step's function of its three inputs, so that a loop need not ask for it again.
 template <typename Run>
 COLIBRI_INLINE void with_function_of(const Step& step, Run run) {
@@ -60,6 +71,8 @@ COLIBRI_INLINE void with_function_of(const Step& step, Run run) {
       return run([](F32 x, F32, F32) { return hyperbolic_tangent(x); });
     case Operation::kTimesSigmoid:
       return run([](F32 x, F32 gate, F32) { return x / (1 + exponential(-gate)); });
+    case Operation::kGelu:
+      return run([](F32 x, F32, F32) { return gelu(x); });
   }
 }
 

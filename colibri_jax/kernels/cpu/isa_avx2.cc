@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kTileTokens = 6;
 constexpr int kAttentionVectors = 2;
+constexpr int kBlockRows = 6, kBlockVectors = 2;
 
 COLIBRI_INLINE F32 multiply_add(F32 a, F32 b, F32 sum) { return _mm256_fmadd_ps(a, b, sum); }
 COLIBRI_INLINE U32 widen(U16 value) { return (U32)_mm256_cvtepu16_epi32((__m128i)value); }

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kTileTokens = 4;
 constexpr int kAttentionVectors = 4;
+constexpr int kBlockRows = 6, kBlockVectors = 4;
 constexpr int kDotVectors = 1;
 constexpr bool kSignedBytes = true;
 

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kTileTokens = 2;
 constexpr int kAttentionVectors = 2;
+constexpr int kBlockRows = 4, kBlockVectors = 2;
 constexpr int kDotVectors = 1;
 constexpr bool kSignedBytes = true;
 

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "formula.h"
+#include "within.h"
 
 namespace colibri {
 
@@ -57,6 +58,18 @@ struct Panel {
   const Codebook* codebook;
 };
 
+// At most `strip_rows` rows of a matrix of floats, times many tokens.
+struct StripProduct {
+  const uint8_t* weights;
+  bool in_panels;
+  int rows, tokens;
+  int64_t columns;
+  const float* x;     // [tokens][columns]
+  const float* bias;  // [rows], or null.
+  float* out;
+  int64_t out_stride;
+};
+
 struct Codec {
   int ggml_type;
   int group_weights;
@@ -73,6 +86,7 @@ struct Codec {
   void (*unpack)(Panel panel, int64_t columns, uint8_t* out);
   decltype(multiply) multiply_unpacked;
   int direct_tokens;  // With `unpack`, the most tokens of a product that may go to `multiply`.
+  void (*multiply_strip)(const StripProduct& strip);  // Null unless each weight is a float by itself.
 };
 
 // The first position that a token attends to.
@@ -113,6 +127,21 @@ struct LatentTile {
   int padded;
 };
 
+// One head's queries, of at most `kWithinTile` neighbouring rows of one text.
+struct WithinTile {
+  const Within* step;
+  int64_t head, first_row;
+  int rows;
+  float* scratch;  // [3 * head_width + 2 * bucket_count][kWithinTile]
+};
+
+struct NormRow {
+  const float *x, *residual, *weights, *biases;  // The residual and the biases may be null.
+  float* out;
+  int width;
+  float epsilon;
+};
+
 struct DeltaHead {
   float* state;  // [key_width][value_width]
   const float *query, *key, *value;
@@ -147,12 +176,15 @@ struct CacheKernels {
 
 struct KernelSet {
   int tile_tokens;  // The most tokens that `multiply` takes.
+  int strip_rows;   // Whole panels.
   const Codec* codecs;
   int codec_count;
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
   void (*evaluate)(const Formula& formula, const Strided* operands, int count, float* out);
   void (*delta)(const DeltaHead& head);
   void (*recur)(const RecurrentHead& head);
+  void (*layer_norm)(const NormRow& row);
+  void (*attend_within)(const WithinTile& tile);
   CacheKernels float32_cache;
   CacheKernels float16_cache;
   CacheKernels int8_cache;

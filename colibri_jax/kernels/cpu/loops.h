@@ -1,6 +1,7 @@
 // The loops that all instruction sets share, over the primitives that the including file has defined:
 //
 //   kTileTokens, kAttentionVectors   how much work its registers hold
+//   kBlockRows, kBlockVectors        the same, for the sums of strip_loops.h
 //   kSignedBytes                     whether `dot` wants 8-bit weights signed, or else unsigned
 //   kDotVectors                      how many vectors of a panel `dot` takes at once
 //   dot<Bits, Words, Tokens>         for each vector and token, each lane's sum of weight bytes times activation bytes
@@ -17,6 +18,9 @@
 #include "latent_loops.h"
 #include "delta_loops.h"
 #include "formula_loops.h"
+#include "norm_loops.h"
+#include "strip_loops.h"
+#include "within_loops.h"
 #include "product_loops.h"
 #include "codecs.h"
 
@@ -29,12 +33,15 @@ constexpr CacheKernels kCacheKernels = {store_head<Cached>, attend<Cached>, stor
 
 constexpr KernelSet kernel_set() {
   return {kTileTokens,
+          kStripRows,
           kCodecs,
           sizeof kCodecs / sizeof(Codec),
           swiglu,
           evaluate,
           delta,
           recur,
+          layer_norm,
+          attend_within,
           kCacheKernels<float>,
           kCacheKernels<uint16_t>,
           kCacheKernels<int8_t>};

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import MachineError
 from colibri_jax.formats.packing import Packing
+from colibri_jax.kernels import within
 from colibri_jax.kernels.broadcasting import broadcast
 from colibri_jax.kernels.composed import ComposedOps
 from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
@@ -21,11 +22,13 @@ from colibri_jax.kernels.operands import (
     PLAIN_RATING,
     PLAIN_ROUTER,
     Batch,
+    Biases,
     Entries,
     Experts,
     Heads,
     Matrix,
     Rating,
+    Relative,
     Router,
     Routing,
     Rows,
@@ -60,6 +63,11 @@ class CpuOps(ComposedOps):
         size = norm_size(x, weight, size)
         return self._call("rms_norm", x, x, *_optional(weight), epsilon=np.float32(epsilon), size=np.int32(size))
 
+    def layer_norm(
+        self, x: Array, weight: Array, bias: Array | None, epsilon: float, residual: Array | None = None
+    ) -> Array:
+        return self._call("layer_norm", x, x, weight, *_optional(bias, residual), epsilon=np.float32(epsilon))
+
     def map(self, formula: Function | Formula, *operands: Array) -> Array:
         return self._evaluate(Formula.of(formula), operands, None)
 
@@ -78,11 +86,14 @@ class CpuOps(ComposedOps):
     def gate(self, x: Array, gates: Array) -> Array:
         return self._call("gate", x, x, gates)
 
-    def linear(self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1) -> list[Array]:
+    def linear(
+        self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1, biases: Biases | None = None
+    ) -> list[Array]:
         parts = [rows for matrix in matrices for rows in matrix]
         widths = [sum(rows.packing.rows for rows in matrix) for matrix in matrices]
         results = [jax.ShapeDtypeStruct((len(x), width), np.float32) for width in widths]
         operands = [operand for rows in parts for operand in (rows.slab, rows.place)]
+        operands += _optional(*(biases or [None] * len(matrices)))
         packings = _describe(rows.packing for rows in parts)
         return list(self._call("linear", results, x, count, *operands, packings=packings, heads=np.int32(heads)))
 
@@ -113,6 +124,25 @@ class CpuOps(ComposedOps):
         how: Any = {"scale": np.float32(scale), "window": np.int32(window), "is_chunked": is_chunked}
         *new_cache, outputs = self._call("attend", results, *cache, *inputs, in_place=2, **how)
         return outputs, tuple(new_cache)
+
+    def attend_within(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        spans: Array,
+        count: Array,
+        head_width: int,
+        scale: float,
+        behind: int | None = None,
+        ahead: int | None = None,
+        relative: Relative | None = None,
+    ) -> Array:
+        within.check_shapes(queries, keys, values, spans, head_width, relative)
+        behind, ahead = within.reach(behind, queries, keys), within.reach(ahead, queries, keys)
+        operands = queries, keys, values, spans, count, *(relative or (_NONE, _NONE, _NONE.astype(np.int32)))
+        how: Any = {"head_width": np.int32(head_width), "behind": np.int32(behind), "ahead": np.int32(ahead)}
+        return self._call("attend_within", queries, *operands, scale=np.float32(scale), **how)
 
     def remember(self, cache: Array, vectors: Array, batch: Batch, ratio: int = 1, window: int = 0) -> Array:
         operands = cache, vectors, *_places(batch), batch.within(window).pages

@@ -273,6 +273,7 @@ constexpr Codec codec() {
   Codec codec{E::kType,          E::kWeights,      {E::kFields[0], E::kFields[1]},
               E::kCodebookBytes, sizeof(FloatRun), pack_floats,
               multiply<E>,       decode_row<E>};
+  if constexpr (E::kWeights == 1) codec.multiply_strip = multiply_strip<E>;
   if constexpr (!E::kIsFloat) {
     codec.run_bytes = sizeof(QuantizedRun), codec.pack = pack_integers;
     if constexpr (E::kBits < 8 || E::kCodebookBytes > 0) {

@@ -13,6 +13,12 @@ namespace {
 constexpr int64_t kGroupTokens = 192;
 constexpr int64_t kHeadGroupTokens = 24;  // The same where each head has activations of its own. As in backend.py.
 
+// Up to so many tokens, float weights go a panel at a time. For weights in panels, widening a strip starts to pay there
+// on Zen 5. Weights in rows must be rearranged either way, so only the steps of decoding keep to panels.
+constexpr int64_t kMostTokensByPanel = 56, kMostTokensByRearrangedPanel = 16;
+// A strip is widened once for each batch of tokens. Batches are as large as leaves each thread a few tasks.
+constexpr int64_t kMostStripTokens = 256, kLeastStripTokens = 48, kTasksPerThread = 4;
+
 // A matrix in GGUF's layout is rearranged one panel at a time, so both layouts give the same bits.
 Panel panel_of(const Matrix& matrix, int64_t index) {
   const int64_t row_bytes = matrix.row_bytes();
@@ -98,6 +104,45 @@ void add_bias(const float* bias, int64_t first, int64_t count, float* values) {
   for (int64_t i = 0; bias && i < count; ++i) values[i] += bias[first + i];
 }
 
+// One panel's outputs for the operand's tokens, of which the first is `first_token` of the product.
+void multiply_panel(const Operand& operand, const Product& product, int64_t panel, int64_t first_token) {
+  const auto& [matrix, out, bias] = product;
+  const int64_t column = panel * kPanelRows, rows = std::min<int64_t>(kPanelRows, matrix.rows - column);
+  float* first_row = out.base + first_token * out.stride;
+  operand.multiply(matrix, panel, {first_row, out.stride, nullptr}, column);
+  for (int64_t token = 0; bias && token < operand.tokens; ++token) {
+    add_bias(bias, column, rows, first_row + token * out.stride + column);
+  }
+}
+
+bool gains_by_strips(const KernelSet& kernels, const Matrix& matrix, int64_t tokens) {
+  if (!matrix.codec->multiply_strip) return false;
+  if (!matrix.in_panels) return tokens > kMostTokensByRearrangedPanel;
+  return tokens > kMostTokensByPanel && kernels.strip_rows > kPanelRows;  // Or one panel fills the registers as well.
+}
+
+// A thread's stretch of tasks keeps to one batch of tokens, which is then in its own cache, as for the operations on
+// rows.
+void linear_by_strip(Team& team, const float* x, int64_t tokens, const std::vector<Product>& products) {
+  const int64_t strip_rows = team.kernels.strip_rows;
+  std::vector<std::pair<const Product*, int64_t>> strips;
+  for (const Product& product : products) {
+    for (int64_t row = 0; row < product.matrix.rows; row += strip_rows) strips.emplace_back(&product, row);
+  }
+  const int64_t count = strips.size(), busy_batches = divide_up(kTasksPerThread * team.threads(), count);
+  const int64_t batches =
+      std::max(divide_up(tokens, kMostStripTokens), std::min(busy_batches, tokens / kLeastStripTokens));
+  team.for_each(batches * count, [&](int64_t index) {
+    const auto [product, row] = strips[index % count];
+    const auto& [matrix, out, bias] = *product;
+    const int64_t batch = index / count, first = batch * tokens / batches, end = (batch + 1) * tokens / batches;
+    matrix.codec->multiply_strip({matrix.bytes + row * matrix.row_bytes(), matrix.in_panels,
+                                  static_cast<int>(std::min(strip_rows, matrix.rows - row)),
+                                  static_cast<int>(end - first), matrix.columns, x + first * matrix.columns,
+                                  bias ? bias + row : nullptr, out.base + first * out.stride + row, out.stride});
+  });
+}
+
 void run_shares(Team& team, const float* x, const std::vector<Share>& shares, float* outputs) {
   const Expert& model = *shares[0].expert;  // All are packed alike.
   const int64_t width = model.gate.columns, hidden = model.gate.rows, count = shares.size();
@@ -174,6 +219,10 @@ int64_t Matrix::size_bytes() const {
 }
 
 void linear(Team& team, const float* x, int64_t tokens, const std::vector<Product>& products) {
+  const auto gains = [&](const Product& product) { return gains_by_strips(team.kernels, product.matrix, tokens); };
+  if (std::all_of(products.begin(), products.end(), gains)) {
+    return linear_by_strip(team, x, tokens, products);
+  }
   const int64_t width = products[0].matrix.columns;
   for (int64_t first = 0; first < tokens; first += kGroupTokens) {
     const int64_t count = std::min(kGroupTokens, tokens - first);
@@ -191,9 +240,7 @@ void linear(Team& team, const float* x, int64_t tokens, const std::vector<Produc
       for (const Operand& operand : operands) operand.pack(token, 0, x + (first + token) * width, width);
     });
     for_each_of(team, panels, [&](size_t item, int64_t panel) {
-      const auto& [matrix, out] = products[item];
-      operands[operand_of[item]].multiply(matrix, panel, {out.base + first * out.stride, out.stride, nullptr},
-                                          panel * kPanelRows);
+      multiply_panel(operands[operand_of[item]], products[item], panel, first);
     });
   }
 }
@@ -212,9 +259,8 @@ void linear_by_head(Team& team, const float* x, int64_t tokens, int64_t heads, c
       }
     });
     for_each_of(team, panels, [&](size_t item, int64_t panel) {
-      const auto& [matrix, out] = products[item];
-      const int64_t head = (out.base - products[0].out.base + panel * kPanelRows) / rows;
-      operands[head].multiply(matrix, panel, {out.base + first * out.stride, out.stride, nullptr}, panel * kPanelRows);
+      const int64_t head = (products[item].out.base - products[0].out.base + panel * kPanelRows) / rows;
+      multiply_panel(operands[head], products[item], panel, first);
     });
   }
 }

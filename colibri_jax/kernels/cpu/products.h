@@ -22,6 +22,7 @@ struct Matrix {
 struct Product {
   Matrix matrix;
   RowsOf<float> out;
+  const float* bias = nullptr;  // For each row.
 };
 
 struct Expert {

@@ -25,6 +25,8 @@ class Team {
   // Memory that is kept between kernels, so that it is not faulted in anew. Valid until the next call.
   uint8_t* scratch(size_t bytes);
 
+  int threads() const { return threads_; }
+
   const KernelSet& kernels;
 
  private:

@@ -23,6 +23,7 @@ _SHARED_WITH_CPU = (
     "formula.h",
     "formula_steps.h",
     "pooling.h",
+    "within.h",
 )
 
 # How each instruction set of the CPU's kernels adds and rounds. device/arithmetic.h explains the four.
@@ -78,7 +79,8 @@ class Modules:
 
     @property
     def common(self) -> Module:
-        return Module(self.instruction_set, ("rows", "formulas", "inputs", "routing", "recurrent", "transfers"))
+        files = "rows", "formulas", "inputs", "routing", "recurrent", "transfers", "within"
+        return Module(self.instruction_set, files)
 
     def products(self, encoding: str, layout: Layout) -> Module:
         return Module(self.instruction_set, ("products",), encoding, layout)

@@ -10,21 +10,24 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from colibri_jax.errors import ModelError
+from colibri_jax.kernels import within
 from colibri_jax.kernels.broadcasting import broadcast
 from colibri_jax.kernels.composed import ComposedOps
 from colibri_jax.kernels.cuda import attention, products
-from colibri_jax.kernels.cuda.launches import THREADS, WARP, Argument, Buffer, Call, Launch, blocks
+from colibri_jax.kernels.cuda.launches import THREADS, TILE, WARP, Argument, Buffer, Call, Launch, blocks
 from colibri_jax.kernels.cuda.modules import Modules
 from colibri_jax.kernels.formulas import MOST_OPERANDS, SWIGLU, Formula, Function
 from colibri_jax.kernels.operands import (
     PLAIN_RATING,
     PLAIN_ROUTER,
     Batch,
+    Biases,
     Entries,
     Experts,
     Heads,
     Matrix,
     Rating,
+    Relative,
     Router,
     Routing,
     Rows,
@@ -59,6 +62,14 @@ class CudaOps(ComposedOps):
         arguments = call.operand(x), weights, out, size, float(epsilon)
         return call.launch([self._launch("rms_norm", (x.size // size,), arguments, threads)], out)[0]
 
+    def layer_norm(
+        self, x: Array, weight: Array, bias: Array | None, epsilon: float, residual: Array | None = None
+    ) -> Array:
+        call = Call()
+        out = call.result(x.shape)
+        arguments = tuple(map(call.optional, (x, weight, bias, residual))), out, x.shape[1], float(epsilon)
+        return call.launch([self._launch("layer_norm", (len(x),), arguments)], out)[0]
+
     def map(self, formula: Function | Formula, *operands: Array) -> Array:
         return self._evaluate(Formula.of(formula), operands, None)
 
@@ -83,8 +94,10 @@ class CudaOps(ComposedOps):
     def gate(self, x: Array, gates: Array) -> Array:
         return self._by_value("gate", [x, gates], gates.shape[1])
 
-    def linear(self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1) -> list[Array]:
-        return products.linear(self.modules, x, matrices, count, heads)
+    def linear(
+        self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1, biases: Biases | None = None
+    ) -> list[Array]:
+        return products.linear(self.modules, x, matrices, count, heads, biases or [None] * len(matrices))
 
     def rotate(
         self, queries: Array, keys: Array, rotation: Array, interleaved: bool, heads: Heads | None = None
@@ -124,6 +137,30 @@ class CudaOps(ComposedOps):
             age_biases,
             is_chunked,
         )
+
+    def attend_within(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        spans: Array,
+        count: Array,
+        head_width: int,
+        scale: float,
+        behind: int | None = None,
+        ahead: int | None = None,
+        relative: Relative | None = None,
+    ) -> Array:
+        within.check_shapes(queries, keys, values, spans, head_width, relative)
+        behind, ahead = within.reach(behind, queries, keys), within.reach(ahead, queries, keys)
+        call, heads = Call(), queries.shape[1] // head_width
+        out = call.result(queries.shape)
+        operands = tuple(map(call.optional, (queries, keys, values, spans, *(relative or [None] * 3))))
+        buckets = (len(relative.keys), len(relative.buckets) // 2) if relative else (0, 0)
+        # As in ../cpu/within.h.
+        step = operands, out, heads, keys.shape[1] // head_width, head_width, behind, ahead, buckets, float(scale)
+        grid = blocks(len(queries), TILE), heads, blocks(head_width, TILE)
+        return call.launch([self._launch("attend_within", grid, (step, call.operand(count), len(queries)))], out)[0]
 
     def remember(self, cache: Array, vectors: Array, batch: Batch, ratio: int = 1, window: int = 0) -> Array:
         return attention.remember(self.modules, Entries(cache, ratio=ratio, window=window), vectors, batch)

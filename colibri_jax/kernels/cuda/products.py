@@ -10,7 +10,7 @@ from colibri_jax.formats.packing import PANEL_ROWS, Packing
 from colibri_jax.kernels.cuda.launches import THREADS, TILE, Buffer, Call, Launch, blocks
 from colibri_jax.kernels.cuda.modules import Modules, is_float
 from colibri_jax.kernels.formulas import Formula
-from colibri_jax.kernels.operands import Experts, Matrix
+from colibri_jax.kernels.operands import Biases, Experts, Matrix
 
 FEW_TOKENS = 16  # Up to so many, each token takes a panel by itself. More share a tile of weights.
 RUN, RUN_BYTES = 32, 48  # The columns that share a scale, and what they take as a product's input.
@@ -68,10 +68,12 @@ class Inputs:
         return self._runs
 
 
-def linear(modules: Modules, x: Array, matrices: Sequence[Matrix], count: Array, heads: int) -> list[Array]:
+def linear(
+    modules: Modules, x: Array, matrices: Sequence[Matrix], count: Array, heads: int, biases: Biases
+) -> list[Array]:
     call, launches, outputs = Call(), [], []
     inputs, real_items, tokens = Inputs(modules, call, x, heads), call.operand(count), len(x)
-    for matrix in matrices:
+    for matrix, bias in zip(matrices, map(call.optional, biases), strict=True):
         width, first_row = sum(rows.packing.rows for rows in matrix), 0
         outputs.append(out := call.result((tokens, width)))
         for rows in matrix:
@@ -79,6 +81,7 @@ def linear(modules: Modules, x: Array, matrices: Sequence[Matrix], count: Array,
             product = _Product(
                 *(place, call.operand(rows.slab), rows.slab.shape[1], 0, packing.rows, packing.columns),
                 *(inputs.for_matrix(packing), out.plus(4 * first_row), width, tokens, real_items),
+                biases=bias.plus(4 * first_row) if bias else None,
                 heads=heads,
                 head_rows=width // heads,
                 first_row=first_row,

@@ -62,7 +62,8 @@ struct Product {
   }
 
   COLIBRI_INLINE void put(int item, int expert, int row, float sum) const {
-    if (row < rows) out[item * out_stride + blockIdx.z * rows + row] = biases ? sum + biases[expert * rows + row] : sum;
+    if (row >= rows) return;
+    out[item * out_stride + blockIdx.z * rows + row] = biases && expert >= 0 ? sum + biases[expert * rows + row] : sum;
   }
 };
 

@@ -121,7 +121,7 @@ struct Items {
     if (product.shares) return;
     const int end = smaller<int>(kTile, product.items - share.first);
     for (int index = larger(share.count, 0) + threadIdx.x / kTile; index < end; index += kThreads / kTile) {
-      product.put(share.first + index, 0, blockIdx.y * kTile + threadIdx.x % kTile, 0);
+      product.put(share.first + index, -1, blockIdx.y * kTile + threadIdx.x % kTile, 0);
     }
   }
 };

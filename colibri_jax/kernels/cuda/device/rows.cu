@@ -26,6 +26,20 @@ COLIBRI_KERNEL(rms_norm, kThreads, const float* x, const float* weights, int wei
 }
 
 // Blocks: (row).
+COLIBRI_KERNEL(layer_norm, kThreads, const float* x, const float* weights, const float* biases, const float* residual,
+               float* out, int width, float epsilon) {
+  const int64_t start = int64_t{blockIdx.x} * width;
+  const auto value = [&](int i) { return residual ? x[start + i] + residual[start + i] : x[start + i]; };
+  const float mean = ordered_sum<16>(width, value) / width;
+  const float squares = ordered_sum<16>(width, [&](int i) { return (value(i) - mean) * (value(i) - mean); });
+  const float factor = 1 / sqrtf(squares / width + epsilon);
+  for (int i = threadIdx.x; i < width; i += blockDim.x) {
+    const float scaled = (value(i) - mean) * factor * weights[i];
+    out[start + i] = biases ? scaled + biases[i] : scaled;
+  }
+}
+
+// Blocks: (row).
 COLIBRI_KERNEL(centre, kThreads, const float* x, float* out, int width) {
   const int64_t start = int64_t{blockIdx.x} * width;
   const float mean = ordered_sum<1>(width, [&](int i) { return x[start + i]; }) / width;
