@@ -65,6 +65,16 @@ class ModelConfig:
     is_multimodal: bool = False
 
     @property
+    def is_encoder(self) -> bool:
+        """Whether it takes whole texts and gives no logits. See `encoders/`."""
+        return False
+
+    @property
+    def usual_context(self) -> int:
+        """The most that it is given unasked."""
+        return self.max_context
+
+    @property
     def expert_width(self) -> int:
         """Of what an expert takes and gives."""
         return self.width

@@ -41,9 +41,8 @@ def also_in_gguf(weights: Iterable[Weight], origins: Mapping[str, Origin]) -> It
 
 def project(ops: Ops, params: Params, x: Activations, batch: Batch, *names: str) -> list[Activations]:
     """`x` through each named matrix and its bias, if it has one."""
-    outputs = ops.linear(x, [params[name] for name in names], batch.real_tokens)
     biases = [params.get(f"{name}_bias") for name in names]
-    return [y if bias is None else ops.add_bias(y, bias) for y, bias in zip(outputs, biases, strict=True)]
+    return ops.linear(x, [params[name] for name in names], batch.real_tokens, biases=biases)
 
 
 def _columns(first: int, count: int, values: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -98,6 +98,8 @@ def forward(params: Params, tokens: Int[ArrayLike, " tokens"]) -> Float[Array, "
 
 def _model(params: Params) -> tuple[Family[Any], ModelConfig]:
     if not isinstance(params.config, Config):
+        if params.config.is_encoder:
+            raise ModelError(f"These are the weights of a {params.model_type} encoder, which has no logits or experts.")
         return FAMILIES[params.model_type], params.config
     layers = params.weights["layers"]  # A user may have dropped or repeated some.
     return DECODER, replace(

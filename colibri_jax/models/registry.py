@@ -12,6 +12,8 @@ from typing import Any
 
 from colibri_jax.errors import ModelError
 from colibri_jax.models import families
+from colibri_jax.models.encoders.registry import FILES as ENCODER_FILES
+from colibri_jax.models.encoders.registry import encoders_named
 from colibri_jax.models.family import Family
 from colibri_jax.models.weights import SourceKind
 
@@ -57,10 +59,13 @@ FAMILIES = _Registry()
 def find_family(name: object, kind: SourceKind, where: str) -> Family[Any]:
     """The family that a source of this kind calls `name`. Of those that share a name, the first."""
     if isinstance(name, str):
-        for family in FAMILIES.likeliest_first(name):
+        for family in encoders_named(name) or FAMILIES.likeliest_first(name):
             if {name, name.removesuffix("_text")} & {*_names(family, kind)}:
                 return family
-    usual = sorted({_names(family, kind)[0] for family in FAMILIES.values()})
+    encoders = (family for each in ENCODER_FILES for family in encoders_named(each))
+    usual = sorted(
+        {_names(family, kind)[0].removesuffix("_embedder") for family in (*FAMILIES.values(), *encoders)} - {""}
+    )
     raise ModelError(f"{where} is a {name!r:.60} model, which is not supported. These are: {', '.join(usual)}.")
 
 

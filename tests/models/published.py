@@ -10,7 +10,8 @@ import re
 from dataclasses import dataclass, field
 from itertools import product
 
-from colibri_jax.store.sources.from_safetensors import CONFIG, encoding_of, join_quantized, read_config
+from colibri_jax.store.sources.folder_layouts import CONFIG
+from colibri_jax.store.sources.from_safetensors import encoding_of, join_quantized, read_config
 from colibri_jax.store.sources.source import Source, Tensor
 
 _TYPES_BY_ENDING = {"inv": "F32", "blocks": "U8", "scales": "U8", "packed": "I32", "shape": "I32"}
@@ -46,10 +47,8 @@ class Published:
         }
 
     def source(self, folder, headers):
-        family, config = read_config(folder / CONFIG)
-        return Source(
-            self.name, "safetensors", family, config, join_quantized(headers, folder / CONFIG), 0, lambda: None
-        )
+        family, config = read_config(folder)
+        return Source(self.name, "safetensors", family, config, join_quantized(headers, folder), 0, lambda: None)
 
 
 def dtype_of(name, shapes):

@@ -19,7 +19,7 @@ from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.locate import locate
-from colibri_jax.store.sources.from_safetensors import CONFIG
+from colibri_jax.store.sources.folder_layouts import CONFIG
 from experiments.recipe_shapes import shape_of
 from tests import specimens
 from tests.models import published

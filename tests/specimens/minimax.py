@@ -2,7 +2,8 @@
 
 import json
 
-from colibri_jax.store.sources.from_safetensors import INDEX, SINGLE, read_safetensors
+from colibri_jax.store.sources.folder_layouts import SINGLE
+from colibri_jax.store.sources.from_safetensors import INDEX, read_safetensors
 from tests import tiny
 from tests.models.published import Published, attention, fp8, layers, mlp, norms, outer, under, weights
 from tests.models.respelling import saved_with, without
