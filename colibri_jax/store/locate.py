@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from colibri_jax.errors import ModelError
+from colibri_jax.models.abilities import refusal
 from colibri_jax.notation.urls import is_url
 from colibri_jax.settings.fields import ColdDir, expand, suggestion
 from colibri_jax.settings.mixes import canonical_mix
@@ -13,17 +14,27 @@ from colibri_jax.store.disks.cold_folders import Disks
 from colibri_jax.store.download.hub_names import HubName, names_the_hub, parse_hub_name
 from colibri_jax.store.download.origin import Origin
 from colibri_jax.store.locating.layout import on_disks
-from colibri_jax.store.locating.local import locate_folder, locate_gguf, locate_local_predictor, locate_store
+from colibri_jax.store.locating.local import (
+    locate_folder,
+    locate_gguf,
+    locate_local_language_model,
+    locate_local_predictor,
+    locate_store,
+)
 from colibri_jax.store.locating.located import Located
 from colibri_jax.store.locating.offline import locate_offline
 from colibri_jax.store.locating.places import IN_PLACE, location_tag, place_of_hub_name
 from colibri_jax.store.locating.refusals import refuse_in_place
-from colibri_jax.store.locating.remote import locate_on_hub, locate_predictor_on_hub, locate_url
-from colibri_jax.store.manifest import is_store
-from colibri_jax.store.recipes import Recipe, recipes
-from colibri_jax.store.sources.from_safetensors import (
-    CONFIG,
+from colibri_jax.store.locating.remote import (
+    locate_language_model_on_hub,
+    locate_on_hub,
+    locate_predictor_on_hub,
+    locate_url,
 )
+from colibri_jax.store.manifest import is_store
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.recipes import Recipe, recipes
+from colibri_jax.store.sources.folder_layouts import MARKERS, is_decoder_embedder, is_model_folder
 from colibri_jax.store.store import Store
 
 __all__ = ["Located", "cold_folder", "locate", "locate_predictor", "locate_recipe", "locate_with"]
@@ -32,7 +43,7 @@ __all__ = ["Located", "cold_folder", "locate", "locate_predictor", "locate_recip
 def locate_with(
     model: str | os.PathLike[str], settings: Settings, *, to_plan: bool = False, whole: bool = False
 ) -> Located:
-    return locate(
+    located = locate(
         model,
         settings.cold_dir,
         settings.quantize,
@@ -42,6 +53,9 @@ def locate_with(
         mirror=settings.mirror,
         whole=whole,
     )
+    if settings.as_language_model and located.outline.config.is_encoder:
+        return _as_language_model(model, located.outline, settings, whole)
+    return located
 
 
 def locate(
@@ -91,8 +105,8 @@ def locate_predictor(model: str | os.PathLike[str], settings: Settings, quantize
     if not is_url(model):
         if isinstance(model, str) and (name := _hub_name(model, cold, settings.quantize)):
             return on_disks(locate_predictor_on_hub(name, cold, quantize), cold, whole=False)
-        if path.is_file() or (path / CONFIG).is_file():
-            source = path.parent if path.name == CONFIG else path
+        if path.is_file() or is_model_folder(path):
+            source = path.parent if path.name in MARKERS else path
             return on_disks(locate_local_predictor(source, cold, quantize, to_plan), cold, whole=False)
     raise ModelError(
         "The model is a store, which holds no MTP layer. Pass the model that it was made from, or pass the layer's own "
@@ -125,21 +139,35 @@ def _find(
             refuse_in_place(name, in_place)
             is_offline = to_plan and model.lower() in recipes()
             return (locate_offline if is_offline else locate_on_hub)(name, cold, quantize, keep_download)
-        if in_place and path.is_file() and path.name != CONFIG:
+        if in_place and path.is_file() and path.name not in MARKERS:
             return locate_gguf(path.parent.resolve() / path.name, cold, quantize, in_place=True)
         if path.exists():
             refuse_in_place(path, in_place and not (is_store(path) and Store(path).original))
-        if is_store(path) and not (path / CONFIG).exists():
+        if is_store(path) and not is_model_folder(path):
             return locate_store(Store(path.resolve()), cold if has_cold_dir else None, quantize)
         if path.is_dir():
             return locate_folder(path.resolve(), cold, quantize, to_plan)
-        if path.name == CONFIG and path.is_file():
+        if path.name in MARKERS and path.is_file():
             return locate_folder(path.parent.resolve(), cold, quantize, to_plan)
         if path.is_file():
             return locate_gguf(path.parent.resolve() / path.name, cold, quantize)
         raise _not_found(os.fspath(model), path, cold)
     except OSError as error:
         raise ModelError(f"Cannot examine {error.filename or path}: {error.strerror}. Check the path.") from error
+
+
+def _as_language_model(model: str | os.PathLike[str], encoder: Outline, settings: Settings, whole: bool) -> Located:
+    """It gets a store of its own, from the embedder's source."""
+    cold, path = Disks.of(settings.cold_dir, settings.mirror), expand(model).absolute()
+    if is_decoder_embedder(encoder.family) and not is_url(model):
+        if isinstance(model, str) and (name := _hub_name(model, cold, settings.quantize)):
+            located = locate_language_model_on_hub(name, cold, settings.quantize, settings.keep_download)
+            return on_disks(located, cold, whole)
+        if path.is_file() or is_model_folder(path):
+            source = path.parent if path.name in MARKERS else path
+            located = locate_local_language_model(source, cold, settings.quantize, settings.in_place)
+            return on_disks(located, cold, whole)
+    raise refusal(encoder.name, encoder.config, "generate")
 
 
 def _hub_name(model: str, cold: Disks, quantize: str | None) -> HubName | None:

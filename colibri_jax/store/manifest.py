@@ -104,6 +104,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "trunk": outline.trunk,
         "trunk_checksums": manifest.trunk_checksums,
         "tokenizer_bytes": outline.tokenizer_bytes,
+        **({"has_unigram_tokenizer": True} if outline.has_unigram_tokenizer else {}),
         "text": manifest.text and asdict(manifest.text),
         **({"places": vars(manifest.places)} if manifest.places else {}),
         **({"stripes": vars(manifest.stripes)} if manifest.stripes else {}),
@@ -178,7 +179,10 @@ def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
     family = PREDICTOR_FAMILIES.get(values["family"]) or find_family(values["family"], "safetensors", where)
     config = read_config(family.config_class, values["config"])
     name = msgspec.convert(values["name"], str)
-    outline = Outline(name, family, config, blocks, trunk, values["tokenizer_bytes"], tables=tables)
+    is_unigram = msgspec.convert(values.get("has_unigram_tokenizer", False), bool)
+    outline = Outline(
+        name, family, config, blocks, trunk, values["tokenizer_bytes"], tables=tables, has_unigram_tokenizer=is_unigram
+    )
     stored = outline.stored_blocks
     is_striped = values["version"] == STRIPED_VERSION or (tables and "stripes" in values)
     return Manifest(

@@ -42,6 +42,12 @@ class Outline:
     tokenizer_bytes: int  # The length of the tokenizer's JSON, from which its memory is estimated.
     shard: ExpertShard = ExpertShard()
     tables: tuple[Table, ...] = ()
+    has_unigram_tokenizer: bool = False
+
+    @property
+    def unigram_pieces(self) -> int:
+        """The library keeps a Unigram vocabulary in a trie, which takes far more memory than its JSON suggests."""
+        return self.config.vocabulary if self.has_unigram_tokenizer and self.tokenizer_bytes else 0
 
     def for_shard(self, shard: ExpertShard) -> "Outline":
         """The model as one shard sees it. The blocks of other shards keep their indices, and have no size."""

@@ -12,11 +12,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from colibri_jax.errors import SettingsError, StoreError
+from colibri_jax.errors import ModelError, SettingsError, StoreError
 from colibri_jax.formats import packing
 from colibri_jax.models.config import config_json, read_config, stored_config
 from colibri_jax.models.pure import Params
-from colibri_jax.models.registry import FAMILIES
+from colibri_jax.models.registry import FAMILIES, find_family
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.settings.fields import expand, folder
 from colibri_jax.store.arrays import as_os_error
@@ -116,10 +116,10 @@ def read_params(path: str | os.PathLike[str]) -> Params:
     try:
         with quiet_absl(), ocp.PyTreeCheckpointer() as checkpointer:
             about = checkpointer.metadata(place).custom_metadata
-            family = FAMILIES[about["model_type"]]
+            family = FAMILIES.get(about["model_type"]) or find_family(about["model_type"], "safetensors", str(place))
             config = stored_config(family, read_config(family.config_class, about["config"]))
             return Params(jax.device_put(checkpointer.restore(place)), family.model_type, config)
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, ModelError) as error:
         raise StoreError(f"{place} is not a whole checkpoint from Model.export ({error!r:.200}).") from error
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from colibri_jax.machine.memory import collector_paused
 from colibri_jax.models.config import read_config
-from colibri_jax.models.registry import FAMILIES
+from colibri_jax.models.registry import find_family
 from colibri_jax.models.weights import Weight
 from colibri_jax.settings.mixes import Mix, parse_mix
 from colibri_jax.store.blocks import Block, cut_blocks
@@ -43,11 +43,12 @@ class Shape:
     has_quantized_trunk: bool
     encodings: Encodings
     config: Mapping[str, Any]  # As in a store's manifest.
+    has_unigram_tokenizer: bool = False
 
     @collector_paused()
     def outline(self, quantize: str | None = None) -> Outline:
         """The model as an import would store it. A layer's first expert stands for all of them."""
-        family = FAMILIES[self.family]
+        family = find_family(self.family, "safetensors", self.source)
         config = read_config(family.config_class, self.config)
         mix = parse_mix(quantize) if quantize else Mix(None, {})
         trunk, matrices, tables, is_applied = {}, [], [], False
@@ -67,7 +68,16 @@ class Shape:
             is_applied |= wanted is not None
         require_applied(self.source, quantize, is_applied)
         blocks = _with_all_experts(cut_blocks(matrices), config.experts)
-        return Outline(self.source, family, config, blocks, trunk, self.tokenizer_bytes, tables=tuple(tables))
+        return Outline(
+            self.source,
+            family,
+            config,
+            blocks,
+            trunk,
+            self.tokenizer_bytes,
+            tables=tuple(tables),
+            has_unigram_tokenizer=self.has_unigram_tokenizer,
+        )
 
     def _encoding(self, weight: Weight) -> str:
         found = self.encodings[_kind(weight)]

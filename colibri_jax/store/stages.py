@@ -9,7 +9,9 @@ from colibri_jax.store.blocks import Block
 
 @dataclass(frozen=True)
 class Stages:
-    """Each stage is a range of block indices. A tied embedding, and a dense layer's experts, are empty ones."""
+    """Each stage is a range of block indices. A tied embedding, a dense layer's experts and an encoder's output
+    are empty ones.
+    """
 
     embedding: range
     dense: tuple[range, ...]
@@ -30,5 +32,5 @@ def find_stages(blocks: Sequence[Block], layer_count: int) -> Stages:
         embedding=found.get(("embedding", None), range(0)),
         dense=tuple(found["dense", layer] for layer in layers),
         experts=tuple(found.get(("expert", layer), range(0)) for layer in layers),
-        output=found["output", None],
+        output=found.get(("output", None), range(0)),
     )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tokenizers import normalizers
+from tokenizers import Encoding, normalizers
 
 from colibri_jax.errors import PromptError
 from colibri_jax.text import harmony
@@ -90,6 +90,23 @@ class Tokenizer:
     def encode_unspaced(self, text: str) -> list[int]:
         """As `encode_within`, without the space that SentencePiece puts at a text's start."""
         return self._encode(_APART + text)[len(self._encode(_APART)) :]
+
+    def unframed(self, text: str) -> Encoding:
+        """With no special token added. They may be spelled out in it."""
+        if not isinstance(text, str):
+            raise PromptError(f"A prompt must be text, not {type(text).__name__}.")
+        if surrogate := re.search(r"[\ud800-\udfff]", text):
+            raise PromptError(f"The prompt is not valid Unicode: it holds {surrogate[0]!a}. Convert it to UTF-8.")
+        if len(text) < _LONG_CHARACTERS:
+            return self._backend.encode(text, add_special_tokens=False)
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0]
+
+    def framed(self, first: Encoding, second: Encoding | None = None) -> Encoding:
+        """With the special tokens that an encoder expects around a text or a pair, and with their types."""
+        return self._backend.post_process(first, second)
+
+    def frame_length(self, is_pair: bool) -> int:
+        return self._backend.num_special_tokens_to_add(is_pair)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         return self.encode_rendered(self.chat_text(messages))
@@ -265,13 +282,7 @@ class Tokenizer:
         return " ".join(tokens) if decoder is None else decoder.decode(list(tokens))
 
     def _encode(self, text: str) -> list[int]:
-        if not isinstance(text, str):
-            raise PromptError(f"A prompt must be text, not {type(text).__name__}.")
-        if surrogate := re.search(r"[\ud800-\udfff]", text):
-            raise PromptError(f"The prompt is not valid Unicode: it holds {surrogate[0]!a}. Convert it to UTF-8.")
-        if len(text) < _LONG_CHARACTERS:
-            return self._backend.encode(text, add_special_tokens=False).ids
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self.unframed(text).ids
 
     @functools.cached_property
     def _special_start(self) -> re.Pattern[str]:

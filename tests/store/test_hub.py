@@ -59,7 +59,8 @@ class Hub(BaseHTTPRequestHandler):
         if commit == COMMIT and revision not in ("main", COMMIT):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         if kind == "tree":
-            return self.answer(200, json.dumps([entry(path, folder) for path in folder.rglob("*")]).encode())
+            paths = folder.rglob("*") if "recursive=true" in self.path.lower() else folder.iterdir()
+            return self.answer(200, json.dumps([entry(path, folder) for path in paths]).encode())
         if not (folder / file).is_file():
             return self.answer(404, X_Error_Code="EntryNotFound")
         data = (folder / file).read_bytes()

@@ -13,7 +13,7 @@ UNPUBLISHED = {"granitemoeshared"}
 
 def test_each_family_has_a_recipe_that_can_be_typed():
     assert recipes.FILE.read_bytes() == (ROOT / "checkpoints/recipes.toml").read_bytes()
-    assert {recipe.family for recipe in recipes.recipes().values()} == FAMILIES.keys() - UNPUBLISHED
+    assert {recipe.family for recipe in recipes.language_recipes().values()} == FAMILIES.keys() - UNPUBLISHED
     for name, recipe in recipes.recipes().items():
         assert name == name.lower()
         assert str(parse_hub_name(recipe.source)) == recipe.source

@@ -106,7 +106,7 @@ def joined(tmp_path):
         for name, piece in pieces.items():
             save_file({name: piece}, tmp_path / name)
         raw = by_name(tensor for name in pieces for tensor in read_safetensors(tmp_path / name))
-        (tensor,) = join_quantized(raw, tmp_path / "config.json").values()
+        (tensor,) = join_quantized(raw, tmp_path).values()
         return tensor
 
     return join

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from colibri_jax.errors import SettingsError
+from colibri_jax.models.abilities import abilities_of
 from colibri_jax.store import shapes
 from colibri_jax.store.consistency import require_consistent
 from colibri_jax.store.importing.building import import_bytes, import_bytes_of
@@ -45,6 +46,7 @@ def test_each_recipe_has_a_shape_of_its_family_and_size():
     for recipe in recipes().values():
         outline = shapes.shapes()[recipe.source].outline()
         assert outline.family.model_type == recipe.family
+        assert abilities_of(outline.config)[0] == recipe.use
         assert recipe.encoding in outline.encodings, recipe.name
         assert outline.stored_bytes + outline.trunk_bytes == pytest.approx(recipe.size_bytes, rel=0.005), recipe.name
 

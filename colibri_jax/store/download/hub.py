@@ -1,15 +1,17 @@
 """A model on the Hugging Face Hub: its headers now, its weights on request."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import huggingface_hub as hf
 from huggingface_hub import constants
+from huggingface_hub import errors as hf_errors
 
 from colibri_jax.errors import ModelError, StoreError
 from colibri_jax.machine.disk import describe_disk
@@ -29,14 +31,24 @@ from colibri_jax.store.download.hub_files import (
 )
 from colibri_jax.store.download.hub_names import HubName, parse_hub_name
 from colibri_jax.store.download.hub_refs import cached_snapshots, note_revision
+from colibri_jax.store.download.hub_snapshot import Snapshot
 from colibri_jax.store.files import forget
 from colibri_jax.store.importing.shards import Shard
 from colibri_jax.store.importing.staging import require_space
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.sources import from_safetensors as folders
+from colibri_jax.store.sources.folder_layouts import (
+    CONFIG,
+    EMBEDDING_DECODERS,
+    LAYA_CONFIG,
+    MARKERS,
+    SINGLE,
+    read_layout,
+)
 from colibri_jax.store.sources.from_gguf import gguf_source
-from colibri_jax.store.sources.from_safetensors import CONFIG, CONFIG_EXTRAS, INDEX, SINGLE, TOKENIZERS
+from colibri_jax.store.sources.from_safetensors import CONFIG_EXTRAS, INDEX, TOKENIZER, TOKENIZERS, WORD_PIECES
 from colibri_jax.store.sources.gguf_header import TENSOR_BYTES, GgufFile, parse_gguf, read_gguf
+from colibri_jax.store.sources.language_models import read_like
 from colibri_jax.store.sources.predictors import NoPredictorError, predictor_source
 from colibri_jax.store.sources.source import Allowance, Source, Tensor, by_name, stamp
 
@@ -76,10 +88,8 @@ def find_cached(name: HubName, folder: Path) -> Remote | None:
     if name.tag or name.path:
         parts = _cached_gguf(name)
         return _gguf_remote(name, parts, folder) if parts else None
-    cached = hf.try_to_load_from_cache(name.repo, CONFIG, revision=name.revision)
-    if isinstance(cached, str) and _has_weights(snapshot := Path(cached).parent):
-        return Remote(name, folders.folder_source(snapshot, str(name)), snapshot, ())
-    return None
+    snapshot = _cached_snapshot(name)
+    return _cached_remote(name, snapshot) if snapshot and _has_weights(snapshot) else None
 
 
 def find_predictor(name: HubName, folder: Path) -> Remote:
@@ -122,8 +132,17 @@ def download(remote: Remote, cold_dir: Path, store_bytes: int, progress: Progres
         parts = [file.cached for file in remote.weights]
         source, stamps = replace(gguf_source(parts), name=name), stamp(parts)
     else:
-        source, stamps = folders.folder_source(snapshot, name), stamp(folders.folder_files(snapshot))
-    return predictor_source(source) if is_predictor(remote.source.family) else source, stamps
+        source, stamps = folders.folder_source(snapshot, name), folders.folder_stamps(snapshot)
+    if is_predictor(remote.source.family):
+        return predictor_source(source), stamps
+    if remote.source.as_decoder:
+        source = read_like(source, remote.source.config)
+    if source.family.model_type != remote.source.family.model_type:
+        raise ModelError(
+            f"{name} was planned as a {remote.source.family.model_type} model from the files in {snapshot}. The "
+            f"rest of its files, which are there now, make it a {source.family.model_type} model. Run again."
+        )
+    return source, stamps
 
 
 def download_text(remote: Remote) -> None:
@@ -132,68 +151,121 @@ def download_text(remote: Remote) -> None:
     if remote.source.kind == "gguf":
         return
     try:
-        listed = list_files(repo, snapshot.name)
+        files = Snapshot(repo, snapshot)
     except ModelError as error:
-        if not (_has_weights(snapshot) and any((snapshot / file).is_file() for file in TOKENIZERS)):
+        text_folder = snapshot / read_layout(snapshot).text_folder
+        if not (_has_weights(snapshot) and any((text_folder / file).is_file() for file in (*TOKENIZERS, WORD_PIECES))):
             raise
         reason = brief(error.__cause__ or error)
         log.warning("Cannot ask Hugging Face about %s (%s); importing the files in %s.", repo, reason, snapshot)
         return
-    _download_small(repo, snapshot, folders.small_files(listed))
-
-
-def _download_small(repo: str, snapshot: Path, files: Sequence[str]) -> None:
-    for file in files:
-        if not (snapshot / file).is_file():
-            forget(to_cache(repo, file, snapshot.name), sync=True)
+    files.fetch(*folders.small_files(read_layout(snapshot, files.fetch), files.has))
 
 
 def _find_safetensors(name: HubName, folder: Path) -> Remote:
-    """The revision in the local cache if its weights are all there, else the newest one."""
-    if cached := find_cached(name, folder):
-        return cached
-    snapshot = to_cache(name.repo, CONFIG, name.revision).parent
-    listed = list_files(name.repo, snapshot.name)
-    _download_small(name.repo, snapshot, [file for file in CONFIG_EXTRAS if file in listed])
-    family, config = folders.read_config(snapshot / CONFIG)
+    """The revision in the local cache if its backbone's weights are all there, else the newest one."""
+    snapshot = _cached_snapshot(name)
+    if snapshot and not _may_lack_side_files(snapshot):
+        return _cached_remote(name, snapshot)
+    try:
+        files = Snapshot(name.repo, snapshot or _newest_snapshot(name))
+    except ModelError:
+        if not snapshot:
+            raise
+        return _cached_remote(name, snapshot)  # An import says that the Hub could not be asked.
+    layout = read_layout(files.folder, files.fetch)
+    files.fetch(*CONFIG_EXTRAS)
+    if layout.is_encoder:  # Its kind of tokenizer may decide most of its memory.
+        files.fetch(layout.text_folder + TOKENIZER)
+    if snapshot and _has_weights(snapshot):
+        return _cached_remote(name, snapshot)
+    return _from_headers(name, files, folder)
+
+
+def _from_headers(name: HubName, files: Snapshot, folder: Path) -> Remote:
+    snapshot, layout = files.folder, read_layout(files.folder)
+    family, config = folders.read_config(snapshot)
+    small_files = folders.small_files(layout, files.has)
     if config.needs_tokenizer:
-        _download_small(name.repo, snapshot, folders.small_files(listed))
+        files.fetch(*small_files)
         config = folders.completed(config, snapshot)
-    weights, shards = _safetensors_files(name.repo, snapshot, listed), []
-    paths = [folder / snapshot.name / file.name for file in weights]
+    prefixes = dict.fromkeys(_backbone_files(files), "") | layout.further_weights(files.has, name)
+    weights, shards = [files[file] for file in prefixes], []
+    paths = [folder / snapshot.name / file.replace("/", "--") for file in prefixes]
     try:
         headers = _headers(weights, paths)
-        tensors = by_name(tensor for header in headers for tensor in header)
+        tensors = by_name(chain.from_iterable(map(folders.prefixed, headers, prefixes.values())))
         shards = [
             as_shard(file, path, header, folders.read_safetensors)
             for file, path, header in zip(weights, paths, headers, strict=True)
         ]
     except Exception as error:  # Not every mirror serves ranges, and the client's errors share no base.
-        encoding = folders.declared_encoding(snapshot / CONFIG)
+        encoding = folders.declared_encoding(snapshot)
         log.warning("Cannot read the headers of %s (%s); planning with its config's %s.", name, brief(error), encoding)
         tensors = folders.assumed_tensors(family, config, encoding, snapshot)
     else:
-        tensors = folders.join_quantized(tensors, snapshot / CONFIG)
-    tokenizer_bytes = folders.tokenizer_bytes({path: file.nbytes for path, file in listed.items()}, config)
-    read_text = partial(folders.read_text, snapshot)
-    source = Source(str(name), "safetensors", family, config, tensors, tokenizer_bytes, read_text)
-    return Remote(name, source, snapshot, weights, shards)
+        tensors = folders.join_quantized(tensors, snapshot)
+    tokenizer_bytes = folders.tokenizer_bytes({file: files[file].nbytes for file in small_files}, layout, config)
+    read_text, is_unigram = partial(folders.read_text, snapshot), folders.has_unigram_tokenizer(snapshot, layout)
+    source = Source(str(name), "safetensors", family, config, tensors, tokenizer_bytes, read_text, is_unigram)
+    return Remote(name, folders.with_decoder(source, snapshot), snapshot, weights, shards)
+
+
+def _newest_snapshot(name: HubName) -> Path:
+    try:
+        return to_cache(name.repo, CONFIG, name.revision).parent
+    except ModelError as error:
+        is_absent = isinstance(error.__cause__, hf_errors.RemoteEntryNotFoundError)
+        if not (is_absent and LAYA_CONFIG in list_files(name.repo, name.revision)):
+            raise
+    return to_cache(name.repo, LAYA_CONFIG, name.revision).parent
+
+
+def _cached_snapshot(name: HubName) -> Path | None:
+    """If it has the backbone's weights."""
+    for marker in MARKERS:
+        cached = hf.try_to_load_from_cache(name.repo, marker, revision=name.revision)
+        if isinstance(cached, str) and _has_backbone(Path(cached).parent):
+            return Path(cached).parent
+    return None
+
+
+def _cached_remote(name: HubName, snapshot: Path) -> Remote:
+    return Remote(name, folders.folder_source(snapshot, str(name)), snapshot, ())
+
+
+def _may_lack_side_files(snapshot: Path) -> bool:
+    """transformers caches an encoder without them. It saves a decoder that has no head without the prefix `model.`."""
+    try:
+        layout = read_layout(snapshot)
+    except ModelError:
+        return True
+    if layout.is_encoder or layout.family not in EMBEDDING_DECODERS:
+        return layout.is_encoder
+    tensors = folders.read_safetensors(folders.find_shards(snapshot)[0])
+    return not any(tensor.name.startswith(("model.", "lm_head.")) for tensor in tensors)
 
 
 def _has_weights(snapshot: Path) -> bool:
+    return _has_backbone(snapshot) and all((snapshot / file).is_file() for file in read_layout(snapshot).needed_weights)
+
+
+def _has_backbone(snapshot: Path) -> bool:
     if (snapshot / SINGLE).is_file():
         return True
     index = snapshot / INDEX
     return index.is_file() and all((snapshot / shard).is_file() for shard in folders.shard_names(index))
 
 
-def _safetensors_files(name: str, snapshot: Path, listed: Mapping[str, HubFile]) -> list[HubFile]:
+def _backbone_files(files: Snapshot) -> list[str]:
     """Repositories often hold the weights in other forms as well."""
-    is_sharded = INDEX in listed and SINGLE not in listed
-    shards = folders.shard_names(to_cache(name, INDEX, snapshot.name)) if is_sharded else [SINGLE]
-    if missing := [shard for shard in shards if shard not in listed]:
-        raise lacking(name, missing[0])
-    return [listed[shard] for shard in shards]
+    shards = [SINGLE]
+    if files.has(INDEX) and not files.has(SINGLE):
+        files.fetch(INDEX)
+        shards = folders.shard_names(files.folder / INDEX)
+    if missing := [shard for shard in shards if not files.has(shard)]:
+        raise lacking(files.repo, missing[0])
+    return shards
 
 
 def _headers(files: Sequence[HubFile], paths: Sequence[Path]) -> list[list[Tensor]]:

@@ -10,8 +10,9 @@ from urllib.parse import quote, unquote
 
 from colibri_jax.errors import ModelError
 from colibri_jax.notation.urls import HUB_HOSTS, hub_page_path, hub_uri_path, public_name
+from colibri_jax.store.sources.folder_layouts import MARKERS, SINGLE
 from colibri_jax.store.sources.from_gguf import part_names
-from colibri_jax.store.sources.from_safetensors import CONFIG, INDEX, SINGLE
+from colibri_jax.store.sources.from_safetensors import INDEX
 
 MAIN = "main"
 LONGEST_NAME = 1024
@@ -113,7 +114,7 @@ def _normalized(name: HubName) -> HubName:
     if name.is_file:
         file = PurePosixPath(name.path)
         return replace(name, path=str(file.with_name(part_names(file.name)[0])))
-    return replace(name, path="") if name.path in (CONFIG, INDEX, SINGLE) or _SHARD.fullmatch(name.path) else name
+    return replace(name, path="") if name.path in (*MARKERS, INDEX, SINGLE) or _SHARD.fullmatch(name.path) else name
 
 
 def _stays_inside(path: str) -> bool:

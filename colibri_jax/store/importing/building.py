@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 LIBRARY_BYTES = 72 * MIB  # Orbax, TensorStore and tokenizers, their threads, and the slices being converted.
 COMPILER_BYTES = 128 * MIB  # XLA, when a trunk array has to be dequantized.
 TOKENIZER_FACTOR = 30  # Memory while a tokenizer is built, for each byte of its JSON.
+UNIGRAM_PIECE_BYTES = 600  # Besides that. XLM-RoBERTa's 250,002 pieces take 380 MiB in all.
 MATRIX_BYTES = 1536  # Memory to match one matrix with its tensor. A large model has tens of thousands.
 TRUNK_FACTOR = 4  # The arrays, Orbax's two copies and the page cache.
 
@@ -52,7 +53,8 @@ def import_bytes(conversion: Conversion) -> int:
 def import_bytes_of(outline: Outline, transposed_values: int, has_quantized_trunk: bool) -> int:
     """A bound on what an import adds to the process. Its three steps follow one another."""
     block_bytes = writer_bytes(outline) + 4 * transposed_values
-    steps = (TOKENIZER_FACTOR * outline.tokenizer_bytes, TRUNK_FACTOR * outline.trunk_bytes, block_bytes)
+    text_bytes = TOKENIZER_FACTOR * outline.tokenizer_bytes + UNIGRAM_PIECE_BYTES * outline.unigram_pieces
+    steps = (text_bytes, TRUNK_FACTOR * outline.trunk_bytes, block_bytes)
     compiler_bytes = COMPILER_BYTES if has_quantized_trunk else 0
     # A matrix that is cut over several blocks counts once, by its first part.
     matrix_count = sum(count for block, count in outline.kinds for part in block.parts if not part.first_row)

@@ -89,6 +89,7 @@ def plan_conversion(source: Source, target: str | None) -> Conversion:
         shapes,
         source.tokenizer_bytes,
         tables=tuple(tables),
+        has_unigram_tokenizer=source.has_unigram_tokenizer,
     )
     notices = tuple(
         f"{len(names)} tensors, {next(iter(names))} among them, are stored as {encoding}: {wanted} needs rows that are "

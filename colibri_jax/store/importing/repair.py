@@ -23,6 +23,7 @@ from colibri_jax.store.readers.failover import read_block
 from colibri_jax.store.readers.registry import open_reader
 from colibri_jax.store.sources.from_gguf import gguf_files, gguf_source
 from colibri_jax.store.sources.from_safetensors import folder_source
+from colibri_jax.store.sources.language_models import read_like
 from colibri_jax.store.sources.predictors import predictor_source
 from colibri_jax.store.sources.source import Source
 from colibri_jax.store.store import Store
@@ -162,14 +163,15 @@ def _fails(action: Callable[..., object], *arguments: object) -> bool:
 
 def _source_of(store: Store, progress: Progress) -> tuple[Source, Shards | None]:
     """Of a model on the Hub, only the shards that hold the damaged parts are fetched."""
-    location = store.manifest.source.location
+    location, config = store.manifest.source.location, store.outline.config
     try:
         if (path := Path(location)).is_absolute():
             source = folder_source(path, path.name) if path.is_dir() else gguf_source(gguf_files(path))
-            return source, None
+            return read_like(source, config), None
         from colibri_jax.store.download import hub  # Imports huggingface_hub.
 
         remote = hub.find(location, store.path / DOWNLOAD)
+        remote = replace(remote, source=read_like(remote.source, config))
         if not remote.shards:
             return hub.download(remote, store.path.parent, 0, progress)[0], None
         hub.download_text(remote)

@@ -15,19 +15,26 @@ from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.importing.staging import build_once
 from colibri_jax.store.in_place import leave_in_place
 from colibri_jax.store.locating.located import Located, already_stored
-from colibri_jax.store.locating.places import IN_PLACE, existing_store, place_of, place_of_predictor
+from colibri_jax.store.locating.places import (
+    IN_PLACE,
+    existing_store,
+    place_of,
+    place_of_language_model,
+    place_of_predictor,
+)
 from colibri_jax.store.locating.refusals import require_encodings
 from colibri_jax.store.manifest import MANIFEST, Identity, is_store
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.sources.folder_layouts import CONFIG, is_model_folder
 from colibri_jax.store.sources.from_gguf import gguf_files, gguf_name, gguf_source
 from colibri_jax.store.sources.from_safetensors import (
-    CONFIG,
     assumed_tensors,
     config_source,
     declared_encoding,
-    folder_files,
     folder_source,
+    folder_stamps,
 )
+from colibri_jax.store.sources.language_models import language_model_of
 from colibri_jax.store.sources.predictors import NoPredictorError, predictor_source, with_predictor_family
 from colibri_jax.store.sources.source import Source, stamp
 from colibri_jax.store.store import Store
@@ -58,7 +65,7 @@ def locate_store(store: Store, cold: Disks | None, quantize: str | None) -> Loca
 
 
 def locate_folder(folder: Path, cold: Disks, quantize: str | None, to_plan: bool) -> Located:
-    if not (folder / CONFIG).is_file():
+    if not is_model_folder(folder):
         cure = "Pass a folder of safetensors, a GGUF or a store."
         if ggufs := model_files(path.name for path in folder.glob("*.gguf")):
             cure = f"Pass a file in it, such as {folder / ggufs[0]}."
@@ -67,11 +74,11 @@ def locate_folder(folder: Path, cold: Disks, quantize: str | None, to_plan: bool
     def read_source() -> Source:
         if not to_plan or any(folder.glob("*.safetensors")):
             return folder_source(folder, folder.name)
-        log.warning("%s has no weights; planning with its config's %s.", folder, declared_encoding(folder / CONFIG))
+        log.warning("%s has no weights; planning with its config's %s.", folder, declared_encoding(folder))
         return config_source(folder)
 
     place = place_of(cold, folder.name, str(folder), quantize)
-    return _locate_files(cold, place, lambda: Identity(str(folder), stamp(folder_files(folder)), quantize), read_source)
+    return _locate_files(cold, place, lambda: Identity(str(folder), folder_stamps(folder), quantize), read_source)
 
 
 def locate_gguf(path: Path, cold: Disks, quantize: str | None, in_place: bool = False) -> Located:
@@ -85,6 +92,26 @@ def locate_gguf(path: Path, cold: Disks, quantize: str | None, in_place: bool = 
         place_of(cold, gguf_name(path).removesuffix(".gguf"), str(parts[0]), IN_PLACE if in_place else quantize),
         lambda: Identity(str(parts[0]), stamp(parts), quantize),
         lambda: gguf_source(parts),
+        parts[0] if in_place else None,
+    )
+
+
+def locate_local_language_model(path: Path, cold: Disks, quantize: str | None, in_place: bool) -> Located:
+    """The embedder in a folder of safetensors or in a GGUF, read as a language model."""
+    if path.is_dir():
+        folder = path.resolve()
+        return _locate_files(
+            cold,
+            place_of_language_model(cold, folder.name, str(folder), quantize),
+            lambda: Identity(str(folder), folder_stamps(folder), quantize),
+            lambda: language_model_of(folder_source(folder, folder.name)),
+        )
+    parts, name = gguf_files(path.parent.resolve() / path.name), gguf_name(path).removesuffix(".gguf")
+    return _locate_files(
+        cold,
+        place_of_language_model(cold, name, str(parts[0]), IN_PLACE if in_place else quantize),
+        lambda: Identity(str(parts[0]), stamp(parts), quantize),
+        lambda: language_model_of(gguf_source(parts)),
         parts[0] if in_place else None,
     )
 
@@ -115,11 +142,11 @@ def _predictor_in_folder(folder: Path, cold: Disks, quantize: str | None, to_pla
     def read_source() -> Source:
         if not to_plan or any(folder.glob("*.safetensors")):
             return predictor_source(folder_source(folder, folder.name))
-        source, encoding = with_predictor_family(config_source(folder)), declared_encoding(folder / CONFIG)
+        source, encoding = with_predictor_family(config_source(folder)), declared_encoding(folder)
         return replace(source, tensors=assumed_tensors(source.family, source.config, encoding, folder))
 
     place = place_of_predictor(cold, folder.name, str(folder), quantize)
-    return _locate_files(cold, place, lambda: Identity(str(folder), stamp(folder_files(folder)), quantize), read_source)
+    return _locate_files(cold, place, lambda: Identity(str(folder), folder_stamps(folder), quantize), read_source)
 
 
 def _locate_files(

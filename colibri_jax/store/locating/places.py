@@ -29,6 +29,11 @@ def place_of_predictor(cold: Disks, name: str, location: str, quantize: str | No
     return place_of(cold, f"mtp-{name}", f"mtp:{location}", quantize)
 
 
+def place_of_language_model(cold: Disks, name: str, location: str, quantize: str | None) -> Path:
+    """Of the embedder at `location`, read as a language model."""
+    return place_of(cold, f"lm-{name}", f"lm:{location}", quantize)
+
+
 def location_tag(location: str) -> str:
     return checksum(os.fsencode(location))[:8]
 

@@ -1,6 +1,7 @@
 """Models elsewhere: a store at a URL, or a name on the Hugging Face Hub."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,10 +15,17 @@ from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.importing.shards import Shards
 from colibri_jax.store.importing.staging import DOWNLOAD, build_once, partial_path, require_spaces
 from colibri_jax.store.locating.located import Located, already_stored
-from colibri_jax.store.locating.places import existing_store, place_of, place_of_hub_name, place_of_predictor
+from colibri_jax.store.locating.places import (
+    existing_store,
+    place_of,
+    place_of_hub_name,
+    place_of_language_model,
+    place_of_predictor,
+)
 from colibri_jax.store.locating.refusals import refuse_in_place, require_encodings
 from colibri_jax.store.manifest import Identity, is_store
 from colibri_jax.store.progress import Progress
+from colibri_jax.store.sources.language_models import language_model_of
 from colibri_jax.store.store import Store
 
 if TYPE_CHECKING:
@@ -69,6 +77,16 @@ def locate_on_hub(name: HubName, cold: Disks, quantize: str | None, keep_downloa
     from colibri_jax.store.download import hub  # Imports huggingface_hub.
 
     return to_import(hub.find(str(name), partial_path(place) / DOWNLOAD), place, cold, quantize, keep_download)
+
+
+def locate_language_model_on_hub(name: HubName, cold: Disks, quantize: str | None, keep_download: int) -> Located:
+    """An embedder, read as a language model."""
+    if is_store(place := place_of_language_model(cold, name.key, name.key, quantize)):
+        return already_stored(Store(place))
+    from colibri_jax.store.download import hub
+
+    remote = hub.find(str(name), partial_path(place) / DOWNLOAD)
+    return to_import(replace(remote, source=language_model_of(remote.source)), place, cold, quantize, keep_download)
 
 
 def locate_predictor_on_hub(name: HubName, cold: Disks, quantize: str | None) -> Located:

@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -19,12 +20,21 @@ from colibri_jax.models.header import Fields
 from colibri_jax.models.registry import find_family
 from colibri_jax.notation.json_text import parsed_bytes
 from colibri_jax.notation.sizes import MIB
+from colibri_jax.store.sources.folder_layouts import (
+    CLEF_HEAD,
+    CONFIG,
+    SENTENCE_CONFIG,
+    SINGLE,
+    Layout,
+    is_decoder_embedder,
+    read_layout,
+)
 from colibri_jax.store.sources.schemes.registry import QUANT_CONFIG, find_scheme
 from colibri_jax.store.sources.schemes.scheme import ACTIVATION_SCALES
 from colibri_jax.store.sources.shared_scale import join_shared_scales
-from colibri_jax.store.sources.source import CONTAINERS, FLOATS, Allowance, Source, Tensor, by_name, open_source
+from colibri_jax.store.sources.source import CONTAINERS, FLOATS, Allowance, Source, Tensor, by_name, open_source, stamp
 from colibri_jax.store.sources.tied_output import warn_if_untied
-from colibri_jax.text.sources.small_files import MAX_FILE_BYTES, json_object, read_json
+from colibri_jax.text.sources.small_files import MAX_FILE_BYTES, json_object, read_bytes, read_json
 from colibri_jax.text.spec import TextSpec
 
 INDEX_MEMORY_BYTES = 384 * MIB  # An index lists the tensors of all shards.
@@ -34,11 +44,11 @@ TOKENIZER_BYTES_PER_TOKEN = 70  # Of tokenizer.json, about.
 _SHARD = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
-CONFIG, SINGLE, INDEX, TOKENIZER = "config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"
+INDEX, TOKENIZER, WORD_PIECES = "model.safetensors.index.json", "tokenizer.json", "vocab.txt"
 TIKTOKEN, TEKKEN, HADAMARD = "tiktoken.model", "tekken.json", "hadamard_packing.json"
 TOKENIZERS = (TOKENIZER, TIKTOKEN, TEKKEN)
 CONFIG_EXTRAS = (QUANT_CONFIG, HADAMARD)  # `read_config` looks for these beside the config.
-# All that is ever read from a folder, apart from the weights.
+# All that is ever read from a language model's folder, apart from the weights.
 SMALL_FILES = (
     CONFIG,
     *CONFIG_EXTRAS,
@@ -52,59 +62,105 @@ SMALL_FILES = (
 )
 
 
-def small_files(present: Collection[str]) -> list[str]:
-    """Those that will be read. Mistral's own tokenizer counts only where there is no other."""
-    has_other = TOKENIZER in present or TIKTOKEN in present
-    return [name for name in SMALL_FILES if name in present and not (name == TEKKEN and has_other)]
+def small_files(layout: Layout, exists: Callable[[str], bool]) -> list[str]:
+    """Those that will be read. Mistral's own tokenizer and BERT's list count only where there is no other."""
+    present = [name for name in SMALL_FILES if exists(layout.text_folder + name)]
+    if TEKKEN in present and (TOKENIZER in present or TIKTOKEN in present):
+        present.remove(TEKKEN)
+    if layout.is_encoder and TOKENIZER not in present:
+        present += filter(lambda name: exists(layout.text_folder + name), (WORD_PIECES, "added_tokens.json"))
+    return list(dict.fromkeys([*(layout.text_folder + name for name in present), *layout.files]))
 
 
 def folder_files(folder: Path) -> list[Path]:
     """Every file whose change would change the store. QUANT_CONFIG only decides whether there can be one."""
-    names = [name for name in small_files(_small_sizes(folder)) if name != QUANT_CONFIG]
-    return [folder / name for name in names] + sorted(folder.glob("*.safetensors"))
+    layout, exists = read_layout(folder), _is_file_in(folder)
+    names = [name for name in small_files(layout, exists) if name != QUANT_CONFIG]
+    in_modules = filter(exists, (f"{path}/{SINGLE}" for path in layout.modules))
+    return [folder / name for name in (*names, *in_modules)] + sorted(folder.glob("*.safetensors"))
 
 
-def tokenizer_bytes(file_bytes: Mapping[str, int], config: ModelConfig) -> int:
+def folder_stamps(folder: Path) -> dict[str, str]:
+    """By path in the folder, since files in different modules have the same name."""
+    return {str(path.relative_to(folder)): stamp([path])[path.name] for path in folder_files(folder)}
+
+
+def tokenizer_bytes(file_bytes: Mapping[str, int], layout: Layout, config: ModelConfig) -> int:
     """The size of the model's tokenizer.json, or about that of the one that an import will build."""
-    if TOKENIZER in file_bytes:
-        return file_bytes[TOKENIZER]
-    others = [file_bytes[name] for name in TOKENIZERS if name in file_bytes]
+    sizes = {name.removeprefix(layout.text_folder): nbytes for name, nbytes in file_bytes.items()}
+    if TOKENIZER in sizes:
+        return sizes[TOKENIZER]
+    others = [sizes[name] for name in (*TOKENIZERS, WORD_PIECES) if name in sizes]
     return max(*others, TOKENIZER_BYTES_PER_TOKEN * config.vocabulary) if others else 0
+
+
+def has_unigram_tokenizer(folder: Path, layout: Layout) -> bool:
+    """Told by a key that only such a model has, since to parse the file would take memory that no plan has allowed."""
+    path = folder / layout.text_folder / TOKENIZER
+    return layout.is_encoder and path.is_file() and b'"unk_id"' in read_bytes(path)
 
 
 @collector_paused()
 def folder_source(folder: Path, name: str) -> Source:
-    family, config = read_config(folder / CONFIG)
+    family, config = read_config(folder)
     config = completed(config, folder)
-    allowance = Allowance()
-    tensors = by_name(tensor for shard in find_shards(folder) for tensor in read_safetensors(shard, allowance))
-    tensors = join_quantized(tensors, folder / CONFIG)
-    text_bytes = tokenizer_bytes(_small_sizes(folder), config)
-    source = Source(name, "safetensors", family, config, tensors, text_bytes, lambda: read_text(folder))
+    layout, exists, allowance = read_layout(folder), _is_file_in(folder), Allowance()
+    prefixes = dict.fromkeys(find_shards(folder), "")
+    prefixes |= {folder / file: prefix for file, prefix in layout.further_weights(exists, folder).items()}
+    headers = (prefixed(read_safetensors(path, allowance), prefix) for path, prefix in prefixes.items())
+    tensors = join_quantized(by_name(tensor for header in headers for tensor in header), folder)
+    sizes = {file: (folder / file).stat().st_size for file in small_files(layout, exists)}
+    text_bytes, is_unigram = tokenizer_bytes(sizes, layout, config), has_unigram_tokenizer(folder, layout)
+    source = Source(name, "safetensors", family, config, tensors, text_bytes, lambda: read_text(folder), is_unigram)
     warn_if_untied(source)
-    return source
+    return with_decoder(source, folder)
+
+
+def with_decoder(source: Source, folder: Path) -> Source:
+    """Gives a decoder that embeds its `as_decoder`."""
+
+    def as_decoder(embedder: Source) -> Source:
+        from colibri_jax.text.sources.from_folder import text_from_folder
+
+        fields = Fields(read_json(folder / CONFIG), str(folder / CONFIG))
+        family = find_family(fields.get("model_type"), "safetensors", fields.where)
+        modules = tuple(f"{path}/" for path in read_layout(folder).modules)
+        return replace(
+            embedder,
+            family=family,
+            config=family.config_from_hf(fields),
+            tensors={name: tensor for name, tensor in embedder.tensors.items() if not name.startswith(modules)},
+            read_text=lambda: text_from_folder(folder),
+        )
+
+    return replace(source, as_decoder=as_decoder) if is_decoder_embedder(source.family) else source
+
+
+def prefixed(tensors: Iterable[Tensor], prefix: str) -> Iterable[Tensor]:
+    return [replace(tensor, name=prefix + tensor.name) for tensor in tensors] if prefix else tensors
 
 
 def config_source(folder: Path) -> Source:
     """What a config.json alone tells. Good for planning only."""
-    family, config = read_config(folder / CONFIG)
-    tensors = assumed_tensors(family, config, declared_encoding(folder / CONFIG), folder)
+    family, config = read_config(folder)
+    tensors = assumed_tensors(family, config, declared_encoding(folder), folder)
     text_bytes = TOKENIZER_BYTES_PER_TOKEN * config.vocabulary
-    return Source(folder.name, "safetensors", family, config, tensors, text_bytes, lambda: None)
+    is_unigram = has_unigram_tokenizer(folder, read_layout(folder))
+    return Source(folder.name, "safetensors", family, config, tensors, text_bytes, lambda: None, is_unigram)
 
 
-def declared_encoding(config: Path) -> str:
+def declared_encoding(folder: Path) -> str:
     """What a quantized model leaves as floats is bfloat16, though gpt-oss's config does not say so."""
-    fields = _fields(config)
+    fields = read_layout(folder).fields
     sections = fields, fields.section("text_config")
     named = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
     dtype = next(filter(None, named), None)
-    return _DTYPES.get(str(dtype), "bf16" if find_scheme(fields, config.parent) else "f32")
+    return _DTYPES.get(str(dtype), "bf16" if find_scheme(fields, folder) else "f32")
 
 
 def assumed_tensors(family: Family[Any], config: ModelConfig, encoding: str, folder: Path) -> dict[str, Tensor]:
     """What the folder's config leads one to expect. `encoding` is for the tensors that it does not call quantized."""
-    scheme, tensors = find_scheme(_fields(folder / CONFIG), folder), {}
+    scheme, tensors = find_scheme(read_layout(folder).fields, folder), {}
     for weight in family.weights(config):
         origins = weight.origins["safetensors"]
         name = origins[0].tensor
@@ -117,10 +173,10 @@ def assumed_tensors(family: Family[Any], config: ModelConfig, encoding: str, fol
     return tensors
 
 
-def join_quantized(tensors: Mapping[str, Tensor], config: Path) -> dict[str, Tensor]:
+def join_quantized(tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor]:
     """The tensors of all shards, with the pieces of each quantized matrix joined into one. No weight is read."""
     tensors = join_shared_scales(tensors)
-    if not (scheme := find_scheme(_fields(config), config.parent)):
+    if not (scheme := find_scheme(read_layout(folder).fields, folder)):
         return tensors
     joined = list(scheme.join(tensors))
     for _, pieces in joined:
@@ -131,18 +187,24 @@ def join_quantized(tensors: Mapping[str, Tensor], config: Path) -> dict[str, Ten
 
 
 def read_text(folder: Path) -> TextSpec | None:
+    from colibri_jax.text.sources.encoders.from_folder import encoder_text_from_folder
     from colibri_jax.text.sources.from_folder import text_from_folder
 
-    return text_from_folder(folder)
+    layout = read_layout(folder)
+    if not layout.is_encoder:
+        return text_from_folder(folder)
+    lowercase = bool(layout.side_files.get(SENTENCE_CONFIG, {}).get("do_lower_case"))
+    return encoder_text_from_folder(folder / layout.text_folder, layout.fields.values, lowercase)
 
 
-def read_config(path: Path) -> tuple[Family[Any], ModelConfig]:
-    fields = _fields(path)
-    family = find_family(fields.get("model_type"), "safetensors", fields.where)
-    find_scheme(fields, path.parent)  # A method that cannot be read is refused before any download.
-    if (path.parent / HADAMARD).exists():
+def read_config(folder: Path) -> tuple[Family[Any], ModelConfig]:
+    layout = read_layout(folder)
+    fields = layout.fields
+    family = find_family(layout.family, "safetensors", fields.where)
+    find_scheme(fields, folder)  # A method that cannot be read is refused before any download.
+    if (folder / HADAMARD).exists():
         raise ModelError(
-            f"{path.parent} has {HADAMARD}: its weights were rotated, and need a Hadamard transform of their inputs, "
+            f"{folder} has {HADAMARD}: its weights were rotated, and need a Hadamard transform of their inputs, "
             "which is not supported. Use the model that it was made from."
         )
     return family, family.config_from_hf(fields)
@@ -160,9 +222,10 @@ def completed(config: ModelConfig, folder: Path) -> ModelConfig:
 
 
 def find_shards(folder: Path) -> list[Path]:
+    """Those of the backbone."""
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
-    present = sorted(folder.glob("*.safetensors"))
+    present = sorted(set(folder.glob("*.safetensors")) - {folder / CLEF_HEAD})
     if present and (_is_whole_series(present) or not (folder / INDEX).exists()):
         return present
     if not (folder / INDEX).exists():
@@ -211,12 +274,8 @@ def encoding_of(dtype: str) -> str:
     return dtype.lower() if dtype.lower() in FLOATS else dtype.upper()
 
 
-def _small_sizes(folder: Path) -> dict[str, int]:
-    return {name: (folder / name).stat().st_size for name in SMALL_FILES if (folder / name).is_file()}
-
-
-def _fields(path: Path) -> Fields:
-    return Fields(read_json(path), str(path))
+def _is_file_in(folder: Path) -> Callable[[str], bool]:
+    return lambda name: (folder / name).is_file()
 
 
 def _tensor(name: str, entry: Any, path: Path, start: int, file_bytes: int) -> Tensor:

@@ -21,6 +21,7 @@ _OTHER_MODELS = re.compile(
     r"(model\.)?(visual|vision_(tower|model)|audio_tower|embed_(vision|audio)|multi_modal_projector|mm_projector|mtp)\."
 )
 GGUF_TOWERS = ("v.", "a.", "mm.")  # Start the names of the same, which Ollama keeps in the text model's file.
+_POSITION_IDS = "embeddings.position_ids"  # 0, 1, 2 and so on, which older transformers saved with an encoder.
 _LAYER = re.compile(r"(?:layers|blk)\.(\d{1,6})\.")
 _CHANGES: dict[str | None, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
     None: lambda values: values,
@@ -111,7 +112,7 @@ def find(weight: Weight, source: Source) -> Found:
             "config needs. Check that the download is complete."
         )
     origin, tensor = present[0] if len(present) == 1 else max(present, key=_preference)
-    if tensor.shape != origin.shape:
+    if (tensor.shape or (1,)) != (origin.shape or (1,)):  # A scalar is read as a vector of one.
         raise ModelError(
             f"The tensor {tensor.name} in {tensor.path} has the shape {tensor.shape}; the model's config calls for "
             f"{origin.shape}. Check that config and weights belong together."
@@ -142,7 +143,7 @@ def _look_up(name: str, source: Source) -> Tensor | None:
 
 def refuse_unused(source: Source, used: set[str]) -> None:
     """A tensor that no layer reads belongs to a variant of the family, which would give wrong text without it."""
-    spare = (*DERIVED_TENSORS, "lm_head.weight") if source.config.tied_embedding else DERIVED_TENSORS
+    spare = (*DERIVED_TENSORS, _POSITION_IDS, *(["lm_head.weight"] if source.config.tied_embedding else []))
 
     def is_spare(name: str) -> bool:
         if name.endswith(spare) or name.startswith(GGUF_TOWERS) or _OTHER_MODELS.match(name):

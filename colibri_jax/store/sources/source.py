@@ -81,6 +81,9 @@ class Source:
     tensors: Mapping[str, Tensor]
     tokenizer_bytes: int  # An estimate: the tokenizer is built only at import.
     read_text: Callable[[], TextSpec | None]
+    has_unigram_tokenizer: bool = False
+    # If its files make a decoder an embedder: from this source to the same tensors, read as a language model's.
+    as_decoder: Callable[["Source"], "Source"] | None = None
 
     def __post_init__(self) -> None:
         tables = {

@@ -19,7 +19,11 @@ def warn_if_untied(source: Source) -> None:
     own = next((source.tensors[name] for name in OUTPUT_NAMES if name in source.tensors), None)
     if not source.config.tied_embedding or own is None or own.encoding not in ENCODINGS:
         return
-    tied = find(next(weight for weight in source.family.weights(source.config) if weight.role == "output"), source)
+    weights = source.family.weights(source.config)
+    output = next((weight for weight in weights if "output" in (weight.role, weight.path)), None)  # It may be a table.
+    if output is None:  # Most encoders have no use for one.
+        return
+    tied = find(output, source)
     rows = np.linspace(0, own.rows - 1, SAMPLED_ROWS, dtype=int).tolist()
     is_copy = own.shape == tied.tensor.shape and all(
         np.array_equal(read_floats(own, row, 1), tied.floats(row, 1)) for row in rows

@@ -1,21 +1,19 @@
 """The tokenizer, chat template and stop ids of a Hugging Face folder."""
 
-import io
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from colibri_jax.errors import ModelError
-from colibri_jax.notation.json_text import HEADER_MEMORY_BYTES
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.text.backend import Json, bos_processor, leading_ids, load_backend
 from colibri_jax.text.marks import ends_of_turn, is_frame
 from colibri_jax.text.sources.from_tekken import NAMED_TOKENS, tokenizer_from_tekken
 from colibri_jax.text.sources.from_tiktoken import tokenizer_from_tiktoken
 from colibri_jax.text.sources.sampling_defaults import from_generation_config
-from colibri_jax.text.sources.small_files import damaged, read_bytes, read_json
+from colibri_jax.text.sources.small_files import damaged, is_listed, read_optional_json, read_text
 from colibri_jax.text.spec import TextSpec
 
 log = logging.getLogger(__name__)
@@ -28,26 +26,22 @@ _OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tokenizer_config.jso
 
 def text_from_folder(folder: Path) -> TextSpec | None:
     """None if the folder has no tokenizer at all."""
-    path = next(filter(_is_listed, (folder / name for name in _TOKENIZER_FILES)), None)
+    path = next(filter(is_listed, (folder / name for name in _TOKENIZER_FILES)), None)
     if path is None:
-        if other := next((name for name in _OTHER_TOKENIZER_FILES if _is_listed(folder / name)), None):
-            raise ModelError(
-                f"{folder} has {other} but no tokenizer.json. Download that file, or write it with transformers: "
-                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-            )
+        refuse_other_tokenizers(folder)
         return None
 
-    config = _read_json(folder / "tokenizer_config.json")
+    config = read_optional_json(folder / "tokenizer_config.json")
     if path.name == "tekken.json":
-        tokenizer = tokenizer_from_tekken(path, _read_json(path, TOKENIZER_MEMORY_BYTES))
+        tokenizer = tokenizer_from_tekken(path, read_optional_json(path, TOKENIZER_MEMORY_BYTES))
         config = NAMED_TOKENS | config
     elif path.suffix == ".json":
-        tokenizer = _read_json(path, TOKENIZER_MEMORY_BYTES)
+        tokenizer = read_optional_json(path, TOKENIZER_MEMORY_BYTES)
     else:
-        tokenizer = tokenizer_from_tiktoken(path, _read_text(path), config)
+        tokenizer = tokenizer_from_tiktoken(path, read_text(path), config)
     tokenizer.update(truncation=None, padding=None)  # either would change a prompt in silence
     backend = load_backend(json.dumps(tokenizer), str(path))
-    special_tokens = _named_tokens(_read_json(folder / "special_tokens_map.json")) | _named_tokens(config)
+    special_tokens = named_tokens(read_optional_json(folder / "special_tokens_map.json")) | named_tokens(config)
     ids = {name: backend.token_to_id(token) for name, token in special_tokens.items()}
     bos_id, eos_id = ids.get("bos_token"), ids.get("eos_token")
 
@@ -64,11 +58,20 @@ def text_from_folder(folder: Path) -> TextSpec | None:
     if not stop_ids:
         log.warning("%s names no end-of-sequence token, so answers end only at max_tokens or a stop string.", folder)
     tokenizer_json = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
-    sampling = from_generation_config(_read_json(folder / "generation_config.json"))
+    sampling = from_generation_config(read_optional_json(folder / "generation_config.json"))
     return TextSpec(tokenizer_json, _chat_template(folder, config), special_tokens, tuple(sorted(stop_ids)), sampling)
 
 
-def _named_tokens(config: Json) -> dict[str, str]:
+def refuse_other_tokenizers(folder: Path, further_names: Sequence[str] = ()) -> None:
+    """For a folder that has no tokenizer which can be read."""
+    if other := next((name for name in (*further_names, *_OTHER_TOKENIZER_FILES) if is_listed(folder / name)), None):
+        raise ModelError(
+            f"{folder} has {other} but no tokenizer.json. Download that file, or write it with transformers: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+
+
+def named_tokens(config: Json) -> dict[str, str]:
     """bos_token, eos_token and their like. Each is written as a string or as an object with its `content`."""
     tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
     return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
@@ -76,7 +79,7 @@ def _named_tokens(config: Json) -> dict[str, str]:
 
 def _configured_stop_ids(folder: Path) -> Iterator[int]:
     for path in (folder / "generation_config.json", folder / "config.json"):
-        config = _read_json(path)
+        config = read_optional_json(path)
         for section in (config, config.get("text_config")):
             named = section.get("eos_token_id") if isinstance(section, dict) else None
             if named is None:
@@ -88,9 +91,9 @@ def _configured_stop_ids(folder: Path) -> Iterator[int]:
 
 
 def _chat_template(folder: Path, config: Json) -> str | None:
-    if _is_listed(path := folder / "chat_template.jinja"):
-        return _read_text(path)
-    template = _read_json(path := folder / "chat_template.json").get("chat_template")
+    if is_listed(path := folder / "chat_template.jinja"):
+        return read_text(path)
+    template = read_optional_json(path := folder / "chat_template.json").get("chat_template")
     if template is None:
         path, template = folder / "tokenizer_config.json", config.get("chat_template")
     if isinstance(template, list):
@@ -102,20 +105,3 @@ def _chat_template(folder: Path, config: Json) -> str | None:
     if not isinstance(template, str | None):
         raise damaged(path, "chat_template is not text")
     return template
-
-
-def _read_json(path: Path, memory_bytes: int = HEADER_MEMORY_BYTES) -> Json:
-    """Empty if there is no such file."""
-    return read_json(path, memory_bytes) if _is_listed(path) else {}
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise damaged(path, error) from error
-
-
-def _is_listed(path: Path) -> bool:
-    """A dangling link, as a pruned download cache leaves, is a damaged file and not an absent one."""
-    return path.is_symlink() or path.exists()

@@ -107,6 +107,8 @@ PRE_TOKENIZERS = {
     "pixtral": _TEKKEN,
     "tekken-num3": _TEKKEN_THREES,
     "olmo": PreTokenizer(_GPT2, _NFC),
+    "modern-bert": PreTokenizer(_GPT2, _NFC, add_bos=True),
+    "roberta-bpe": PreTokenizer(_GPT2, add_bos=True),
     "gpt-4o": PreTokenizer(_O200K, whole_words=True),
     "inkling": PreTokenizer(_O200K, whole_words=True),
     "inkling2": PreTokenizer(_O200K, whole_words=True),

@@ -1,5 +1,6 @@
 """The files beside a model's weights, read whole and within limits."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,39 @@ def read_json(path: Path, memory_bytes: int = HEADER_MEMORY_BYTES) -> dict[str, 
     return json_object(read_bytes(path), path, memory_bytes)
 
 
-def json_object(data: bytes, path: Path, memory_bytes: int = HEADER_MEMORY_BYTES) -> dict[str, Any]:
+def read_optional_json(path: Path, memory_bytes: int = HEADER_MEMORY_BYTES) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    return read_json(path, memory_bytes) if is_listed(path) else {}
+
+
+def read_text(path: Path) -> str:
     try:
-        values = parse_json(data, memory_bytes)
-    except ValueError as error:
-        raise damaged(path, f"its JSON does not parse ({error})") from error
-    if not isinstance(values, dict):
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise damaged(path, error) from error
+
+
+def is_listed(path: Path) -> bool:
+    """A dangling link, as a pruned download cache leaves, is a damaged file and not an absent one."""
+    return path.is_symlink() or path.exists()
+
+
+def read_json_value(path: Path) -> Any:
+    """For a file that need not hold an object."""
+    return _parsed(read_bytes(path), path, HEADER_MEMORY_BYTES)
+
+
+def json_object(data: bytes, path: Path, memory_bytes: int = HEADER_MEMORY_BYTES) -> dict[str, Any]:
+    if not isinstance(values := _parsed(data, path, memory_bytes), dict):
         raise damaged(path, "its JSON is not an object")
     return values
+
+
+def _parsed(data: bytes, path: Path, memory_bytes: int) -> Any:
+    try:
+        return parse_json(data, memory_bytes)
+    except ValueError as error:
+        raise damaged(path, f"its JSON does not parse ({error})") from error
 
 
 def unreadable(path: Path, error: OSError) -> ModelError:
