@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from colibri_jax.engine.caller import Caller
 from colibri_jax.engine.card import explaining_full_gpu, lend_experts_to_host, load_kernels
 from colibri_jax.engine.card_walker import CardWalker
 from colibri_jax.engine.distributed.peers import Done, Peer, Work
+from colibri_jax.engine.encoder_step import EncoderStepper
 from colibri_jax.engine.experts import ExpertRunner
 from colibri_jax.engine.feeds import Feed, Hidden, in_chunks
 from colibri_jax.engine.jit.functions import Functions
@@ -26,6 +28,7 @@ from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.pages import Pages
 from colibri_jax.engine.scratch import Scratch
 from colibri_jax.engine.step import Stepper
+from colibri_jax.engine.texts import Rows, Text
 from colibri_jax.engine.tiering import Tiering
 from colibri_jax.engine.turn import Turn
 from colibri_jax.engine.vocabulary import Vocabulary
@@ -35,6 +38,7 @@ from colibri_jax.errors import ColibriError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.memory import trim_heap
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of
@@ -105,7 +109,7 @@ class Engine:
                 tracer.weights_bytes, tracer.compile_s = self.weights_bytes, self.functions.compile_s
             self.tiers.tracer = tracer
             self._is_built = True  # Until now, the watcher has left the turn alone.
-            if plan.shares == 1:
+            if plan.shares == 1 and not outline.config.is_encoder:
                 self._warm_up()
             self._closing = closing.pop_all()
         self._reported_totals = self.tiers.totals
@@ -122,15 +126,15 @@ class Engine:
         With `gives_hidden`, it returns their last hidden states, padded. An MTP layer is `given` such states, one for
         each token, and returns its own if it is asked for logits.
         """
-
-        def between_layers(layer: int) -> None:
-            if self._is_closing:
-                raise ColibriError("This model was closed while it computed.")
-            self._let_go_if_short()
-            after_layer(layer)
-
         with self._computing(sum(len(feed.tokens) for feed in feeds)) as tidy_heap:
-            return self._stepper.step(feeds, tidy_heap, between_layers, given)
+            return self._stepper.step(feeds, tidy_heap, partial(self._between_layers, after_layer), given)
+
+    def encode(self, texts: Sequence[Text], after_layer: Callable[[int], None]) -> list[Rows]:
+        """One pass of an encoder over whole texts, of at most a chunk of tokens together. Gives each one's outputs."""
+        config, between_layers = self.outline.config, partial(self._between_layers, after_layer)
+        assert isinstance(config, EncoderConfig)
+        with self._computing(sum(len(text.tokens) for text in texts)) as tidy_heap:
+            return EncoderStepper(self._stepper, config).step(texts, tidy_heap, between_layers)
 
     def feed(self, feeds: Sequence[Feed], report: Callable[[float], None], chunk_tokens: int | None = None) -> None:
         """Compute any number of tokens, chunk by chunk.
@@ -165,14 +169,16 @@ class Engine:
         return self.plan.trunk_bytes + sum(pool.committed_bytes for pool in {self.tiers.host, self.tiers.device})
 
     def rest(self) -> None:
-        """Stop prefetching, and wait until the disk is quiet."""
+        """Give back scratch, stop prefetching, and wait until the disk is quiet."""
         with self.turn.take():
+            self._scratch.settle()
             self.tiers.rest()
 
     def replan(self, plan: Plan, settings: Settings) -> None:
         """Run another plan for the same context."""
         with self.turn.take(), explaining_full_gpu(plan):
             self._stop_work()
+            self._scratch.settle()
             if tracer := self.tiers.tracer:
                 tracer.start_again(plan_header(plan))
             self.plan, self.settings = plan, settings
@@ -278,6 +284,12 @@ class Engine:
             layout_of(plan).one_call,
         )
         self._refresh()
+
+    def _between_layers(self, after_layer: Callable[[int], None], layer: int) -> None:
+        if self._is_closing:
+            raise ColibriError("This model was closed while it computed.")
+        self._let_go_if_short()
+        after_layer(layer)
 
     def _refresh(self) -> None:
         """Take note of which blocks are resident. Safe between steps, and between the layers of one."""

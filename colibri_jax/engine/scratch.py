@@ -2,27 +2,49 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
 
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.machine.memory import rss_bytes, trim_heap
-from colibri_jax.plan.footprint import BUCKETS, bucket, call_bytes, decoding_scratch_bytes, scratch_bytes
+from colibri_jax.plan.footprint import bucket, call_bytes, decoding_scratch_bytes, scratch_bytes
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
 
 
+class _Loan(NamedTuple):
+    size: int  # Of the step, in tokens.
+    borrowed_bytes: int
+    most_bytes: int  # Past this, the heap is trimmed.
+
+
 class Scratch:
-    """A decoding pass's scratch, draft tokens included, is held for good. A longer step borrows from the cache."""
+    """A decoding pass's scratch, draft tokens included, is held for good. A longer step borrows from the cache.
+
+    An encoder's steps are many and short, so its loan stands from one to the next of the same size, until `settle`.
+    """
 
     def __init__(self, outline: Outline, backend: Backend, settings: Settings, context: int, tiers: Tiers) -> None:
         self._tiers = tiers
-        self._step_bytes = {size: scratch_bytes(outline, backend, settings, context, size) for size in BUCKETS}
-        self._call_bytes = {size: call_bytes(outline, size) for size in BUCKETS}
+        self._step_bytes = cache(partial(scratch_bytes, outline, backend, settings, context))
+        self._call_bytes = cache(partial(call_bytes, outline))
         self._held_bytes = decoding_scratch_bytes(outline, backend, settings, context)
+        self._keeps_loans = outline.config.is_encoder
+        self._loan: _Loan | None = None
         tiers.draw("scratch", self._held_bytes)
+
+    def settle(self) -> None:
+        """Give back what the last step borrowed, if that is still out."""
+        loan, self._loan = self._loan, None
+        if loan:
+            trim_heap()
+            self._tiers.repay("scratch", loan.borrowed_bytes)
 
     def recover(self) -> None:
         """After an interrupt, which may have come between a loan and its return."""
+        self._loan = None
+        trim_heap()
         with self._tiers.lock:
             self._tiers.ledger.settle("scratch", self._held_bytes)
 
@@ -35,19 +57,26 @@ class Scratch:
         done only when the next call might not fit.
         """
         size, ledger = bucket(tokens), self._tiers.ledger
-        if (borrowed_bytes := self._step_bytes[size] - self._held_bytes) <= 0:
+        if self._loan and self._loan.size != size:
+            self.settle()
+        if (borrowed_bytes := self._step_bytes(size) - self._held_bytes) <= 0:
             yield lambda: None
             return
-        self._tiers.draw("scratch", borrowed_bytes)
-        # The cache may grow meanwhile, so the process's size counts together with what the ledger has left.
-        most_bytes = rss_bytes() + ledger.free_bytes + borrowed_bytes - self._call_bytes[size]
+        if not self._loan:
+            self._tiers.draw("scratch", borrowed_bytes)
+            # The cache may grow meanwhile, so the process's size counts together with what the ledger has left.
+            most_bytes = rss_bytes() + ledger.free_bytes + borrowed_bytes - self._call_bytes(size)
+            self._loan = _Loan(size, borrowed_bytes, most_bytes)
+        loan = self._loan
 
         def tidy_heap() -> None:
-            if rss_bytes() + ledger.free_bytes > most_bytes:
+            if rss_bytes() + ledger.free_bytes > loan.most_bytes:
                 trim_heap()
 
         try:
             yield tidy_heap
         finally:
-            trim_heap()
-            self._tiers.repay("scratch", borrowed_bytes)
+            if self._keeps_loans:
+                tidy_heap()
+            else:
+                self.settle()

@@ -1,6 +1,6 @@
 """One pass over the model: flat tokens in, logits out, each block read at most once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +64,7 @@ class Stepper:
                 logits, hidden = self._one_call(tokens, ngrams, given, batch, after_layer)
                 self.vocabulary.hand_out(logits, feeds)
             else:
-                with self.taps.passing(feeds, self.layers.tiers):
+                with self.taps.passing(_places(feeds), self.layers.tiers):
                     batch, vectors, expert_outputs = self.functions.begin(batch)
                     current = Pass(batch, count, self.vocabulary.embed(vectors, tokens, ngrams, given), expert_outputs)
                     hidden = self._in_several_calls(current, feeds, tidy_heap, after_layer)
@@ -112,12 +112,12 @@ class Stepper:
         if self.outline.family.given_width and not any(len(feed.readout.rows) for feed in feeds):
             self.layers.fill_state(0, current)
             return None
-        self._layer_by_layer(current, tidy_heap, after_layer)
+        self.layer_by_layer(current, tidy_heap, after_layer)
         self.vocabulary.project(current.carry, feeds, tidy_heap, self.taps.lens_inputs)
         last_hidden = self.functions.last_hidden
         return last_hidden(self.weights.trunk[None], current.carry) if last_hidden else None
 
-    def _layer_by_layer(self, current: Pass, tidy_heap: Callable[[], None], after_layer: Callable[[int], None]) -> None:
+    def layer_by_layer(self, current: Pass, tidy_heap: Callable[[], None], after_layer: Callable[[int], None]) -> None:
         walker, family = self._walker_for_pass(), self.outline.family
         with walker.walking(current.count) if walker else nullcontext():
             for layer in range(self.outline.config.layers):
@@ -126,7 +126,9 @@ class Stepper:
                 else:
                     self.layers.layer(layer, current)
                 current.carry = self.taps.passed(layer, family, current.carry)
-                if current.count > 1:  # Under asynchronous dispatch, layers in a queue would each hold their scratch.
+                # Under asynchronous dispatch, layers in a queue would each hold their scratch. And only by its state
+                # could a layer be waited for later.
+                if current.count > 1 or self.outline.config.is_encoder:
                     jax.block_until_ready(current.carry)
                     tidy_heap()
                 after_layer(layer)
@@ -164,3 +166,10 @@ class Stepper:
         pages, window_pages = self.cache.tables()
         arrays: Any = np.int32(count), sequences, positions, pages, angles, saves, other_angles, window_pages
         return tokens, Batch(*arrays)
+
+
+def _places(feeds: Sequence[Feed]) -> Iterator[tuple[int, int, int]]:
+    """For `Taps.passing`, once the tokens are in their sequences."""
+    for sequence, tokens, _ in feeds:
+        for position, token in enumerate(tokens, len(sequence.tokens) - len(tokens)):
+            yield sequence.index, position, token

@@ -31,6 +31,9 @@ class Vocabulary:
     tables: Mapping[str, TableReader]
 
     def embed(self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams, given: Hidden | None = None) -> Carry:
+        return self.first_carry(self.look_up(vectors, tokens), tokens, ngrams, given)
+
+    def look_up(self, vectors: Array, tokens: NDArray[np.int32]) -> Array:
         """`vectors` is the buffer for the tokens' rows. Only the blocks that hold those are read."""
         stage = self.outline.stages.embedding or self.outline.stages.output
         block_rows = self.outline.blocks[stage.start].parts[0].packing.rows
@@ -50,7 +53,7 @@ class Vocabulary:
         else:
             vectors = self.tiers.fold(blocks, look_up, vectors, ahead=self.lookahead.certain_after(-1))
         self.usage.embedded(stage, len(real_tokens))
-        return self.first_carry(vectors, tokens, ngrams, given)
+        return vectors
 
     def first_carry(
         self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams, given: Hidden | None = None
@@ -58,14 +61,14 @@ class Vocabulary:
         """`ngrams` and `given` are those of the real tokens, which come first."""
         if not self.functions.embed:
             return vectors
-        inputs = self._table_rows(ngrams, len(tokens))
+        inputs = self.table_rows(ngrams, len(tokens))
         if given_width := self.outline.family.given_width:
             inputs[GIVEN_HIDDEN] = padded = np.zeros((len(tokens), given_width(self.outline.config)), np.float32)
             if given is not None:
                 padded[: len(given)] = given
         return self.functions.embed(self.weights.trunk[None] | inputs, vectors, tokens)
 
-    def _table_rows(self, ngrams: Ngrams, padded_count: int) -> dict[str, NDArray[np.float32]]:
+    def table_rows(self, ngrams: Ngrams, padded_count: int) -> dict[str, NDArray[np.float32]]:
         pick_rows, found = self.outline.family.pick_rows, {}
         picks = pick_rows(self.outline.config, ngrams) if pick_rows else {}
         for table in self.outline.tables:

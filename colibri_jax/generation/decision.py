@@ -3,20 +3,21 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from colibri_jax.engine.feeds import Readout
 from colibri_jax.errors import PromptError
-from colibri_jax.generation.jobs import Counters, Job
+from colibri_jax.generation.jobs import Counters, Job, Submission
 from colibri_jax.generation.likelihood import Likelihood, require_finite
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.notation.tables import data_frame
 from colibri_jax.text.tokens import shared_length
 
 MAX_CHOICES, MAX_CHARACTERS = 256, 32_768  # The second is for all of them together.
+CHOICE_BYTES, CHOICE_TOKEN_BYTES = 320, 56  # What a `Weighing` keeps for each choice, and for each of its tokens.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Decision:
     disk_read_bytes: int
     hit_rate: float
     prefer_cached: float = 0.0  # As in a `Completion`.
+    truncated: bool = False  # Whether a decision model left out a part of the prompt.
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -42,6 +44,21 @@ class Decision:
         )
 
 
+class Effort(NamedTuple):
+    total_s: float
+    disk_read_bytes: int
+    hit_rate: float
+
+
+def effort_of(jobs: Sequence[Submission]) -> Effort:
+    """What one request's jobs took together, once they have ended."""
+    if not jobs:
+        return Effort(0.0, 0, 1.0)
+    began, ended = min(job.began for job in jobs), max(job.ended for job in jobs)
+    asked_at = min(job.asked_at for job in jobs)
+    return Effort(ended.at - asked_at, ended.read_bytes - began.read_bytes, ended.hit_rate_since(began))
+
+
 def check_choices(choices: Any) -> None:
     if not isinstance(choices, list | tuple) or not all(isinstance(choice, str) and choice for choice in choices):
         raise PromptError("The choices must be a list of texts, none of them empty.")
@@ -49,14 +66,20 @@ def check_choices(choices: Any) -> None:
         raise PromptError(f"There must be from 2 to {MAX_CHOICES} choices, not {len(choices)}.")
     if (length := sum(map(len, choices))) > MAX_CHARACTERS:
         raise PromptError(f"The choices have {length} characters together; the limit is {MAX_CHARACTERS}.")
+    _refuse_repeated(choices, choices)
 
 
 def tokenize_choices(prompts: Prompts, choices: Any) -> dict[str, list[int]]:
     check_choices(choices)
     ids = [prompts.continuation(choice, plain=True) for choice in choices]
-    if twice := [choice for index, choice in enumerate(choices) if ids[index] in ids[:index]]:
-        raise PromptError(f"The choice {twice[0]!r:.80} is there twice.")
+    _refuse_repeated(choices, ids)
     return dict(zip(choices, ids, strict=True))
+
+
+def _refuse_repeated(choices: Sequence[str], forms: Sequence[object]) -> None:
+    """`forms` has what each choice is compared as."""
+    if twice := [choice for index, choice in enumerate(choices) if forms[index] in forms[:index]]:
+        raise PromptError(f"The choice {twice[0]!r:.80} is there twice.")
 
 
 class Weighing(Job):
@@ -76,6 +99,11 @@ class Weighing(Job):
         self._logprobs = {choice: np.zeros(len(ids)) for choice, ids in choices.items()}
         self._take_branch(0)
 
+    @property
+    def choice_bytes(self) -> int:
+        """The memory that it holds besides its prompt."""
+        return sum(CHOICE_BYTES + CHOICE_TOKEN_BYTES * len(ids) for ids in self._choices.values())
+
     def readout(self, start: int, stop: int) -> Readout:
         """A token's logits are taken once for each token that follows it in some choice."""
         rows = self._depths + len(self.prompt) - 1
@@ -94,24 +122,30 @@ class Weighing(Job):
         self._take_branch(kept + 1)
         return len(self.prompt) + kept
 
-    def decision(self, prefer_cached: float) -> Decision:
-        """Once it has ended. A choice that begins a longer one does not get the longer one's share too."""
-        logprobs = {choice: float(each.sum()) for choice, each in self._logprobs.items()}
+    def logprobs(self) -> dict[str, float]:
+        """Once it has ended, as for the next two."""
+        return {choice: float(each.sum()) for choice, each in self._logprobs.items()}
+
+    def probabilities(self) -> dict[str, float]:
+        """A choice that begins a longer one does not get the longer one's share too."""
+        logprobs = self.logprobs()
         peak = max(logprobs.values())
         shares = {choice: float(np.exp(logprob - peak)) for choice, logprob in logprobs.items()}
         for choice, ids in sorted(self._choices.items(), key=lambda item: -len(item[1])):
             longer = (c for c, other in self._choices.items() if len(other) > len(ids) and other[: len(ids)] == ids)
             shares[choice] = max(shares[choice] - sum(shares[each] for each in longer), 0)
         total = sum(shares.values())
+        return {choice: share / total for choice, share in shares.items()}
+
+    def decision(self, prefer_cached: float) -> Decision:
+        probabilities = self.probabilities()
         return Decision(
-            choice=max(shares, key=shares.__getitem__),
-            probabilities={choice: share / total for choice, share in shares.items()},
-            logprobs=logprobs,
+            choice=max(probabilities, key=probabilities.__getitem__),
+            probabilities=probabilities,
+            logprobs=self.logprobs(),
             prompt_tokens=len(self.prompt),
             cached_tokens=self.cached_tokens,
-            total_s=self.ended.at - self.asked_at,
-            disk_read_bytes=self.ended.read_bytes - self.began.read_bytes,
-            hit_rate=self.ended.hit_rate_since(self.began),
+            **effort_of([self])._asdict(),
             prefer_cached=prefer_cached,
         )
 

@@ -28,24 +28,14 @@ class Counters(NamedTuple):
         return 1 - (self.missed_bytes - earlier.missed_bytes) / max(self.used_bytes - earlier.used_bytes, 1)
 
 
-class Job(ABC):
-    """Work on one sequence. The scheduler computes whatever the sequence lacks of `tokens`, then calls `advance`.
+class Submission:
+    """What a scheduler is given. Any thread may `cancel` it. All else is the scheduler's until it `has_ended`."""
 
-    Any thread may `cancel` it. All else belongs to the scheduler's thread until the job `has_ended`.
-    """
-
-    def __init__(self, prompt: Sequence[int]) -> None:
-        self.prompt, self.tokens = prompt, list(prompt)
-        self.reusable = len(prompt) - 1  # The tokens that may come from a cache. The last is needed for its logits.
-        # Where a snapshot is worth keeping for the conversation's next turn.
-        self.snapshot_length = len(prompt) - REWRITTEN_TOKENS
-        # Likewise for its next question, where the template changes more, and for other conversations. 0 if unknown.
-        self.round_length = self.preamble_length = 0
+    def __init__(self) -> None:
         self.index = 0  # Among the jobs of its request, for taps.
         self.name = ""  # In a trace. The jobs of one request share it.
         self.notify: Callable[[], None] = lambda: None  # When there is a new token, and at the end.
-        self.cached_tokens = 0
-        self.is_decoding = self.has_ended = False
+        self.has_ended = False
         self.error: Exception | None = None
         self.began = self.ended = Counters(time.perf_counter(), 0, 0, 0)
         self.asked_at = self.began.at
@@ -58,6 +48,32 @@ class Job(ABC):
     def is_cancelled(self) -> bool:
         return self._cancelled.is_set()
 
+    def finish(self, step: Callable[[], None]) -> None:
+        """Once it is submitted: call its scheduler's `step` until it has ended, and raise its error if it has one."""
+        while not self.has_ended:
+            step()
+        if self.error:
+            raise self.error
+
+    def end(self, now: Counters) -> None:
+        self.ended, self.has_ended = now, True
+        self.notify()
+
+
+class Job(Submission, ABC):
+    """Work on one sequence. The scheduler computes whatever the sequence lacks of `tokens`, then calls `advance`."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        super().__init__()
+        self.prompt, self.tokens = prompt, list(prompt)
+        self.reusable = len(prompt) - 1  # The tokens that may come from a cache. The last is needed for its logits.
+        # Where a snapshot is worth keeping for the conversation's next turn.
+        self.snapshot_length = len(prompt) - REWRITTEN_TOKENS
+        # Likewise for its next question, where the template changes more, and for other conversations. 0 if unknown.
+        self.round_length = self.preamble_length = 0
+        self.cached_tokens = 0
+        self.is_decoding = False
+
     def is_ready(self, wait_s: float) -> bool:
         """Whether `advance` could run without waiting for another process. It may wait so long for that."""
         return True
@@ -69,7 +85,3 @@ class Job(ABC):
     @abstractmethod
     def advance(self, now: Counters) -> int | None:
         """Change `tokens`, and give how many of the sequence's still hold; or None if the work is done."""
-
-    def end(self, now: Counters) -> None:
-        self.ended, self.has_ended = now, True
-        self.notify()

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
 from colibri_jax.engine.cache import CachedSequence, Snapshot
 from colibri_jax.engine.engine import Engine
@@ -12,7 +13,7 @@ from colibri_jax.engine.feeds import Feed
 from colibri_jax.engine.turn import CancelledError
 from colibri_jax.generation.answer import Answer
 from colibri_jax.generation.drafters import Drafter
-from colibri_jax.generation.jobs import Counters, Job
+from colibri_jax.generation.jobs import Counters, Job, Submission
 from colibri_jax.generation.pacing import Pacer, TokenCounts
 from colibri_jax.generation.sequences import Sequences, keep_shared
 from colibri_jax.generation.speculation import Speculator
@@ -51,8 +52,8 @@ class Scheduler:
     def drafter(self) -> Drafter | None:
         return self.speculator.draft_model if self.speculator else None
 
-    def submit(self, jobs: Iterable[Job]) -> None:
-        self._arrived.append(list(jobs))
+    def submit(self, jobs: Iterable[Submission]) -> None:
+        self._arrived.append(cast(list[Job], list(jobs)))
 
     def step(self) -> None:
         """Let jobs in and out, and run one pass. A job that fails ends with its `error`, and the others go on."""

@@ -83,7 +83,7 @@ class CardPassModel(PassModel):
         layer = self._picked_experts(max(round(picks), 1), missed_bytes / max(picked_bytes, 1))
         uploaded_bytes = min(self.hosted_layers * layer.uploaded * self.expert.nbytes, missed_bytes)
         attended = footprint.attended_bytes(self.outline, depth, self.plan.kv_dtype)
-        attention_s = max(attended / card.decode_bytes_s("f16"), self._attention_s(self.attention.of_token(depth)))
+        attention_s = max(attended / card.decode_bytes_s("f16"), self.attention_s(self.attention.of_token(depth)))
         device_s = self.dense.read_s + self.output.read_s + self.routed_layers * picks * self.expert.read_s
         device_s += attention_s
         waiting_s = max(self.hosted_layers * (layer.seconds - picks * self.expert.read_s), 0)
@@ -106,13 +106,13 @@ class CardPassModel(PassModel):
         """From empty caches: the first chunk uploads all that it touches, and the others what the GPU did not keep."""
         chunk = min(self.plan.chunk_tokens, tokens)
         full_chunks, rest = divmod(tokens, chunk)
-        compute_s = self.output.read_s + self._attention_s(self.attention.of_prompt(tokens))
+        compute_s = self.output.read_s + self.attention_s(self.attention.of_prompt(tokens))
         waiting_s = overhead_s = disk_bytes = network_s = 0.0
         for count, size, is_first in [(1, chunk, True), (full_chunks - 1, chunk, False), (bool(rest), rest, False)]:
             if not count:
                 continue
             span = size if is_first else tokens  # A later chunk is taken for a mean one.
-            attention_s = self._attention_s(self.attention.of_prompt(span)) * size / span
+            attention_s = self.attention_s(self.attention.of_prompt(span)) * size / span
             chunk_compute_s, chunk_waiting_s = self._chunk(size, 0 if is_first else self.kept_share, attention_s)
             compute_s += count * chunk_compute_s
             waiting_s += count * chunk_waiting_s
@@ -177,7 +177,7 @@ class CardPassModel(PassModel):
         python_s = PYTHON_PASS_S + (0 if is_one_call else self.outline.config.layers * PYTHON_LAYER_S)
         return self.launches_s + self.slowness * python_s
 
-    def _attention_s(self, products: float) -> float:
+    def attention_s(self, products: float) -> float:
         return products / self.card.prompt_products_s("f16")
 
     def _cost(self, role: str, share: float = 1) -> _Cost:

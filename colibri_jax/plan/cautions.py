@@ -1,8 +1,9 @@
-"""What about the machine will disappoint."""
+"""What about the machine or the model will disappoint."""
 
 from collections.abc import Iterator
 
 from colibri_jax.machine.disk import Disk
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
@@ -16,6 +17,7 @@ SUPPOSED_GPU = (
 )
 SUPPOSED_PLAIN_GPU = "With plain JAX on a supposed GPU, the speeds are those of this CPU."
 
+_DECODER_KEYS = ("batch_size", "kv_dtype", "draft", "sessions", "chat_template", "overflow")
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 # 9p and drvfs are how WSL2 shows Windows drives; the FUSE ones go by the part after "fuse.".
 _REMOTE = {
@@ -39,6 +41,18 @@ def cautions(plan: Plan, machine: Machine, settings: Settings) -> Iterator[str]:
             yield SUPPOSED_PLAIN_GPU
     if plan.speed and plan.speed.gpu_bytes_s:
         yield from _assumed_rates(plan.speed)
+
+
+def encoder_notices(name: str, config: EncoderConfig, settings: Settings, context: int) -> Iterator[str]:
+    if config.embedder and config.embedder.is_assumed:
+        yield (
+            f"{name} names no pooling, so a text's vector is the mean of its tokens'. Unless it was trained to embed, "
+            "such vectors compare poorly."
+        )
+    if settings.chunk_tokens and settings.chunk_tokens < context:
+        yield f"A step holds whole texts, so chunk_tokens is raised to the context, {context}. Lower that instead."
+    if idle := [key for key in _DECODER_KEYS if getattr(settings, key) != getattr(Settings, key)]:
+        yield f"{name} generates nothing and has no KV cache, so these have no effect: {', '.join(idle)}."
 
 
 def _assumed_rates(speed: Speed) -> Iterator[str]:

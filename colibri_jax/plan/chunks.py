@@ -7,17 +7,27 @@ from colibri_jax.kernels.backend import Backend
 from colibri_jax.plan import footprint
 from colibri_jax.plan.split import Splitter
 from colibri_jax.settings.schema import Settings
+from colibri_jax.store.outline import Outline
 
 RESIDENT_CHUNK = 512  # With no reads to share among tokens, a longer chunk gains nothing.
 CHUNK_SHARE = 1 / 3  # Of what the weights can spare, and of what a user's limit on them saves.
 
 
-def chunk_sizes(backend: Backend, settings: Settings, context: int) -> list[int]:
+def chunk_sizes(outline: Outline, backend: Backend, settings: Settings, context: int) -> list[int]:
     """The sizes to choose from, ascending. There is one if the size changes the bits, since the budget must not."""
+    if outline.config.is_encoder:
+        return _sizes_for_whole_texts(backend, settings, context)
     if settings.chunk_tokens or not backend.is_batch_invariant:
         return [settings.chunk_tokens or footprint.SMALL_CHUNK]
     longest = max(footprint.bucket(min(context * settings.batch_size, footprint.BUCKETS[-1])), footprint.SMALL_CHUNK)
     return [size for size in footprint.BUCKETS if footprint.SMALL_CHUNK <= size <= longest]
+
+
+def _sizes_for_whole_texts(backend: Backend, settings: Settings, context: int) -> list[int]:
+    least = footprint.bucket(max(context, footprint.SMALL_CHUNK))
+    if settings.chunk_tokens or not backend.is_batch_invariant:
+        return [max(settings.chunk_tokens or least, context)]
+    return [least, *(size for size in footprint.BUCKETS if size > least)]
 
 
 def choose_chunk(

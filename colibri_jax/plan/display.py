@@ -7,7 +7,7 @@ from colibri_jax.notation import tables
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.tables import Section
 from colibri_jax.plan.figures import Figures, layout_of, memory_flag
-from colibri_jax.plan.results import Advice, Range, Speed
+from colibri_jax.plan.results import Advice, Companion, Range, Speed
 
 BAR_WIDTH = 30
 
@@ -33,6 +33,10 @@ def describe_layers(plan: Figures) -> str:
     return f"hot layers: {spans(plan.hot_layer_indices)}; cold layers: {spans(cold)}{note}"
 
 
+def describe_companion(companion: Companion) -> str:
+    return f"{companion.model}, {'resident' if companion.is_resident else 'streamed'}"
+
+
 def _headline(plan: Figures) -> str:
     return f"{plan.model}: {plan.verdict} ({plan.reason})"
 
@@ -53,16 +57,18 @@ def _tables(plan: Figures) -> Iterator[Section]:
 def _arithmetic(plan: Figures) -> Section:
     stated = plan.budget_bytes + plan.reserve_bytes
     differs = f"; {format_size(plan.mem_available_bytes)} is free here" if stated != plan.mem_available_bytes else ""
+    runtime_bytes = plan.runtime_bytes - sum(companion.nbytes for companion in plan.companions)
     rows = [
         ("  available", stated, f"from {plan.budget_origin}{differs}"),
         ("- reserve", plan.reserve_bytes, ""),
         ("= budget", plan.budget_bytes, ""),
-        ("- runtime", plan.runtime_bytes, "Python, JAX, the compiler, the tokenizer"),
+        ("- runtime", runtime_bytes, "Python, JAX, the compiler, the tokenizer"),
+        *(("- companion", companion.nbytes, describe_companion(companion)) for companion in plan.companions),
     ]
     if plan.draft_bytes:
         rows.append(("- draft model", plan.draft_bytes, "its weights and KV cache"))
     rows.append(("- trunk", plan.trunk_bytes, "norms, routers, biases"))
-    if not plan.gpu_bytes:
+    if not (plan.gpu_bytes or layout_of(plan).is_encoder):
         rows.append(("- KV cache", plan.kv_bytes, _kv_note(plan)))
     if device_bytes := layout_of(plan).device_charge_bytes:
         note = "pinned, for exchanges with the GPU" if plan.gpu_bytes else "it shares this memory"
@@ -96,6 +102,8 @@ def _sizes(title: str, rows: Sequence[tuple[str, int, str]]) -> Section:
 
 
 def _kv_note(plan: Figures) -> str:
+    if layout_of(plan).is_encoder:
+        return "an encoder has none"
     return f"{plan.batch_size} x {plan.context} tokens, {plan.kv_dtype}"
 
 
@@ -130,10 +138,12 @@ def _predictions(plan: Figures) -> Section:
     usual = f"at most; usually {format_size(plan.usual_peak_bytes)} with the context full"
     rows = [("peak memory", format_size(plan.predicted_peak_bytes), usual)]
     title = "Predicted; no card has checked these GPU speeds" if plan.speed and plan.speed.gpu_bytes_s else "Predicted"
-    return Section(title, "<><", rows + (_speed_rows(plan.speed) if plan.speed else unknown))
+    return Section(
+        title, "<><", rows + (_speed_rows(plan.speed, layout_of(plan).is_encoder) if plan.speed else unknown)
+    )
 
 
-def _speed_rows(speed: Speed) -> list[tuple[str, str, str]]:
+def _speed_rows(speed: Speed, is_encoder: bool) -> list[tuple[str, str, str]]:
     low, high = speed.decode_range_tok_s
     spread = f"{_number(low)} to {_number(high)}; " if _number(low) != _number(high) else ""
     reads = f"{format_size(speed.disk_bytes_per_token)} read for each token"
@@ -145,6 +155,10 @@ def _speed_rows(speed: Speed) -> list[tuple[str, str, str]]:
         ("prefill", _rate(speed.prefill_tok_s), f"bound by {speed.prefill_bound}"),
         ("first token", f"{_number(speed.ttft_s)} s", f"after loading, for a prompt of {speed.prompt_tokens} tokens"),
     ]
+    if is_encoder:
+        rows = [
+            ("encode", _rate(speed.prefill_tok_s), f"in texts of {speed.prompt_tokens} tokens; bound by {speed.bound}")
+        ]
     if speed.expert_hit_range:
         where = "on the GPU or the host, " if speed.gpu_bytes_s else ""
         rows.append(("expert hits", _percentages(speed.expert_hit_range), f"{where}from {speed.hit_rate_origin}"))
@@ -166,25 +180,34 @@ def _card_rows(speed: Speed) -> list[tuple[str, str, str]]:
 
 
 def _advice(plan: Figures, advice: Advice) -> Iterator[Section]:
+    is_encoder = layout_of(plan).is_encoder
     longest = f"the longest that fits is {advice.longest_context}" if advice.longest_context else "none fits"
-    rungs = [
-        (str(r.context), format_size(r.kv_bytes), _size(r.displaced_bytes), _rate(r.full_decode_tok_s), r.verdict)
-        for r in advice.ladder
-    ]
-    yield Section(
-        f"Context: {format_size(advice.kv_bytes_per_1000_tokens)} for each 1,000 tokens; {longest}",
-        ">>>><",
-        [("tokens", "KV cache", "weights displaced", "decode when full", ""), *rungs],
-        has_header=True,
-    )
+    if is_encoder:
+        yield Section.of_lines("Context", [f"A text may have {plan.context} tokens; {longest}."])
+    else:
+        yield _ladder(advice, longest)
     if remedies := advice.remedies:
         rows = [(r.name, _rate(r.full_decode_tok_s), f"{r.gain:.2f}x" if r.gain else "runs", r.how) for r in remedies]
-        yield Section("Remedies, by predicted decode speed with the context full", "<>><", rows)
+        measure = "speed" if is_encoder else "decode speed with the context full"
+        yield Section(f"Remedies, by predicted {measure}", "<>><", rows)
     if target := advice.target:
         needs = f"needs {memory_flag(plan, target.memory_bytes or 0)}"
         memory = "host memory" if plan.gpu_bytes else "memory"
         beyond = f"is out of reach: with any amount of {memory}, these settings give {_rate(target.best_tok_s)}"
         yield Section("Target", "<", [[f"{target.tok_s:g} tok/s {needs if target.memory_bytes else beyond}"]])
+
+
+def _ladder(advice: Advice, longest: str) -> Section:
+    rungs = [
+        (str(r.context), format_size(r.kv_bytes), _size(r.displaced_bytes), _rate(r.full_decode_tok_s), r.verdict)
+        for r in advice.ladder
+    ]
+    return Section(
+        f"Context: {format_size(advice.kv_bytes_per_1000_tokens)} for each 1,000 tokens; {longest}",
+        ">>>><",
+        [("tokens", "KV cache", "weights displaced", "decode when full", ""), *rungs],
+        has_header=True,
+    )
 
 
 def _number(value: float) -> str:

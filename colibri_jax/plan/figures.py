@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.notation.sizes import format_size, whole_mib
 from colibri_jax.plan.one_call import OneCall
-from colibri_jax.plan.results import Advice, Speed
+from colibri_jax.plan.results import Advice, Companion, Speed
 from colibri_jax.store.outline import ExpertShard
 from colibri_jax.tiers.placement import Placement
 
@@ -20,6 +20,7 @@ class Layout:
     host_backend: Backend  # The one by which the host's scratch is sized. Beside plain JAX on a GPU, the CPU's.
     placement: Placement
     shard: ExpertShard
+    is_encoder: bool
     one_call: OneCall
     device_hot_bytes: int
     device_kept_bytes: int  # `device_bytes` less its ring.
@@ -63,6 +64,7 @@ class Figures:
     gpu_budget_bytes: int = 0
     other_devices_bytes: int = 0  # The part of the budget that their shards take.
     table_bytes: int = 0  # They stay on disk under any budget, and are no part of `weights_bytes`.
+    companions: tuple[Companion, ...] = ()  # Their memory is part of `runtime_bytes`.
     speed: Speed | None = None  # Absent if the machine's rates are not known, or the budget is too small.
     advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
 

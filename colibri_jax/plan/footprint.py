@@ -1,12 +1,14 @@
 """The memory that a model takes besides its blocks."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from colibri_jax.kernels.backend import Backend
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.models.state import KV_DTYPES, SNAPSHOTS, Paged, State
 from colibri_jax.models.windows import longest_window, pages_for, pool_pages
-from colibri_jax.notation.sizes import KIB, MIB
+from colibri_jax.notation.sizes import KIB, MIB, round_up
 from colibri_jax.settings.schema import Serving, Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers.registry import READERS
@@ -17,6 +19,7 @@ DEFAULT_CONTEXT = 4096
 SERVED_BATCH = 4  # The most that a server takes unasked.
 MAX_ANSWERS = 64  # Of one request.
 MAX_TOKENIZED = 32_768  # By a server, for a client. Or twice the context, if that is more.
+MAX_TEXTS, MAX_TEXT_TOKENS = 4096, 1 << 20  # Of one request to an encoder. OpenAI allows 2,048 and 300,000.
 
 # A step is padded to one of these token counts, so that few shapes are compiled.
 BUCKETS = (1, 16, 64, 256, 512, 1024, 2048, 4096)
@@ -30,6 +33,7 @@ COMPILER_BYTES = 76 * MIB
 LONG_BUCKET_BYTES = 4 * MIB  # For the executables of each bucket beyond `SMALL_CHUNK`.
 GPU_RUNTIME_BYTES = 768 * MIB  # Of the host, for the libraries that a GPU loads as it runs. Not measured.
 TOKENIZER_BYTES_PER_JSON_BYTE = 6
+UNIGRAM_PIECE_BYTES = 1050  # Besides that. XLM-RoBERTa's 250,002 pieces take 285 MiB in all.
 TOKENIZING_BYTES = 512  # For each token of a prompt.
 BOOKKEEPING_BYTES = 2048  # For each block.
 DRAFT_COMPILER_BYTES = 24 * MIB
@@ -42,15 +46,21 @@ STORED_RESPONSES_BYTES = 16 * MIB  # For `previous_response_id`.
 GRAMMAR_BYTES = 544  # For each token of the vocabulary: in both workers, and pickled for starting them.
 WORKER_BYTES = 13 * MIB  # What a worker process holds of its own when it has started.
 GRAMMAR_CHECK_BYTES, GRAMMAR_MASKS_BYTES = 48 * MIB, 64 * MIB  # The most that each of the two may add to that.
+PARSED_COPIES = 7  # Those of `BODY_COPIES` that are forms of one request.
+TEXT_BYTES = 1024  # What an encoder's job holds for each text, besides its tokens and its outputs.
+TEXT_TOKEN_BYTES = 4  # For each of its tokens, and as much again for each mark that a token has.
+SMALL_JOB_BYTES = 128 * KIB  # Only the queue's length limits such jobs, so bulk work never keeps a query out.
+LARGE_JOBS_AT_ONCE = 2  # Of the largest that there can be.
 BUFFERED_READS = 2  # In flight, for a reader that takes buffers of its own.
 
 
 def bucket(tokens: int) -> int:
-    return next(size for size in BUCKETS if size >= tokens)
+    """Only an encoder's step, which holds whole texts, can be longer than the last."""
+    return next((size for size in BUCKETS if size >= tokens), round_up(tokens, BUCKETS[-1]))
 
 
 def head_rows(outline: Outline) -> int:
-    return outline.blocks[outline.stages.output[0]].parts[0].packing.rows
+    return outline.blocks[outline.stages.output[0]].parts[0].packing.rows if outline.stages.output else 0
 
 
 def kv_dtype(outline: Outline, settings: Settings) -> str:
@@ -108,6 +118,7 @@ def runtime_bytes(outline: Outline, backend: Backend, settings: Settings, contex
     """What loading and running add for good: compiler, tokenizer, and the kernels' and the readers' own buffers."""
     total = COMPILER_BYTES + BOOKKEEPING_BYTES * len(outline.stored_blocks)
     total += TOKENIZER_BYTES_PER_JSON_BYTE * outline.tokenizer_bytes + TOKENIZING_BYTES * context
+    total += UNIGRAM_PIECE_BYTES * outline.unigram_pieces
     total += template_worker_bytes(outline)
     if settings.sessions:
         total += paging_bytes(outline, settings)
@@ -121,7 +132,8 @@ def template_worker_bytes(outline: Outline) -> int:
 
 
 def long_bucket_bytes(chunk_tokens: int) -> int:
-    return LONG_BUCKET_BYTES * sum(SMALL_CHUNK < size <= bucket(chunk_tokens) for size in BUCKETS)
+    listed = sum(SMALL_CHUNK < size <= bucket(chunk_tokens) for size in BUCKETS)
+    return LONG_BUCKET_BYTES * (listed + max(bucket(chunk_tokens) // BUCKETS[-1] - 1, 0))
 
 
 def paging_bytes(outline: Outline, settings: Settings) -> int:
@@ -130,15 +142,44 @@ def paging_bytes(outline: Outline, settings: Settings) -> int:
     return PAGING_COMPILER_BYTES + 2 * max(sizes.page_bytes, sizes.state_bytes)
 
 
-def server_bytes(outline: Outline, settings: Settings, serving: Serving) -> int:
+def server_bytes(outline: Outline, settings: Settings, serving: Serving, companions: Sequence[Outline] = ()) -> int:
     """What a server adds to its imports: requests on their way in, in the queue and on their way out, and workers."""
+    context = usual_context(outline, settings)
+    total = BODY_COPIES * serving.max_body + unreserved_bytes(context)
+    if outline.config.is_encoder:
+        total += TOKENIZING_BYTES * most_tokenized(context)
+    else:
+        total += _generating_bytes(outline, settings, serving)
+    if encoders := [each for each in (outline, *companions) if each.config.is_encoder]:
+        # One more job is being tokenized, from a body that is parsed beside any other.
+        total += (LARGE_JOBS_AT_ONCE + 1) * largest_job_bytes(encoders, serving) + PARSED_COPIES * serving.max_body
+        total += len(encoders) * (1 + serving.max_queue) * SMALL_JOB_BYTES
+    return total
+
+
+def largest_job_bytes(encoders: Sequence[Outline], serving: Serving) -> int:
+    """The most that one request holds until its response has been sent. That may repeat a reranker's documents."""
+
+    def most_bytes(config: EncoderConfig) -> int:
+        marks, documents_bytes = (0, 0) if config.embedder else (config.mark_count, serving.max_body)
+        tokens_bytes = MAX_TEXT_TOKENS * TEXT_TOKEN_BYTES * (1 + marks)
+        return MAX_TEXTS * text_bytes(config) + tokens_bytes + documents_bytes
+
+    return max((most_bytes(each.config) for each in encoders if isinstance(each.config, EncoderConfig)), default=0)
+
+
+def text_bytes(config: EncoderConfig) -> int:
+    """With its vector, if it gets one."""
+    return TEXT_BYTES + (4 * config.embedder.vector_width(config.width) if config.embedder else 0)
+
+
+def _generating_bytes(outline: Outline, settings: Settings, serving: Serving) -> int:
     context, batch_size = usual_context(outline, settings), max(settings.batch_size, SERVED_BATCH)
     paging = 0 if settings.sessions else paging_bytes(outline, settings)
     queue = QUEUED_TOKEN_BYTES * context * max(batch_size + serving.max_queue, MAX_ANSWERS)
-    responses = response_bytes(context) + plain_responses_bytes(context, batch_size) + unreserved_bytes(context)
-    responses += STORED_RESPONSES_BYTES
+    responses = response_bytes(context) + plain_responses_bytes(context, batch_size) + STORED_RESPONSES_BYTES
     rendering = render_bytes(most_tokenized(context))
-    return paging + BODY_COPIES * serving.max_body + queue + responses + rendering + grammar_bytes(outline)
+    return paging + queue + responses + rendering + grammar_bytes(outline)
 
 
 def grammar_bytes(outline: Outline) -> int:
@@ -147,7 +188,8 @@ def grammar_bytes(outline: Outline) -> int:
 
 
 def usual_context(outline: Outline, settings: Settings) -> int:
-    return min(settings.context or DEFAULT_CONTEXT, outline.config.max_context)
+    config = outline.config
+    return min(settings.context or min(DEFAULT_CONTEXT, config.usual_context), config.max_context)
 
 
 def most_tokenized(context: int) -> int:
@@ -181,7 +223,7 @@ def scratch_bytes(outline: Outline, backend: Backend, settings: Settings, contex
     """Of the host: the activations of a step of `tokens` tokens, a pass's logits with drafts, the sampler's copies."""
     config, padded = outline.config, bucket(tokens)
     activations = _activation_floats(outline, padded)
-    floats = (SAMPLER_ROWS + MOST_DRAFT_TOKENS + settings.batch_size) * config.vocabulary
+    floats = 0 if config.is_encoder else (SAMPLER_ROWS + MOST_DRAFT_TOKENS + settings.batch_size) * config.vocabulary
     if outline.shard.total > 1 or (settings.host_compute and not backend.runs_on_card):
         floats += 5 * activations  # Outputs from elsewhere: in messages, and summed.
     if backend.runs_on_card:  # The host sees only the last hidden states, and the logits of one block.
@@ -221,4 +263,5 @@ def decoding_scratch_bytes(outline: Outline, backend: Backend, settings: Setting
 def call_bytes(outline: Outline, tokens: int) -> int:
     """The most that one layer, or one block of the output matrix, allocates for a step of `tokens` tokens."""
     padded = bucket(tokens)
-    return 4 * max(padded * outline.workload.layer_floats, min(padded, HEAD_TOKENS) * head_rows(outline))
+    layer_floats = padded * outline.workload.layer_floats + outline.workload.fixed_floats
+    return 4 * max(layer_floats, min(padded, HEAD_TOKENS) * head_rows(outline))

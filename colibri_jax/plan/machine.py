@@ -15,6 +15,7 @@ from colibri_jax.machine.memory import anonymous_rss_bytes, available_memory, rs
 from colibri_jax.notation.sizes import MIB, round_up
 from colibri_jax.plan.card_rates import CardRates
 from colibri_jax.plan.fit import Fit
+from colibri_jax.plan.results import Companion
 from colibri_jax.store.outline import Outline
 
 PROCESS_STEP_BYTES = 8 * MIB  # A process's size is rounded up to this, so that its jitter seldom reaches the plan.
@@ -55,6 +56,7 @@ class Machine:
     gpu: Gpu | None = None
     link: Link = Link()
     draft: Outline | None = None  # A second model, which the process is to hold whole, or an MTP layer.
+    companions: tuple[Companion, ...] = ()  # They are loaded after any import, so `process_bytes` lacks them.
     rounding_bytes: int = 0  # The part of `process_bytes` that is not held, and that a tight budget may take back.
     server_bytes: int = 0  # The part of it that a server sets aside for requests.
     mapping_limits: tuple[MappingLimit, ...] = ()

@@ -114,6 +114,10 @@ class PassModel:
         seconds, bound = self._with_disk_and_network(compute_s, "compute", disk_bytes, passes * self._network_s(chunk))
         return Step(seconds + tokens * self.table_s, bound, disk_bytes, 0)
 
+    def attention_s(self, products: float) -> float:
+        """For so many multiply-adds of a prompt's attention."""
+        return products / self.rates.prompt_products_s["f16"] / self.fit.prompt_efficiency
+
     def _touched_share(self, tokens: int) -> float:
         return 1 - (1 - self.chosen) ** tokens
 

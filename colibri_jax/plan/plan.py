@@ -24,13 +24,18 @@ class Plan(Figures):
     _other_devices: tuple["Plan", ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        parts = {"speed": self.speed and asdict(self.speed), "advice": self.advice and asdict(self.advice)}
+        parts: dict[str, Any] = {
+            "speed": self.speed and asdict(self.speed),
+            "advice": self.advice and asdict(self.advice),
+        }
+        parts["companions"] = list(map(asdict, self.companions))
         return {key: getattr(self, key) for key in _JSON_KEYS.split()} | parts
 
     def to_pandas(self) -> Any:
         """One row, so that several plans can be concatenated. The predicted speeds are columns too."""
         values = self.to_json()
-        speed, _ = values.pop("speed") or {}, values.pop("advice")
+        speed = values.pop("speed") or {}
+        del values["advice"], values["companions"]
         return data_frame([values | {f"speed.{key}": value for key, value in speed.items()}])
 
     def __repr__(self) -> str:

@@ -8,9 +8,10 @@ from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.models.drafting.predictors import is_predictor
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan import footprint
-from colibri_jax.plan.cautions import cautions
+from colibri_jax.plan.cautions import cautions, encoder_notices
 from colibri_jax.plan.chunks import choose_chunk, chunk_sizes
 from colibri_jax.plan.device_split import DeviceSplit, plan_device
 from colibri_jax.plan.devices import for_gpu
@@ -87,7 +88,7 @@ def require_host_index(settings: Settings) -> None:
 
 def _other_devices(first: Outline, rest: list[Outline], machine: Machine, settings: Settings) -> tuple[Plan, ...]:
     """Each has the least that it needs, and an even part of what is left over."""
-    bare = replace(machine, process_bytes=0, draft=None)
+    bare = replace(machine, process_bytes=0, draft=None, companions=())
 
     def planned(outline: Outline, nbytes: int) -> Plan:
         return _plan_shard(outline, bare, replace(settings, memory=nbytes, reserve=None), ())[0]
@@ -116,11 +117,12 @@ def _plan_shard(
     backend = choose_backend(computing.kernels, threads)
     host_backend = choose_backend(None, threads) if machine.gpu and not backend.runs_on_card else backend
     runtime = machine.process_bytes + footprint.runtime_bytes(outline, backend, settings, context)
+    runtime += sum(companion.nbytes for companion in machine.companions)
     if machine.gpu:
         runtime += footprint.GPU_RUNTIME_BYTES
     draft = _draft_sizes(machine.draft, backend.on_host, settings, context)
     elsewhere = sum(other.predicted_peak_bytes for other in others)
-    chunks = chunk_sizes(backend, computing, context)
+    chunks = chunk_sizes(outline, backend, computing, context)
 
     def kv_for(tokens: int) -> int:
         """Windows need room for a step. Where memory is committed at once, that is for the longest there may be."""
@@ -155,7 +157,7 @@ def _plan_shard(
     device, splitter, fixed, least = sides
     draft_cache = draft.cache_bytes(budget - least, max(splitter.total_bytes - splitter.least_bytes(), 0))
     room = max(budget, least) - fixed - draft_cache
-    chunks = [size for size in chunks if size <= device.most_chunk_tokens]
+    chunks = [size for size in chunks if size <= max(device.most_chunk_tokens, chunks[0])]
 
     costs = {size: for_chunks(size) - for_chunks(chunks[0]) for size in chunks}
     chunk = choose_chunk(costs, room - for_chunks(chunks[0]), splitter, device.passing_bytes, backend.runs_on_card)
@@ -204,11 +206,13 @@ def _plan_shard(
         gpu_bytes=device.gpu_bytes,
         gpu_budget_bytes=device.gpu_budget_bytes,
         other_devices_bytes=elsewhere,
+        companions=machine.companions,
         _layout=Layout(
             backend=backend,
             host_backend=host_backend,
             placement=_place(splitter, split, settings, device),
             shard=outline.shard,
+            is_encoder=outline.config.is_encoder,
             one_call=one_call,
             device_hot_bytes=device.hot_bytes,
             device_kept_bytes=device.hot_bytes + device.cache_slot_bytes,
@@ -235,7 +239,8 @@ def _one_call_choices(
     is_leased = not hot.issuperset(stage for stage in (*stages.dense, *stages.experts, stages.output) if stage)
     is_built_in = settings.policy in list(POLICIES) and settings.prefetcher in list(PREFETCHERS)
     can_lease = is_built_in and (backend.runs_on_card or not device.slab_bytes)
-    if not backend.fuses_layers or outline.shard.total > 1 or (is_leased and not can_lease):
+    can_fuse = backend.fuses_layers and outline.shard.total == 1 and not outline.config.is_encoder
+    if not can_fuse or (is_leased and not can_lease):
         return [OneCall()]
     return choices(outline, is_leased, has_batches=settings.speculation or settings.batch_size > 1)
 
@@ -256,6 +261,8 @@ def _no_room_for(wanted: OneCall, chosen: OneCall) -> str:
 
 def affordable_batch(outline: Outline, machine: Machine, settings: Settings) -> int:
     """The most sequences whose KV cache leaves a resident model so, and takes a quarter of another's room at most."""
+    if outline.config.is_encoder:  # Its steps take as many texts as fit, whatever the batch size.
+        return 1
     alone = plan_for(outline, machine, replace(settings, batch_size=1))
     for size in range(footprint.SERVED_BATCH, 1, -1):
         plan = plan_for(outline, machine, replace(settings, batch_size=size))
@@ -314,6 +321,8 @@ def _notices(outline: Outline, machine: Machine, settings: Settings) -> Iterator
         yield "coordinator has no effect without num_hosts."
     if settings.gpu_memory and not machine.gpu:
         yield "gpu_memory has no effect, because other settings ask for the CPU."
+    if isinstance(outline.config, EncoderConfig):
+        yield from encoder_notices(outline.name, outline.config, settings, footprint.usual_context(outline, settings))
     if outline.config.is_multimodal:
         yield f"{outline.name} is multimodal. Only its text model runs."
     if _loads_everything(outline, settings):

@@ -26,7 +26,7 @@ from colibri_jax.settings.schema import Settings
 from colibri_jax.store.importing.block_writer import store_bytes
 from colibri_jax.store.locate import Located, locate_recipe
 from colibri_jax.store.outline import Outline
-from colibri_jax.store.recipes import Recipe, recipes
+from colibri_jax.store.recipes import Recipe, language_recipes
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ def rank(settings: Settings, what_if: WhatIf, whole_process: bool) -> Ranking:
     settings, machine = look_at_machine(settings, what_if, whole_process)
     found: dict[str, Located] = {}
     refused: dict[str, str] = {}
-    for name, recipe in recipes().items():
+    for name, recipe in language_recipes().items():
         try:
             found[name] = locate_recipe(recipe, settings)
         except (SettingsError, ModelError, StoreError) as error:
@@ -152,7 +152,7 @@ def rank(settings: Settings, what_if: WhatIf, whole_process: bool) -> Ranking:
         except SettingsError as error:
             refused[name] = str(error)
         else:
-            candidates.append(_candidate(recipes()[name], located, plan, machine))
+            candidates.append(_candidate(language_recipes()[name], located, plan, machine))
     _require_any(candidates, refused)
     disk = describe_disk(first.path)
     warnings = _warnings(candidates, machine, disk_cautions(disk, rates.disk_bytes_s))

@@ -68,3 +68,13 @@ class Advice:
     ladder: tuple[Rung, ...]
     remedies: tuple[Remedy, ...]
     target: Target | None
+
+
+@dataclass(frozen=True)
+class Companion:
+    """An encoder that a server holds beside its main model."""
+
+    model: str
+    nbytes: int  # All that it takes of the budget.
+    least_bytes: int  # What it would take if it streamed.
+    is_resident: bool

@@ -56,6 +56,8 @@ def predict_speed(
         disk_bytes_s=rates.disk_bytes_s,
         memory_bytes_s=rates.memory_bytes_s,
     )
+    if outline.config.is_encoder:
+        speed = _of_encoder(speed, model)
     if not card:
         return speed
     return replace(
@@ -69,6 +71,26 @@ def predict_speed(
         link_rate_origin=card.link.origin,
         gpu_tflops=card.products.per_s / TFLOPS,
         gpu_tflops_origin=card.products.origin,
+    )
+
+
+def _of_encoder(speed: Speed, model: PassModel) -> Speed:
+    """An encoder does not decode. Each of its speeds is that of full steps of texts, once the cache has filled."""
+    chunk, outline = model.plan.chunk_tokens, model.outline
+    first, two = model.prefill(chunk), model.prefill(2 * chunk)
+    scoring = outline.config.layers * outline.workload.attention_products * speed.prompt_tokens
+    tok_s = 1 / ((two.seconds - first.seconds) / chunk + model.attention_s(scoring))
+    disk_bytes = two.disk_bytes - first.disk_bytes
+    return replace(
+        speed,
+        decode_tok_s=tok_s,
+        full_decode_tok_s=tok_s,
+        prefill_tok_s=tok_s,
+        decode_range_tok_s=(tok_s, tok_s),
+        bound=two.bound,
+        prefill_bound=two.bound,
+        disk_bytes_per_token=int(disk_bytes / chunk),
+        hit_rate=max(1 - disk_bytes / model.used_bytes, 0),
     )
 
 

@@ -1,7 +1,7 @@
 """From a model's name to its plan on this machine."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.card_rates import supposed_card
+from colibri_jax.plan.companions import beside, locate_companions, share_out, with_least_for_all
 from colibri_jax.plan.devices import find_gpu, for_gpu
 from colibri_jax.plan.figures import layout_of, memory_flag
 from colibri_jax.plan.footprint import server_bytes
@@ -92,11 +93,14 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     settings, machine = look_at_machine(configuration.settings, what_if, whole_process)
     located = locate_with(configuration.model, settings, to_plan=True)
     outline = located.outline
-    request_bytes = server_bytes(outline, settings, configuration.serving) if serves else 0
-    machine = machine.setting_aside(request_bytes, located.fetch_bytes)
     refuse_predictor(outline)
+    companions = locate_companions(configuration.serving, settings, outline, to_plan=True) if serves else []
+    encoders = [each.outline for each in companions]
+    request_bytes = server_bytes(outline, settings, configuration.serving, encoders) if serves else 0
+    machine = machine.setting_aside(request_bytes, sum(each.fetch_bytes for each in (located, *companions)))
     draft = locate_draft(configuration.model, settings, outline, to_plan=True)
     machine = replace(machine, draft=draft.outline if draft else None)
+    machine = beside(machine, share_out(outline, encoders, machine, settings))
     require_answerable(what_if, plan_for(outline, machine, settings), machine)  # Before the probes take their time.
     if serves and "batch_size" not in configuration.named:
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
@@ -104,8 +108,9 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     with_remedies = case_for(located, machine, settings, what_if, book, smaller_models(outline))
     advice = advise(with_remedies, what_if.target_tok_s).advice
     plan = case_for(located, machine, settings, what_if, book.settled()).plan()  # From the rates that a run would use.
+    plan = with_least_for_all(plan)
     shortage = mapping_shortage(plan, machine, outline)
-    cautions = *filter(None, [shortage]), *_import_cautions(plan, machine, located)
+    cautions = *filter(None, [shortage]), *_import_cautions(plan, machine, located, companions)
     return replace(plan, advice=advice, warnings=(*plan.warnings, *cautions))
 
 
@@ -154,7 +159,7 @@ def require_answerable(what_if: WhatIf, plan: Plan, machine: Machine) -> None:
 
 def locate_draft(name: ModelName, settings: Settings, model: Outline, to_plan: bool = False) -> Located | None:
     """A draft's precision never reaches the answer, so float weights are imported as q8_0, which is twice as fast."""
-    if (draft_name := settings.draft) is None or not settings.speculation:
+    if (draft_name := settings.draft) is None or not settings.speculation or model.config.is_encoder:
         return None
     if not choose_backend(settings.kernels).is_batch_invariant:
         raise SettingsError("A draft model needs the C++ kernels: plain JAX rounds a pass with drafts differently.")
@@ -212,14 +217,19 @@ def disk_shortages(located: Located) -> list[str]:
     ]
 
 
-def _import_cautions(plan: Plan, machine: Machine, located: Located) -> Iterator[str]:
-    if not located.import_bytes:
-        return
+def _import_cautions(plan: Plan, machine: Machine, located: Located, companions: Sequence[Located]) -> Iterator[str]:
+    if located.import_bytes:
+        yield from _store_cautions(plan, located)
+    imports = [each for each in (located, *companions) if each.import_bytes]
+    if imports and plan.budget_bytes < (needed := max(first_use_bytes(plan, machine, each) for each in imports)):
+        what = ", ".join(each.outline.name for each in imports) if companions else "the model"
+        yield f"The first run also imports {what}, and needs {memory_flag(plan, needed)}."
+
+
+def _store_cautions(plan: Plan, located: Located) -> Iterator[str]:
     if located.estimate:
         yield f"This plan is estimated. {located.estimate} `colibri plan {plan.model}` reads the real headers."
     if located.download:
         sizes = map(format_size, (located.download.nbytes, sum(located.peak_bytes().values())))
         yield "The first run downloads {}, and needs {} of disk with the store.".format(*sizes)
     yield from disk_shortages(located)
-    if plan.budget_bytes < (needed := first_use_bytes(plan, machine, located)):
-        yield f"The first run also imports the model, and needs {memory_flag(plan, needed)}."

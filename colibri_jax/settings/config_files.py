@@ -59,16 +59,19 @@ def _flat_entry(line: str, where: str) -> Entry:
     return Entry(match[1], re.split(r"(?:^|(?<=[\s\d]))#(?=\s|$)|\s#", match[2])[0].strip() or None, where)
 
 
-def yaml_entries(text: str, path: str) -> list[Entry]:
-    """From the parser's nodes, which keep their lines, repeated keys, and values as they were typed."""
+def yaml_nodes(text: str, path: str) -> yaml.Node | None:
+    """The parser's nodes keep their lines, repeated keys, and values as they were typed."""
     try:
-        root = yaml.compose(_SPACING.sub(lambda spaces: spaces[0].replace("\xa0", " "), text), yaml.SafeLoader)
+        return yaml.compose(_SPACING.sub(lambda spaces: spaces[0].replace("\xa0", " "), text), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SettingsError(f"{path}{line}: this is not valid YAML ({error.problem}).") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid YAML ({str(error).splitlines()[0]}).") from error
-    if not isinstance(root, yaml.MappingNode):
+
+
+def yaml_entries(text: str, path: str) -> list[Entry]:
+    if not isinstance(root := yaml_nodes(text, path), yaml.MappingNode):
         if root is None or _value(root, path) is None:
             return []
         raise SettingsError(f"{path} holds no settings. Write `key: value` or `key = value` on each line.")

@@ -23,11 +23,13 @@ log = logging.getLogger(__name__)
 ModelName = str | os.PathLike[str]
 
 PREFIX = "COLIBRI_"
+PLANNED_SERVING = ("with_models", "max_body", "max_queue")  # The settings of a server that take memory.
 
 # The other spellings of each setting.
 ALIASES = {
     "ctx_len": "context",
     "cold_mmap": "reader",
+    "with": "with_models",
     "inference.max_context": "context",
     "inference.batch_size": "batch_size",
     "storage.cold_layer_dir": "cold_dir",
@@ -110,8 +112,7 @@ def configure(given: Mapping[str, Any], where: str, serves: bool = False) -> Con
         chosen |= {name: new for name, new in _choose(entries).items() if not _gives_way(new, chosen.get(name))}
     for name, (value, entry) in chosen.items():
         if value != _SERVING.get(name, getattr(Settings, name, None)) and (name, entry.where) != ("model", where):
-            shown = "***" if name == "api_key" else public_name(str(_spell(name, value)))
-            log.info("%s = %.200s, from %s", name, shown, _origin(name, entry))
+            log.info("%s = %.200s, from %s", name, _shown(name, value), _origin(name, entry))
     values = {name: choice.value for name, choice in chosen.items()}
     serving = Serving(**{name: values.pop(name) for name in _SERVING if name in values})
     return Configuration(values.pop("model", None), Settings(**values), serving, frozenset(chosen))
@@ -123,9 +124,17 @@ def refuse_serving(names: Iterable[str]) -> None:
         raise SettingsError(f"{found[0]} is a setting of `colibri serve`, and has no effect here.")
 
 
-def write_config(path: Path, model: ModelName, settings: Settings) -> None:
-    """A new YAML file with the model and each setting that is not a default, good from any working folder."""
+def write_config(path: Path, model: ModelName, settings: Settings, serving: Serving | None = None) -> None:
+    """A new YAML file with the model and each setting that is not a default, good from any working folder.
+
+    Of a server's settings it has those that a plan depends on.
+    """
     values: dict[str, Any] = {"model": from_anywhere(model)}
+    for name in PLANNED_SERVING if serving else ():
+        if (value := getattr(serving, name)) != _SERVING[name]:
+            values |= (
+                {"with": list(map(from_anywhere, value))} if name == "with_models" else {name: _spell(name, value)}
+            )
     for name, value in dataclasses.asdict(settings).items():
         if value != getattr(Settings, name):
             values[name] = _portable(name, value)
@@ -225,6 +234,13 @@ def _name(entry: Entry, others: tuple[str, ...]) -> str | None:
 
 def _origin(name: str, entry: Entry) -> str:
     return entry.where if entry.key == name else f"{entry.key} in {entry.where}"
+
+
+def _shown(name: str, value: Any) -> str:
+    """Without keys and passwords."""
+    if name == "with_models":
+        return ", ".join(map(public_name, value))
+    return "***" if name == "api_key" else public_name(str(_spell(name, value)))
 
 
 def _spell(name: str, value: Any) -> Any:

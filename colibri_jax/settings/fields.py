@@ -155,6 +155,14 @@ def model_name(value: Any) -> str:
     return os.fspath(value)
 
 
+def model_names(value: object) -> tuple[str, ...]:
+    """A list, or text with commas. A path that exists is kept whole."""
+    found: list[str] = []
+    for item in map(model_name, value if isinstance(value, list | tuple) else [value]):
+        found += [item] if os.path.lexists(expand(item)) else [model_name(part.strip()) for part in item.split(",")]
+    return tuple(found)
+
+
 def word(value: object) -> str:
     """The message leaves the value out, since it may be an API key."""
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,1024}", value.strip()):

@@ -17,6 +17,7 @@ from colibri_jax.settings.fields import (
     heat_file,
     layers,
     model_name,
+    model_names,
     number,
     parse_fields,
     placer,
@@ -69,6 +70,7 @@ class Settings:
     num_hosts: int = setting(1, whole(1, 256), "Spread the experts over so many hosts.")
     host_index: int = setting(0, whole(0, 255), "Which of them this is. Host 0 answers; the others compute experts.")
     in_place: bool = setting(False, switch, "Run a local GGUF where it lies, without a second copy.")
+    as_language_model: bool = setting(False, switch, "Load a decoder that embeds as the language model that it is too.")
     keep_download: int = setting(
         KEPT_DOWNLOAD_BYTES, size, "Import a larger download shard by shard, and keep none of it. Default: 8G."
     )
@@ -137,6 +139,9 @@ class Serving:
     allow_hosts: tuple[str, ...] = setting((), words, "Further names that clients may reach the server by.")
     allow_origins: tuple[str, ...] = setting((), words, "Web pages that may call it, such as http://localhost:3000.")
     alias: tuple[str, ...] = setting((), words, "Further names that the model answers to; * for any name.")
+    with_models: tuple[str, ...] = setting(
+        (), model_names, "An embedder, a reranker or a decision model to serve too, in the same budget. Repeat it."
+    )
     max_body: int = setting(4 * MIB, size, "The largest request. Default: 4M.")
     max_queue: int = setting(64, whole(0, 1 << 16), "The most answers that may wait for their turn. Default: 64.")
     keep_alive_s: float = setting(15.0, number(0, 3600), "A silent stream gets a comment this often. 0: never.")

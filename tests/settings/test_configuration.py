@@ -12,7 +12,7 @@ from colibri_jax.errors import SettingsError
 from colibri_jax.notation.sizes import GIB
 from colibri_jax.settings.configuration import configure, write_config
 from colibri_jax.settings.fields import ALL_LAYERS
-from colibri_jax.settings.schema import Settings
+from colibri_jax.settings.schema import Serving, Settings
 
 FLAT = """# colibri.conf
 model = /models/my model.gguf
@@ -165,6 +165,12 @@ def test_a_written_config_reads_back_and_is_never_overwritten(tmp_path_factory, 
         write_config(path, "another/name", Settings())
     configuration = configure({"config": path}, "")
     assert (configuration.model, configuration.settings) == ("owner/name", settings)
+
+
+def test_a_written_config_keeps_what_a_servers_plan_depends_on_and_no_key(tmp_path):
+    planned = {"with_models": ("owner/embedder",), "max_body": 1 << 20, "max_queue": 0}
+    write_config(tmp_path / "colibri.yaml", "owner/name", Settings(), Serving(**planned, api_key="secret"))
+    assert configure({"config": tmp_path / "colibri.yaml"}, "", serves=True).serving == Serving(**planned)
 
 
 @pytest.mark.parametrize("service", ["COLIBRI", "COLIBRI_MODEL", "COLIBRI_API"])

@@ -17,6 +17,7 @@ from colibri_jax.engine.jit.layers import Layers
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import Batch, Rows
 from colibri_jax.models.drafting.predictors import predictor_of
+from colibri_jax.models.encoders.family import EncoderFamily
 from colibri_jax.models.family import Carry, LayerOutput, Params, StateArrays
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.native import in_step
@@ -75,6 +76,11 @@ class Functions:
         self.before_head = jitted(layers.before_head) if self._family.before_head else None
         self.last_hidden = jitted(layers.last_hidden) if gives_hidden else None
         self.head = jitted(layers.head)
+        self.first_carry = self.last_states = self.pooled_head = None
+        if isinstance(family := self._family, EncoderFamily):
+            self.first_carry = jitted(self._first_carry) if family.first_carry else None
+            self.last_states = jitted(self._last_states) if family.last_states else None
+            self.pooled_head = jitted(self._pooled_head)
         self.read_page = jitted(self._read_page)
         self.copy_row = jitted(self._copy_row, donate_argnums=0)
         self.write_page = jitted(self._write_page, donate_argnums=0)
@@ -106,6 +112,18 @@ class Functions:
     def _embed(self, params: Params, vectors: Array, tokens: Array) -> Carry:
         assert self._family.embed
         return self._family.embed(self._ops, self._config, params, vectors, tokens)
+
+    def _first_carry(self, params: Params, vectors: Array, batch: Batch) -> Carry:
+        assert isinstance(self._family, EncoderFamily) and self._family.first_carry
+        return self._family.first_carry(self._ops, self._config, params, vectors, batch)
+
+    def _last_states(self, params: Params, carry: Carry, batch: Batch) -> Array:
+        assert isinstance(self._family, EncoderFamily) and self._family.last_states
+        return self._family.last_states(self._ops, self._config, params, carry, batch)
+
+    def _pooled_head(self, params: Params, pooled: Array, count: Array) -> Array:
+        assert isinstance(self._family, EncoderFamily)
+        return self._family.pooled_head(self._ops, self._config, params, pooled, count)
 
     def _merge(self, outputs: Array, others: Array, is_other: Array) -> Array:
         return jnp.where(is_other[..., None], others, outputs)

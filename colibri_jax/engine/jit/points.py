@@ -12,7 +12,7 @@ import jax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from colibri_jax.kernels.operands import Matrix, vector_width
+from colibri_jax.kernels.operands import Biases, Matrix, vector_width
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models.family import Params
 from colibri_jax.store.outline import Outline
@@ -83,11 +83,14 @@ class PausingOps:
     def delta(self, *operands: Any, **options: Any) -> tuple[Array, Array]:
         return self._with_heads_noted(*self._ops.delta(*operands, **options))
 
-    def linear(self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1) -> list[Array]:
+    def linear(
+        self, x: Array, matrices: Sequence[Matrix], count: Array, heads: int = 1, biases: Biases | None = None
+    ) -> list[Array]:
         if "heads" in self._points and matrices[0] is self._takes_heads:
             x = checkpoint_name(x.reshape(len(x), self._heads, -1), "heads").reshape(x.shape)
-        products = self._ops.linear(x, matrices, count, heads)
-        return [self._made_by(matrix, product) for matrix, product in zip(matrices, products, strict=True)]
+        products = self._ops.linear(x, matrices, count, heads, biases)
+        lasts = zip(matrices, biases or [None] * len(matrices), products, strict=True)
+        return [self._made_by(matrix if bias is None else bias, product) for matrix, bias, product in lasts]
 
     def add_bias(self, x: Array, bias: Array) -> Array:
         return self._made_by(bias, self._ops.add_bias(x, bias))

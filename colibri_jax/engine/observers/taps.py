@@ -1,6 +1,6 @@
 """Where a user may look into a pass, or change it."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from colibri_jax.engine.feeds import Feed, Indices, Readout
+from colibri_jax.engine.feeds import Indices, Readout
 from colibri_jax.engine.jit.points import PICK_POINTS, TRACED_POINTS, Pauses, Point
 from colibri_jax.errors import BudgetError, SettingsError
 from colibri_jax.models.family import Carry, Family, Routed
@@ -116,17 +116,12 @@ class Taps:
         return Pauses(points) if points else None
 
     @contextmanager
-    def passing(self, feeds: Sequence[Feed], tiers: Tiers) -> Iterator[None]:
-        """Around a pass, once its tokens are in their sequences."""
+    def passing(self, places: Iterable[tuple[int, int, int]], tiers: Tiers) -> Iterator[None]:
+        """Around a pass. `places` has each token's place in the caller's batch, its position and its id."""
         if not self.is_set:
             yield
             return
-        rows = [
-            (sequence.index, position, token)
-            for sequence, tokens, _ in feeds
-            for position, token in enumerate(tokens, len(sequence.tokens) - len(tokens))
-        ]
-        self._site = Site(-1, *np.array(rows, np.intp).T)
+        self._site = Site(-1, *np.array(list(places), np.intp).T)
         self._copies, self._edited_bytes = Allowance(tiers, "a copy of the tapped values"), 0
         try:
             yield

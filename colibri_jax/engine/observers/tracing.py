@@ -41,4 +41,5 @@ def plan_header(plan: Plan) -> dict[str, Any]:
         "hot_layers": plan.hot_layers,
         "one_call": layout_of(plan).one_call.most_tokens > 0,
         "plan": {key: getattr(plan, key) for key in _PLAN_KEYS},
+        **({"is_encoder": True} if layout_of(plan).is_encoder else {}),
     }
