@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from colibri_jax.api.tokenizer import Tokenizer
     from colibri_jax.generation.answer import Candidate, Completion, ToolCall
     from colibri_jax.generation.decision import Decision
+    from colibri_jax.generation.encoders.reranking import Ranked
+    from colibri_jax.generation.questions.answers import Answers
     from colibri_jax.lab.ablations.ablation import ablate
     from colibri_jax.lab.ablations.report import Report, read_report
     from colibri_jax.lab.traces.trace import Trace, read_trace
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "Answers",
     "BudgetError",
     "Candidate",
     "ColibriError",
@@ -54,6 +57,7 @@ __all__ = [
     "Policy",
     "Prefetcher",
     "PromptError",
+    "Ranked",
     "RecordError",
     "Recording",
     "Report",
@@ -76,7 +80,9 @@ __all__ = [
 
 _LAZY = {
     "generation.decision": ["Decision"],
+    "generation.questions.answers": ["Answers"],
     "generation.answer": ["Candidate", "Completion", "ToolCall"],
+    "generation.encoders.reranking": ["Ranked"],
     "api.loading": ["load"],
     "api.model": ["Model"],
     "api.packed_expert": ["PackedExpert", "apply_expert"],

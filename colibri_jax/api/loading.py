@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +15,7 @@ from colibri_jax.api.start_log import log_engine, log_plan
 from colibri_jax.engine.distributed.peers import OtherDevice
 from colibri_jax.engine.engine import Engine
 from colibri_jax.errors import BudgetError, MachineError, SettingsError
+from colibri_jax.generation.encoders.scheduler import EncoderScheduler
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.sequences import Sequences, open_prefix_cache
@@ -23,9 +24,11 @@ from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, trim_heap
+from colibri_jax.models.abilities import Ability, require_ability
 from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
+from colibri_jax.plan.companions import Share, beside, locate_companions, share_out, with_least_for_all
 from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
 from colibri_jax.plan.figures import layout_of, memory_flag
 from colibri_jax.plan.footprint import server_bytes
@@ -41,6 +44,7 @@ from colibri_jax.store.locate import locate_with
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.records.routing import RoutingRecord, heat_path, read_routing
+from colibri_jax.store.sources.folder_layouts import is_decoder_embedder
 from colibri_jax.store.store import Store
 from colibri_jax.text.marks import CHATML_END
 from colibri_jax.text.prompting.templates import chosen_template, template_for_family, with_stable_history
@@ -60,7 +64,16 @@ def load(model: ModelName | None = None, *, progress: Progress | None = None, **
     Every setting is a keyword, and `config` names a file of them. `memory` bounds what this model adds to the
     process. `progress` is called with `(stage, done, total)` during a download, an import, the load and each prefill.
     """
-    return open_model(configure({"model": model, **settings}, "the keywords"), progress or silent, whole_process=False)
+    configuration, progress = configure({"model": model, **settings}, "the keywords"), progress or silent
+    runtime = _open_runtime(configuration, progress, whole_process=False)
+    may_generate_too = is_decoder_embedder(runtime.store.outline.family)
+    return Model(runtime, partial(_reopening, configuration, progress) if may_generate_too else None)
+
+
+def _reopening(configuration: Configuration, progress: Progress, settings: Settings) -> Callable[[], Runtime]:
+    """Refuses a use that the source does not have, while the model is still open."""
+    locate_with(configuration.model, settings)
+    return partial(_open_runtime, replace(configuration, settings=settings), progress, whole_process=False)
 
 
 class _Prepared(NamedTuple):
@@ -70,25 +83,50 @@ class _Prepared(NamedTuple):
     settings: Settings
     planner: Callable[[Settings, int], Plan]
     plan: Plan
+    companions: Sequence[tuple[Store, Share]]
 
 
-def open_model(configuration: Configuration, progress: Progress, whole_process: bool, serves: bool = False) -> Model:
+def open_model(
+    configuration: Configuration,
+    progress: Progress,
+    whole_process: bool,
+    serves: bool = False,
+    needs: Ability | None = None,
+    aside_bytes: int = 0,
+) -> Model:
+    """A model that lacks the ability that the caller `needs` is refused before it is imported.
+
+    `aside_bytes` of the budget are left to the caller. If it `serves`, the model comes with its companions.
+    """
+    return Model(_open_runtime(configuration, progress, whole_process, serves, needs, aside_bytes))
+
+
+def _open_runtime(
+    configuration: Configuration,
+    progress: Progress,
+    whole_process: bool,
+    serves: bool = False,
+    needs: Ability | None = None,
+    aside_bytes: int = 0,
+) -> Runtime:
     started = time.perf_counter()
     if configuration.settings.host_index:
         raise SettingsError("Only host 0 answers. Start every other host with `colibri run` or `colibri serve`.")
     template = chosen_template(configuration.settings.chat_template)
     with _joined(configuration.settings) as hosts, contextlib.ExitStack() as closing:
-        prepared = _prepare(configuration, progress, hosts, whole_process, serves)
-        store, draft, _, settings, planner, plan = prepared
+        prepared = _prepare(configuration, progress, hosts, whole_process, serves, needs, aside_bytes)
+        store, draft, _, settings, planner, plan, _ = prepared
         # The tokenizer comes first: building it takes more memory than keeping it.
         tokenizer, config = _tokenizer(store, template, settings.stable_history), store.outline.config
         if draft:
             _require_same_tokenizer(draft, tokenizer)
         trim_heap()
+        companions = _open_companions(prepared, progress, closing)
         drafter = open_drafter(draft, plan, settings, config.vocabulary) if draft else None
         if drafter:
             closing.callback(drafter.engine.close)
-        if prefix_cache := open_prefix_cache(store, plan, settings, spills=serves):
+        prefix_cache = None if config.is_encoder else open_prefix_cache(store, plan, settings, spills=serves)
+        if prefix_cache:
             closing.callback(prefix_cache.close)
         engine = _engine(prepared, progress, heat=serves)
         closing.callback(engine.close)
@@ -103,8 +141,26 @@ def open_model(configuration: Configuration, progress: Progress, whole_process: 
     load_s = time.perf_counter() - started
     log.info("ready in %.2f s", load_s)
     prompts = Prompts(tokenizer, config.vocabulary, plan.context, slides=settings.overflow == "window")
+    if config.is_encoder:
+        return Runtime(EncoderScheduler(engine, progress), prompts, planner, load_s, companions=companions)
     scheduler = Scheduler(engine, Sequences(engine, prefix_cache), speculator, progress)
-    return Model(Runtime(scheduler, prompts, planner, load_s))
+    return Runtime(scheduler, prompts, planner, load_s, companions=companions)
+
+
+def _open_companions(prepared: _Prepared, progress: Progress, closing: contextlib.ExitStack) -> tuple[Runtime, ...]:
+    """Before the main model's weights, which leaves room to build their tokenizers."""
+    runtimes = []
+    for store, (plan, settings, _) in prepared.companions:
+        started = time.perf_counter()
+        prompts = Prompts(_tokenizer(store), store.outline.config.vocabulary, plan.context)
+        trim_heap()
+        for warning in plan.warnings:
+            log.warning("%s", warning)
+        engine = Engine(store, plan, settings, progress, *compute_devices(None, 1), watch=False)
+        closing.callback(engine.close)
+        planner = partial(_kept_plan, plan)
+        runtimes.append(Runtime(EncoderScheduler(engine, progress), prompts, planner, time.perf_counter() - started))
+    return tuple(runtimes)
 
 
 def follow_lead(configuration: Configuration, progress: Progress) -> None:
@@ -137,7 +193,13 @@ def _joined(settings: Settings) -> Iterator["Hosts | None"]:
 
 
 def _prepare(
-    configuration: Configuration, progress: Progress, hosts: "Hosts | None", whole_process: bool, serves: bool
+    configuration: Configuration,
+    progress: Progress,
+    hosts: "Hosts | None",
+    whole_process: bool,
+    serves: bool,
+    needs: Ability | None = None,
+    aside_bytes: int = 0,
 ) -> _Prepared:
     """Everything up to a plan that runs. Whatever is to be refused is refused before a long import."""
     outside_bytes, settings = rss_bytes(), configuration.settings
@@ -148,24 +210,33 @@ def _prepare(
     machine = probe_machine(whole_process)
     compute_devices(gpu, settings.devices)
     located = locate_with(configuration.model, settings)
+    if needs in ("generate", "decide") and is_decoder_embedder(located.outline.family):
+        located = locate_with(configuration.model, replace(settings, as_language_model=True))
     refuse_predictor(located.outline)
+    if needs:
+        require_ability(located.outline.name, located.outline.config, needs)
     draft = None if settings.host_index else locate_draft(configuration.model, settings, located.outline)
-    request_bytes = server_bytes(located.outline, settings, configuration.serving) if serves else 0
-    fetch_bytes, draft_outline = located.fetch_bytes, draft.outline if draft else None
+    companions = locate_companions(configuration.serving, settings, located.outline) if serves else []
+    encoders = [each.outline for each in companions]
+    request_bytes = server_bytes(located.outline, settings, configuration.serving, encoders) if serves else aside_bytes
+    fetch_bytes = sum(each.fetch_bytes for each in (located, *companions))
+    draft_outline = draft.outline if draft else None
 
     def with_extras(probed: Machine) -> Machine:
         return replace(probed.setting_aside(request_bytes, fetch_bytes), gpu=gpu, draft=draft_outline)
 
     machine = with_extras(machine)
+    machine = beside(machine, share_out(located.outline, encoders, machine, settings))
     if machine.mapping_limits:
         _require_address_space(located.outline, machine, settings, chooses_batch)
-    if imports := [each for each in (located, draft) if each and each.import_bytes]:
-        plan = plan_for(located.outline, machine, settings)
+    if imports := [each for each in (located, draft, *companions) if each and each.import_bytes]:
+        plan = with_least_for_all(plan_for(located.outline, machine, settings))
         needed_bytes = max(first_use_bytes(plan, machine, each) for each in imports)
         require_budget(plan, needed_bytes, "import and run", machine.rounding_bytes)
     store, draft_store = located.open(progress), draft.open(progress) if draft else None
+    companion_stores = [each.open(progress) for each in companions]
     if imports:
-        del located, imports  # They hold a record of every matrix.
+        del located, companions, imports  # They hold a record of every matrix.
         trim_heap()
         machine = with_extras(probe_machine(whole_process, outside_bytes))
     if hosts:
@@ -174,15 +245,18 @@ def _prepare(
     rates = RateBook().known(store.spread, outline.encodings, machine, settings)
     machine = replace(machine, disk=disk, rates=rates)
     routing = read_routing(heat_path(store.path, settings), outline) if machine.rates else None
+    shares = share_out(outline, [each.outline for each in companion_stores], machine, settings)
+    machine = beside(machine, shares)
     if chooses_batch:
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
     planner = partial(_runnable_plan, outline, machine, routing)
-    return _Prepared(store, draft_store, machine, settings, planner, planner(settings, 0))
+    companion_shares = list(zip(companion_stores, shares, strict=True))
+    return _Prepared(store, draft_store, machine, settings, planner, planner(settings, 0), companion_shares)
 
 
 def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engine:
     """That of this host's first device. Those of the others are its peers, each on a thread of its own."""
-    store, draft, machine, settings, _, plan = prepared
+    store, draft, machine, settings, _, plan, _ = prepared
     gives_hidden = draft is not None and is_predictor(draft.outline.family)
     first, *rest = compute_devices(machine.gpu, settings.devices)
     pinner = machine.gpu.pinner() if machine.gpu else None
@@ -195,6 +269,11 @@ def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engi
         closing.pop_all()
     log_engine(engine, machine)
     return engine
+
+
+def _kept_plan(plan: Plan, settings: Settings, aside_bytes: int) -> Plan:
+    """A companion's share of the budget is settled when the server starts."""
+    return plan
 
 
 def _require_address_space(outline: Outline, machine: Machine, settings: Settings, chooses_batch: bool) -> None:
@@ -257,12 +336,20 @@ def require_budget(plan: Plan, needed_bytes: int, purpose: str, rounding_bytes: 
         )
     if plan.budget_bytes >= needed_bytes - rounding_bytes:
         return
+    models = " and ".join([plan.model, *(companion.model for companion in plan.companions)])
     message = (
         f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}); to {purpose} "
-        f"{plan.model} with these settings, the smallest that works is {memory_flag(plan, needed_bytes)}."
+        f"{models} with these settings, the smallest that works is {memory_flag(plan, needed_bytes)}."
     )
     if "run" in purpose:
-        message += f" The KV cache for {plan.context} tokens takes {format_size(plan.kv_bytes)}, which --context sets."
+        if layout_of(plan).is_encoder:
+            message += (
+                f" A text of {plan.context} tokens takes {format_size(plan.scratch_bytes)}, which --context sets."
+            )
+        else:
+            message += (
+                f" The KV cache for {plan.context} tokens takes {format_size(plan.kv_bytes)}, which --context sets."
+            )
         if plan.hot_layers or plan.cache_bytes > plan.ring_bytes:
             asked = format_size(plan.hot_bytes + plan.cache_bytes)
             message += f" hot_layers, cache_size or turning tiering off keep {asked} of weights in memory."

@@ -6,16 +6,17 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from colibri_jax.api import census
+from colibri_jax.api.deciding import choose, inquire
 from colibri_jax.api.drafting import replan_with_drafter
 from colibri_jax.api.packed_expert import PackedExpert
 from colibri_jax.api.probing import probe
@@ -35,12 +36,19 @@ from colibri_jax.engine.jit.points import Point
 from colibri_jax.engine.observers.taps import AfterLayer
 from colibri_jax.errors import BudgetError, ColibriError, ModelError, PromptError, SettingsError
 from colibri_jax.generation.answer import Completion
-from colibri_jax.generation.decision import Decision, Weighing, tokenize_choices
-from colibri_jax.generation.jobs import Job
+from colibri_jax.generation.decision import Decision
+from colibri_jax.generation.encoders.embedding import EmbeddingOptions
+from colibri_jax.generation.encoders.inputs import fit
+from colibri_jax.generation.encoders.reranking import Ranked
+from colibri_jax.generation.encoders.scheduler import EncoderScheduler
+from colibri_jax.generation.jobs import Submission
 from colibri_jax.generation.prompts import Prompt, Prompts
+from colibri_jax.generation.questions.answers import Answers
+from colibri_jax.generation.questions.question import parse_questions, parse_state
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.scoring import Scorer
 from colibri_jax.machine.memory import available_memory, trim_heap
+from colibri_jax.models.abilities import Ability
 from colibri_jax.models.config import stored_config
 from colibri_jax.models.family import ModelConfig
 from colibri_jax.models.pure import Params
@@ -64,13 +72,18 @@ class Model:
     Each array that it gives is the caller's own, and outside the budget.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, reopening: Callable[[Settings], Callable[[], Runtime]] | None = None) -> None:
+        """`reopening` is for a decoder that embeds. It gives what opens the same source with other settings."""
+        self._reopening = reopening
+        self._lock = threading.RLock()
+        self._requests = 0
+        self._adopt(runtime)
+
+    def _adopt(self, runtime: Runtime) -> None:
         self.plan: Plan = runtime.plan
         self.store = Handles(runtime.store)
         self._runtime: Runtime | None = runtime  # None once it is closed.
         self._config = runtime.store.outline.config
-        self._lock = threading.RLock()
-        self._requests = 0
         self._grammar_bytes = 0  # Of the budget, from the first answer that has a grammar.
         self._finalizer = weakref.finalize(self, runtime.close)
 
@@ -97,18 +110,82 @@ class Model:
         (request,) = self._prepare([prompt], raw, options)
         return Stream(self._follow(request), request.answer.cancel)
 
-    def decide(self, prompt: Prompt, choices: Sequence[str], *, raw: bool = False) -> Decision:
-        """The probability of each of these answers, given that it is one of them. The prompt is computed once."""
-        ids = tokenize_choices(self._prompts, choices)
-        tokens = question_tokens(runtime_of(self), prompt, raw, max(map(len, ids.values())))
-        weighing = Weighing(self._prompts, tokens, ids)
-        self._finish([weighing])
-        return runtime_of(self).decision(weighing)
+    @overload
+    def decide(
+        self, prompt: Prompt, choices: Sequence[str], *, raw: bool = False, truncate: bool = False
+    ) -> Decision: ...
+
+    @overload
+    def decide(
+        self, prompt: Any = None, *, questions: Mapping[str, Any], state: Any = None, truncate: bool = False
+    ) -> Answers: ...
+
+    def decide(
+        self,
+        prompt: Any = None,
+        choices: Sequence[str] | None = None,
+        *,
+        raw: bool = False,
+        questions: Mapping[str, Any] | None = None,
+        state: Any = None,
+        truncate: bool = False,
+    ) -> Decision | Answers:
+        """With `choices`: the probability of each of these answers to the prompt, given that it is one of them.
+
+        With `questions`, as `/v1/systemone` takes them: the answer to each about the state, which is a text or JSON,
+        and may take the prompt's place. `truncate` cuts a state that is too long, and the result then says so.
+        """
+        if (choices is None) == (questions is None) or (prompt is None) == (state is None):
+            raise PromptError("decide takes a prompt and `choices`, or else a state and `questions`.")
+        runtime, prompt = self._runtime_for("decide"), state if prompt is None else prompt
+        if choices is None:
+            if raw:
+                raise PromptError("Questions are put in a prompt of their own, so `raw` does not apply. Leave it out.")
+            inquiry = inquire(runtime, parse_state(prompt), parse_questions(questions), truncate)
+            self._finish(inquiry.jobs)
+            return inquiry.answers()
+        choosing = choose(runtime, prompt, choices, truncate, lambda room: question_tokens(runtime, prompt, raw, room))
+        self._finish(choosing.jobs)
+        return choosing.decision()
+
+    def embed(
+        self,
+        texts: str | Iterable[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: bool = False,
+    ) -> jax.Array:
+        """A vector for each text or list of token ids, `[texts, width]`; or for a single text, `[width]`.
+
+        `prompt_name` picks one of the model's prompts, such as "query", and `prompt` is one of your own. `dimensions`
+        keeps the first values. A text that is longer than the context is refused, or with `truncate`, cut.
+        """
+        options = EmbeddingOptions(
+            prompt_name=prompt_name, prompt=prompt, dimensions=dimensions, normalize=normalize, truncate=truncate
+        )
+        inputs = [texts] if isinstance(texts, str) else _listed(texts, "texts")
+        job = self._runtime_for("embed").embedding(inputs, options)
+        self._finish([job])
+        return jax.device_put(job.vectors()[0] if isinstance(texts, str) else job.vectors())
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[Ranked]:
+        """Each document's place in the list and its score, the best first. `truncate` is as for `embed`."""
+        job = runtime_of(self).reranking(query, _listed(documents, "documents"), truncate)
+        self._finish([job])
+        return job.ranking()
 
     def tokenize(
         self, prompt: Prompt, *, raw: bool = False, thinking: str | bool | None = None, **options: Any
     ) -> list[int]:
-        """The token ids that `generate` would give the model for this prompt, with these options."""
+        """The token ids that `generate` would give the model for this prompt, with these options.
+
+        For an encoder, those of a text with its special tokens, and with no prompt.
+        """
+        if self._config.is_encoder and isinstance(prompt, str):
+            return list(fit(self._prompts, [prompt], False, "The text").text.tokens)
         return prompt_tokens(runtime_of(self), prompt, raw, {"thinking": thinking, **options})
 
     def detokenize(self, token_ids: Any, *, special: bool = False) -> str:
@@ -129,6 +206,7 @@ class Model:
 
         A list of sequences gives `[sequences, positions, vocabulary]`. A negative position counts from each one's end.
         """
+        self._runtime_for("generate")
         batch = self._batch(token_ids)
         rows = rows_of(positions, list(map(len, batch)))
         with self._scoring() as scorer:
@@ -137,6 +215,7 @@ class Model:
 
     def logprobs(self, prompt: Prompt, continuations: Iterable[Any], *, raw: bool = False) -> list[jax.Array]:
         """The log-probability of each token of each continuation, a text or ids. The prompt is computed once."""
+        self._runtime_for("generate")
         if isinstance(continuations, str):
             raise PromptError("continuations must be a list. Put a single one in brackets.")
         tokens, ends = self.tokenize(prompt, raw=raw), list(map(self._prompts.continuation, continuations))
@@ -147,6 +226,7 @@ class Model:
 
     def perplexity(self, text: str | Sequence[int]) -> float:
         """Of all tokens but the first. A text that is longer than the context is taken in windows of that length."""
+        self._runtime_for("generate")
         if len(tokens := self._prompts.document(text)) < 2:
             raise PromptError("A perplexity needs two tokens or more.")
         with self._scoring() as scorer:
@@ -168,7 +248,7 @@ class Model:
             self._require_experts()
         batch, chosen = self._batch(token_ids), indices(layers, self._config.layers, "layer")
         rows = rows_of(positions, list(map(len, batch)), "hidden states")
-        with self._scoring() as scorer:
+        with self._running() as scorer:
             states = probe.hidden_states(scorer, batch, chosen, rows, "before_experts" if before_experts else "hidden")
         return jax.device_put(states if is_batch(token_ids) else states[0], may_alias=True)
 
@@ -189,7 +269,7 @@ class Model:
         """The values at one point, for a sequence or a list of them. A negative position counts from each one's end."""
         batch = self._batch(token_ids)
         tokens = TokenChoice.in_batch(batch, positions)
-        with self._scoring() as scorer, probe.recording(self._engine, self._prompts, point, layers, tokens) as found:
+        with self._running() as scorer, probe.recording(self._engine, self._prompts, point, layers, tokens) as found:
             scorer.run(batch)
         return found
 
@@ -213,6 +293,7 @@ class Model:
         targets: Iterable[int] | None = None,
     ) -> LogitLens:
         """What the model would predict if it ended at each layer: the `top` likeliest tokens, and the `targets` ids."""
+        self._runtime_for("generate")
         batch = self._batch(token_ids)
         with self._scoring() as scorer:
             return probe.logit_lens(scorer, self._prompts, batch, layers, positions, top, targets)
@@ -313,9 +394,36 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _runtime_for(self, ability: Ability) -> Runtime:
+        with self._lock:
+            if self._reopening and ability not in runtime_of(self).abilities:
+                self._change_use(as_language_model=ability != "embed")
+            runtime_of(self).require(ability)
+            return runtime_of(self)
+
+    def _change_use(self, as_language_model: bool) -> None:
+        """From an embedder to a language model, or back. The budget holds one at a time."""
+        assert self._reopening
+        settings = self._engine.settings
+        open_other = self._reopening(replace(settings, as_language_model=as_language_model))
+        if self._engine.is_altered or self._engine.taps.is_set or self._engine.turn.is_mine:
+            raise ModelError(
+                f"{self.plan.model} cannot change between embedding and generating within a recording, an intervention "
+                "or a pass. Ask for that use beforehand, or load it with as_language_model=True."
+            )
+        use = "a language model" if as_language_model else "an embedder"
+        log.warning("Loading %s again, as %s. The setting as_language_model chooses at once.", self.plan.model, use)
+        self._requests += 1
+        self.close()
+        try:
+            self._adopt(open_other())
+        except ColibriError:
+            self._adopt(self._reopening(settings)())
+            raise
+
     def _prepare(self, prompts: Iterable[Prompt], raw: bool, options: Mapping[str, Any]) -> list[Request]:
         with self._lock:
-            requests = requests_for(runtime_of(self), prompts, raw, options)
+            requests = requests_for(self._runtime_for("generate"), prompts, raw, options)
             if not self._grammar_bytes and any(request.matcher for request in requests):
                 self._make_room_for_grammars()
             for request in requests:
@@ -338,9 +446,10 @@ class Model:
         plan = runtime_of(self).planner(settings, aside_bytes)
         probe.require_room_for_recordings(self._engine, plan)
         self.plan = plan
-        replan_with_drafter(self._engine, runtime_of(self).scheduler.drafter, self.plan, settings)
+        drafter = self._scheduler.drafter if isinstance(self._scheduler, Scheduler) else None
+        replan_with_drafter(self._engine, drafter, self.plan, settings)
 
-    def _begin(self, jobs: Sequence[Job]) -> int:
+    def _begin(self, jobs: Sequence[Submission]) -> int:
         """End whatever an earlier request has left. Gives the new one's number."""
         with self._lock:
             self._requests += 1
@@ -351,14 +460,11 @@ class Model:
             self._scheduler.submit(jobs)
             return self._requests
 
-    def _finish(self, jobs: Sequence[Job]) -> None:
+    def _finish(self, jobs: Sequence[Submission]) -> None:
         with self._lock:
             self._begin(jobs)
             for job in jobs:
-                while not job.has_ended:
-                    self._scheduler.step()
-                if job.error:
-                    raise job.error
+                job.finish(self._scheduler.step)
 
     def _follow(self, request: Request) -> Generator[str, None, Completion]:
         """Yields the text that each token makes certain, which may be none."""
@@ -380,7 +486,7 @@ class Model:
         return request.completion(runtime)
 
     @property
-    def _scheduler(self) -> Scheduler:
+    def _scheduler(self) -> Scheduler | EncoderScheduler:
         return runtime_of(self).scheduler
 
     @property
@@ -405,10 +511,21 @@ class Model:
         return indices([index], len(self._engine.store.outline.blocks), "block")[0]
 
     @contextmanager
+    def _running(self) -> Iterator[Scorer | EncoderScheduler]:
+        """What takes a batch through any model's layers."""
+        if isinstance(scheduler := self._scheduler, EncoderScheduler):
+            with self._lock:
+                self._begin([])
+                yield scheduler
+        else:
+            with self._scoring() as scorer:
+                yield scorer
+
+    @contextmanager
     def _scoring(self) -> Iterator[Scorer]:
         with self._lock:
             self._begin([])
-            scheduler, tracer = self._scheduler, self._engine.tiers.tracer
+            scheduler, tracer = runtime_of(self).generator, self._engine.tiers.tracer
             if tracer:
                 tracer.begin_request()
             yield Scorer(scheduler.engine, scheduler.sequences.all, scheduler.progress)
@@ -419,8 +536,15 @@ class Model:
     def _alter(self, after_layer: AfterLayer | None, masks: Mapping[int, Any], editors: Sequence[Editor] = ()) -> None:
         with self._lock:
             self._begin([])
-            self._scheduler.sequences.forget()
+            if isinstance(self._scheduler, Scheduler):
+                self._scheduler.sequences.forget()
             self._engine.alter(after_layer, masks, editors)
+
+
+def _listed(values: Any, name: str) -> list[Any]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise PromptError(f"{name} must be a list, not {type(values).__name__}.")
+    return list(values)
 
 
 def runtime_of(model: Model) -> Runtime:

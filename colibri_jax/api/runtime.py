@@ -1,6 +1,6 @@
 """What the command line, the server and the lab may use of a loaded model, beyond its public methods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,9 +12,15 @@ from colibri_jax.api.chats.constraints import Constraints
 from colibri_jax.api.notices import Notices
 from colibri_jax.generation.answer import Answer, Completion
 from colibri_jax.generation.decision import Decision, Weighing
+from colibri_jax.generation.encoders.embedding import Embedding, EmbeddingOptions
+from colibri_jax.generation.encoders.inputs import AS_GIVEN, Intake
+from colibri_jax.generation.encoders.reranking import Reranking
+from colibri_jax.generation.encoders.scheduler import EncoderScheduler
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.scheduler import Scheduler
+from colibri_jax.models.abilities import Ability, abilities_of, require_ability
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.plan import Plan
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.records.prefix_cache import PrefixCache
@@ -29,11 +35,12 @@ class Runtime:
     Any thread may read the figures. They take no lock, so while a pass runs they may disagree by a few blocks.
     """
 
-    scheduler: Scheduler
+    scheduler: Scheduler | EncoderScheduler
     prompts: Prompts
     planner: Callable[[Settings, int], Plan]  # Given also the bytes to set aside for grammars.
     load_s: float
     notices: Notices = field(default_factory=Notices)
+    companions: tuple["Runtime", ...] = ()  # The encoders that a server holds beside this model. They close with it.
 
     @property
     def plan(self) -> Plan:
@@ -45,7 +52,40 @@ class Runtime:
 
     @property
     def prefix_cache(self) -> PrefixCache | None:
-        return self.scheduler.sequences.prefix_cache
+        return self.scheduler.sequences.prefix_cache if isinstance(self.scheduler, Scheduler) else None
+
+    @property
+    def abilities(self) -> tuple[Ability, ...]:
+        return abilities_of(self.store.outline.config)
+
+    def require(self, ability: Ability) -> None:
+        require_ability(self.plan.model, self.store.outline.config, ability)
+
+    @property
+    def generator(self) -> Scheduler:
+        """That of a language model. Any other model is refused."""
+        self.require("generate")
+        assert isinstance(self.scheduler, Scheduler)
+        return self.scheduler
+
+    def embedding(self, inputs: Sequence[Any], options: EmbeddingOptions, intake: Intake = AS_GIVEN) -> Embedding:
+        """A job to submit."""
+        self.require("embed")
+        config = self.store.outline.config
+        assert isinstance(config, EncoderConfig)
+        return Embedding(self.prompts, config, inputs, options, intake)
+
+    def reranking(
+        self,
+        query: str,
+        documents: Sequence[str],
+        truncate: bool,
+        intake: Intake = AS_GIVEN,
+        document_tokens: int | None = None,
+    ) -> Reranking:
+        """A job to submit."""
+        self.require("rerank")
+        return Reranking(self.prompts, query, documents, truncate, intake, document_tokens)
 
     @cached_property
     def constraints(self) -> Constraints:
@@ -73,6 +113,8 @@ class Runtime:
                 self.notices.ignore(f"thinking = {sampling.thinking}", "this model's template has no such switch")
 
     def close(self) -> None:
+        for companion in self.companions:
+            companion.close()
         self.scheduler.close()
         self.constraints.close()
         if self.prompts.tokenizer:

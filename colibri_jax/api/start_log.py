@@ -5,7 +5,7 @@ import logging
 from colibri_jax.engine.engine import Engine
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
-from colibri_jax.plan.display import describe_layers
+from colibri_jax.plan.display import describe_companion, describe_layers
 from colibri_jax.plan.machine import Machine
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ def log_plan(plan: Plan) -> None:
     tiers = plan.weights_bytes, plan.device_bytes, plan.host_bytes, plan.cache_bytes, plan.cold_bytes
     log.info("weights %s: device %s, host %s (cache %s), disk %s", *map(format_size, tiers))
     log.info("%s", describe_layers(plan))
+    for companion in plan.companions:
+        log.info("with %s, in %s, on the CPU", describe_companion(companion), format_size(companion.nbytes))
     for warning in plan.warnings:
         log.warning("%s", warning)
 

@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> None:
     with (
         claim_session(folder) if folder else contextlib.nullcontext(),
         ProgressDisplay() as progress,
-        open_model(configuration, progress, whole_process=True) as model,
+        open_model(configuration, progress, whole_process=True, needs="generate") as model,
     ):
         runtime = runtime_of(model)
         if folder and runtime.prefix_cache:  # A session holds one conversation, so at most one context.
@@ -89,7 +89,7 @@ class _Chat:
     def take(self, line: str, progress: ProgressDisplay) -> None:
         if line == "/clear":
             self._keep([])
-            sequences = runtime_of(self._model).scheduler.sequences
+            sequences = runtime_of(self._model).generator.sequences
             sequences.forget()
             if self._folder and sequences.prefix_cache:
                 sequences.prefix_cache.clear()

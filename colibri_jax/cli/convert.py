@@ -11,7 +11,8 @@ from colibri_jax.store.locate import locate_with
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser, only=("cold_dir", "mirror", "quantize", "in_place", "keep_download", "memory", "reserve"))
+    storing = "cold_dir", "mirror", "quantize", "in_place", "as_language_model", "keep_download"
+    add_model_flags(parser, only=(*storing, "memory", "reserve"))
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -98,11 +98,10 @@ def _note(store: Listed) -> str:
 
 
 def _recipe_table() -> str:
-    rows = [("short name", "family", "encoding", "size", "least memory", "real weights", "source")]
+    rows = [("short name", "use", "family", "encoding", "size", "least memory", "real weights", "source")]
     for each in recipes().values():
         size, least = format_size(each.size_bytes), format_size(each.least_memory_bytes)
-        rows.append(
-            (each.name, each.family, each.encoding, size, least, "run" if each.was_run else "not run", each.source)
-        )
+        tried = "run" if each.was_run else "not run"
+        rows.append((each.name, each.use, each.family, each.encoding, size, least, tried, each.source))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -14,8 +14,9 @@ from colibri_jax.errors import SettingsError
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.plan.cautions import SUPPOSED_GPU
 from colibri_jax.plan.survey import WhatIf, survey
-from colibri_jax.settings.configuration import write_config
+from colibri_jax.settings.configuration import PLANNED_SERVING, write_config
 from colibri_jax.settings.fields import expand, parse_fields
+from colibri_jax.settings.schema import Serving
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +27,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--write-config", "--write_config", metavar="FILE", type=Path, help="Save this plan's settings for --config."
     )
     parser.add_argument("--serve", action="store_true", help="Plan for `colibri serve`, which needs more memory.")
+    add_fields(parser, Serving, "server (each of these implies --serve)", PLANNED_SERVING)
     add_fields(parser, WhatIf, "what if")
     add_model_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
     gc.disable()  # A large model's outline is very many objects and no garbage, and this process ends soon.
-    configuration = configuration_of(arguments)
-    if arguments.serve:
+    serves = arguments.serve or bool(given(arguments, Serving))
+    configuration = configuration_of(arguments, serves)
+    if serves:
         importlib.import_module("colibri_jax.cli.serve")  # For its size, too.
     what_if = WhatIf(**parse_fields(WhatIf, given(arguments, WhatIf)))
-    plan = survey(configuration, what_if, whole_process=True, serves=arguments.serve)
+    plan = survey(configuration, what_if, whole_process=True, serves=serves)
     print(json.dumps(plan.to_json()) if arguments.json else plan)
     if arguments.write_config:
         if plan.verdict == "too-small" or SUPPOSED_GPU in plan.warnings:
@@ -44,5 +47,7 @@ def main(arguments: argparse.Namespace) -> None:
         settings = replace(configuration.settings, context=plan.context)
         if settings.memory is None:  # What is free today may not be tomorrow, and the plan would change with it.
             settings = replace(settings, memory=plan.budget_bytes // MIB * MIB, reserve=None)
-        write_config(expand(arguments.write_config), configuration.model, settings)
+        write_config(
+            expand(arguments.write_config), configuration.model, settings, configuration.serving if serves else None
+        )
         log.info("Wrote %s.", arguments.write_config)

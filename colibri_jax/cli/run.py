@@ -32,7 +32,10 @@ def main(arguments: argparse.Namespace) -> None:
     sampling, prompt = Sampling.parse(options), prompt_of(arguments)
     ignored_input = IgnoredInput(reads_input(arguments))
     ignored_input.check()
-    with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True) as model:
+    with (
+        ProgressDisplay() as progress,
+        open_model(configuration, progress, whole_process=True, needs="generate") as model,
+    ):
         ignored_input.check()
         stream = model.stream(prompt, raw=arguments.raw, **options)
         for piece in stream:

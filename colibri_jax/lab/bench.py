@@ -68,7 +68,7 @@ class Report:
 def bench(configuration: Configuration, workload: Workload, progress: Progress) -> Report:
     """Two requests with different prompts. The second reuses no prefix."""
     settings = replace(configuration.settings, prefix_reuse=False)
-    with open_model(replace(configuration, settings=settings), progress, whole_process=True) as model:
+    with open_model(replace(configuration, settings=settings), progress, whole_process=True, needs="generate") as model:
         plan, store = model.plan, runtime_of(model).store
         length = workload.prompt_tokens or max(min(USUAL_PROMPT_TOKENS, plan.context - workload.max_tokens), 1)
         if length + workload.max_tokens > plan.context:

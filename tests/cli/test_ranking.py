@@ -19,6 +19,7 @@ from colibri_jax.store.locate import locate
 from colibri_jax.store.recipes import recipes
 from tests.released.surface import colibri, json_of
 
+ENCODERS = {"all-minilm-l6", "e5-small", "multilingual-minilm-l12", "ms-marco-minilm-l6"}
 FEW = ("granite-3.1-1b", "granite-4.0-350m", "olmoe-1b-7b", "qwen3-8b", "qwen3-30b-a3b", "gemma-4-31b", "gpt-oss-20b")
 DISK = ("--disk-rate", "2G")
 
@@ -43,7 +44,7 @@ def offline_machine(monkeypatch, tmp_path):
 
 @pytest.fixture
 def few(monkeypatch):
-    monkeypatch.setattr(ranking, "recipes", lambda: {name: recipes()[name] for name in FEW})
+    monkeypatch.setattr(ranking, "language_recipes", lambda: {name: recipes()[name] for name in FEW})
 
 
 def with_free_disk(monkeypatch, nbytes):
@@ -55,9 +56,9 @@ def ranked(*flags):
     return {each["name"]: each for each in json_of("models", *flags, *DISK)["models"]}
 
 
-def test_every_recipe_is_ranked_by_speed_and_then_by_size():
+def test_every_language_model_is_ranked_by_speed_and_then_by_size():
     models = list(ranked("--memory", "8G").values())
-    assert sorted(each["name"] for each in models) == sorted(recipes())
+    assert sorted(each["name"] for each in models) == sorted(recipes().keys() - ENCODERS)
     fast = [each for each in models if (each["tok_s"] or 0) >= 10]
     usable = [each for each in models if 3 <= (each["tok_s"] or 0) < 10]
     slow = [each for each in models if each["fits"] and each["tok_s"] < 3]

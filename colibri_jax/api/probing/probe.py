@@ -18,6 +18,7 @@ from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.jit.points import Point
 from colibri_jax.engine.observers.taps import ACCOUNT, Allowance, Site, Tap, Values
 from colibri_jax.errors import BudgetError, SettingsError
+from colibri_jax.generation.encoders.scheduler import EncoderScheduler
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scoring import Scorer
 from colibri_jax.notation.sizes import format_size
@@ -53,7 +54,7 @@ def require_room_for_recordings(engine: Engine, plan: Plan) -> None:
 
 
 def hidden_states(
-    scorer: Scorer, batch: Batch, layers: Sequence[int], rows: Sequence[Sequence[int]], point: Point
+    scorer: Scorer | EncoderScheduler, batch: Batch, layers: Sequence[int], rows: Sequence[Sequence[int]], point: Point
 ) -> Values:
     """`[sequences, layers, rows, width]`."""
     shape = len(batch), len(layers), len(rows[0]), scorer.engine.store.outline.config.width

@@ -27,6 +27,7 @@ from colibri_jax.lab.ablations.spec import Conditions, Spec, read_spec
 from colibri_jax.lab.ablations.trial import Job
 from colibri_jax.lab.ablations.variants import unmasked_answer_key, variants_of
 from colibri_jax.machine.memory import available_memory
+from colibri_jax.models.abilities import require_ability
 from colibri_jax.notation.tables import printable, spell
 from colibri_jax.plan.machine import probe_machine
 from colibri_jax.plan.measure.rates import RateBook
@@ -97,6 +98,7 @@ def _import(variant: Variant, progress: Progress) -> _Stores:
     """Import a variant's model and draft model, and measure the rates that the planner's predictions need."""
     settings = Settings.parse(variant.settings)
     located = locate_with(variant.conditions["model"], settings)
+    require_ability(located.outline.name, located.outline.config, "generate")
     if mask := variant.conditions["masked_experts"]:  # Refuse it now, and not in every trial.
         expert_masks(experts_by_layer(mask, located.outline), located.outline)
     store = located.open(progress)

@@ -24,6 +24,7 @@ WORST_LAYERS = 3
 WORSE_HIT_RATE, WORSE_WAIT_FACTOR, WORSE_WAIT_MS = 0.05, 1.5, 0.1
 
 _MEASURE = "Measure it: `colibri ablate` runs these settings against an untiered baseline."
+_TIME_IT = "Measure it: time the same texts with --no-tiering."
 _SHOWN = "uses hit_rate read_bytes reads_per_cold_block reread_share wait_ms prefill_disk_share decode_disk_share"
 _ORIGINS = {
     "engine_cache_bytes": "used from the engine's own memory",
@@ -77,7 +78,8 @@ class Trace:
     def next_steps(self) -> list[str]:
         lost = self._judged.evidence.lost_share
         steps = self._judged.remedies(is_disk_bound=lost is not None and lost.least >= DISK_BOUND_SHARE)
-        return [_MEASURE, *steps] if self._judged.outcome is Outcome.UNCERTAIN else steps
+        is_encoder = any(request.start.is_encoder for request in self._file.requests)
+        return [_TIME_IT if is_encoder else _MEASURE, *steps] if self._judged.outcome is Outcome.UNCERTAIN else steps
 
     def compare(self, later: "Trace") -> Table:
         """The layers that are worse in `later`, by the wait that they have gained."""

@@ -79,6 +79,7 @@ class Line(msgspec.Struct, gc=False):
     budget_bytes: _Bytes | None = None
     reader: str | None = None
     one_call: bool | float | None = None
+    is_encoder: bool | float | None = None
     plan: Planned | None = None
     version: int | None = None
     prefer_cached: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
