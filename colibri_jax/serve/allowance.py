@@ -42,7 +42,7 @@ class Allowance:
         async with self._head_of_queue:
             while not self._try_to_add(holding):
                 if not may_wait:
-                    raise ApiError("Too many large responses are waiting to be read. Try again.", status=429)
+                    raise ApiError("Too many large responses are being made or read. Try again.", status=429)
                 self._returned.clear()
                 await self._returned.wait()
         try:

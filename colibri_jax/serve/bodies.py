@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import msgspec
 
 from colibri_jax.api.chats.json_values import convert, parse_json
+from colibri_jax.models.abilities import Ability
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.settings.fields import suggestion
 
@@ -19,12 +20,19 @@ class Parameters(msgspec.Struct, kw_only=True):
     neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # Nor can these, with these values.
     essential: ClassVar[tuple[str, ...]] = ()  # Without these the answer would be wrong, so they are refused.
     is_closed: ClassVar[bool] = False  # Whether all are refused, as on a route that only this server has.
+    needs: ClassVar[Ability | None] = "generate"  # Of the model that is to answer. None if any can.
+    hosted_names: ClassVar[tuple[str, ...]] = ()  # The starts of names that this API's clients send by default.
 
     model: Annotated[str, msgspec.Meta(max_length=4096)] = ""
 
     @property
     def needs_template(self) -> bool:
         return bool(getattr(self, "messages", None))
+
+    @property
+    def is_bulk(self) -> bool:
+        """Whether it has so many texts that tokenizing them may take seconds."""
+        return False
 
 
 P = TypeVar("P", bound=Parameters)

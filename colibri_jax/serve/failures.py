@@ -8,6 +8,7 @@ from fastapi import Response
 
 from colibri_jax.errors import ColibriError, PromptError, RequestError, SettingsError
 from colibri_jax.generation.window import TooLongError
+from colibri_jax.models.abilities import AbilityError
 from colibri_jax.text.template import TemplateError
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,10 @@ class ApiError(Exception):
         return json_response(self.body(api), self.status, headers)
 
 
+def departure_error() -> ApiError:
+    return ApiError("The client left before its request was read.", status=408)
+
+
 def shutdown_error() -> ApiError:
     return ApiError("The server was shut down before this request ended.", status=503)
 
@@ -58,7 +63,7 @@ def as_api_error(error: Exception) -> ApiError:
         return _too_long(error)
     if isinstance(error, RequestError):
         return ApiError(str(error), error.param)
-    if isinstance(error, PromptError | SettingsError):
+    if isinstance(error, PromptError | SettingsError | AbilityError):
         return ApiError(str(error))
     if isinstance(error, TemplateError):
         return ApiError(f"{error.fault} Change the request, or write the prompt out for /v1/completions.")

@@ -11,7 +11,8 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from colibri_jax.generation.answer import Answer
-from colibri_jax.generation.jobs import Job
+from colibri_jax.generation.encoders.scheduler import EncoderJob
+from colibri_jax.generation.jobs import Job, Submission
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes
 from colibri_jax.serve.service import Service
 
@@ -37,9 +38,10 @@ class Metrics:
         }
         self.responses: Counter[tuple[str, int]] = Counter()  # By route and status.
         self._outcomes, self._tokens = Counter[str](), Counter(prompt=0, cached=0, generated=0)
+        self._encoded_tokens = 0
         self._registry.register(self)
 
-    def count(self, name: str, jobs: Sequence[Job]) -> None:
+    def count(self, name: str, jobs: Sequence[Submission]) -> None:
         """Record a request that has ended, or whose client has disconnected."""
         before = self._tokens.copy()
         for job in jobs:
@@ -51,7 +53,11 @@ class Metrics:
             else:
                 outcome = "done"
             self._outcomes[outcome] += 1
-            self._tokens.update(prompt=len(job.prompt), cached=job.cached_tokens, generated=len(times))
+            if isinstance(job, Job):
+                self._tokens.update(prompt=len(job.prompt), cached=job.cached_tokens, generated=len(times))
+            elif isinstance(job, EncoderJob):
+                self._tokens.update(prompt=job.computed_tokens)
+                self._encoded_tokens += job.computed_tokens
             for earlier, later in pairwise(times):
                 self._latencies["time_per_output_token"].observe(later - earlier)
             if times:
@@ -66,21 +72,23 @@ class Metrics:
         return prometheus.generate_latest(self._registry)
 
     def figures(self) -> dict[str, Any]:
-        """Totals since the start, and what is held now."""
-        runtime, jobs = self._service.runtime, self._service.jobs
-        running = len(runtime.scheduler.running)
+        """Totals since the start, and what is held now, over all models."""
+        runtimes, jobs = self._service.runtimes, self._service.jobs
+        running = sum(len(runtime.scheduler.running) for runtime in runtimes)
+        each_models = [runtime.figures() for runtime in runtimes]
         return {
             "running": running,
             "waiting": max(sum(not job.has_ended for job in jobs) - running, 0),
             "generated_tokens": self._tokens["generated"] + sum(len(j.picked) for j in jobs if isinstance(j, Answer)),
-            **runtime.figures(),
+            "encoded_tokens": self._encoded_tokens + sum(j.computed_tokens for j in jobs if isinstance(j, EncoderJob)),
+            **{key: sum(figures[key] for figures in each_models) for key in each_models[0]},
             "rss_bytes": rss_bytes(),
             "peak_rss_bytes": peak_rss_bytes(),
-            "budget_bytes": runtime.plan.budget_bytes,
+            "budget_bytes": self._service.runtime.plan.budget_bytes,
         }
 
     def layer_map(self) -> dict[str, Any]:
-        """A row for each layer, and a letter for its dense part and each expert: device, host, or - for disk.
+        """The main model's layers as rows, with a letter for the dense part and each expert: device, host, - for disk.
 
         `heat` is the percentage of recent tokens that chose each expert. `reads` has a number for each letter: the
         reads from disk since the start. A dense part's is that of all its blocks.

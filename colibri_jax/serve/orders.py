@@ -15,6 +15,7 @@ from colibri_jax.api.chats.chat import Chat, Transcript
 from colibri_jax.api.chats.for_model import ChatForModel
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.generation.answer import MAX_TOP, Answer, Extras
+from colibri_jax.generation.encoders.inputs import fit
 from colibri_jax.generation.grammars.grammar import Matcher
 from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.window import TooLongError
@@ -58,7 +59,7 @@ class Order:
 
 
 class OrderBuilder:
-    """Validates and tokenizes requests, and builds their `Order`s.
+    """Validates and tokenizes the requests to one model, and builds their `Order`s.
 
     `defaults` are the sampling options that apply where a request gives none.
     """
@@ -69,7 +70,8 @@ class OrderBuilder:
         self.stored, self.ignore = StoredResponses(), runtime.notices.ignore
         self._defaults = {**defaults, "thinking": Sampling.parse(defaults).thinking}
         self._constraints = runtime.constraints
-        self._constraints.prepare()
+        if "generate" in runtime.abilities:
+            self._constraints.prepare()
 
     def close(self) -> None:
         """End the workers, and so what they are doing."""
@@ -109,6 +111,8 @@ class OrderBuilder:
             if isinstance(prompt, Chat):
                 chat = ChatForModel(prompt, self.runtime, self._defaults, can_constrain=self._constraints.are_possible)
                 return wide.encode_chat(chat.messages, chat.framing)
+            if not is_within and "generate" not in self.runtime.abilities:
+                return list(fit(wide, [prompt], False, "The text").text.tokens)
             return wide.continuation(prompt) if is_within else wide.tokenize(prompt, raw=True)
         except TooLongError:
             raise ApiError(f"That is over {wide.context} tokens, the limit. Split it.") from None

@@ -1,12 +1,14 @@
 """The requests that the chat APIs lack: tokenizing, and deciding among choices."""
 
-from typing import Annotated, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Annotated, ClassVar, cast
 
 from msgspec import Meta
 
 from colibri_jax.api.chats.chat import Chat
 from colibri_jax.api.chats.messages import Message, transcript_of
-from colibri_jax.generation.decision import Weighing, tokenize_choices
+from colibri_jax.api.deciding import choose
+from colibri_jax.generation.jobs import Submission
 from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import OrderBuilder
@@ -16,6 +18,8 @@ _Messages = Annotated[list[Message], Meta(min_length=1)]
 
 
 class TokenizeRequest(Parameters, kw_only=True):
+    needs: ClassVar = None
+
     prompt: str | None = None
     content: str | None = None  # The same, as llama.cpp's clients call it.
     messages: _Messages | None = None
@@ -25,6 +29,7 @@ class TokenizeRequest(Parameters, kw_only=True):
     def answer(self, builder: OrderBuilder) -> Json:
         _require_one(prompt=self.prompt, content=self.content, messages=self.messages)
         if self.messages:
+            builder.runtime.require("generate")
             tokens = builder.tokenize(Chat(builder.messages_of(transcript_of(self.messages))))
         else:
             text = self.prompt or self.content
@@ -35,6 +40,8 @@ class TokenizeRequest(Parameters, kw_only=True):
 
 
 class DetokenizeRequest(Parameters, kw_only=True):
+    needs: ClassVar = None
+
     tokens: list[int]
 
     def answer(self, builder: OrderBuilder) -> Json:
@@ -54,28 +61,35 @@ def tokenizer_info(builder: OrderBuilder) -> Json:
 
 
 class DecisionRequest(Parameters, kw_only=True):
+    needs: ClassVar = "decide"
     is_closed: ClassVar = True
 
     choices: list[str]
     prompt: str | list[int] | None = None
     messages: _Messages | None = None
     raw: bool = False
+    truncate: bool = False
 
     @property
     def needs_template(self) -> bool:
         return not self.raw and not isinstance(self.prompt, list)
 
-    def job(self, builder: OrderBuilder) -> tuple[Weighing, int]:
-        """The job that scores the choices, and how many messages were dropped to fit the context."""
+    def jobs(self, builder: OrderBuilder) -> tuple[Sequence[Submission], Callable[[], Json]]:
+        """What has to run, and what then gives the decision."""
         _require_one(prompt=self.prompt, messages=self.messages)
-        choices = tokenize_choices(builder.prompts, self.choices)
-        room = max(map(len, choices.values()))
-        if self.messages and not self.raw:
-            tokens, dropped = builder.fitted(Chat(builder.messages_of(transcript_of(self.messages))), room)
-        else:
-            prompt = builder.messages_of(transcript_of(self.messages)) if self.messages else self.prompt
-            tokens, dropped = builder.prompts.for_answer(prompt or "", self.raw, room)
-        return Weighing(builder.prompts, tokens, choices), dropped
+        prompt = builder.messages_of(transcript_of(self.messages)) if self.messages else self.prompt or ""
+        dropped = 0
+
+        def tokenize(room: int) -> list[int]:
+            nonlocal dropped
+            if self.messages and not self.raw:
+                tokens, dropped = builder.fitted(Chat(cast(list[Json], prompt)), room)
+            else:
+                tokens, dropped = builder.prompts.for_answer(prompt, self.raw, room)
+            return tokens
+
+        jobs, decision = choose(builder.runtime, prompt, self.choices, self.truncate, tokenize)
+        return jobs, lambda: decision().to_json() | {"dropped_messages": dropped}
 
 
 def _require_one(**given: object) -> None:

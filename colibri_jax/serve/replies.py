@@ -9,7 +9,8 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from colibri_jax.generation.jobs import Job
+from colibri_jax.api.runtime import Runtime
+from colibri_jax.generation.jobs import Submission
 from colibri_jax.notation.sizes import KIB
 from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.pace import Pace
@@ -28,7 +29,7 @@ async def departure(receive: Receive) -> None:
         pass
 
 
-async def _send_pieces(send: Send, data: bytes | memoryview, is_last: bool) -> None:
+async def send_pieces(send: Send, data: bytes | memoryview, is_last: bool) -> None:
     """Each piece waits until the kernel has taken the one before, or the `Connection` has cut the client off."""
     for start in range(0, max(len(data), 1), PIECE_BYTES):
         piece, has_more = bytes(data[start : start + PIECE_BYTES]), start + PIECE_BYTES < len(data) or not is_last
@@ -53,27 +54,40 @@ class JsonReply(Response):
         is_small = self._unreserved_bytes <= PIECE_BYTES  # No more than any connection's buffer may hold.
         async with nullcontext() if is_small else self._service.unreserved_memory(self._unreserved_bytes):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await _send_pieces(send, self.body, is_last=True)
+            await send_pieces(send, self.body, is_last=True)
 
 
 class Reply(Response):
-    """One JSON object, made by `make` when all jobs have ended."""
+    """One JSON object, made by `make` when all jobs have ended. `runtime` defaults to the main model's."""
 
     is_streamed = False
+    _kept_bytes = 0  # What a response of an encoder holds of its request.
 
     def __init__(
-        self, service: Service, pace: Pace, metrics: Metrics, name: str, jobs: Sequence[Job], make: Callable[[], Any]
+        self,
+        service: Service,
+        pace: Pace,
+        metrics: Metrics,
+        name: str,
+        jobs: Sequence[Submission],
+        make: Callable[[], Any],
+        runtime: Runtime | None = None,
     ) -> None:
         super().__init__()
         self._service, self._pace, self._metrics = service, pace, metrics
         self._name, self._jobs, self._make = name, jobs, make
+        self._runtime = runtime or service.runtime
         self._changed = asyncio.Event()
         self._is_disconnected, self._id_headers = False, {"x-request-id": name, "request-id": name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for job in self._jobs:
             job.asked_at = scope["asked_at"]
-        self._service.enqueue(self._name, self._jobs, self._changed, self.is_streamed)
+        async with self._service.job_memory(self._runtime, self._jobs, self._kept_bytes):
+            await self._answer(receive, send)
+
+    async def _answer(self, receive: Receive, send: Send) -> None:
+        self._service.enqueue(self._name, self._jobs, self._changed, self.is_streamed, self._runtime)
         helpers = [asyncio.create_task(self._watch(receive)), asyncio.create_task(self._run_jobs())]
         try:
             await self._send(send)
@@ -93,7 +107,7 @@ class Reply(Response):
                 job.end(job.began)
             return
         async with self._memory():
-            self._service.start(self._jobs)
+            self._service.start(self._runtime, self._jobs)
             await asyncio.Future()
 
     async def _check(self) -> None:
@@ -111,10 +125,17 @@ class Reply(Response):
             await self._wait(None)
         self._raise_if_failed()
         if not self._is_disconnected:
-            reply = await self._pace.run(
-                lambda: JsonReply(self._service, self._make(), self._id_headers, self._reserved_bytes())
-            )
-            await reply.send(send)
+            await self._send_whole(send)
+
+    async def _send_whole(self, send: Send) -> None:
+        reply = await self._pace.run(
+            lambda: JsonReply(self._service, self._make(), self._id_headers, self._reserved_bytes())
+        )
+        await reply.send(send)
+
+    async def _begin(self, send: Send, named: dict[str, str]) -> None:
+        headers = [(key.encode(), value.encode()) for key, value in (named | self._id_headers).items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _watch(self, receive: Receive) -> None:
         await departure(receive)
@@ -199,10 +220,8 @@ class GenerationReply(Reply):
     async def _write(self, send: Send, data: bytes, is_last: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
-            named = {"content-type": self._writer.stream_type} | _STREAM_HEADERS | self._id_headers
-            headers = [(key.encode(), value.encode()) for key, value in named.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await _send_pieces(send, data, is_last)
+            await self._begin(send, {"content-type": self._writer.stream_type} | _STREAM_HEADERS)
+        await send_pieces(send, data, is_last)
 
     def _deltas(self, most: int | None) -> Iterator[Delta]:
         """The unsent tokens of each answer: up to `most` of them, or all if that is None."""

@@ -7,13 +7,13 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
 
 from colibri_jax.api.loading import open_model
-from colibri_jax.api.model import runtime_of
 from colibri_jax.errors import MachineError, SettingsError
 from colibri_jax.notation.urls import public_name
 from colibri_jax.serve.app import App
@@ -60,6 +60,9 @@ def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: P
 
     deadline = float("inf")
 
+    def must_stop() -> bool:
+        return time.monotonic() >= deadline
+
     def drain(*_: object) -> None:
         """The first signal gives requests `drain_s` to finish. A second one stops them at once."""
         nonlocal deadline
@@ -68,16 +71,30 @@ def serve(configuration: Configuration, defaults: Mapping[str, Any], progress: P
         service.status, http.should_exit = "draining", True
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading, there is nothing to wait for.
-    with open_model(configuration, report, whole_process=True, serves=True) as model:
+    with _ending(http, thread), open_model(configuration, report, whole_process=True, serves=True) as model:
         service.open(model, public_name(os.fspath(configuration.model)), defaults)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, drain)
-        service.scheduler.must_stop = lambda: time.monotonic() >= deadline
-        runtime_of(model).fill_cache()
-        log.info("serving %s at %s, up to %d at once", model.plan.model, url, model.plan.batch_size)
-        while thread.is_alive() and not service.scheduler.must_stop():
+        for runtime in service.runtimes:
+            runtime.scheduler.must_stop = must_stop
+            runtime.fill_cache()
+        names = " and ".join(builder.name for builder in service.builders)
+        at_once = "" if model.config.is_encoder else f", up to {model.plan.batch_size} at once"
+        log.info("serving %s at %s%s", names, url, at_once)
+        while thread.is_alive() and not must_stop():
             service.work(wait_s=0.1)
         _cut_off(service, thread)
+
+
+@contextmanager
+def _ending(http: uvicorn.Server, thread: threading.Thread) -> Iterator[None]:
+    """On an error too: an event loop that is still starting or running can crash the interpreter's exit."""
+    try:
+        yield
+    except BaseException:
+        http.should_exit = True
+        thread.join(ERROR_FLUSH_S)
+        raise
 
 
 def _cut_off(service: Service, http: threading.Thread) -> None:

@@ -33,18 +33,18 @@ def test_a_request_waits_for_earlier_work_only_while_answers_run_and_never_long(
 def test_a_lane_is_bounded_and_drops_the_work_of_clients_that_have_left(monkeypatch):
     async def scenario():
         gate, may_end, left, done = Pace(lambda: False), threading.Event(), asyncio.Event(), []
-        running = asyncio.create_task(gate.prepare(lambda: may_end.wait(20), True, asyncio.Event().wait))
-        queued = asyncio.create_task(gate.prepare(lambda: done.append("queued"), True, left.wait))
+        running = asyncio.create_task(gate.prepare(lambda: may_end.wait(20), "slow", asyncio.Event().wait))
+        queued = asyncio.create_task(gate.prepare(lambda: done.append("queued"), "slow", left.wait))
         await asyncio.sleep(0)
         with pytest.raises(Exception, match="Too many requests") as refusal:
-            await gate.prepare(lambda: done.append("refused"), True, left.wait)
+            await gate.prepare(lambda: done.append("refused"), "slow", left.wait)
         assert refusal.value.status == 429
         left.set()
         with pytest.raises(Exception, match="client left"):
             await queued
         may_end.set()
         assert await running
-        await gate.prepare(lambda: done.append("next"), True, asyncio.Event().wait)
+        await gate.prepare(lambda: done.append("next"), "slow", asyncio.Event().wait)
         assert done == ["next"]
 
     monkeypatch.setattr(pace, "MOST_WAITING", 2)

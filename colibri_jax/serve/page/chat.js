@@ -4,6 +4,7 @@ import { start } from "./chats.js";
 import { focusBox } from "./composer.js";
 import "./figures.js";
 import "./map.js";
+import "./purpose.js";
 import "./settings.js";
 import "./sidebar.js";
 import { poll } from "./status.js";
