@@ -50,7 +50,7 @@ def serving(*arguments: object, limit_bytes: int | None = None) -> Iterator[Clie
     ):
         process = subprocess.Popen([*prefix, *COLIBRI, "serve", *map(str, arguments), "--port", "0"], stderr=log)
         try:
-            while not (ready := re.search(r"^serving .*:(\d+),", text := Path(log.name).read_text(), re.MULTILINE)):
+            while not (ready := re.search(r"^serving .*:(\d+)[,\n]", text := Path(log.name).read_text(), re.MULTILINE)):
                 if process.poll() is not None:
                     raise SystemExit(f"The server ended with status {process.returncode}:\n{text}")
                 time.sleep(0.05)

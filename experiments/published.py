@@ -24,7 +24,7 @@ from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import locate
-from colibri_jax.store.sources.from_safetensors import CONFIG, INDEX, TOKENIZER, read_config
+from colibri_jax.store.sources.from_safetensors import INDEX, TOKENIZER, read_config
 from experiments.harness import print_table
 from tests import specimens
 from tests.models import published
@@ -49,7 +49,7 @@ def write_hollow(model: published.Published, folder: Path) -> int:
             file.write(len(data).to_bytes(8, "little") + data)
             file.truncate(file.tell() + end)
     (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}, indent=2))
-    _, config = read_config(folder / CONFIG)
+    _, config = read_config(folder)
     if isinstance(config, EngramConfig) and config.engram:
         write_tokenizer(folder, config.vocabulary, config.engram.class_count)
     return len(tensors)

@@ -33,8 +33,8 @@ from colibri_jax.store.importing.conversion import Conversion, plan_conversion
 from colibri_jax.store.importing.precision import fitting, wanted_encoding
 from colibri_jax.store.recipes import Recipe, recipes
 from colibri_jax.store.shapes import Shape, encodings_by_kind
+from colibri_jax.store.sources.folder_layouts import CONFIG
 from colibri_jax.store.sources.from_safetensors import (
-    CONFIG,
     config_source,
     find_shards,
     read_config,
@@ -69,6 +69,7 @@ def shape_of(conversion: Conversion, file_bytes: Sequence[int]) -> Shape:
         has_quantized_trunk=conversion.has_quantized_trunk,
         encodings=encodings,
         config=json.loads(json.dumps(config_json(outline.family, config))),
+        has_unigram_tokenizer=outline.has_unigram_tokenizer,
     )
     if shape.outline().blocks != outline.blocks:
         return replace(shape, is_estimated=True, basis="Each layer's first expert stands for others that differ.")
@@ -104,7 +105,7 @@ def estimate(recipe: Recipe, folder: Path) -> Shape:
 
 def estimate_gguf(folder: Path, tag: str, encoding: str, table_encoding: str | None = None) -> Shape:
     """For a folder with a config. A tag that starts with UD- has `encoding` for its experts, and else q8_0."""
-    family, config = read_config(folder / CONFIG)
+    family, config = read_config(folder)
     mixes = {"Q4_K_M": Mix("q4_k", {}), "Q8_0": Mix("q8_0", {})}
     mix = Mix(encoding, {"dense": "q8_0"}) if tag.startswith("UD-") else mixes[tag]
 

@@ -21,7 +21,7 @@ import huggingface_hub
 import tokenizers
 
 from colibri_jax.errors import ColibriError
-from colibri_jax.store.recipes import Recipe, recipes
+from colibri_jax.store.recipes import Recipe, language_recipes
 from colibri_jax.text import harmony
 from colibri_jax.text.backend import CHARACTER_OF
 from colibri_jax.text.dialects import DIALECTS
@@ -173,7 +173,7 @@ def published(recipe: Recipe) -> str | None:
 
 def templates(folder: Path | None) -> Iterator[tuple[str, str | None]]:
     files = {path.stem: path for path in sorted(folder.glob("*.jinja"))} if folder else {}
-    for name, recipe in recipes().items():
+    for name, recipe in language_recipes().items():
         own = files.pop(name).read_text(encoding="utf-8") if name in files else None
         yield name, own or template_for_family(recipe.family) or (None if folder else published(recipe))
     yield from ((name, path.read_text(encoding="utf-8")) for name, path in files.items())

@@ -10,12 +10,14 @@ from colibri_jax.kernels.cuda.modules import Modules
 from colibri_jax.kernels.operands import Batch, Entries, Rating
 from colibri_jax.models.state import entry_state, kv_state
 from experiments.gpu.cases import PAGES, Case, normal, steps_of, unfilled
+from experiments.gpu.encoder_operations import encoder_cases
 
 
 def layer_cases(modules: Modules) -> Iterator[Case]:
     yield from _formula_cases()
     yield from _attention_cases(modules)
     yield from _recurrent_cases()
+    yield from encoder_cases()
 
 
 def _every_step(x: formulas.Value, y: formulas.Value) -> formulas.Value:
