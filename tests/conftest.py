@@ -77,3 +77,12 @@ def dense(tmp_path_factory):
 @pytest.fixture(params=["moe", "dense"])
 def source(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def painter(tmp_path_factory):
+    """The folder of an image model, and diffusers' pipeline of it."""
+    from tests.pictures.tiny import save_pipeline
+
+    folder = tmp_path_factory.mktemp("painter") / "painter"
+    return folder, save_pipeline(folder)

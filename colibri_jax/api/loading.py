@@ -14,7 +14,7 @@ from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.start_log import log_engine, log_plan
 from colibri_jax.engine.distributed.peers import OtherDevice
 from colibri_jax.engine.engine import Engine
-from colibri_jax.errors import BudgetError, MachineError, SettingsError
+from colibri_jax.errors import MachineError, SettingsError
 from colibri_jax.generation.encoders.scheduler import EncoderScheduler
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scheduler import Scheduler
@@ -26,19 +26,21 @@ from colibri_jax.machine.locking import require_lock_limit
 from colibri_jax.machine.memory import peak_rss_bytes, rss_bytes, trim_heap
 from colibri_jax.models.abilities import Ability, require_ability
 from colibri_jax.models.drafting.predictors import is_predictor
+from colibri_jax.models.family import ModelConfig
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.companions import Share, beside, locate_companions, share_out, with_least_for_all
 from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
-from colibri_jax.plan.figures import layout_of, memory_flag
 from colibri_jax.plan.footprint import server_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.mappings import mapping_shortage
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import affordable_batch, plan_for, require_host_index
+from colibri_jax.plan.refusals import require_budget
 from colibri_jax.plan.survey import first_use_bytes, locate_draft, refuse_predictor
 from colibri_jax.settings.configuration import Configuration, ModelName, configure
+from colibri_jax.settings.fields import SIDE_STEP
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import locate_with
 from colibri_jax.store.outline import Outline
@@ -56,6 +58,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SAMPLE_TEXT = "A hummingbird's wings beat quickly: def rate(hertz): return hertz"
+
+# What a caller asks of a model. A function is shown the config of the one that was found, and may refuse it.
+Need = Ability | Callable[[ModelConfig], Ability] | None
 
 
 def load(model: ModelName | None = None, *, progress: Progress | None = None, **settings: Any) -> Model:
@@ -91,7 +96,7 @@ def open_model(
     progress: Progress,
     whole_process: bool,
     serves: bool = False,
-    needs: Ability | None = None,
+    needs: Need = None,
     aside_bytes: int = 0,
 ) -> Model:
     """A model that lacks the ability that the caller `needs` is refused before it is imported.
@@ -106,7 +111,7 @@ def _open_runtime(
     progress: Progress,
     whole_process: bool,
     serves: bool = False,
-    needs: Ability | None = None,
+    needs: Need = None,
     aside_bytes: int = 0,
 ) -> Runtime:
     started = time.perf_counter()
@@ -141,6 +146,12 @@ def _open_runtime(
     load_s = time.perf_counter() - started
     log.info("ready in %.2f s", load_s)
     prompts = Prompts(tokenizer, config.vocabulary, plan.context, slides=settings.overflow == "window")
+    if plan.image:
+        from colibri_jax.api.painting import open_painter  # Imports Pillow.
+
+        return Runtime(
+            open_painter(engine, prepared.machine, progress), prompts, planner, load_s, companions=companions
+        )
     if config.is_encoder:
         return Runtime(EncoderScheduler(engine, progress), prompts, planner, load_s, companions=companions)
     scheduler = Scheduler(engine, Sequences(engine, prefix_cache), speculator, progress)
@@ -198,7 +209,7 @@ def _prepare(
     hosts: "Hosts | None",
     whole_process: bool,
     serves: bool,
-    needs: Ability | None = None,
+    needs: Need = None,
     aside_bytes: int = 0,
 ) -> _Prepared:
     """Everything up to a plan that runs. Whatever is to be refused is refused before a long import."""
@@ -210,6 +221,8 @@ def _prepare(
     machine = probe_machine(whole_process)
     compute_devices(gpu, settings.devices)
     located = locate_with(configuration.model, settings)
+    if callable(needs):
+        needs = needs(located.outline.config)
     if needs in ("generate", "decide") and is_decoder_embedder(located.outline.family):
         located = locate_with(configuration.model, replace(settings, as_language_model=True))
     refuse_predictor(located.outline)
@@ -230,7 +243,7 @@ def _prepare(
     if machine.mapping_limits:
         _require_address_space(located.outline, machine, settings, chooses_batch)
     if imports := [each for each in (located, draft, *companions) if each and each.import_bytes]:
-        plan = with_least_for_all(plan_for(located.outline, machine, settings))
+        plan = with_least_for_all(_plan_to_load(located.outline, machine, settings))
         needed_bytes = max(first_use_bytes(plan, machine, each) for each in imports)
         require_budget(plan, needed_bytes, "import and run", machine.rounding_bytes)
     store, draft_store = located.open(progress), draft.open(progress) if draft else None
@@ -283,10 +296,20 @@ def _require_address_space(outline: Outline, machine: Machine, settings: Setting
         raise MachineError(shortage)
 
 
+def _plan_to_load(outline: Outline, machine: Machine, settings: Settings, routing: RoutingRecord | None = None) -> Plan:
+    """An image model with no set size loads if any picture fits. Each request is planned for itself."""
+    plan = plan_for(outline, machine, settings, routing)
+    if plan.image and not settings.size and plan.verdict == "too-small":
+        return plan_for(outline, machine, replace(settings, size=(SIDE_STEP, SIDE_STEP)))
+    return plan
+
+
 def _runnable_plan(
     outline: Outline, machine: Machine, routing: RoutingRecord | None, settings: Settings, aside_bytes: int
 ) -> Plan:
-    plan = plan_for(outline, replace(machine, process_bytes=machine.process_bytes + aside_bytes), settings, routing)
+    plan = _plan_to_load(
+        outline, replace(machine, process_bytes=machine.process_bytes + aside_bytes), settings, routing
+    )
     require_budget(plan, plan.least_budget_bytes, "run")
     log_plan(plan)
     if settings.pin:
@@ -324,33 +347,3 @@ def _token_cost(engine: Engine) -> float:
     if engine.outline.config.experts:
         return 0.4
     return 0.03 if engine.plan.cold_bytes else 0.12
-
-
-def require_budget(plan: Plan, needed_bytes: int, purpose: str, rounding_bytes: int = 0) -> None:
-    if plan.gpu_bytes > plan.gpu_budget_bytes:
-        raise BudgetError(
-            f"The GPU has {format_size(plan.gpu_budget_bytes)} for {plan.model}, and {plan.reason}. Its KV cache takes "
-            f"{format_size(plan.kv_bytes)}. End other programs on the GPU, lower --context, --chunk-tokens or "
-            "--gpu-layers, or pass --device cpu.",
-            plan.gpu_bytes,
-        )
-    if plan.budget_bytes >= needed_bytes - rounding_bytes:
-        return
-    models = " and ".join([plan.model, *(companion.model for companion in plan.companions)])
-    message = (
-        f"The budget is {format_size(max(plan.budget_bytes, 0))} (from {plan.budget_origin}); to {purpose} "
-        f"{models} with these settings, the smallest that works is {memory_flag(plan, needed_bytes)}."
-    )
-    if "run" in purpose:
-        if layout_of(plan).is_encoder:
-            message += (
-                f" A text of {plan.context} tokens takes {format_size(plan.scratch_bytes)}, which --context sets."
-            )
-        else:
-            message += (
-                f" The KV cache for {plan.context} tokens takes {format_size(plan.kv_bytes)}, which --context sets."
-            )
-        if plan.hot_layers or plan.cache_bytes > plan.ring_bytes:
-            asked = format_size(plan.hot_bytes + plan.cache_bytes)
-            message += f" hot_layers, cache_size or turning tiering off keep {asked} of weights in memory."
-    raise BudgetError(message, needed_bytes + layout_of(plan).stated_reserve_bytes)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import jax
 import numpy as np
@@ -50,16 +50,23 @@ from colibri_jax.generation.scoring import Scorer
 from colibri_jax.machine.memory import available_memory, trim_heap
 from colibri_jax.models.abilities import Ability
 from colibri_jax.models.config import stored_config
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.models.family import ModelConfig
 from colibri_jax.models.pure import Params
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.tables import Table
+from colibri_jax.pictures.picture import pictures_of
 from colibri_jax.plan import Plan
 from colibri_jax.plan.footprint import grammar_bytes
 from colibri_jax.settings.fields import expand, folder
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store import parameters
 from colibri_jax.store.handles import Handles
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from colibri_jax.generation.painting.scheduler import PaintingScheduler
 
 log = logging.getLogger(__name__)
 
@@ -177,6 +184,28 @@ class Model:
         self._finish([job])
         return job.ranking()
 
+    def generate_image(
+        self,
+        prompt: str,
+        *,
+        images: Any = (),
+        latents: Any = None,
+        on_step: Callable[[int, Any], None] | None = None,
+        **options: Any,
+    ) -> "Image":
+        """A Pillow image of what the prompt describes, or of the `images` with the change that it asks for.
+
+        The options are `size` as `(width, height)`, `steps`, `seed`, `negative_prompt`, `guidance` and `resolution`.
+        `latents` is the starting noise, `[1, height / 16 * width / 16, channels]`. `on_step(steps, latents)` is called
+        after each step, and may raise to cancel. The image's `info` has its seed.
+        """
+        runtime = self._runtime_for("generate_images")
+        from colibri_jax.api.painting import painting_for  # Imports Pillow.
+
+        self._finish([job := painting_for(runtime, prompt, options, pictures_of(images), latents, on_step)])
+        assert job.image
+        return job.image
+
     def tokenize(
         self, prompt: Prompt, *, raw: bool = False, thinking: str | bool | None = None, **options: Any
     ) -> list[int]:
@@ -184,7 +213,7 @@ class Model:
 
         For an encoder, those of a text with its special tokens, and with no prompt.
         """
-        if self._config.is_encoder and isinstance(prompt, str):
+        if isinstance(self._config, EncoderConfig) and isinstance(prompt, str):
             return list(fit(self._prompts, [prompt], False, "The text").text.tokens)
         return prompt_tokens(runtime_of(self), prompt, raw, {"thinking": thinking, **options})
 
@@ -486,7 +515,7 @@ class Model:
         return request.completion(runtime)
 
     @property
-    def _scheduler(self) -> Scheduler | EncoderScheduler:
+    def _scheduler(self) -> "Scheduler | EncoderScheduler | PaintingScheduler":
         return runtime_of(self).scheduler
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,9 @@ from colibri_jax.store.records.prefix_cache import PrefixCache
 from colibri_jax.store.store import Store
 from colibri_jax.text.prompting.thinking import EFFORTS
 
+if TYPE_CHECKING:
+    from colibri_jax.generation.painting.scheduler import PaintingScheduler
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -35,7 +38,7 @@ class Runtime:
     Any thread may read the figures. They take no lock, so while a pass runs they may disagree by a few blocks.
     """
 
-    scheduler: Scheduler | EncoderScheduler
+    scheduler: "Scheduler | EncoderScheduler | PaintingScheduler"
     prompts: Prompts
     planner: Callable[[Settings, int], Plan]  # Given also the bytes to set aside for grammars.
     load_s: float
@@ -122,7 +125,8 @@ class Runtime:
 
     def fill_cache(self) -> None:
         """Start filling what is free of the block cache, behind whatever else runs."""
-        self.scheduler.engine.fill_cache()
+        if not self.plan.image:
+            self.scheduler.engine.fill_cache()
 
     @property
     def reader_description(self) -> str:

@@ -2,11 +2,11 @@
 
 import argparse
 
-from colibri_jax.api.loading import require_budget
 from colibri_jax.cli.flags import add_model_flags, configuration_of
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.plan.machine import probe_machine
 from colibri_jax.plan.planner import plan_for
+from colibri_jax.plan.refusals import require_budget
 from colibri_jax.store.locate import locate_with
 
 

@@ -9,6 +9,7 @@ from colibri_jax.settings.configuration import Configuration, configure
 from colibri_jax.settings.schema import Serving, Settings
 
 _SHORT_FLAGS = {"with_models": "--with"}  # No field can have a keyword's name.
+_OTHER_FLAGS = {"vision": ("--mmproj",)}  # As llama.cpp spells them.
 
 
 def add_model_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
@@ -44,7 +45,7 @@ def add_fields(parser: argparse.ArgumentParser, schema: type, title: str, only: 
             spellings = dict.fromkeys([*spellings, *(f"{flag}=true" for flag in spellings)], on)
             spellings |= dict.fromkeys([f"--no-{dashed}", f"--no{name}", f"--{name}=false", f"--{dashed}=false"], off)
         shown = _SHORT_FLAGS.get(name) or (f"--no-{dashed}" if field.default is True else f"--{dashed}")
-        spellings.setdefault(shown, how)
+        spellings |= dict.fromkeys({shown, *_OTHER_FLAGS.get(name, ())} - spellings.keys(), how)
         about = f"Do not {about[0].lower()}{about[1:]}" if field.default is True else about
         for flag, options in spellings.items():
             group.add_argument(flag, dest=name, help=about if flag == shown else argparse.SUPPRESS, **options)

@@ -27,6 +27,7 @@ from colibri_jax.engine.observers.tracing import open_tracer, plan_header
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.pages import Pages
 from colibri_jax.engine.scratch import Scratch
+from colibri_jax.engine.stacks import StackRunner
 from colibri_jax.engine.step import Stepper
 from colibri_jax.engine.texts import Rows, Text
 from colibri_jax.engine.tiering import Tiering
@@ -44,6 +45,7 @@ from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.footprint import longest_chunk
 from colibri_jax.plan.preload import preload_order
+from colibri_jax.plan.turns import StackTurn
 from colibri_jax.settings import plugins
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.progress import Progress
@@ -135,6 +137,30 @@ class Engine:
         assert isinstance(config, EncoderConfig)
         with self._computing(sum(len(text.tokens) for text in texts)) as tidy_heap:
             return EncoderStepper(self._stepper, config).step(texts, tidy_heap, between_layers)
+
+    @contextmanager
+    def running_stack(self, turn: StackTurn, between_calls: Callable[[], None]) -> Iterator[StackRunner]:
+        """The stack's blocks are in memory for this turn alone. `between_calls` may raise to cancel."""
+
+        def after_call() -> None:
+            if self._is_closing:
+                raise ColibriError("This model was closed while it computed.")
+            tidy_heap()
+            between_calls()
+
+        with self.turn.take(), jax.default_device(self.device), explaining_full_gpu(turn.plan):
+            try:
+                self.tiering.adopt(turn.plan)
+                self._refresh()
+                with self._scratch.lend_bytes(turn.plan.scratch_bytes, turn.call_bytes) as tidy_heap:
+                    parts = self.outline, turn.demand, self.functions, self._weights, self.tiers
+                    runner = StackRunner(*parts, self.settings.prefetch, after_call, self._let_go_if_short)
+                    yield runner
+                    runner.forget()
+            finally:
+                self.tiering.adopt(self.plan)
+                self._refresh()
+                trim_heap()
 
     def feed(self, feeds: Sequence[Feed], report: Callable[[float], None], chunk_tokens: int | None = None) -> None:
         """Compute any number of tokens, chunk by chunk.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.machine.memory import rss_bytes, trim_heap
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.plan.footprint import bucket, call_bytes, decoding_scratch_bytes, scratch_bytes
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
@@ -14,7 +15,6 @@ from colibri_jax.tiers.tiers import Tiers
 
 
 class _Loan(NamedTuple):
-    size: int  # Of the step, in tokens.
     borrowed_bytes: int
     most_bytes: int  # Past this, the heap is trimmed.
 
@@ -30,7 +30,7 @@ class Scratch:
         self._step_bytes = cache(partial(scratch_bytes, outline, backend, settings, context))
         self._call_bytes = cache(partial(call_bytes, outline))
         self._held_bytes = decoding_scratch_bytes(outline, backend, settings, context)
-        self._keeps_loans = outline.config.is_encoder
+        self._keeps_loans = isinstance(outline.config, EncoderConfig)
         self._loan: _Loan | None = None
         tiers.draw("scratch", self._held_bytes)
 
@@ -48,25 +48,29 @@ class Scratch:
         with self._tiers.lock:
             self._tiers.ledger.settle("scratch", self._held_bytes)
 
+    def lend(self, tokens: int) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """For a step of so many tokens."""
+        return self.lend_bytes(self._step_bytes(bucket(tokens)), self._call_bytes(bucket(tokens)))
+
     @contextlib.contextmanager
-    def lend(self, tokens: int) -> Iterator[Callable[[], None]]:
+    def lend_bytes(self, nbytes: int, call_bytes: int) -> Iterator[Callable[[], None]]:
         """Gives a function to call between layers.
 
         XLA takes aligned buffers from the heap for every call, and glibc seldom fits one into the hole that the last
         has left: unchecked, a step grew to three times its live size. Trimming the heap costs page faults, so it is
         done only when the next call might not fit.
         """
-        size, ledger = bucket(tokens), self._tiers.ledger
-        if self._loan and self._loan.size != size:
+        borrowed_bytes, ledger = nbytes - self._held_bytes, self._tiers.ledger
+        if self._loan and self._loan.borrowed_bytes != borrowed_bytes:
             self.settle()
-        if (borrowed_bytes := self._step_bytes(size) - self._held_bytes) <= 0:
+        if borrowed_bytes <= 0:
             yield lambda: None
             return
         if not self._loan:
             self._tiers.draw("scratch", borrowed_bytes)
             # The cache may grow meanwhile, so the process's size counts together with what the ledger has left.
-            most_bytes = rss_bytes() + ledger.free_bytes + borrowed_bytes - self._call_bytes(size)
-            self._loan = _Loan(size, borrowed_bytes, most_bytes)
+            most_bytes = rss_bytes() + ledger.free_bytes + borrowed_bytes - call_bytes
+            self._loan = _Loan(borrowed_bytes, most_bytes)
         loan = self._loan
 
         def tidy_heap() -> None:

@@ -26,6 +26,7 @@ class Workload:
     picked_hidden: int = 0  # The hidden values of all the experts that it picks in a layer.
     layer_floats: int  # The most values that one layer holds at a time.
     fixed_floats: int = 0  # It holds these besides, however few the tokens of its step are.
+    held_floats: int = 0  # What a stack keeps of a whole picture between its calls.
     widest_input: int  # The most values that go into any one product.
     by_head_input: int = 0  # The same for a product by heads.
     heads: int = 0  # The attention scores for each earlier token,
@@ -34,7 +35,8 @@ class Workload:
     attended_limit: int = 0  # With an indexer, `attention_products` go to at most so many earlier tokens,
     index_products: int = 0  # and these to all of them, as a mean over the layers that attend.
     attends_within: bool = False  # Whether it calls `Ops.attend_within`, on texts as long as the context,
-    relative_buckets: int = 0  # and with a `Relative` of so many buckets.
+    relative_buckets: int = 0  # with a `Relative` of so many buckets,
+    held_keys: int = 0  # or on so many keys that a stack holds.
 
 
 class Backend(ABC):

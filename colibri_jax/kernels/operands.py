@@ -153,6 +153,9 @@ class Batch(NamedTuple):
     # Only an encoder's step has these: the first row of each token's text and the one after its last, and its marks.
     bounds: Int[Array, "tokens 2"] | None = None
     marks: Int[Array, "tokens marks"] | None = None
+    # Where the tokens of a picture see each other: the last position that each token attends to, which is in the cache
+    # or in this step. None if that is its own.
+    last_seen: Int[Array, " tokens"] | None = None
 
     def within(self, window: int) -> Self:
         """With the `pages` of a cache that has this window, or none."""

@@ -104,7 +104,7 @@ class Ops(Protocol):
 
         Values may be narrower than keys. A window starts at a multiple of its length if it `is_chunked`. A head's sink
         is a score that joins its softmax and brings no value. Its biases join the scaled scores of the latest
-        positions, from the token's own backwards.
+        positions, from the token's own backwards. `batch.last_seen` moves the end of what a token sees.
         """
 
     def attend_within(

@@ -44,7 +44,7 @@ class JaxBackend(Backend):
 
 def _within_floats(workload: Workload, tokens: int, context: int) -> int:
     """A tile of queries has scores for every key of the step, whichever text that is in."""
-    tile, keys = min(TILE_ROWS, tokens), max(tokens, context)
+    tile, keys = min(TILE_ROWS, tokens), max(tokens, context, workload.held_keys)
     scores = 4 * tile * keys * (workload.heads + 1)
     tables = 2 * (keys + tile) * workload.heads * workload.relative_buckets
     return scores + tables + 2 * (keys + workload.relative_buckets) * max(workload.key_width, workload.width)

@@ -33,7 +33,8 @@ class StateOps:
         grouped = queries.reshape(tokens, kv_heads, -1, vector_width(key_cache, axis=2))
         age = batch.positions[:, None] - jnp.arange(batch.pages.shape[1] * PAGE_TOKENS)[None]
         reach = batch.positions[:, None] % window + 1 if window and is_chunked else window
-        visible = (age >= 0) & (age < reach) if window else age >= 0
+        least_age = 0 if batch.last_seen is None else (batch.positions - batch.last_seen)[:, None]
+        visible = (age >= least_age) & (age < reach) if window else age >= least_age
 
         def within(sequence: Array) -> Array:
             pages = batch.pages[sequence]

@@ -1,6 +1,7 @@
 """Rotary position embeddings. Every scaling comes down to a frequency for each pair and one gain."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,11 +42,18 @@ def rotation(rope: Rope, positions: NDArray[np.int32], context: int) -> NDArray[
     """The cosines and sines of each position, as `[tokens, 2, pairs]`.
 
     LongRoPE's set is chosen by the context and not by the sequence's length, so that a token's logits do
-    not depend on what follows it in its chunk.
+    not depend on what follows it in its chunk. Beside pictures, a token may have a position for each pair.
     """
     frequencies = rope.long_frequencies if rope.long_frequencies and context > rope.short_context else rope.frequencies
-    angles = (positions.astype(np.float32)[:, None] * np.array(frequencies, np.float32)).astype(np.float64)
+    by_pair = positions[:, None] if positions.ndim == 1 else positions
+    angles = (by_pair.astype(np.float32) * np.array(frequencies, np.float32)).astype(np.float64)
     return (np.stack([np.cos(angles), np.sin(angles)], axis=1) * rope.gain).astype(np.float32)
+
+
+def axial_rotation(axes: Sequence[tuple[NDArray[np.int32], int]], theta: float) -> NDArray[np.float32]:
+    """For each axis, the positions along it and how many of a head's values they turn."""
+    parts = [rotation(Rope(_frozen(_base_frequencies(theta, width))), positions, 0) for positions, width in axes]
+    return np.concatenate(parts, axis=2)
 
 
 def rope_parameters(config: Fields) -> Fields:

@@ -27,6 +27,7 @@ class Origin(NamedTuple):
     transposed: tuple[int, int] | None = None
     change: Change | None = None  # To the values of a trunk weight, as `[rows, last axis]`.
     encoding: str | None = None  # This holds only for a tensor of that encoding, and then comes first.
+    is_kernel: bool = False  # A convolution's, which is seen as `[first axis, all other axes]`.
 
 
 class LazyOrigins(Mapping[SourceKind, tuple[Origin, ...]]):
@@ -60,6 +61,7 @@ class Weight(NamedTuple):
     origins: Mapping[SourceKind, tuple[Origin, ...]]
     layer: int | None = None
     expert: int | None = None
+    keeps_encoding: bool = False  # Whether an import that quantizes leaves it as it is.
 
     @property
     def path(self) -> str:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.kernels.registry import choose_backend
+from colibri_jax.models.abilities import kind_of
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.plan import footprint
 from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.plan import Plan
@@ -36,10 +38,10 @@ def locate_companions(serving: Serving, settings: Settings, main: Outline, to_pl
     found = [locate_with(name, _own_settings(settings), to_plan=to_plan) for name in serving.with_models]
     names = [main.name]
     for outline in (each.outline for each in found):
-        if not outline.config.is_encoder:
+        if not isinstance(outline.config, EncoderConfig):
             raise SettingsError(
-                f"--with takes embedders, rerankers and decision models, and {outline.name} is a language model. "
-                "A server has one of those at most, as its main model."
+                f"--with takes embedders, rerankers and decision models, and {outline.name} is "
+                f"{kind_of(outline.config)}. A server has one of those at most, as its main model."
             )
         if outline.name in names:
             raise SettingsError(f"Two of the models are called {outline.name}, so no request could choose. Keep one.")

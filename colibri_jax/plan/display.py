@@ -7,7 +7,7 @@ from colibri_jax.notation import tables
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.tables import Section
 from colibri_jax.plan.figures import Figures, layout_of, memory_flag
-from colibri_jax.plan.results import Advice, Companion, Range, Speed
+from colibri_jax.plan.results import Advice, Companion, ImagePlan, Range, Speed
 
 BAR_WIDTH = 30
 
@@ -42,16 +42,26 @@ def _headline(plan: Figures) -> str:
 
 
 def _tables(plan: Figures) -> Iterator[Section]:
+    if plan.image:
+        yield _turns(plan.image)
     yield _arithmetic(plan)
     if plan.gpu_bytes:
         yield _gpu_arithmetic(plan)
     if plan.verdict != "too-small":
         yield _tiers(plan)
-        yield _predictions(plan)
+        if not plan.image:
+            yield _predictions(plan)
     if plan.advice:
         yield from _advice(plan, plan.advice)
     if plan.warnings:
         yield Section.of_lines("Warnings", plan.warnings)
+
+
+def _turns(image: ImagePlan) -> Section:
+    rows = [(s.name, format_size(s.weights_bytes), format_size(s.peak_bytes), _time(s.seconds)) for s in image.stacks]
+    rows.append(("in all", "", format_size(max(stack.peak_bytes for stack in image.stacks)), _time(image.seconds)))
+    title = f"Predicted for a picture of {image.width}x{image.height} in {image.steps} steps"
+    return Section(title, "<>>>", [("turn", "weights", "peak memory", "time"), *rows], has_header=True)
 
 
 def _arithmetic(plan: Figures) -> Section:
@@ -62,7 +72,7 @@ def _arithmetic(plan: Figures) -> Section:
         ("  available", stated, f"from {plan.budget_origin}{differs}"),
         ("- reserve", plan.reserve_bytes, ""),
         ("= budget", plan.budget_bytes, ""),
-        ("- runtime", runtime_bytes, "Python, JAX, the compiler, the tokenizer"),
+        ("- runtime", runtime_bytes, f"Python, JAX, the compiler, the tokenizer{', the prompt' if plan.image else ''}"),
         *(("- companion", companion.nbytes, describe_companion(companion)) for companion in plan.companions),
     ]
     if plan.draft_bytes:
@@ -79,7 +89,8 @@ def _arithmetic(plan: Figures) -> Section:
         ("- scratch", plan.scratch_bytes, f"chunks of {plan.chunk_tokens} tokens"),
         ("= hot limit", plan.hot_limit_bytes, f"{format_size(plan.ring_bytes)} of it is the read ring"),
     ]
-    return _sizes("Host memory" if plan.gpu_bytes else "Memory", rows)
+    title = "Host memory" if plan.gpu_bytes else "Memory"
+    return _sizes(f"{title} in the denoiser's turn" if plan.image else title, rows)
 
 
 def _gpu_arithmetic(plan: Figures) -> Section:
@@ -127,6 +138,8 @@ def _tiers(plan: Figures) -> Section:
         ("per layer", most, "" if least == most else f"the smallest has {least}"),
         ("layers", str(len(plan.layer_bytes)), describe_layers(plan)),
     ]
+    if resting_bytes := layout_of(plan).resting_bytes:
+        rows.insert(3, row("resting", resting_bytes, "the other stacks, each streamed in its turn"))
     if plan.table_bytes:
         rows.insert(3, ("tables", format_size(plan.table_bytes), "besides, on disk; a token reads a few rows"))
     shard = f", in share {layout_of(plan).shard.number + 1} of {plan.shares}" if plan.shares > 1 else ""
@@ -212,6 +225,10 @@ def _ladder(advice: Advice, longest: str) -> Section:
 
 def _number(value: float) -> str:
     return f"{value:.0f}" if value >= 10 else f"{value:#.2g}"
+
+
+def _time(seconds: float | None) -> str:
+    return "" if seconds is None else f"{_number(seconds)} s"
 
 
 def _size(nbytes: float | None) -> str:

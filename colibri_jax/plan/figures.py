@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.notation.sizes import format_size, whole_mib
 from colibri_jax.plan.one_call import OneCall
-from colibri_jax.plan.results import Advice, Companion, Speed
+from colibri_jax.plan.results import Advice, Companion, ImagePlan, Speed
 from colibri_jax.store.outline import ExpertShard
 from colibri_jax.tiers.placement import Placement
 
@@ -28,6 +28,7 @@ class Layout:
     stated_reserve_bytes: int
     lendable_cache_bytes: int  # A cache of a set size lends nothing.
     unused_bytes: int  # The margins that a usual run leaves alone.
+    resting_bytes: int = 0  # The weights of an image model's other stacks, during the denoiser's turn.
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +68,7 @@ class Figures:
     companions: tuple[Companion, ...] = ()  # Their memory is part of `runtime_bytes`.
     speed: Speed | None = None  # Absent if the machine's rates are not known, or the budget is too small.
     advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
+    image: ImagePlan | None = None  # Of an image model. The tiers' figures are then those of the denoiser's turn.
 
     @property
     def gap_bytes(self) -> int:
@@ -89,7 +91,8 @@ class Figures:
     @property
     def cold_bytes(self) -> int:
         """The weights that are on disk alone once the cache and the context are full."""
-        return max(self.weights_bytes - self.host_bytes - self._layout.device_kept_bytes, 0)
+        layout = self._layout
+        return max(self.weights_bytes - layout.resting_bytes - self.host_bytes - layout.device_kept_bytes, 0)
 
     @property
     def device_hot_bytes(self) -> int:
@@ -123,6 +126,8 @@ class Figures:
     @property
     def predicted_peak_bytes(self) -> int:
         """A pass is compiled while loading, when the KV cache and the scratch are still empty."""
+        if self.image:
+            return max(stack.peak_bytes for stack in self.image.stacks)
         still_empty_bytes = self._host_kv_bytes + self.scratch_bytes + self.ring_bytes
         still_empty_bytes += self._layout.lendable_cache_bytes
         compiling_bytes = max(self._layout.one_call.compiling_bytes - still_empty_bytes, 0)
@@ -155,6 +160,9 @@ class Figures:
             if self.speed.bound == "disk":
                 reason += f", from which each token reads {format_size(self.speed.disk_bytes_per_token)}"
             return reason
+        if self.image:
+            streamed = f"{format_size(self.cold_bytes)} of the denoiser stream from disk in each step"
+            return streamed if self.cold_bytes else "the denoiser stays in memory for its turn"
         if self.cold_bytes:
             return f"{format_size(self.cold_bytes)} of {format_size(self.weights_bytes)} stream from disk"
         if is_partly_on_gpu(self):

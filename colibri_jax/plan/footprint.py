@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.models.encoders.family import EncoderConfig
+from colibri_jax.models.stacks.stack import StackConfig
 from colibri_jax.models.state import KV_DTYPES, SNAPSHOTS, Paged, State
 from colibri_jax.models.windows import longest_window, pages_for, pool_pages
 from colibri_jax.notation.sizes import KIB, MIB, round_up
@@ -250,11 +251,14 @@ def staging(outline: Outline) -> Staging:
 
 
 def _activation_floats(outline: Outline, tokens: int) -> int:
-    """The hidden states, and the experts' outputs."""
-    return tokens * (outline.workload.width + outline.config.top_k * outline.config.expert_width)
+    """The hidden states, the experts' outputs, and what a stack holds."""
+    workload, config = outline.workload, outline.config
+    return tokens * (workload.width + config.top_k * config.expert_width) + workload.held_floats
 
 
 def decoding_scratch_bytes(outline: Outline, backend: Backend, settings: Settings, context: int) -> int:
+    if isinstance(outline.config, StackConfig):
+        return 0
     drafts = MOST_DRAFT_TOKENS if settings.speculation and backend.is_batch_invariant else 0
     tokens = min(max(1 + drafts, settings.batch_size), settings.chunk_tokens or SMALL_CHUNK)
     return scratch_bytes(outline, backend, settings, context, tokens)

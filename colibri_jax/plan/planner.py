@@ -9,6 +9,7 @@ from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.models.encoders.family import EncoderConfig
+from colibri_jax.models.stacks.registry import is_painter
 from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions, encoder_notices
@@ -51,6 +52,10 @@ def plan_for(
     prompt_tokens: int = PROMPT_TOKENS,
 ) -> Plan:
     """A budget that is too small gives a plan for the smallest that works, with the verdict `too-small`."""
+    if is_painter(outline.family):
+        from colibri_jax.plan.painting import plan_painting, usual_sketch  # It plans each turn with this function.
+
+        return plan_painting(outline, machine, settings, usual_sketch(outline, settings)).plan
     notices = tuple(_notices(outline, machine, settings))
     settings = _effective(outline, settings)
     first, *rest = (outline.for_shard(shard) for shard in shards_of(outline, settings))

@@ -78,3 +78,24 @@ class Companion:
     nbytes: int  # All that it takes of the budget.
     least_bytes: int  # What it would take if it streamed.
     is_resident: bool
+
+
+@dataclass(frozen=True)
+class StackPlan:
+    """The turn of one of an image model's stacks."""
+
+    name: str
+    weights_bytes: int
+    peak_bytes: int
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class ImagePlan:
+    """For one picture. The times are predicted, and absent if the machine's rates are not known."""
+
+    width: int
+    height: int
+    steps: int
+    seconds: float | None
+    stacks: tuple[StackPlan, ...]

@@ -9,6 +9,7 @@ from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.models.drafting.predictors import is_predictor, predictor_of
+from colibri_jax.models.stacks.registry import is_painter, is_tower
 from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models
@@ -105,8 +106,12 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     if serves and "batch_size" not in configuration.named:
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
     book = RateBook(what_if.remeasure)
-    with_remedies = case_for(located, machine, settings, what_if, book, smaller_models(outline))
-    advice = advise(with_remedies, what_if.target_tok_s).advice
+    if is_painter(outline.family):
+        case_for(located, machine, settings, what_if, book)
+        advice = None
+    else:
+        with_remedies = case_for(located, machine, settings, what_if, book, smaller_models(outline))
+        advice = advise(with_remedies, what_if.target_tok_s).advice
     plan = case_for(located, machine, settings, what_if, book.settled()).plan()  # From the rates that a run would use.
     plan = with_least_for_all(plan)
     shortage = mapping_shortage(plan, machine, outline)
@@ -144,6 +149,8 @@ def case_for(
 
 
 def require_answerable(what_if: WhatIf, plan: Plan, machine: Machine) -> None:
+    if plan.image and (what_if.prompt_tokens or what_if.target_tok_s):
+        raise SettingsError(f"{plan.model} makes pictures, and no tokens. Plan it with --size and --steps.")
     if what_if.prompt_tokens and what_if.prompt_tokens > plan.context:
         raise SettingsError(
             f"A prompt of {what_if.prompt_tokens} tokens does not fit a context of {plan.context}. Raise --context, "
@@ -177,6 +184,8 @@ def locate_draft(name: ModelName, settings: Settings, model: Outline, to_plan: b
 
 
 def refuse_predictor(model: Outline) -> None:
+    if is_tower(model.family):
+        raise ModelError(f"{model.name} is only a model's vision tower. Pass that model.")
     if is_predictor(model.family):
         raise ModelError(f"{model.name} is only a model's MTP layer. Pass that model, and this as its --draft.")
 

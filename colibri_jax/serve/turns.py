@@ -2,17 +2,22 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from colibri_jax.generation.encoders.scheduler import EncoderScheduler
-from colibri_jax.generation.scheduler import Scheduler
+
+class Steps(Protocol):
+    """Any kind of scheduler."""
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def step(self) -> None: ...
 
 
 class Turns:
     """Those that have work get equal time, however long their steps are. A step is never interrupted."""
 
-    def __init__(
-        self, schedulers: Sequence[Scheduler | EncoderScheduler], clock: Callable[[], float] = time.perf_counter
-    ) -> None:
+    def __init__(self, schedulers: Sequence[Steps], clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
         self._ahead_s = dict.fromkeys(schedulers, 0.0)  # Of the one that has had least. Being idle saves up nothing.
 

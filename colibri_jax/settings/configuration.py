@@ -16,7 +16,7 @@ from colibri_jax.notation.sizes import exact_size
 from colibri_jax.notation.urls import public_name
 from colibri_jax.settings.config_files import Entry, read_config
 from colibri_jax.settings.fields import ALL_LAYERS, Parser, expand, folder, layers, suggestion, switch
-from colibri_jax.settings.schema import OWN_MTP, Serving, Settings
+from colibri_jax.settings.schema import NO_VISION, OWN_MTP, Serving, Settings
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ ALIASES = {
     "ctx_len": "context",
     "cold_mmap": "reader",
     "with": "with_models",
+    "mmproj": "vision",
     "inference.max_context": "context",
     "inference.batch_size": "batch_size",
     "storage.cold_layer_dir": "cold_dir",
@@ -160,7 +161,8 @@ def from_anywhere(model: ModelName) -> str:
 
 
 def _portable(name: str, value: Any) -> Any:
-    return from_anywhere(value) if name == "draft" and value != OWN_MTP else _spell(name, value)
+    names_a_model = name in ("draft", "vision", "denoiser") and value not in (OWN_MTP, NO_VISION)
+    return from_anywhere(value) if names_a_model else _spell(name, value)
 
 
 def _environment() -> Iterable[Entry]:
@@ -251,6 +253,8 @@ def _spell(name: str, value: Any) -> Any:
         return str(value if str(value).startswith("~") else value.absolute())
     if name == "cold_dir" and isinstance(value, tuple):
         return [_spell(name, each) for each in value]
+    if name == "size":
+        return "{}x{}".format(*value)
     if name == "hot_layers":
         return "all" if value == ALL_LAYERS else list(value) if isinstance(value, tuple) else value
     return exact_size(value) if name in _SIZES else value

@@ -19,6 +19,7 @@ Parser = Callable[[Any], Any]
 ColdDir = Path | tuple[Path, ...]
 
 LEAST_BARE_BYTES = 20_000  # A smaller number without a unit was meant to have one.
+SIDE_STEP, MAX_SIDE = 32, 4096  # Of a picture that is made, in pixels.
 ALL_LAYERS = 9999  # More than any model may have.
 
 
@@ -50,6 +51,24 @@ def layers(value: object) -> int | tuple[int, ...]:
             raise SettingsError(f"{value!r:.80} is neither a count, nor all, nor indices such as 0,4,8-11.")
         indices.update(range(int(span[1]), int(span[2] or span[1]) + 1))
     return tuple(sorted(indices))
+
+
+def picture_size(value: object) -> tuple[int, int]:
+    """A width and a height, from a pair of numbers or from text such as `768x512`."""
+    is_pair = isinstance(value, list | tuple)
+    sides = list(value) if is_pair else re.split(r"[x\u00d7*,]", str(value)[:80].lower())  # type: ignore[call-overload]
+    try:
+        width, height = map(whole(SIDE_STEP, MAX_SIDE), sides)
+    except (SettingsError, ValueError):
+        raise SettingsError(
+            f"{value!r:.80} is not a width and a height from {SIDE_STEP} to {MAX_SIDE}, like 768x512."
+        ) from None
+    if width % SIDE_STEP or height % SIDE_STEP:
+        nearest = "x".join(str(round(side / SIDE_STEP) * SIDE_STEP) for side in (width, height))
+        raise SettingsError(
+            f"{width}x{height} has a side that is no multiple of {SIDE_STEP}. The nearest is {nearest}."
+        )
+    return width, height
 
 
 def whole(least: int, most: int) -> Callable[[object], int]:

@@ -20,6 +20,7 @@ from colibri_jax.settings.fields import (
     model_names,
     number,
     parse_fields,
+    picture_size,
     placer,
     plugin,
     setting,
@@ -35,7 +36,9 @@ from colibri_jax.settings.mixes import canonical_mix
 Plugin = str | Callable[..., Any]
 
 OWN_MTP = "mtp"  # As a draft: the model's own multi-token-prediction layer.
+NO_VISION = "off"
 KEPT_DOWNLOAD_BYTES = 8 * GIB
+MAX_STEPS = 250  # Of a denoiser.
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,17 @@ class Settings:
     draft: str | None = setting(
         None, model_name, "What drafts tokens: mtp for the model's own MTP layer, that layer's file, or a small model."
     )
+    vision: str | None = setting(
+        None, model_name, "The vision tower: an mmproj file, or off. Default: the model's own, or the one beside it."
+    )
+    image_tokens: int | None = setting(
+        None, whole(1, 16384), "The most tokens that a picture becomes. Default: a quarter of the context, up to 4096."
+    )
+    denoiser: str | None = setting(None, model_name, "For an image model: a GGUF to use in place of its own denoiser.")
+    size: tuple[int, int] | None = setting(
+        None, picture_size, "For an image model: the width and the height, such as 768x512. Default: 1024x1024."
+    )
+    steps: int | None = setting(None, whole(1, MAX_STEPS), "For an image model: the denoising steps. Default: 40.")
     heat_profile: bool = setting(True, switch, "Remember which experts are used most, and start with those.")
     heat_file: Path | None = setting(None, heat_file, "Keep that in this .routing file, and not beside the store.")
     compile_cache: bool = setting(True, switch, "Keep compiled functions in the user's cache folder.")

@@ -154,13 +154,20 @@ def _describe(folder: Path) -> Listed | None:
 
 def _has_lost_files(source: Identity) -> bool:
     """A hub or a server is not asked, so its files count as there."""
+    if by_path := {Path(name): old for name, old in source.files.items() if Path(name).is_absolute()}:
+        return not all(map(_is_there, by_path, by_path.values()))
     if not (location := Path(source.location)).is_absolute():
         return False
     folder = location if os.path.isdir(location) else location.parent  # noqa: PTH112  # It never raises.
+    is_there = os.path.exists(location)  # noqa: PTH110
+    return not (is_there and all(_is_there(folder / name, old) for name, old in source.files.items()))
+
+
+def _is_there(path: Path, stamp: str) -> bool:
     try:
-        return not (location.exists() and all(has_stamp(folder / name, old) for name, old in source.files.items()))
+        return has_stamp(path, stamp)
     except (ModelError, OSError, ValueError):
-        return True
+        return False
 
 
 def _fails(check: Callable[[], None]) -> bool:

@@ -13,6 +13,7 @@ from colibri_jax.settings.schema import KEPT_DOWNLOAD_BYTES, Settings
 from colibri_jax.store.disks.cold_folders import Disks
 from colibri_jax.store.download.hub_names import HubName, names_the_hub, parse_hub_name
 from colibri_jax.store.download.origin import Origin
+from colibri_jax.store.locating.assembled import Where, locate_pipeline, locate_tower
 from colibri_jax.store.locating.layout import on_disks
 from colibri_jax.store.locating.local import (
     locate_folder,
@@ -35,14 +36,18 @@ from colibri_jax.store.manifest import is_store
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.recipes import Recipe, recipes
 from colibri_jax.store.sources.folder_layouts import MARKERS, is_decoder_embedder, is_model_folder
+from colibri_jax.store.sources.pipelines import PIPELINE_INDEX
+from colibri_jax.store.sources.towers import NoTowerError
 from colibri_jax.store.store import Store
 
-__all__ = ["Located", "cold_folder", "locate", "locate_predictor", "locate_recipe", "locate_with"]
+__all__ = ["Located", "cold_folder", "locate", "locate_predictor", "locate_recipe", "locate_vision", "locate_with"]
 
 
 def locate_with(
     model: str | os.PathLike[str], settings: Settings, *, to_plan: bool = False, whole: bool = False
 ) -> Located:
+    if settings.denoiser:
+        return _with_denoiser(model, settings.denoiser, settings, whole)
     located = locate(
         model,
         settings.cold_dir,
@@ -114,6 +119,18 @@ def locate_predictor(model: str | os.PathLike[str], settings: Settings, quantize
     )
 
 
+def locate_vision(model: Store, settings: Settings) -> Located:
+    """The vision tower that the settings name, or else that of the model's source. It gets a store of its own."""
+    cold, location = Disks.of(settings.cold_dir, settings.mirror), model.manifest.source.location
+    if settings.vision:
+        source = _place_of_part(settings.vision, cold, "vision")
+    elif model.caches_url:
+        raise NoTowerError(f"{location} is a store, which holds no vision tower.")
+    else:
+        source = Path(location) if Path(location).is_absolute() else parse_hub_name(location) or Path(location)
+    return on_disks(locate_tower(source, cold), cold, whole=False)
+
+
 def cold_folder(cold_dir: ColdDir | None) -> Path:
     """The cold folder for files that are neither striped nor mirrored."""
     return Disks.of(cold_dir).writable
@@ -139,10 +156,12 @@ def _find(
             refuse_in_place(name, in_place)
             is_offline = to_plan and model.lower() in recipes()
             return (locate_offline if is_offline else locate_on_hub)(name, cold, quantize, keep_download)
-        if in_place and path.is_file() and path.name not in MARKERS:
+        if in_place and path.is_file() and path.name not in (*MARKERS, PIPELINE_INDEX):
             return locate_gguf(path.parent.resolve() / path.name, cold, quantize, in_place=True)
         if path.exists():
             refuse_in_place(path, in_place and not (is_store(path) and Store(path).original))
+        if pipeline := _pipeline_folder(path):
+            return locate_pipeline(pipeline, None, cold, quantize, keep_download)
         if is_store(path) and not is_model_folder(path):
             return locate_store(Store(path.resolve()), cold if has_cold_dir else None, quantize)
         if path.is_dir():
@@ -168,6 +187,29 @@ def _as_language_model(model: str | os.PathLike[str], encoder: Outline, settings
             located = locate_local_language_model(source, cold, settings.quantize, settings.in_place)
             return on_disks(located, cold, whole)
     raise refusal(encoder.name, encoder.config, "generate")
+
+
+def _with_denoiser(model: str | os.PathLike[str], denoiser: str, settings: Settings, whole: bool) -> Located:
+    cold = Disks.of(settings.cold_dir, settings.mirror)
+    refuse_in_place(os.fspath(model), settings.in_place)
+    name = _hub_name(model, cold, settings.quantize) if isinstance(model, str) and not is_url(model) else None
+    if not (pipeline := name or _pipeline_folder(expand(model).absolute())):
+        raise ModelError(f"denoiser is for a folder of diffusers, and {model} has no {PIPELINE_INDEX}. Leave it out.")
+    gguf = _place_of_part(denoiser, cold, "denoiser")
+    return on_disks(locate_pipeline(pipeline, gguf, cold, settings.quantize, settings.keep_download), cold, whole)
+
+
+def _pipeline_folder(path: Path) -> Path | None:
+    folder = path.parent if path.name == PIPELINE_INDEX else path
+    return folder.resolve() if (folder / PIPELINE_INDEX).is_file() else None
+
+
+def _place_of_part(name: str, cold: Disks, setting: str) -> Where:
+    if on_hub := _hub_name(name, cold, None):
+        return on_hub
+    if not (path := expand(name).absolute()).exists():
+        raise ModelError(f"{setting}: there is no file {path}. Pass a GGUF, or a Hugging Face name with its tag.")
+    return path.parent.resolve() / path.name
 
 
 def _hub_name(model: str, cold: Disks, quantize: str | None) -> HubName | None:

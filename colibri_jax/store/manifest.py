@@ -16,6 +16,7 @@ from colibri_jax.machine.regular_files import read_file
 from colibri_jax.models.config import config_json, read_config
 from colibri_jax.models.drafting.predictors import PREDICTOR_FAMILIES
 from colibri_jax.models.registry import find_family
+from colibri_jax.models.stacks.registry import stack_named
 from colibri_jax.notation.json_text import parse_json
 from colibri_jax.notation.sizes import MIB
 from colibri_jax.store.blocks import ALIGNMENT, Block, Part
@@ -176,7 +177,8 @@ def _manifest(values: Mapping[str, Any], where: str) -> Manifest:
     stored_count = len(blocks) + sum(len(table.first_rows) for table in tables)
     if len(values["block_checksums"]) != stored_count or values["trunk_checksums"].keys() != trunk.keys():
         raise ValueError("checksums are missing")
-    family = PREDICTOR_FAMILIES.get(values["family"]) or find_family(values["family"], "safetensors", where)
+    kind = values["family"]
+    family = PREDICTOR_FAMILIES.get(kind) or stack_named(kind) or find_family(kind, "safetensors", where)
     config = read_config(family.config_class, values["config"])
     name = msgspec.convert(values["name"], str)
     is_unigram = msgspec.convert(values.get("has_unigram_tokenizer", False), bool)

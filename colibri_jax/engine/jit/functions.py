@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, update_wrapper
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,13 @@ from jax import Array
 
 from colibri_jax.engine.jit.card_layers import CardLayers
 from colibri_jax.engine.jit.compiling import Jitted
-from colibri_jax.engine.jit.executables import open_executables
+from colibri_jax.engine.jit.executables import Executables, open_executables
 from colibri_jax.engine.jit.layers import Layers
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import Batch, Rows
 from colibri_jax.models.drafting.predictors import predictor_of
 from colibri_jax.models.encoders.family import EncoderFamily
-from colibri_jax.models.family import Carry, LayerOutput, Params, StateArrays
+from colibri_jax.models.family import Carry, LayerOutput, ModelConfig, Params, StateArrays
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.native import in_step
 from colibri_jax.tiers.native.cuda.in_step import CardLeases
@@ -51,12 +52,12 @@ class Functions:
         hidden_of = predictor_of(self._family).last_hidden_in(self._family) if gives_hidden else None
         layers = CardLayers(*parts, leases, hidden_of=hidden_of) if leases else Layers(*parts, hidden_of=hidden_of)
         self._layers = layers
-        on_disk = None
+        self._on_disk: Callable[[object], Executables | None] = lambda subject: None
         if keep_compiled:
             own_code = [*Path(__file__).parent.glob("*.py"), *Path(in_step.__file__).parent.rglob("in_step.py")]
             code = [*own_code, *backend.source_files(), *self._family.source_files()]
-            subject = self._ops, self._family.model_type, self._config, leases, gives_hidden
-            on_disk = open_executables(repr(subject), code, device)
+            self._on_disk = lambda subject: open_executables(repr(subject), code, device)
+        on_disk = self._on_disk((self._ops, self._family.model_type, self._config, leases, gives_hidden))
         self._sharding = jax.sharding.make_single_device_sharding(device)
         jitted = partial(Jitted, on_disk=on_disk, out_shardings=self._sharding)
         self._jitted_zeros = jitted(self._zeros)
@@ -94,6 +95,12 @@ class Functions:
         from colibri_jax.engine.jit.stages import Staged  # Only taps need jax.extend, which is slow to import.
 
         return Staged(self._layers.pausing_before_experts, donate_argnum=3, sharding=self._sharding)
+
+    def of_stack(self, function: Callable[..., Any], config: ModelConfig, donates: bool) -> Jitted:
+        """`function(ops, config, ...)`, which is defined in one of the family's files. The caller keeps it."""
+        bound = update_wrapper(partial(function, self._ops, config), function)
+        on_disk = self._on_disk((self._ops, function.__module__, config))
+        return Jitted(bound, on_disk, out_shardings=self._sharding, donate_argnums=0 if donates else ())
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
         return self._jitted_zeros(_ArrayType(shape, dtype))

@@ -56,7 +56,7 @@ void attend(Team& team, const Attention& step) {
       tile.age_biases[row] = step.age_biases + own * step.biased_ages;
       tile.queries[row] = step.queries + own * width;
       tile.outputs[row] = step.outputs + own * value_width;
-      tile.end[row] = step.positions[token] + 1;
+      tile.end[row] = (step.last_seen ? step.last_seen : step.positions)[token] + 1;
       tile.first[row] = window_start(step.positions[token], step.window, step.is_chunked);
     }
     thread_local std::vector<float> scores;

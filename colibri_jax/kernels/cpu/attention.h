@@ -10,6 +10,7 @@ struct Attention {
   float* outputs;
   int64_t tokens, heads, kv_heads, head_width, value_width;
   const int32_t *sequences, *positions, *pages;
+  const int32_t* last_seen = nullptr;  // The last position that each token attends to. Null for its own.
   int64_t sequence_pages;
   uint8_t *key_cache, *value_cache;
   int64_t cached_bytes;  // Of one cached value: 1, 2 or 4.

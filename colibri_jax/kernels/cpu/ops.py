@@ -120,7 +120,8 @@ class CpuOps(ComposedOps):
     ) -> tuple[Array, tuple[Array, ...]]:
         heads = queries.shape[1] // vector_width(cache[0], axis=2)
         results = [*cache, jax.ShapeDtypeStruct((len(queries), heads * vector_width(cache[1])), np.float32)]
-        inputs = queries, *_optional(keys, values, sinks, age_biases), *_places(batch), batch.within(window).pages
+        places = *_places(batch), batch.positions if batch.last_seen is None else batch.last_seen
+        inputs = queries, *_optional(keys, values, sinks, age_biases), *places, batch.within(window).pages
         how: Any = {"scale": np.float32(scale), "window": np.int32(window), "is_chunked": is_chunked}
         *new_cache, outputs = self._call("attend", results, *cache, *inputs, in_place=2, **how)
         return outputs, tuple(new_cache)

@@ -54,6 +54,7 @@ class _Attention(NamedTuple):
     new_values: Buffer | None = None
     sinks: Buffer | None = None
     age_biases: Buffer | None = None
+    last_seen: Buffer | None = None
     outputs: Buffer | None = None
     scores: Buffer | None = None
     first_token: int = 0
@@ -89,6 +90,7 @@ def attend(
         sink_stride=sinks.shape[1] if sinks is not None and sinks.ndim == 2 else 0,
         age_biases=call.optional(age_biases),
         biased_ages=0 if age_biases is None else age_biases.shape[2],
+        last_seen=call.optional(batch.last_seen),
         is_chunked=is_chunked,
         scale=float(scale),
     )

@@ -160,6 +160,8 @@ def _attend(
         queries, keys = ops.rotate(queries, keys, rotation, False, heads)
     else:
         queries, _ = ops.rotate(queries, queries[:, :width], rotation, False, heads)
+    if spec.kind == FULL:  # Only in the sliding layers do the tokens of a picture see each other.
+        batch = batch._replace(last_seen=None)
     attended, kv = ops.attend(queries, keys, values, kv, batch, config.attention_scale, config.window_of(spec.kind))
     return project(ops, params, attended, batch, "attn_output")[0], kv
 

@@ -1,4 +1,4 @@
-"""The text side of Qwen3-VL. A token of text has the same position on all three rotary axes, so this is Qwen3."""
+"""The text side of Qwen3-VL, which is Qwen3. The engine gives it the positions and the vectors of any pictures."""
 
 from dataclasses import replace
 from functools import partial

@@ -16,6 +16,7 @@ _DRAFTERS = "mtp|eagle3|dflash|dspark"
 _AUXILIARY_FILE = re.compile(r"(^|[-_.])mmproj([-_.]|$)|(^|\.)imatrix([-_.]\w+)?\.gguf$|^imatrix[-_.]", re.IGNORECASE)
 _DRAFTER_FILE = re.compile(rf"^(?i:{_DRAFTERS})[-_.]|[-_.]({_DRAFTERS})-")
 _DRAFTER_WORD = re.compile(rf"(^|[-_./])({_DRAFTERS})[-_./]", re.IGNORECASE)
+_MMPROJ_WORD = re.compile(r"(^|[-_.])mmproj(?=[-_.]|$)", re.IGNORECASE)
 _MTP_WORD = re.compile(r"(^|[-_./])mtp(?=[-_./]|$)", re.IGNORECASE)
 _ENCODING = re.compile(r"(?:^|[-._])(?:UD-)?(?P<tag>(?:[IT]?Q|BF|FP?|MXFP|NVFP)(?P<bits>\d+)\w*)$", re.IGNORECASE)
 
@@ -62,6 +63,25 @@ def mtp_files(model: str, paths: Collection[str]) -> list[str]:
         return its_title != title, -len(shared_folders), its_tag != tag, abs(its_bits - bits)
 
     return _parts(min(drafters, key=distance)) if drafters else []
+
+
+def mmproj_file(model: str, paths: Collection[str]) -> str | None:
+    """The vision tower that goes with the file `model`, which may be that tower itself.
+
+    Its name has the model's title or none at all, as mmproj-F16.gguf has. The best then has the model's title, lies
+    nearest to it, and has 16 bits. Only names are read, so the caller must check that it fits.
+    """
+    if _MMPROJ_WORD.search(PurePosixPath(model).name):
+        return model
+    title, candidates = _described(model)[0], []
+    for path in paths:
+        if _MMPROJ_WORD.search(name := PurePosixPath(path).name):
+            its_title, _, bits = _described(_MMPROJ_WORD.sub("", name))
+            is_named = its_title not in ("", "model")
+            if not is_named or title.startswith(its_title):
+                shared_folders = PurePosixPath(commonpath([path, model])).parts
+                candidates.append((not is_named, -len(shared_folders), abs(bits - 16), path))
+    return min(candidates)[-1] if candidates else None
 
 
 def _pick_model(name: HubName, paths: Collection[str]) -> str:

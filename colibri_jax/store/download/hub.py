@@ -49,12 +49,17 @@ from colibri_jax.store.sources.from_gguf import gguf_source
 from colibri_jax.store.sources.from_safetensors import CONFIG_EXTRAS, INDEX, TOKENIZER, TOKENIZERS, WORD_PIECES
 from colibri_jax.store.sources.gguf_header import TENSOR_BYTES, GgufFile, parse_gguf, read_gguf
 from colibri_jax.store.sources.language_models import read_like
+from colibri_jax.store.sources.pipelines import PIPELINE_INDEX
 from colibri_jax.store.sources.predictors import NoPredictorError, predictor_source
 from colibri_jax.store.sources.source import Allowance, Source, Tensor, by_name, stamp
 
 log = logging.getLogger(__name__)
 
 HEADER_THREADS = 4  # A large model has hundreds of shards.
+
+
+class IsPipelineError(ModelError):
+    """The repository is a folder of diffusers, which `locating/assembled.py` reads."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +169,8 @@ def download_text(remote: Remote) -> None:
 
 def _find_safetensors(name: HubName, folder: Path) -> Remote:
     """The revision in the local cache if its backbone's weights are all there, else the newest one."""
+    if isinstance(hf.try_to_load_from_cache(name.repo, PIPELINE_INDEX, revision=name.revision), str):
+        raise IsPipelineError(f"{name} is an image model.")
     snapshot = _cached_snapshot(name)
     if snapshot and not _may_lack_side_files(snapshot):
         return _cached_remote(name, snapshot)
@@ -216,7 +223,10 @@ def _newest_snapshot(name: HubName) -> Path:
         return to_cache(name.repo, CONFIG, name.revision).parent
     except ModelError as error:
         is_absent = isinstance(error.__cause__, hf_errors.RemoteEntryNotFoundError)
-        if not (is_absent and LAYA_CONFIG in list_files(name.repo, name.revision)):
+        listed = list_files(name.repo, name.revision) if is_absent else {}
+        if PIPELINE_INDEX in listed:
+            raise IsPipelineError(f"{name} is an image model.") from None
+        if LAYA_CONFIG not in listed:
             raise
     return to_cache(name.repo, LAYA_CONFIG, name.revision).parent
 

@@ -31,6 +31,8 @@ _PARTS = {
 
 def wanted_encoding(mix: Mix, weight: Weight, layers: int) -> str | None:
     """None for a matrix that the mix leaves as it is."""
+    if weight.keeps_encoding:
+        return None
     for part in _PARTS[weight.role]:
         if part in mix.parts:
             return mix.parts[part]

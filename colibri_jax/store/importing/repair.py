@@ -8,6 +8,8 @@ from pathlib import Path
 
 from colibri_jax.errors import ColibriError, ModelError, StoreError
 from colibri_jax.models.drafting.predictors import is_predictor
+from colibri_jax.models.stacks.registry import is_tower
+from colibri_jax.models.stacks.stack import StackConfig
 from colibri_jax.store.blocks import Block
 from colibri_jax.store.download.remote import fetch_tokenizer, fetch_trunk
 from colibri_jax.store.extents import aligned_zeros
@@ -16,6 +18,7 @@ from colibri_jax.store.importing.conversion import fill_block, plan_conversion
 from colibri_jax.store.importing.shards import Item, Shards
 from colibri_jax.store.importing.staging import DOWNLOAD, writing
 from colibri_jax.store.in_place import leave_in_place
+from colibri_jax.store.locating.assembled import Gathering
 from colibri_jax.store.manifest import TOKENIZER, TRUNK
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.readers.direct_reader import DirectReader
@@ -165,6 +168,10 @@ def _source_of(store: Store, progress: Progress) -> tuple[Source, Shards | None]
     """Of a model on the Hub, only the shards that hold the damaged parts are fetched."""
     location, config = store.manifest.source.location, store.outline.config
     try:
+        if isinstance(config, StackConfig):
+            gathering = Gathering(store.path / DOWNLOAD)
+            read = gathering.tower if is_tower(store.outline.family) else gathering.pipeline
+            return read(location), gathering.shards(progress)
         if (path := Path(location)).is_absolute():
             source = folder_source(path, path.name) if path.is_dir() else gguf_source(gguf_files(path))
             return read_like(source, config), None

@@ -27,6 +27,7 @@ from colibri_jax.store.trunk import Trunk
 log = logging.getLogger(__name__)
 
 Item = Block | str  # A trunk array goes by its path.
+AT_HAND = -1  # The turn of an item whose files are no shards, and lie on this machine.
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ class Shards:
         batches: dict[int, list[Item]] = defaultdict(list)
         last_turns: dict[int, int] = {}  # For each shard that is needed, the turn after which it is deleted.
         for item in items:
-            needed = {numbers[path] for path in _files_of(conversion, item)}
-            turn = max(needed)
+            needed = {numbers[path] for path in _files_of(conversion, item) if path in numbers}
+            turn = max(needed, default=AT_HAND)
             batches[turn].append(item)
             for number in needed:
                 last_turns[number] = max(turn, last_turns.get(number, 0))
@@ -87,6 +88,8 @@ class Shards:
         def report(count: int) -> None:
             self._progress("download", min(done + count, total), total)
 
+        if AT_HAND in batches:
+            yield batches[AT_HAND]
         for turn in sorted(last_turns):
             self._shards[turn].fetch(report)
             done += sizes[turn]

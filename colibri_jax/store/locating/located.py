@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from colibri_jax.notation.sizes import MIB
 from colibri_jax.store.disks.arranging import mirror_paths
 from colibri_jax.store.disks.cold_folders import Disks, needed_bytes
 from colibri_jax.store.disks.spread import Spread
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.store import Store
+
+DOWNLOAD_BYTES = 32 * MIB  # The Hub client's buffers.
 
 
 class Download(NamedTuple):

@@ -6,9 +6,9 @@ from colibri_jax.store.disks.cold_folders import Disks
 from colibri_jax.store.download.hub_names import HubName
 from colibri_jax.store.importing.building import import_bytes_of
 from colibri_jax.store.importing.staging import DOWNLOAD, partial_path
-from colibri_jax.store.locating.located import Download, Located, already_stored
+from colibri_jax.store.locating.located import DOWNLOAD_BYTES, Download, Located, already_stored
 from colibri_jax.store.locating.places import place_of_hub_name
-from colibri_jax.store.locating.remote import DOWNLOAD_BYTES, locate_on_hub, to_import
+from colibri_jax.store.locating.remote import locate_on_hub, to_import
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.store import Store

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from colibri_jax.notation.sizes import MIB, format_size
+from colibri_jax.notation.sizes import format_size
 from colibri_jax.store.disks.cold_folders import Disks, needed_bytes
 from colibri_jax.store.download.hub_names import HubName
 from colibri_jax.store.download.origin import Origin
@@ -14,7 +14,8 @@ from colibri_jax.store.importing.building import import_bytes, import_into
 from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.importing.shards import Shards
 from colibri_jax.store.importing.staging import DOWNLOAD, build_once, partial_path, require_spaces
-from colibri_jax.store.locating.located import Located, already_stored
+from colibri_jax.store.locating.assembled import locate_pipeline
+from colibri_jax.store.locating.located import DOWNLOAD_BYTES, Located, already_stored
 from colibri_jax.store.locating.places import (
     existing_store,
     place_of,
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
     from colibri_jax.store.download.hub import Remote
 
 log = logging.getLogger(__name__)
-
-DOWNLOAD_BYTES = 32 * MIB  # The Hub client's buffers.
 
 
 def locate_url(origin: Origin, cold: Disks, quantize: str | None, in_place: bool, whole: bool) -> Located:
@@ -76,7 +75,11 @@ def locate_on_hub(name: HubName, cold: Disks, quantize: str | None, keep_downloa
         return already_stored(Store(place))
     from colibri_jax.store.download import hub  # Imports huggingface_hub.
 
-    return to_import(hub.find(str(name), partial_path(place) / DOWNLOAD), place, cold, quantize, keep_download)
+    try:
+        remote = hub.find(str(name), partial_path(place) / DOWNLOAD)
+    except hub.IsPipelineError:
+        return locate_pipeline(name, None, cold, quantize, keep_download)
+    return to_import(remote, place, cold, quantize, keep_download)
 
 
 def locate_language_model_on_hub(name: HubName, cold: Disks, quantize: str | None, keep_download: int) -> Located:

@@ -27,6 +27,13 @@ MAX_VECTOR = 1 << 16
 UNPREFIXED_KEYS = ("prism.", "tokenizer.chat_template.systemone")
 POOLING_TYPES = (1, 2, 3)  # llama.cpp's numbers for the mean, the first token and the last.
 
+_PARTS_OF_MODELS = {
+    "clip": "a vision tower. Pass the language model's GGUF, with this beside it or as its --vision.",
+    **dict.fromkeys(
+        ("qwen_image", "qwen_image21", "qwen_image_21"),
+        "a denoiser. Pass its image model, such as Qwen/Qwen-Image-2.1, and this as its --denoiser.",
+    ),
+}
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
@@ -70,6 +77,8 @@ def gguf_source(
             f"{where} belongs to a model of {parts!r:.20} parts, but its name says {len(paths)}. "
             "Keep the parts in one folder, named like model-00001-of-00003.gguf."
         )
+    if part := _PARTS_OF_MODELS.get(str(metadata.get("general.architecture"))):
+        raise ModelError(f"{where} is only {part}")
     is_pooled = _is_pooled_decoder(metadata)
     family = find_family(_family_name(metadata, is_pooled and may_embed), "gguf", where)
     architecture = metadata["general.architecture"]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -257,12 +257,17 @@ def shard_names(index: Path) -> list[str]:
 def read_safetensors(path: Path, allowance: Allowance | None = None) -> list[Tensor]:
     """The tensors that a file's header lists. The `safetensors` package maps the file and tells no offsets."""
     with open_source(path) as file:
-        file_bytes = os.fstat(file.fileno()).st_size
-        header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > min(MAX_FILE_BYTES, file_bytes - 8):
-            raise _truncated(path, "it does not start with a whole safetensors header")
-        data = file.read(header_bytes)
+        tensors = parse_safetensors(file, path, os.fstat(file.fileno()).st_size, allowance)
         drop_cached(file.fileno(), 0, MAX_FILE_BYTES)
+    return tensors
+
+
+def parse_safetensors(file: BinaryIO, path: Path, file_bytes: int, allowance: Allowance | None) -> list[Tensor]:
+    """The tensors will be read from `path`."""
+    header_bytes = int.from_bytes(file.read(8), "little")
+    if header_bytes > min(MAX_FILE_BYTES, file_bytes - 8):
+        raise _truncated(path, "it does not start with a whole safetensors header")
+    data = file.read(header_bytes)
     header = json_object(data, path)
     if allowance:
         allowance.charge(parsed_bytes(data), path)

@@ -1,7 +1,9 @@
 """Find a family's weights among a source's tensors, and read them."""
 
+import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import ModelError
 from colibri_jax.formats.registry import ENCODINGS
+from colibri_jax.models.stacks.registry import is_tower
 from colibri_jax.models.weights import DERIVED_TENSORS, Origin, Weight
 from colibri_jax.store.extents import Bytes
 from colibri_jax.store.sources.source import FLOATS, Source, Tensor, read_floats, read_rows
@@ -122,6 +125,8 @@ def find(weight: Weight, source: Source) -> Found:
             f"The tensor {tensor.name} in {tensor.path} is {tensor.encoding:.60}, which is not supported. "
             f"Use a file of this model made of these: {', '.join(ENCODINGS)}."
         )
+    if origin.is_kernel:
+        tensor = replace(tensor, shape=(tensor.shape[0], math.prod(tensor.shape[1:])))
     if not origin.transposed:
         return Found(tensor, tensor, origin)
     # A quantized tensor's groups lie along its rows, so its columns can only be had as floats.
@@ -146,7 +151,8 @@ def refuse_unused(source: Source, used: set[str]) -> None:
     spare = (*DERIVED_TENSORS, _POSITION_IDS, *(["lm_head.weight"] if source.config.tied_embedding else []))
 
     def is_spare(name: str) -> bool:
-        if name.endswith(spare) or name.startswith(GGUF_TOWERS) or _OTHER_MODELS.match(name):
+        is_of_other_model = name.startswith(GGUF_TOWERS) or _OTHER_MODELS.match(name)
+        if name.endswith(spare) or (is_of_other_model and not is_tower(source.family)):
             return True
         if source.family.spare_tensors and re.fullmatch(source.family.spare_tensors, name):
             return True

@@ -24,7 +24,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model", "tekken.json")  # The fi
 _OTHER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "tokenizer_config.json")
 
 
-def text_from_folder(folder: Path) -> TextSpec | None:
+def text_from_folder(folder: Path, generates: bool = True) -> TextSpec | None:
     """None if the folder has no tokenizer at all."""
     path = next(filter(is_listed, (folder / name for name in _TOKENIZER_FILES)), None)
     if path is None:
@@ -55,7 +55,7 @@ def text_from_folder(folder: Path) -> TextSpec | None:
     added = {token.content: token_id for token_id, token in backend.get_added_tokens_decoder().items()}
     ends = ends_of_turn([token for token in added if added[token] in stop_ids], added, add_usual=False)
     stop_ids = (stop_ids - set(added.values())) | {added[token] for token in ends}
-    if not stop_ids:
+    if generates and not stop_ids:
         log.warning("%s names no end-of-sequence token, so answers end only at max_tokens or a stop string.", folder)
     tokenizer_json = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
     sampling = from_generation_config(read_optional_json(folder / "generation_config.json"))

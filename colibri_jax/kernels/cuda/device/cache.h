@@ -36,6 +36,7 @@ struct Attention {
   const int32_t *real_tokens, *sequences, *positions;
   int64_t tokens, heads, kv_heads, width, value_width;
   const float *queries, *new_keys, *new_values, *sinks, *age_biases;
+  const int32_t* last_seen;  // The last position that each token attends to. Null for its own.
   float *outputs, *scores;
   int64_t first_token;  // Of this launch, which has `tokens`. `scores` has rows for these alone.
   int64_t sink_stride, biased_ages, is_chunked;
@@ -50,7 +51,7 @@ struct Attention {
   }
 
   COLIBRI_INLINE int end(int token) const {
-    if (!kIsLatent) return positions[token] + 1;
+    if (!kIsLatent) return (last_seen ? last_seen : positions)[token] + 1;
     return parts[0].count(token, positions[token]) + (parts[1].keys ? parts[1].count(token, positions[token]) : 0);
   }
 

@@ -1,0 +1,1 @@
+"""The stacks of a model that makes pictures. Start at `qwen_image.py`."""

@@ -1,0 +1,100 @@
+"""A picture within a conversation, and within a prompt's tokens.
+
+In a message it is a *mark*: a short text that names its digest, and so passes through any chat template. In a prompt it
+is a run of ids that no vocabulary reaches. They are drawn from its content, so whatever compares tokens to reuse a
+prefix tells pictures apart.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from colibri_jax.pictures.picture import Picture
+
+FIRST_ID = 1 << 30
+# One id has 30 bits of the digest, which two pictures may be made to share. So many together cannot be.
+TELLING_TOKENS = 4
+
+Pictures = Mapping[str, Picture]  # By their marks.
+
+_MARK = re.compile(r"(\[picture [0-9a-f]{32}\])")
+
+
+class Grid(NamedTuple):
+    """Of a picture's tokens, which go row by row."""
+
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class Placed(NamedTuple):
+    picture: Picture
+    grid: Grid
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.grid.tokens
+
+
+class FirstToken(int):
+    """It carries its picture along, so that a prompt stays a list of ids."""
+
+    picture: Picture
+    grid: Grid
+
+
+def mark_of(picture: Picture) -> str:
+    return f"[picture {picture.digest}]"
+
+
+def joined(parts: Iterable[str]) -> str:
+    """A message from its parts. Texts are on lines of their own, and a picture touches its neighbours."""
+    pieces: list[str] = []
+    for part in parts:
+        if pieces and not (_MARK.fullmatch(part) or _MARK.fullmatch(pieces[-1])):
+            pieces.append("\n")
+        pieces.append(part)
+    return "".join(pieces)
+
+
+def split_at_marks(text: str, pictures: Pictures) -> tuple[list[str], list[Picture]]:
+    """The texts around the pictures, which are one more than those. What only looks like a mark stays text."""
+    texts, found, start = [], [], 0
+    for mark in _MARK.finditer(text) if pictures else ():
+        if mark[0] in pictures:
+            texts.append(text[start : mark.start()])
+            found.append(pictures[mark[0]])
+            start = mark.end()
+    return [*texts, text[start:]], found
+
+
+def tokens_of(picture: Picture, grid: Grid, tower: str) -> list[int]:
+    """`tower` tells apart all that could make other vectors of the same picture."""
+    noise = hashlib.shake_128(f"{picture.digest} {tuple(grid)} {tower}".encode()).digest(4 * grid.tokens)
+    ids = (np.frombuffer(noise, "<u4") % FIRST_ID + FIRST_ID).tolist()
+    ids[0] = first = FirstToken(ids[0])
+    first.picture, first.grid = picture, grid
+    return ids
+
+
+def pictures_in(tokens: Sequence[int]) -> tuple[Placed, ...]:
+    if FirstToken not in map(type, tokens):
+        return ()
+    return tuple(Placed(each.picture, each.grid, at) for at, each in enumerate(tokens) if type(each) is FirstToken)
+
+
+def overlapping(pictures: Iterable[Placed], start: int, stop: int) -> Iterator[Placed]:
+    return (placed for placed in pictures if placed.start < stop and start < placed.stop)
+
+
+def of_text(tokens: Iterable[int]) -> list[int]:
+    """Without those of pictures."""
+    return [token for token in tokens if token < FIRST_ID]
