@@ -1,3 +1,4 @@
+import functools
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -86,3 +87,11 @@ def painter(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("painter") / "painter"
     return folder, save_pipeline(folder)
+
+
+@pytest.fixture(scope="session")
+def seer_of(tmp_path_factory):
+    """Gives a language model with a vision tower, of one of the kinds in `tests/pictures/seers.py`."""
+    from tests.pictures import seers
+
+    return functools.cache(lambda kind: seers.save(tmp_path_factory.mktemp("seers") / kind, kind))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from colibri_jax.api.drafting import open_drafter
 from colibri_jax.api.model import Model
+from colibri_jax.api.room import Room
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.start_log import log_engine, log_plan
 from colibri_jax.engine.distributed.peers import OtherDevice
@@ -20,6 +21,8 @@ from colibri_jax.generation.prompts import Prompts
 from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.generation.sequences import Sequences, open_prefix_cache
 from colibri_jax.generation.speculation import Speculator
+from colibri_jax.generation.vision.finder import Finder
+from colibri_jax.generation.vision.sight import Sight
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.machine.locking import require_lock_limit
@@ -31,22 +34,22 @@ from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.companions import Share, beside, locate_companions, share_out, with_least_for_all
 from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
-from colibri_jax.plan.footprint import server_bytes
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.mappings import mapping_shortage
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.plan import plans_of_other_devices
 from colibri_jax.plan.planner import affordable_batch, plan_for, require_host_index
 from colibri_jax.plan.refusals import require_budget
-from colibri_jax.plan.survey import first_use_bytes, locate_draft, refuse_predictor
+from colibri_jax.plan.survey import first_use_bytes, locate_draft, refuse_predictor, serving_for
 from colibri_jax.settings.configuration import Configuration, ModelName, configure
 from colibri_jax.settings.fields import SIDE_STEP
-from colibri_jax.settings.schema import Settings
-from colibri_jax.store.locate import locate_with
+from colibri_jax.settings.schema import NO_VISION, Serving, Settings
+from colibri_jax.store.locate import Where, locate_vision, locate_with, vision_source
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress, silent
 from colibri_jax.store.records.routing import RoutingRecord, heat_path, read_routing
 from colibri_jax.store.sources.folder_layouts import is_decoder_embedder
+from colibri_jax.store.sources.towers import NoTowerError
 from colibri_jax.store.store import Store
 from colibri_jax.text.marks import CHATML_END
 from colibri_jax.text.prompting.templates import chosen_template, template_for_family, with_stable_history
@@ -89,6 +92,8 @@ class _Prepared(NamedTuple):
     planner: Callable[[Settings, int], Plan]
     plan: Plan
     companions: Sequence[tuple[Store, Share]]
+    vision: Where | NoTowerError
+    serving: Serving | None
 
 
 def open_model(
@@ -120,7 +125,7 @@ def _open_runtime(
     template = chosen_template(configuration.settings.chat_template)
     with _joined(configuration.settings) as hosts, contextlib.ExitStack() as closing:
         prepared = _prepare(configuration, progress, hosts, whole_process, serves, needs, aside_bytes)
-        store, draft, _, settings, planner, plan, _ = prepared
+        store, draft, _, settings, _, plan, *_ = prepared
         # The tokenizer comes first: building it takes more memory than keeping it.
         tokenizer, config = _tokenizer(store, template, settings.stable_history), store.outline.config
         if draft:
@@ -146,16 +151,20 @@ def _open_runtime(
     load_s = time.perf_counter() - started
     log.info("ready in %.2f s", load_s)
     prompts = Prompts(tokenizer, config.vocabulary, plan.context, slides=settings.overflow == "window")
+    room = Room(engine, prepared.planner, drafter)
+    runtime_with = partial(Runtime, room=room, load_s=load_s, companions=companions, serving=prepared.serving)
     if plan.image:
         from colibri_jax.api.painting import open_painter  # Imports Pillow.
 
-        return Runtime(
-            open_painter(engine, prepared.machine, progress), prompts, planner, load_s, companions=companions
-        )
+        return runtime_with(open_painter(engine, prepared.machine, progress), prompts)
     if config.is_encoder:
-        return Runtime(EncoderScheduler(engine, progress), prompts, planner, load_s, companions=companions)
-    scheduler = Scheduler(engine, Sequences(engine, prefix_cache), speculator, progress)
-    return Runtime(scheduler, prompts, planner, load_s, companions=companions)
+        return runtime_with(EncoderScheduler(engine, progress), prompts)
+    locate_tower = partial(locate_vision, prepared.vision, settings)
+    finder = Finder(store.outline, tokenizer, plan.context, settings.image_tokens, locate_tower)
+    sight = Sight(engine, finder, room, progress)
+    scheduler = Scheduler(engine, Sequences(engine, prefix_cache), speculator, sight, progress)
+    may_read_pictures = not isinstance(prepared.vision, NoTowerError)
+    return runtime_with(scheduler, replace(prompts, finder=finder), may_read_pictures=may_read_pictures)
 
 
 def _open_companions(prepared: _Prepared, progress: Progress, closing: contextlib.ExitStack) -> tuple[Runtime, ...]:
@@ -169,8 +178,8 @@ def _open_companions(prepared: _Prepared, progress: Progress, closing: contextli
             log.warning("%s", warning)
         engine = Engine(store, plan, settings, progress, *compute_devices(None, 1), watch=False)
         closing.callback(engine.close)
-        planner = partial(_kept_plan, plan)
-        runtimes.append(Runtime(EncoderScheduler(engine, progress), prompts, planner, time.perf_counter() - started))
+        room = Room(engine, partial(_kept_plan, plan))
+        runtimes.append(Runtime(EncoderScheduler(engine, progress), prompts, room, time.perf_counter() - started))
     return tuple(runtimes)
 
 
@@ -231,7 +240,12 @@ def _prepare(
     draft = None if settings.host_index else locate_draft(configuration.model, settings, located.outline)
     companions = locate_companions(configuration.serving, settings, located.outline) if serves else []
     encoders = [each.outline for each in companions]
-    request_bytes = server_bytes(located.outline, settings, configuration.serving, encoders) if serves else aside_bytes
+    vision = vision_source(configuration.model, located, settings)
+    if settings.vision not in (None, NO_VISION) and isinstance(vision, NoTowerError):
+        raise SettingsError(f"{located.outline.name} takes no --vision. {vision}")
+    serving, request_bytes = None, aside_bytes
+    if serves:
+        serving, request_bytes = serving_for(configuration, settings, machine, located, encoders)
     fetch_bytes = sum(each.fetch_bytes for each in (located, *companions))
     draft_outline = draft.outline if draft else None
 
@@ -264,12 +278,13 @@ def _prepare(
         settings = replace(settings, batch_size=affordable_batch(outline, machine, settings))
     planner = partial(_runnable_plan, outline, machine, routing)
     companion_shares = list(zip(companion_stores, shares, strict=True))
-    return _Prepared(store, draft_store, machine, settings, planner, planner(settings, 0), companion_shares)
+    log_plan(plan := planner(settings, 0))
+    return _Prepared(store, draft_store, machine, settings, planner, plan, companion_shares, vision, serving)
 
 
 def _engine(prepared: _Prepared, progress: Progress, heat: bool = False) -> Engine:
     """That of this host's first device. Those of the others are its peers, each on a thread of its own."""
-    store, draft, machine, settings, _, plan, _ = prepared
+    store, draft, machine, settings, _, plan, *_ = prepared
     gives_hidden = draft is not None and is_predictor(draft.outline.family)
     first, *rest = compute_devices(machine.gpu, settings.devices)
     pinner = machine.gpu.pinner() if machine.gpu else None
@@ -311,7 +326,6 @@ def _runnable_plan(
         outline, replace(machine, process_bytes=machine.process_bytes + aside_bytes), settings, routing
     )
     require_budget(plan, plan.least_budget_bytes, "run")
-    log_plan(plan)
     if settings.pin:
         require_lock_limit(plan.hot_bytes)
     return plan

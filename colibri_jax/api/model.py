@@ -17,7 +17,6 @@ from jax.typing import DTypeLike
 
 from colibri_jax.api import census
 from colibri_jax.api.deciding import choose, inquire
-from colibri_jax.api.drafting import replan_with_drafter
 from colibri_jax.api.packed_expert import PackedExpert
 from colibri_jax.api.probing import probe
 from colibri_jax.api.probing.edits import Edit, Editor
@@ -71,6 +70,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 REPLANNED = ("memory", "reserve", "tiering", "hot_layers", "hot_layer_limit", "cache_size", "placement")
+_GRAMMARS = "Enforcing a schema or a choice of tools"
 
 
 class Model:
@@ -87,12 +87,15 @@ class Model:
         self._adopt(runtime)
 
     def _adopt(self, runtime: Runtime) -> None:
-        self.plan: Plan = runtime.plan
+        self._last_plan = runtime.plan
         self.store = Handles(runtime.store)
         self._runtime: Runtime | None = runtime  # None once it is closed.
         self._config = runtime.store.outline.config
-        self._grammar_bytes = 0  # Of the budget, from the first answer that has a grammar.
         self._finalizer = weakref.finalize(self, runtime.close)
+
+    @property
+    def plan(self) -> Plan:
+        return self._runtime.plan if self._runtime else self._last_plan
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **options: Any) -> Completion:
         """Answer a text, a list of chat messages or a list of token ids. `raw` skips the chat template.
@@ -100,7 +103,7 @@ class Model:
         The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
         `presence_penalty`, `frequency_penalty`, `logit_bias`, `seed`, `stop`, `ignore_eos`, `repetition_window`,
         `thinking` and `model_sampling`; and, as the server has them, `top_logprobs`, `schema`, `tools`, `tool_choice`,
-        `parallel_tool_calls` and `chat_template_kwargs`.
+        `parallel_tool_calls` and `chat_template_kwargs`. `images` are Pillow images, paths or bytes of files.
         """
         return self.generate_many([prompt], raw=raw, **options)[0]
 
@@ -360,7 +363,7 @@ class Model:
         parsed = Settings.parse(settings)
         with self._lock:
             changed = replace(self._engine.settings, **{name: getattr(parsed, name) for name in settings})
-            self._replan(changed, self._grammar_bytes)
+            runtime_of(self).room.replan(changed)
         return self.plan
 
     def blocks(self) -> Table:
@@ -413,6 +416,7 @@ class Model:
     def close(self) -> None:
         """Stop the reading threads and give the memory back."""
         with self._lock:
+            self._last_plan = self.plan
             self._finalizer()
             self._runtime = None
         trim_heap()
@@ -453,30 +457,20 @@ class Model:
     def _prepare(self, prompts: Iterable[Prompt], raw: bool, options: Mapping[str, Any]) -> list[Request]:
         with self._lock:
             requests = requests_for(self._runtime_for("generate"), prompts, raw, options)
-            if not self._grammar_bytes and any(request.matcher for request in requests):
+            if _GRAMMARS not in runtime_of(self).room.asides and any(request.matcher for request in requests):
                 self._make_room_for_grammars()
             for request in requests:
                 request.check_grammar()
             return requests
 
     def _make_room_for_grammars(self) -> None:
-        needed_bytes = grammar_bytes(self._engine.outline)
-        about = f"Enforcing a schema or a choice of tools takes up to {format_size(needed_bytes)}"
-        if self.plan.shares > 1:
-            log.warning("%s beyond the budget, since a model that is shared cannot be planned again.", about)
-        else:
-            try:
-                self._replan(self._engine.settings, needed_bytes)
-            except BudgetError as error:
-                raise BudgetError(f"{about} of the budget. {error}", error.needed_bytes) from None
-        self._grammar_bytes = needed_bytes
-
-    def _replan(self, settings: Settings, aside_bytes: int) -> None:
-        plan = runtime_of(self).planner(settings, aside_bytes)
-        probe.require_room_for_recordings(self._engine, plan)
-        self.plan = plan
-        drafter = self._scheduler.drafter if isinstance(self._scheduler, Scheduler) else None
-        replan_with_drafter(self._engine, drafter, self.plan, settings)
+        needed_bytes, room = grammar_bytes(self._engine.outline), runtime_of(self).room
+        if self.plan.shares == 1:
+            room.set_aside(_GRAMMARS, needed_bytes)
+            return
+        message = "%s takes up to %s beyond the budget, since a model that is shared cannot be planned again."
+        log.warning(message, _GRAMMARS, format_size(needed_bytes))
+        room.asides[_GRAMMARS] = needed_bytes
 
     def _begin(self, jobs: Sequence[Submission]) -> int:
         """End whatever an earlier request has left. Gives the new one's number."""
@@ -557,7 +551,7 @@ class Model:
             scheduler, tracer = runtime_of(self).generator, self._engine.tiers.tracer
             if tracer:
                 tracer.begin_request()
-            yield Scorer(scheduler.engine, scheduler.sequences.all, scheduler.progress)
+            yield Scorer(scheduler.engine, scheduler.sequences.all, scheduler.sight, scheduler.progress)
             scheduler.engine.rest()
             if tracer:
                 tracer.end_requests()

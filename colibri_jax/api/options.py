@@ -11,6 +11,7 @@ from colibri_jax.api.chats.messages import Call, Choice, Function, WireTool, cho
 from colibri_jax.errors import PromptError, SettingsError
 from colibri_jax.generation.answer import MAX_TOP
 from colibri_jax.generation.sampling import Sampling
+from colibri_jax.pictures.picture import Picture, pictures_of
 from colibri_jax.settings.fields import setting, switch, whole
 from colibri_jax.text.template_data import with_plain_calls
 from colibri_jax.text.tokenizer import check_chat
@@ -67,6 +68,7 @@ class Options(Sampling):
     tool_choice: Choice | None = setting(None, _choice, "auto, none, required, or the name of a tool.")
     parallel_tool_calls: bool = setting(True, switch, "Whether an answer may make several calls.")
     chat_template_kwargs: Json | None = setting(None, _object, "Variables for the chat template.")
+    images: list[Picture] | None = setting(None, pictures_of, "Pictures that go before the user's last message.")
 
     @property
     def needs_template(self) -> bool:

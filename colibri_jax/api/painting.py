@@ -7,7 +7,8 @@ from typing import Any
 
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.engine.engine import Engine
-from colibri_jax.generation.painting.request import OnStep, Painting, PaintingOptions
+from colibri_jax.generation.painting.options import PaintingOptions
+from colibri_jax.generation.painting.request import OnStep, Painting
 from colibri_jax.generation.painting.scheduler import PaintingScheduler
 from colibri_jax.models.stacks.painting.qwen_image import PainterConfig, Sketch
 from colibri_jax.pictures.picture import Picture

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from colibri_jax.api.chats.answers import chat_answers
 from colibri_jax.api.chats.chat import Chat, new_call_id, parsed_arguments
 from colibri_jax.api.chats.for_model import ChatForModel
+from colibri_jax.api.chats.pictures import with_pictures
 from colibri_jax.api.options import Options
 from colibri_jax.api.runtime import Runtime
 from colibri_jax.api.tokenizer import Tokenizer
@@ -52,11 +53,12 @@ class Request:
 def requests_for(runtime: Runtime, prompts: Iterable[Prompt], raw: bool, values: Mapping[str, Any]) -> list[Request]:
     options = Options.parse(values, runtime.prompts.recommended_sampling)
     runtime.warn_of_unmet(options)
-    return [_request(runtime, prompt, raw, options) for prompt in prompts]
+    return [_request(runtime, with_pictures(prompt, options.images, raw), raw, options) for prompt in prompts]
 
 
 def prompt_tokens(runtime: Runtime, prompt: Prompt, raw: bool, values: Mapping[str, Any]) -> list[int]:
     options = Options.parse(values)
+    prompt = with_pictures(prompt, options.images, raw)
     if chat := _chat(runtime.prompts, prompt, raw, options):
         own = ChatForModel(chat, runtime, {}, runtime.constraints.can_hold(options))
         return runtime.prompts.encode_chat(own.messages, own.framing)
@@ -65,6 +67,7 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, raw: bool, values: Mapping[s
 
 def question_tokens(runtime: Runtime, prompt: Prompt, raw: bool, room: int) -> list[int]:
     """The prompt of a decision, with past tool calls written as for an answer."""
+    prompt = with_pictures(prompt, (), raw)
     if chat := _chat(runtime.prompts, prompt, raw, Options.parse({})):
         own = ChatForModel(chat, runtime, {})
         return runtime.prompts.for_answer(own.messages, raw, room, own.framing)[0]

@@ -1,6 +1,6 @@
 """What the command line, the server and the lab may use of a loaded model, beyond its public methods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -22,12 +22,13 @@ from colibri_jax.generation.scheduler import Scheduler
 from colibri_jax.models.abilities import Ability, abilities_of, require_ability
 from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.plan import Plan
-from colibri_jax.settings.schema import Settings
+from colibri_jax.settings.schema import Serving
 from colibri_jax.store.records.prefix_cache import PrefixCache
 from colibri_jax.store.store import Store
 from colibri_jax.text.prompting.thinking import EFFORTS
 
 if TYPE_CHECKING:
+    from colibri_jax.api.room import Room
     from colibri_jax.generation.painting.scheduler import PaintingScheduler
 
 
@@ -40,10 +41,12 @@ class Runtime:
 
     scheduler: "Scheduler | EncoderScheduler | PaintingScheduler"
     prompts: Prompts
-    planner: Callable[[Settings, int], Plan]  # Given also the bytes to set aside for grammars.
+    room: "Room"
     load_s: float
     notices: Notices = field(default_factory=Notices)
     companions: tuple["Runtime", ...] = ()  # The encoders that a server holds beside this model. They close with it.
+    may_read_pictures: bool = False  # As far as is known without asking the Hub.
+    serving: Serving | None = None  # The server's settings that its plan allows for.
 
     @property
     def plan(self) -> Plan:

@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import logging
+import os
+import shlex
 import signal
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -16,12 +18,16 @@ from colibri_jax.api.model import Model, runtime_of
 from colibri_jax.api.stream import Stream
 from colibri_jax.cli.flags import add_fields, add_model_flags, configuration_of, given
 from colibri_jax.cli.progress import ProgressDisplay
+from colibri_jax.cli.prompt_flags import add_image_flag
 from colibri_jax.cli.run import report
-from colibri_jax.errors import PromptError, RecordError, StoreError
+from colibri_jax.errors import BudgetError, PromptError, RecordError, StoreError
 from colibri_jax.generation.answer import Completion
 from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.window import DROP_DIVISOR
 from colibri_jax.kernels.operands import PAGE_TOKENS
+from colibri_jax.notation.sizes import MIB, round_up
+from colibri_jax.pictures.picture import Picture, picture_of, pictures_of
+from colibri_jax.settings.fields import expand
 from colibri_jax.store.records.history import Message, claim_session, read_history, session_folder, write_history
 from colibri_jax.text.prompting.thinking import OFF
 
@@ -30,7 +36,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-HELP = "Ctrl-C stops an answer. /compact sums up old turns. /clear forgets all. /exit or Ctrl-D leaves."
+HELP = (
+    "Ctrl-C stops an answer. /image FILE adds a picture. /compact sums up old turns. /clear forgets all. "
+    "/exit or Ctrl-D leaves."
+)
+PICTURES_STEP_BYTES = 16 * MIB  # The memory for the files of a chat's pictures grows by this much at a time.
 SUM_UP = "Sum up our conversation so far in a few sentences. Keep every name, number and decision."
 SUMMARY_TOKENS = 512
 
@@ -38,6 +48,7 @@ SUMMARY_TOKENS = 512
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
     parser.add_argument("--session", metavar="NAME", help="Keep the conversation under this name, and resume it.")
+    add_image_flag(parser, "A picture for the first message.")
     add_fields(parser, Sampling, "sampling (the model's own options apply, unless --no-model-sampling is given)")
     add_model_flags(parser)
 
@@ -48,6 +59,7 @@ def main(arguments: argparse.Namespace) -> None:
     settings = replace(configuration.settings, overflow=configuration.settings.overflow or "window")
     folder = None if arguments.session is None else session_folder(settings.sessions, arguments.session)
     configuration = replace(configuration, settings=replace(settings, sessions=folder or settings.sessions))
+    pictures = pictures_of(arguments.image)
     editor = _line_editor()  # Before the plan is made, which counts what the process holds.
     with (
         claim_session(folder) if folder else contextlib.nullcontext(),
@@ -59,13 +71,14 @@ def main(arguments: argparse.Namespace) -> None:
             runtime.prefix_cache.limit_pages(-(-model.plan.context // PAGE_TOKENS))
         runtime.fill_cache()
         chat = _Chat(model, options, folder, arguments.system)
+        chat.attach(pictures)
         print(HELP, file=sys.stderr)
         for line in editor.turns(chat.questions) if editor else _piped_lines():
             if line in ("/exit", "/quit"):
                 break
             try:
                 chat.take(line, progress)
-            except (PromptError, StoreError, RecordError) as error:  # That ends this answer, not the conversation.
+            except (PromptError, StoreError, RecordError, BudgetError) as error:  # That ends only this answer.
                 progress.clear()
                 print(f"colibri: {error}", file=sys.stderr)
 
@@ -79,6 +92,7 @@ class _Chat:
         if system is not None:
             self._opening = [Message(role="system", content=system)] if system else []
         self._dropped = 0
+        self._attached: list[Picture] = []  # For the next message.
         if self._turns:
             log.info("resuming %d messages", len(self._turns))
 
@@ -86,8 +100,23 @@ class _Chat:
     def questions(self) -> list[str]:
         return [message["content"] for message in self._turns if message["role"] == "user"]
 
+    def attach(self, pictures: Sequence[Picture]) -> None:
+        """The files of all the chat's pictures count against the budget."""
+        held = [*self._attached, *pictures, *(each for message in self._turns for each in message.get("images", ()))]
+        if held:
+            runtime, purpose = runtime_of(self._model), "Keeping the chat's pictures"
+            runtime.prompts.tower.grid(held[0])  # Refuses them if the model has no tower.
+            nbytes = round_up(sum(picture.nbytes for picture in held), PICTURES_STEP_BYTES)
+            if nbytes > runtime.room.asides.get(purpose, 0):
+                runtime.room.set_aside(purpose, nbytes)
+        self._attached += pictures
+
     def take(self, line: str, progress: ProgressDisplay) -> None:
-        if line == "/clear":
+        if line.startswith("/image "):
+            self.attach([picture := picture_of(_path_in(line.removeprefix("/image ")))])
+            log.info("%s (%dx%d) goes with your next message", picture.name, *picture.size)
+        elif line == "/clear":
+            self._attached = []
             self._keep([])
             sequences = runtime_of(self._model).generator.sequences
             sequences.forget()
@@ -99,6 +128,8 @@ class _Chat:
             print(HELP, file=sys.stderr)
         else:
             asked = [*self._turns, Message(role="user", content=line)]
+            if self._attached:
+                asked[-1]["images"], self._attached = self._attached, []
             completion = _show(self._model.stream([*self._opening, *asked], **self._options))
             progress.clear()
             report(completion, Sampling.parse(self._options))
@@ -139,6 +170,14 @@ class _Chat:
         self._turns = turns
         if self._folder:
             write_history(self._folder, [*self._opening, *turns])
+
+
+def _path_in(text: str) -> Path:
+    """As typed, or else quoted, as a terminal writes a file that is dropped on it."""
+    if not os.path.lexists(expand(text.strip())):
+        with contextlib.suppress(ValueError):
+            return expand(" ".join(shlex.split(text)))
+    return expand(text.strip())
 
 
 def _line_editor() -> "LineEditor | None":

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 BAR_AFTER_S = 0.5
 LINE_EVERY_S = 5.0
+_UNITS = {"prefill": "tokens", "denoise": "steps", "decode": "rows"}  # The other stages count bytes.
 
 
 class ProgressDisplay:
@@ -29,9 +30,10 @@ class ProgressDisplay:
             self.clear()
             self._stage, self._shown_at = stage if done < total else "", now
             return
-        amounts = f"{done} of {total} tokens" if stage == "prefill" else f"{format_size(done)} of {format_size(total)}"
+        unit = _UNITS.get(stage)
+        amounts = f"{done} of {total} {unit}" if unit else f"{format_size(done)} of {format_size(total)}"
         if not sys.stderr.isatty():
-            if now - self._shown_at >= LINE_EVERY_S:
+            if now - self._shown_at >= LINE_EVERY_S or stage == "denoise":
                 self._shown_at = now
                 log.info("%s: %s", stage, amounts)
         elif now - self._shown_at >= BAR_AFTER_S and log.isEnabledFor(logging.INFO):

@@ -20,6 +20,10 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object with the answer and its figures.")
 
 
+def add_image_flag(parser: argparse.ArgumentParser, about: str) -> None:
+    parser.add_argument("--image", metavar="FILE", action="append", default=[], help=f"{about} Repeat it for several.")
+
+
 def reads_input(arguments: argparse.Namespace) -> bool:
     return arguments.stdin or arguments.prompt == "-"
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from colibri_jax.engine.pictures import Illustrations
 from colibri_jax.engine.pool import PagePool
 from colibri_jax.errors import PromptError
 from colibri_jax.kernels.operands import PAGE_TOKENS
@@ -43,6 +44,7 @@ class CachedSequence:
     has_recurrent_state: bool = True  # False while its pages are being filled from elsewhere.
     snapshots_due: dict[Snapshot, int] = field(default_factory=dict)  # The length at which each is to be taken.
     snapshots: dict[Snapshot, int] = field(default_factory=dict)  # The length at which each was taken.
+    illustrations: Illustrations | None = None  # Set by whoever uses it now.
 
     @property
     def lasting_snapshots(self) -> set[int]:

@@ -40,6 +40,7 @@ from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.cuda import Pinner
 from colibri_jax.machine.memory import trim_heap
 from colibri_jax.models.encoders.family import EncoderConfig
+from colibri_jax.models.stacks.stack import Floats
 from colibri_jax.models.state import KV_DTYPES
 from colibri_jax.plan import Plan
 from colibri_jax.plan.figures import layout_of
@@ -122,14 +123,16 @@ class Engine:
         feeds: Sequence[Feed],
         after_layer: Callable[[int], None] = lambda layer: None,
         given: Hidden | None = None,
+        seen: Floats | None = None,
     ) -> jax.Array | None:
         """One pass over at most a chunk of tokens, of any number of sequences.
 
         With `gives_hidden`, it returns their last hidden states, padded. An MTP layer is `given` such states, one for
-        each token, and returns its own if it is asked for logits.
+        each token, and returns its own if it is asked for logits. `seen` has the vectors of the one picture that
+        the step has tokens of.
         """
         with self._computing(sum(len(feed.tokens) for feed in feeds)) as tidy_heap:
-            return self._stepper.step(feeds, tidy_heap, partial(self._between_layers, after_layer), given)
+            return self._stepper.step(feeds, tidy_heap, partial(self._between_layers, after_layer), given, seen)
 
     def encode(self, texts: Sequence[Text], after_layer: Callable[[int], None]) -> list[Rows]:
         """One pass of an encoder over whole texts, of at most a chunk of tokens together. Gives each one's outputs."""
@@ -161,6 +164,17 @@ class Engine:
                 self.tiering.adopt(self.plan)
                 self._refresh()
                 trim_heap()
+
+    @contextmanager
+    def lending(self, nbytes: int) -> Iterator[None]:
+        """Between steps: a part of the budget, for other work. Raises a `BudgetError` if the cache cannot give it."""
+        self.rest()
+        self.tiers.draw("loans", nbytes)
+        try:
+            yield
+        finally:
+            trim_heap()
+            self.tiers.repay("loans", nbytes)
 
     def feed(self, feeds: Sequence[Feed], report: Callable[[float], None], chunk_tokens: int | None = None) -> None:
         """Compute any number of tokens, chunk by chunk.

@@ -9,6 +9,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from colibri_jax.engine.cache import CachedSequence
+from colibri_jax.engine.pictures import Overlay
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import Carry
 
@@ -59,6 +60,7 @@ class Pass:
     count: int  # Of its tokens, without the padding.
     carry: Carry
     expert_outputs: Array  # `[tokens, top_k, width]`. Each routed layer fills this one buffer again.
+    overlay: Overlay | None = None
 
 
 def in_chunks(feeds: Sequence[Feed], chunk_tokens: int) -> list[list[Feed]]:

@@ -8,10 +8,13 @@ from typing import NamedTuple
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.machine.memory import rss_bytes, trim_heap
 from colibri_jax.models.encoders.family import EncoderConfig
+from colibri_jax.notation.sizes import MIB
 from colibri_jax.plan.footprint import bucket, call_bytes, decoding_scratch_bytes, scratch_bytes
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.tiers import Tiers
+
+WORTH_TRIMMING_BYTES = MIB  # Growth since a trim that did not bring the process under its bound.
 
 
 class _Loan(NamedTuple):
@@ -73,9 +76,13 @@ class Scratch:
             self._loan = _Loan(borrowed_bytes, most_bytes)
         loan = self._loan
 
+        most_bytes = loan.most_bytes
+
         def tidy_heap() -> None:
-            if rss_bytes() + ledger.free_bytes > loan.most_bytes:
+            nonlocal most_bytes
+            if rss_bytes() + ledger.free_bytes > most_bytes:
                 trim_heap()
+                most_bytes = max(loan.most_bytes, rss_bytes() + ledger.free_bytes + WORTH_TRIMMING_BYTES)
 
         try:
             yield tidy_heap

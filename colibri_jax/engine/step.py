@@ -17,12 +17,14 @@ from colibri_jax.engine.jit.layers import PassOutput
 from colibri_jax.engine.layers import LayerRunner
 from colibri_jax.engine.observers.taps import Taps
 from colibri_jax.engine.observers.usage import Usage
+from colibri_jax.engine.pictures import Overlay
 from colibri_jax.engine.vocabulary import Vocabulary
 from colibri_jax.engine.walker import Walker
 from colibri_jax.engine.weights import Weights
 from colibri_jax.kernels.operands import Batch
 from colibri_jax.models.family import Ngrams, ngrams_of
-from colibri_jax.models.rope import rotation
+from colibri_jax.models.rope import LaggingRope, rotation
+from colibri_jax.models.stacks.stack import Floats
 from colibri_jax.plan.footprint import bucket
 from colibri_jax.plan.one_call import OneCall
 from colibri_jax.store.outline import Outline
@@ -47,12 +49,12 @@ class Stepper:
         tidy_heap: Callable[[], None],
         after_layer: Callable[[int], None],
         given: Hidden | None = None,
+        seen: Floats | None = None,
     ) -> Array | None:
         """If this fails or `after_layer` raises, the sequences are left as they were, or else empty.
 
         `tidy_heap` is called whenever a call has freed its buffers. `after_layer` is told the last layer that is done:
-        after each call, and now and then while one leases blocks. That is -1 at first. `Engine.step` explains `given`
-        and the result.
+        after each call, and now and then while one leases blocks. That is -1 at first. `Engine.step` explains the rest.
         """
         lengths_before = {feed.sequence: len(feed.sequence.tokens) for feed in feeds}
         count = sum(len(feed.tokens) for feed in feeds)
@@ -60,13 +62,16 @@ class Stepper:
         try:
             ngrams = self._ngrams(feeds)
             tokens, batch = self._batch(feeds, count)
-            if self._is_one_call(feeds, count):
+            batch, overlay = self._with_pictures(feeds, tokens, batch, seen)
+            if not overlay and self._is_one_call(feeds, count):
                 logits, hidden = self._one_call(tokens, ngrams, given, batch, after_layer)
                 self.vocabulary.hand_out(logits, feeds)
             else:
                 with self.taps.passing(_places(feeds), self.layers.tiers):
                     batch, vectors, expert_outputs = self.functions.begin(batch)
-                    current = Pass(batch, count, self.vocabulary.embed(vectors, tokens, ngrams, given), expert_outputs)
+                    carry = self.vocabulary.embed(vectors, tokens, ngrams, given, overlay)
+                    current = Pass(batch, count, carry, expert_outputs, overlay)
+                    del carry
                     hidden = self._in_several_calls(current, feeds, tidy_heap, after_layer)
             self.cache.commit(lengths_before)
             return hidden
@@ -125,6 +130,8 @@ class Stepper:
                     walker.layer(layer, current, after_layer)
                 else:
                     self.layers.layer(layer, current)
+                if current.overlay and layer + 1 < len(current.overlay.vectors):
+                    current.carry = self.functions.add(current.carry, current.overlay.plane(layer + 1))
                 current.carry = self.taps.passed(layer, family, current.carry)
                 # Under asynchronous dispatch, layers in a queue would each hold their scratch. And only by its state
                 # could a layer be waited for later.
@@ -143,7 +150,10 @@ class Stepper:
     def _ngrams(self, feeds: Sequence[Feed]) -> Ngrams:
         """Before the sequences are extended. A model without tables has no use for any."""
         length, wanted = self.outline.config.ngram_tokens, feeds if self.outline.tables else ()
-        of_feeds = [ngrams_of(sequence.tokens, tokens, length) for sequence, tokens, _ in wanted]
+        of_feeds = []
+        for sequence, tokens, _ in wanted:
+            ngrams = ngrams_of(sequence.tokens, tokens, length)
+            of_feeds.append(sequence.illustrations.as_text(ngrams) if sequence.illustrations else ngrams)
         return np.concatenate(of_feeds) if of_feeds else np.empty((0, length), np.int64)
 
     def _batch(self, feeds: Sequence[Feed], count: int) -> tuple[NDArray[np.int32], Batch]:
@@ -166,6 +176,26 @@ class Stepper:
         pages, window_pages = self.cache.tables()
         arrays: Any = np.int32(count), sequences, positions, pages, angles, saves, other_angles, window_pages
         return tokens, Batch(*arrays)
+
+    def _with_pictures(
+        self, feeds: Sequence[Feed], tokens: NDArray[np.int32], batch: Any, seen: Floats | None
+    ) -> tuple[Batch, Overlay | None]:
+        """Changes `tokens` and the batch's rotations, which are still NumPy's, for the feeds that have pictures."""
+        config, overlay, stop = self.outline.config, None, 0
+        ropes, rotations = (LaggingRope(config.rope), *config.other_ropes), (batch.rotation, *batch.other_rotations)
+        for sequence, new_tokens, _ in feeds:
+            span = slice(stop, stop := stop + len(new_tokens))
+            if not (illustrations := sequence.illustrations):
+                continue
+            positions, tokens[span] = batch.positions[span], illustrations.as_text(tokens[span])
+            for rope, angles in zip(ropes, rotations, strict=True):
+                angles[span] = illustrations.rotation(rope, positions, self.cache.context)
+            if placed := illustrations.within(positions):
+                assert seen is not None and not overlay
+                overlay = Overlay.of(seen, placed, positions, span.start, len(tokens))
+                if illustrations.tower.is_bidirectional:
+                    batch = batch._replace(last_seen=np.where(overlay.is_picture, placed.stop - 1, batch.positions))
+        return batch, overlay
 
 
 def _places(feeds: Sequence[Feed]) -> Iterator[tuple[int, int, int]]:

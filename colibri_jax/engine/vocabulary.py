@@ -12,6 +12,7 @@ from colibri_jax.engine.feeds import Feed, Hidden, Readout
 from colibri_jax.engine.jit.functions import Functions
 from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.usage import Usage
+from colibri_jax.engine.pictures import Overlay
 from colibri_jax.engine.weights import Weights
 from colibri_jax.models.family import GIVEN_HIDDEN, Carry, Ngrams
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
@@ -30,8 +31,18 @@ class Vocabulary:
     usage: Usage
     tables: Mapping[str, TableReader]
 
-    def embed(self, vectors: Array, tokens: NDArray[np.int32], ngrams: Ngrams, given: Hidden | None = None) -> Carry:
-        return self.first_carry(self.look_up(vectors, tokens), tokens, ngrams, given)
+    def embed(
+        self,
+        vectors: Array,
+        tokens: NDArray[np.int32],
+        ngrams: Ngrams,
+        given: Hidden | None = None,
+        overlay: Overlay | None = None,
+    ) -> Carry:
+        vectors = self.look_up(vectors, tokens)
+        if overlay:
+            vectors = self.functions.merge(vectors, overlay.plane(0), overlay.is_picture)
+        return self.first_carry(vectors, tokens, ngrams, given)
 
     def look_up(self, vectors: Array, tokens: NDArray[np.int32]) -> Array:
         """`vectors` is the buffer for the tokens' rows. Only the blocks that hold those are read."""

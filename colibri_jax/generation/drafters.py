@@ -1,6 +1,7 @@
 """Draft tokens: cheap predictions of the tokens that come next."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from colibri_jax.engine.cache import Snapshot
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed
 from colibri_jax.generation.sequences import keep_shared
+from colibri_jax.pictures.tokens import FIRST_ID
 
 LONGEST_MATCH = 8
 
@@ -37,6 +39,7 @@ def look_up(tokens: Sequence[int], count: int) -> list[DraftToken]:
             break
         ends, length = longer, length + 1
     following = np.resize(text[ends[-1] + 1 :], count).tolist()  # A text that runs into its own end repeats itself.
+    following = takewhile(lambda token: token < FIRST_ID, following)  # A picture cannot be an answer.
     return [DraftToken(token, min(length + index, LONGEST_MATCH) - 1) for index, token in enumerate(following)]
 
 

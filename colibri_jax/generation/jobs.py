@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Readout
+from colibri_jax.pictures.tokens import pictures_in
 
 REWRITTEN_TOKENS = 8  # At the end of a prompt: the most that a template changes once the prompt is answered.
 
@@ -65,7 +66,8 @@ class Job(Submission, ABC):
 
     def __init__(self, prompt: Sequence[int]) -> None:
         super().__init__()
-        self.prompt, self.tokens = prompt, list(prompt)
+        self.prompt, self.pictures = prompt, pictures_in(prompt)
+        self.tokens = list(map(int, prompt) if self.pictures else prompt)  # A cache that keeps these keeps no picture.
         self.reusable = len(prompt) - 1  # The tokens that may come from a cache. The last is needed for its logits.
         # Where a snapshot is worth keeping for the conversation's next turn.
         self.snapshot_length = len(prompt) - REWRITTEN_TOKENS

@@ -85,7 +85,8 @@ class MtpDrafter:
         del self._entered[bisect_left(self._entered, shared - 1) :]
 
     def _enter(self, positions: NDArray[np.int64], logits: NDArray[np.float32]) -> Array | None:
-        feed = Feed(self._sequence, [self._text[position + 1] for position in positions], logits)
+        last_id = self.engine.outline.config.vocabulary - 1  # It stands for the tokens of pictures.
+        feed = Feed(self._sequence, [min(self._text[position + 1], last_id) for position in positions], logits)
         hidden = self.engine.step([feed], given=self._hidden[positions % len(self._hidden)])
         self._entered += positions.tolist()
         return hidden

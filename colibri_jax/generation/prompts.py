@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from colibri_jax.errors import PromptError
+from colibri_jax.generation.vision.finder import Finder, Tower
 from colibri_jax.generation.window import Messages, TooLongError, slide
+from colibri_jax.pictures.picture import Picture, PictureError, require_count
+from colibri_jax.pictures.tokens import FIRST_ID, Pictures, Placed, pictures_among, pictures_in, split_at_marks
 from colibri_jax.text.template import TemplateError
 from colibri_jax.text.tokenizer import Tokenizer, check_chat
 from colibri_jax.text.tokens import shared_length
@@ -31,6 +34,7 @@ class Framing:
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
     opening: str = ""  # The answer goes on from this text.
     thinking: str | None = None  # As `Sampling` has it.
+    pictures: Pictures = field(default_factory=dict)  # For marks in messages that no longer carry their pictures.
 
 
 PLAIN = Framing()
@@ -42,6 +46,23 @@ class Prompts:
     vocabulary: int
     context: int
     slides: bool = False  # Whether a conversation that is too long loses its oldest turns.
+    finder: Finder | None = None  # Of a language model.
+
+    @property
+    def reads_pictures(self) -> bool:
+        """The first call may ask the Hub."""
+        return bool(self.finder and self.finder.has_tower)
+
+    @property
+    def why_no_pictures(self) -> str:
+        """A sentence or two, if a model of its family can read them."""
+        return self.finder.cure if self.finder else ""
+
+    @property
+    def tower(self) -> Tower:
+        if not self.finder:
+            raise PictureError("This model reads no pictures.")
+        return self.finder.tower
 
     def for_answer(
         self, prompt: Prompt, raw: bool, room: int | None, framing: Framing = PLAIN
@@ -58,7 +79,13 @@ class Prompts:
         if not self.slides:
             return self.fitting(encode(messages), room=1), messages
         check_chat(messages)
-        tokens, kept = slide(messages, encode, self.count, self.context, self.context if room is None else room)
+        tokens, kept = slide(
+            messages,
+            encode,
+            partial(self.count, pictures=_pictures(messages, framing)),
+            self.context,
+            self.context if room is None else room,
+        )
         return self.fitting(tokens, room=1), kept
 
     def encode_chat(self, messages: Messages, framing: Framing = PLAIN) -> list[int]:
@@ -70,7 +97,8 @@ class Prompts:
             self.refuse_far_too_long("".join(message["content"] for message in messages))
             raise
         self.refuse_far_too_long(text)
-        return self.token_ids(self.text_tokenizer.encode_rendered(text))
+        texts, pictures = split_at_marks(text, _pictures(messages, framing))
+        return self._around(texts, pictures) if pictures else self.token_ids(self.text_tokenizer.encode_rendered(text))
 
     def lasting_length(self, prompt: Sequence[int], messages: Messages, framing: Framing) -> int:
         """How much of a conversation's prompt will stay as it is once it has been answered and the user speaks again.
@@ -84,10 +112,12 @@ class Prompts:
         system = takewhile(lambda message: message["role"] == "system", messages)
         return self._shared_with(prompt, [*system, _QUESTION], framing)
 
-    def count(self, text: str) -> int:
+    def count(self, text: str, pictures: Pictures | None = None) -> int:
         """Nearly the tokens of a text of any length. Tokenizing takes hundreds of bytes for each, hence the slices."""
-        step = SLICE_CHARACTERS
-        return sum(len(self.text_tokenizer.encode_within(text[at : at + step])) for at in range(0, len(text), step))
+        texts, shown = split_at_marks(text, pictures_among([text]) if pictures is None else pictures)
+        slices = (each[at : at + SLICE_CHARACTERS] for each in texts for at in range(0, len(each), SLICE_CHARACTERS))
+        in_pictures = sum(self.tower.grid(picture).tokens + 2 for picture in shown)
+        return in_pictures + sum(len(self.text_tokenizer.encode_within(each)) for each in slices)
 
     def tokenize(self, prompt: Prompt, raw: bool, framing: Framing = PLAIN) -> list[int]:
         if not isinstance(prompt, str) and not is_chat(prompt):
@@ -117,6 +147,9 @@ class Prompts:
         return self.token_ids(self.text_tokenizer.encode(text) if isinstance(text, str) else text)
 
     def token_ids(self, values: Any) -> list[int]:
+        """A list that `tokenize` gave may have pictures, each of which must be whole."""
+        if isinstance(values, list) and (pictures := pictures_in(values)):
+            return self._with_whole_pictures(values, pictures)
         ids = np.asarray(values, dtype=None if hasattr(values, "dtype") else object)
         if not ids.size:
             raise PromptError("The prompt is empty. Give the model at least one token.")
@@ -149,6 +182,28 @@ class Prompts:
             raise PromptError("This model came without a tokenizer, so it takes token ids only.")
         return self.tokenizer
 
+    def _around(self, texts: Sequence[str], pictures: Sequence[Picture]) -> list[int]:
+        require_count(len(pictures))
+        tower, tokenizer = self.tower, self.text_tokenizer
+        opening, closing, _ = tower.family.marks
+        runs = [tokenizer.encode_rendered(texts[0] + opening)]
+        runs += (tokenizer.encode_within(closing + text + opening) for text in texts[1:-1])
+        runs.append(tokenizer.encode_within(closing + texts[-1]))
+        self.check_length(sum(map(len, runs)) + sum(tower.grid(picture).tokens for picture in pictures), room=0)
+        tokens = self.token_ids(runs[0])
+        for picture, run in zip(pictures, runs[1:], strict=True):
+            tokens += tower.tokens(picture) + self.token_ids(run)
+        return tokens
+
+    def _with_whole_pictures(self, values: list[int], pictures: Sequence[Placed]) -> list[int]:
+        as_text = list(values)
+        for placed in pictures:
+            if values[placed.start : placed.stop] != self.tower.tokens(placed.picture):
+                raise PromptError("The token ids have a picture that is cut short, or that another model tokenized.")
+            as_text[placed.start : placed.stop] = [0] * placed.grid.tokens
+        checked = self.token_ids(as_text)
+        return [value if value >= FIRST_ID else token for value, token in zip(values, checked, strict=True)]
+
     def _shared_with(self, prompt: Sequence[int], other: Messages, framing: Framing) -> int:
         try:
             return shared_length(prompt, self.encode_chat(other, replace(framing, opening="")))
@@ -174,6 +229,10 @@ class Prompts:
     def _too_long(self, found: str, tokens: int) -> TooLongError:
         message = f"The prompt has {found}, but the context is {self.context} tokens. Shorten it or raise --context."
         return TooLongError(message, tokens, self.context)
+
+
+def _pictures(messages: Messages, framing: Framing) -> Pictures:
+    return {**framing.pictures, **pictures_among(message["content"] for message in messages)}
 
 
 def require_document_length(text: object) -> None:

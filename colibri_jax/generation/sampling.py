@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from colibri_jax.errors import SettingsError
 from colibri_jax.generation.likelihood import largest, likeliest, require_finite
+from colibri_jax.pictures.tokens import of_text
 from colibri_jax.settings.fields import choice, number, parse_fields, setting, switch, whole
 from colibri_jax.text.prompting.thinking import EFFORTS, OFF, ON
 
@@ -122,7 +123,9 @@ class Sampler:
             return logits
         scores = logits.copy()
         if options.repetition_penalty != 1:
-            seen = list(set(self._window) if options.repetition_window else self._prompt_tokens.union(self._generated))
+            seen = of_text(
+                set(self._window) if options.repetition_window else self._prompt_tokens.union(self._generated)
+            )
             scores[seen] *= np.where(scores[seen] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
         counts = np.array(list(self._generated.values()))
         scores[list(self._generated)] -= options.presence_penalty + options.frequency_penalty * counts

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import cast
 
 from colibri_jax.engine.cache import CachedSequence, Snapshot
@@ -17,6 +18,8 @@ from colibri_jax.generation.jobs import Counters, Job, Submission
 from colibri_jax.generation.pacing import Pacer, TokenCounts
 from colibri_jax.generation.sequences import Sequences, keep_shared
 from colibri_jax.generation.speculation import Speculator
+from colibri_jax.generation.vision.sight import Sight
+from colibri_jax.pictures.tokens import overlapping
 from colibri_jax.plan.footprint import MOST_DRAFT_TOKENS
 from colibri_jax.store.progress import Progress
 from colibri_jax.text.tokens import shared_length
@@ -33,8 +36,11 @@ MASK_WAIT_S = 0.02
 class Scheduler:
     """One thread at a time calls `step`, and owns all in here. Any thread may `submit`, and ask `has_work`."""
 
-    def __init__(self, engine: Engine, sequences: Sequences, speculator: Speculator | None, progress: Progress) -> None:
+    def __init__(
+        self, engine: Engine, sequences: Sequences, speculator: Speculator | None, sight: Sight, progress: Progress
+    ) -> None:
         self.engine, self.sequences, self.speculator, self.progress = engine, sequences, speculator, progress
+        self.sight = sight
         self.waiting: list[Job] = []
         self.running: dict[Job, CachedSequence] = {}
         self.must_stop: Callable[[], bool] = lambda: False  # Asked after each layer.
@@ -86,6 +92,7 @@ class Scheduler:
     def close(self) -> None:
         self.engine.close()
         self.sequences.close()
+        self.sight.close()
         if self.drafter:
             self.drafter.engine.close()
 
@@ -143,6 +150,7 @@ class Scheduler:
         sequence, deadline = self.running[job], time.perf_counter() + max(PAGING_S, self._pacer.decode_s)
         with self._failing_alone(job):
             if self.sequences.prepare(sequence, job.tokens[: job.reusable], lambda: time.perf_counter() > deadline):
+                self.sight.admit(sequence, job.pictures)
                 job.cached_tokens = len(sequence.tokens)
                 due = sequence.snapshots_due
                 due |= {Snapshot.PROMPT: job.snapshot_length, Snapshot.ROUND: job.round_length}
@@ -167,7 +175,20 @@ class Scheduler:
                 job.set_drafts([])
         ready = (job for job in self.running if job not in self._unprepared and job not in self._late)
         lacking = {job: len(job.tokens) - len(self.running[job].tokens) for job in ready}
-        return self._pacer.divide(lacking, self.engine.plan.chunk_tokens)
+        counts = self._pacer.divide(lacking, self.engine.plan.chunk_tokens)
+        return self._with_one_picture(counts) if any(job.pictures for job in counts) else counts
+
+    def _with_one_picture(self, counts: TokenCounts) -> TokenCounts:
+        """The job that came first has its picture, so that none is read twice. The others stop at theirs."""
+        cut, has_picture = dict(counts), False
+        for job in (job for job in self.running if job in counts):
+            start = len(self.running[job].tokens)
+            if placed := next(overlapping(job.pictures, start, start + counts[job]), None):
+                stop = placed.start if has_picture else self.sight.step_end(job.pictures, start, start + counts[job])
+                if stop > start + counts[job]:
+                    return {job: stop - start}
+                cut[job], has_picture = stop - start, True
+        return {job: count for job, count in cut.items() if count > 0}
 
     def _batched_pass(self, counts: TokenCounts) -> None:
         prompt_tokens = sum(count for job, count in counts.items() if not job.is_decoding)
@@ -197,7 +218,7 @@ class Scheduler:
         # More than one, if recurrent state had to go back past drafts that were right.
         catch_up_count = accepted_count - len(sequence.tokens)
         draft_room = min(MOST_DRAFT_TOKENS + 1, self.engine.plan.chunk_tokens) - catch_up_count
-        if draft_room < 0:
+        if draft_room < 0 or any(overlapping(answer.pictures, len(sequence.tokens), accepted_count)):
             self._separate_passes(self._token_counts())
             return
         speculator = None if self.engine.taps.needs_each_token_once else self.speculator
@@ -233,14 +254,19 @@ class Scheduler:
                 self.progress("prefill", int(computed), sum(len(job.tokens) - job.cached_tokens for job in prompts))
 
         _stop_if(all(job.is_cancelled for job in counts))
-        feeds = []
+        feeds, seen = [], None
         for job, start in starts.items():
             stop = start + counts[job]
+            for placed in overlapping(job.pictures, start, stop):
+                seen = self.sight.vectors(placed, partial(self._stop_if_unwanted, job))
             feeds.append(Feed(self.running[job], job.tokens[start:stop], job.readout(start, stop)))
-        hidden = self.engine.step(feeds, after_layer)
+        hidden = self.engine.step(feeds, after_layer, seen=seen)
         if hidden is not None and len(counts) == 1 and self.drafter:
             ((job, start),) = starts.items()
             self.drafter.see(job.tokens, start, start + counts[job], hidden)
+
+    def _stop_if_unwanted(self, job: Job) -> None:
+        _stop_if(self.must_stop() or job.is_cancelled)
 
     def _charge_in_trace(self, tracer: Tracer, counts: TokenCounts) -> TokenCounts:
         """A pass counts for its longest prompt, or for its answers in turn. That job is put first."""
@@ -284,6 +310,7 @@ class Scheduler:
         sequence = self.running.pop(job, None)
         try:
             if sequence:
+                sequence.illustrations = None
                 if not self.running:
                     self.engine.rest()
                 if self.sequences.reuses and has_begun:

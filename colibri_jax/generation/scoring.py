@@ -12,6 +12,8 @@ from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed, Logits, Readout
 from colibri_jax.generation.likelihood import Likelihood
 from colibri_jax.generation.sequences import keep_shared
+from colibri_jax.generation.vision.sight import Sight
+from colibri_jax.pictures.tokens import pictures_in
 from colibri_jax.store.extents import aligned_array
 from colibri_jax.store.progress import Progress
 
@@ -24,6 +26,7 @@ class Scorer:
 
     engine: Engine
     sequences: Sequence[CachedSequence]
+    sight: Sight
     progress: Progress
 
     @property
@@ -45,7 +48,8 @@ class Scorer:
             for index, sequence in zip(range(start, len(batch)), self.sequences, strict=False):
                 self.engine.cache.rollback(sequence, 0)
                 sequence.index = index
-                feeds.append(Feed(sequence, batch[index], readouts[index] if readouts else nowhere))
+                self.sight.admit(sequence, pictures_in(batch[index]))
+                feeds.append(Feed(sequence, list(map(int, batch[index])), readouts[index] if readouts else nowhere))
             self._feed(feeds)
 
     def logprobs(
@@ -54,11 +58,13 @@ class Scorer:
         """`index` is the sequence's number for taps. With `is_known`, it holds this prompt already."""
         can_reuse = is_known and self.engine.backend.is_batch_invariant and not self.engine.taps.needs_each_token_once
         self.sequence.index = index
-        kept = keep_shared(self.engine, self.sequence, prompt[:-1] if can_reuse else [])
+        keep_shared(self.engine, self.sequence, prompt[:-1] if can_reuse else [])
+        self.sight.admit(self.sequence, pictures_in([*prompt, *continuation]))
+        kept = len(self.sequence.tokens)
         self.sequence.snapshots_due = {Snapshot.PROMPT: len(prompt) - 1}
         likelihood, places = Likelihood(continuation), np.arange(len(continuation))
         readout = Readout(places + len(prompt) - 1 - kept, places, likelihood.take)
-        self._feed([Feed(self.sequence, [*prompt[kept:], *continuation[:-1]], readout)])
+        self._feed([Feed(self.sequence, [*map(int, prompt[kept:]), *continuation[:-1]], readout)])
         return likelihood.logprobs
 
     def perplexity(self, tokens: Tokens) -> float:
@@ -74,4 +80,11 @@ class Scorer:
         total = sum(len(feed.tokens) for feed in feeds)
         # Token by token, these show what `prefer_cached` does to decoding.
         chunk_tokens = 1 if self.engine.settings.prefer_cached else None
-        self.engine.feed(feeds, lambda done: report(int(done), total), chunk_tokens)
+        plain = [feed for feed in feeds if not feed.sequence.illustrations]
+        self.engine.feed(plain, lambda done: report(int(done), total), chunk_tokens)
+        done = sum(len(feed.tokens) for feed in plain)
+        for feed in (feed for feed in feeds if feed.sequence.illustrations):
+            for part, placed in self.sight.steps(feed, chunk_tokens or self.engine.plan.chunk_tokens):
+                self.engine.step([part], seen=self.sight.vectors(placed) if placed else None)
+                report(done := done + len(part.tokens), total)
+            feed.sequence.illustrations = None

@@ -69,10 +69,10 @@ def require_count(count: int) -> None:
 
 def picture_of(value: object, name: str = "The picture") -> Picture:
     """From a Pillow image, a file's path or bytes, or a data URL."""
-    from PIL import Image
-
     if isinstance(value, Picture):
         return value
+    from PIL import Image
+
     if isinstance(value, Image.Image):
         return _from_image(value, name)
     if isinstance(value, bytes | bytearray | memoryview):

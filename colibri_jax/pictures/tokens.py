@@ -51,18 +51,38 @@ class FirstToken(int):
     grid: Grid
 
 
+class Illustrated(str):
+    """It carries along the pictures that it has marks of, so that a message's content stays a text."""
+
+    pictures: Pictures
+
+
 def mark_of(picture: Picture) -> str:
     return f"[picture {picture.digest}]"
 
 
-def joined(parts: Iterable[str]) -> str:
-    """A message from its parts. Texts are on lines of their own, and a picture touches its neighbours."""
-    pieces: list[str] = []
+def illustrated(parts: Iterable[str | Picture], before: str = "") -> str:
+    """A message's content from its parts. Texts are on lines of their own, and a picture touches its neighbours."""
+    pieces = [before]
+    pictures: dict[str, Picture] = {}
+    follows_text = False
     for part in parts:
-        if pieces and not (_MARK.fullmatch(part) or _MARK.fullmatch(pieces[-1])):
-            pieces.append("\n")
-        pieces.append(part)
-    return "".join(pieces)
+        if isinstance(part, str):
+            pieces.append(f"\n{part}" if follows_text else part)
+            pictures |= pictures_among([part])
+        else:
+            pieces.append(mark_of(part))
+            pictures[mark_of(part)] = part
+        follows_text = isinstance(part, str)
+    if not pictures:
+        return "".join(pieces)
+    content = Illustrated("".join(pieces))
+    content.pictures = pictures
+    return content
+
+
+def pictures_among(contents: Iterable[object]) -> dict[str, Picture]:
+    return {mark: each for text in contents if isinstance(text, Illustrated) for mark, each in text.pictures.items()}
 
 
 def split_at_marks(text: str, pictures: Pictures) -> tuple[list[str], list[Picture]]:

@@ -52,6 +52,8 @@ TEXT_BYTES = 1024  # What an encoder's job holds for each text, besides its toke
 TEXT_TOKEN_BYTES = 4  # For each of its tokens, and as much again for each mark that a token has.
 SMALL_JOB_BYTES = 128 * KIB  # Only the queue's length limits such jobs, so bulk work never keeps a query out.
 LARGE_JOBS_AT_ONCE = 2  # Of the largest that there can be.
+IMPORT_LEFTOVER_BYTES = 64 * MIB  # The libraries that an import loads, and that stay.
+MADE_PICTURES_BYTES = 128 * MIB  # For those that a server is sending, or is about to make.
 BUFFERED_READS = 2  # In flight, for a reader that takes buffers of its own.
 
 
@@ -167,6 +169,11 @@ def largest_job_bytes(encoders: Sequence[Outline], serving: Serving) -> int:
         return MAX_TEXTS * text_bytes(config) + tokens_bytes + documents_bytes
 
     return max((most_bytes(each.config) for each in encoders if isinstance(each.config, EncoderConfig)), default=0)
+
+
+def held_pictures_bytes(serving: Serving) -> int:
+    """For the files of pictures in requests that wait or run."""
+    return 4 * serving.max_body
 
 
 def text_bytes(config: EncoderConfig) -> int:

@@ -17,7 +17,7 @@ from colibri_jax.plan.card_rates import supposed_card
 from colibri_jax.plan.companions import beside, locate_companions, share_out, with_least_for_all
 from colibri_jax.plan.devices import find_gpu, for_gpu
 from colibri_jax.plan.figures import layout_of, memory_flag
-from colibri_jax.plan.footprint import server_bytes
+from colibri_jax.plan.footprint import IMPORT_LEFTOVER_BYTES, MADE_PICTURES_BYTES, held_pictures_bytes, server_bytes
 from colibri_jax.plan.machine import Link, Machine, probe_machine
 from colibri_jax.plan.mappings import mapping_shortage
 from colibri_jax.plan.measure.rates import RateBook
@@ -26,15 +26,15 @@ from colibri_jax.plan.planner import affordable_batch, plan_for
 from colibri_jax.plan.speed import PROMPT_TOKENS
 from colibri_jax.settings.configuration import Configuration, ModelName, configure
 from colibri_jax.settings.fields import expand, number, parse_fields, setting, size, switch, whole
-from colibri_jax.settings.schema import OWN_MTP, Settings
+from colibri_jax.settings.schema import OWN_MTP, Serving, Settings
 from colibri_jax.store.importing.staging import shortages
-from colibri_jax.store.locate import Located, locate, locate_predictor, locate_with
+from colibri_jax.store.locate import Located, locate, locate_predictor, locate_with, vision_source
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.records.routing import heat_path, read_routing
 from colibri_jax.store.sources.source import FLOATS
 
-IMPORT_LEFTOVER_BYTES = 64 * MIB  # The libraries that an import loads, and that stay.
+BODY_SIZES, BODY_DIVISOR = (8 * MIB, 16 * MIB, 32 * MIB), 256  # The largest that is within this part of the budget.
 VOCABULARY_PADDING = 1024  # How far models with one tokenizer may differ in the rows of their embeddings.
 
 
@@ -97,7 +97,7 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     refuse_predictor(outline)
     companions = locate_companions(configuration.serving, settings, outline, to_plan=True) if serves else []
     encoders = [each.outline for each in companions]
-    request_bytes = server_bytes(outline, settings, configuration.serving, encoders) if serves else 0
+    _, request_bytes = serving_for(configuration, settings, machine, located, encoders) if serves else (None, 0)
     machine = machine.setting_aside(request_bytes, sum(each.fetch_bytes for each in (located, *companions)))
     draft = locate_draft(configuration.model, settings, outline, to_plan=True)
     machine = replace(machine, draft=draft.outline if draft else None)
@@ -117,6 +117,22 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     shortage = mapping_shortage(plan, machine, outline)
     cautions = *filter(None, [shortage]), *_import_cautions(plan, machine, located, companions)
     return replace(plan, advice=advice, warnings=(*plan.warnings, *cautions))
+
+
+def serving_for(
+    configuration: Configuration, settings: Settings, machine: Machine, located: Located, encoders: Sequence[Outline]
+) -> tuple[Serving, int]:
+    """A server's settings, and the memory for its requests. Where pictures may come, bodies grow with the budget."""
+    serving, outline = configuration.serving, located.outline
+    has_tower = not isinstance(vision_source(configuration.model, located, settings), ModelError)
+    if not (has_tower or is_painter(outline.family)):
+        return serving, server_bytes(outline, settings, serving, encoders)
+    if "max_body" not in configuration.named:
+        share = (settings.memory or machine.available_bytes) // BODY_DIVISOR
+        affordable = [size for size in BODY_SIZES if size <= share]
+        serving = replace(serving, max_body=max(affordable, default=serving.max_body))
+    pictures_bytes = held_pictures_bytes(serving) + (0 if has_tower else MADE_PICTURES_BYTES)
+    return serving, server_bytes(outline, settings, serving, encoders) + pictures_bytes
 
 
 def look_at_machine(settings: Settings, what_if: WhatIf, whole_process: bool) -> tuple[Settings, Machine]:

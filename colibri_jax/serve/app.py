@@ -27,6 +27,8 @@ from colibri_jax.serve.encoders.requests import EncoderOrder, EncoderRequest, To
 from colibri_jax.serve.encoders.reranking import CohereRerankRequest, RerankRequest
 from colibri_jax.serve.failures import ApiError, departure_error, json_response, shutdown_error
 from colibri_jax.serve.guards import Guards
+from colibri_jax.serve.images.replies import ImageReply
+from colibri_jax.serve.images.requests import EditRequest, GenerationRequest
 from colibri_jax.serve.llama_cpp.requests import CompletionRequest, InfillRequest
 from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.ollama import models as ollama_models
@@ -69,6 +71,7 @@ _ENCODING: dict[str, Any] = {
     "/reranking": RerankRequest,
     "/v2/rerank": CohereRerankRequest,
 }
+_PAINTING: dict[str, Any] = {"/v1/images/generations": GenerationRequest, "/v1/images/edits": EditRequest}
 _COUNTING: dict[str, Any] = {
     "/v1/messages/count_tokens": CountRequest,
     "/v1/responses/input_tokens": InputCountRequest,
@@ -90,7 +93,7 @@ class App:
     """The ASGI application: the guards, then the routes. Whatever either raises becomes an API's error."""
 
     def __init__(self, service: Service, guards: Guards) -> None:
-        self._service, self._guards, self._uploads = service, guards, Uploads(service.serving.max_body)
+        self._service, self._guards, self._uploads = service, guards, Uploads(lambda: service.serving.max_body)
         self._pace, self._metrics = Pace(lambda: service.is_answering, service.serving.max_queue), Metrics(service)
         self._api = api = FastAPI(openapi_url=None, redirect_slashes=False)
         api.add_exception_handler(HTTPException, _no_such_route)
@@ -100,6 +103,7 @@ class App:
             **dict.fromkeys(_ANSWERING, self._answer),
             **dict.fromkeys(_ENCODING, self._encode),
             **dict.fromkeys(_COUNTING, self._count),
+            **dict.fromkeys(_PAINTING, self._paint),
             "/v1/decide": self._decide,
             "/v1/systemone": self._system_one,
         }
@@ -170,7 +174,9 @@ class App:
         def prepare(data: bytearray, lane: Lane) -> tuple[T, OrderBuilder] | _WrongLane:
             if self._service.is_cut_off:
                 raise shutdown_error()
-            parameters = read_parameters(data, schema, self._service.builder.ignore)
+            parameters = read_parameters(
+                data, schema, self._service.builder.ignore, request.headers.get("content-type", "")
+            )
             builder = choose(self._service.builders, parameters.model, schema.needs, schema.hosted_names)
             if lane == "quick" and (parameters.needs_template or parameters.is_bulk):
                 return _WrongLane()
@@ -223,6 +229,10 @@ class App:
         if not isinstance(order, EncoderOrder):
             return json_response(order)
         return EncoderReply(service, self._pace, self._metrics, builder.runtime, order)
+
+    async def _paint(self, request: Request) -> Response:
+        order, builder = await self._read(request, _PAINTING[request.scope["path"]], GenerationRequest.order)
+        return ImageReply(self._service, self._pace, self._metrics, builder.runtime, order)
 
     async def _count(self, request: Request) -> Response:
         schema = _COUNTING[request.scope["path"]]
@@ -292,9 +302,7 @@ class App:
         with self._pace.counted():
             if service.status != "loading":
                 status |= {"model": service.builder.name, "context": service.builder.prompts.context}
-                status |= {
-                    "models": [{"name": each.name, "abilities": each.runtime.abilities} for each in service.builders]
-                }
+                status |= {"models": [{"name": each.name, **_abilities(each)} for each in service.builders]}
                 status |= {"started_at": service.started_at, **self._metrics.figures(), **self._metrics.layer_map()}
             return JsonReply(service, status)
 
@@ -303,7 +311,11 @@ def _model_entry(builder: OrderBuilder, name: str, started: int) -> dict[str, An
     model = {"id": name, "object": "model", "created": started, "owned_by": "colibri", "type": "model"}
     model |= {"display_name": builder.name, "created_at": datetime.fromtimestamp(started, UTC), "lifecycle": "active"}
     model |= {"max_model_len": builder.prompts.context, "max_input_tokens": builder.prompts.context}
-    return model | {"abilities": builder.runtime.abilities}
+    return model | _abilities(builder)
+
+
+def _abilities(builder: OrderBuilder) -> dict[str, Any]:
+    return {"abilities": builder.runtime.abilities + ("read_images",) * builder.runtime.may_read_pictures}
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

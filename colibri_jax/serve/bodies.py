@@ -8,6 +8,7 @@ import msgspec
 from colibri_jax.api.chats.json_values import convert, parse_json
 from colibri_jax.models.abilities import Ability
 from colibri_jax.serve.failures import ApiError
+from colibri_jax.serve.forms import parse_form
 from colibri_jax.settings.fields import suggestion
 
 MOST_SUGGESTED = 100  # Looking for a near miss is slow, so it is not done in a body with more keys.
@@ -22,6 +23,7 @@ class Parameters(msgspec.Struct, kw_only=True):
     is_closed: ClassVar[bool] = False  # Whether all are refused, as on a route that only this server has.
     needs: ClassVar[Ability | None] = "generate"  # Of the model that is to answer. None if any can.
     hosted_names: ClassVar[tuple[str, ...]] = ()  # The starts of names that this API's clients send by default.
+    file_fields: ClassVar[tuple[str, ...]] = ()  # If it has any, its body may be a form.
 
     model: Annotated[str, msgspec.Meta(max_length=4096)] = ""
 
@@ -38,9 +40,13 @@ class Parameters(msgspec.Struct, kw_only=True):
 P = TypeVar("P", bound=Parameters)
 
 
-def read_parameters(data: bytes | bytearray, schema: type[P], ignore: Callable[[str], None]) -> P:
+def read_parameters(
+    data: bytes | bytearray, schema: type[P], ignore: Callable[[str], None], content_type: str = ""
+) -> P:
     """A null is the same as a key left out."""
-    if not isinstance(values := parse_json(data), dict):
+    is_form = bool(schema.file_fields) and content_type.lower().startswith("multipart/form-data")
+    values = parse_form(data, content_type, schema.file_fields) if is_form else parse_json(data)
+    if not isinstance(values, dict):
         raise ApiError("The body must be a JSON object.")
     values = {key: value for key, value in values.items() if value is not None}
     for key, value in values.items():
@@ -53,4 +59,4 @@ def read_parameters(data: bytes | bytearray, schema: type[P], ignore: Callable[[
                 cure = f" Leave it out, or set it to {msgspec.json.encode(schema.neutral[key][0]).decode()}."
             raise ApiError(f"The parameter {key:.80} is not supported.{cure}", key[:80], code="unsupported_parameter")
         ignore(f"the parameter {key:.60}" + (f" ({near_miss.strip()})" if near_miss else ""))
-    return convert(values, schema)
+    return convert(values, schema, from_texts=is_form)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from colibri_jax.generation.window import TooLongError
 from colibri_jax.models.abilities import Ability, AbilityError
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.serve.catalog import LATEST, OWN_NAME
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import OrderBuilder
@@ -26,7 +27,7 @@ def choose(
         if needs:
             chosen.runtime.require(needs)
     except AbilityError as error:
-        raise ApiError(f"{error} {_cure(able, needs)}", "model", code="unsupported_model") from None
+        raise ApiError(f"{error} {_cure(chosen, able, needs)}", "model", code="unsupported_model") from None
     return chosen
 
 
@@ -42,10 +43,12 @@ def explaining_context(builder: OrderBuilder) -> Iterator[None]:
         raise TooLongError(f"{error} {note}", error.tokens, error.most_tokens) from None
 
 
-def _cure(able: Sequence[OrderBuilder], needs: Ability | None) -> str:
+def _cure(chosen: OrderBuilder, able: Sequence[OrderBuilder], needs: Ability | None) -> str:
     if able:
         return f"This server has {able[0].name} for that."
-    if needs == "generate":
+    if needs in ("generate", "generate_images") and not isinstance(chosen.runtime.store.outline.config, EncoderConfig):
+        return "A server has one language model or one image model. Start another for that one."
+    if needs in ("generate", "generate_images"):
         return "To serve both, start `colibri serve` with that one as its model, and this one after --with."
     return "To serve both, add --with MODEL to `colibri serve`."
 

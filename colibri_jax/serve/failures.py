@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from fastapi import Response
 
-from colibri_jax.errors import ColibriError, PromptError, RequestError, SettingsError
+from colibri_jax.errors import BudgetError, ColibriError, PromptError, RequestError, SettingsError
 from colibri_jax.generation.window import TooLongError
 from colibri_jax.models.abilities import AbilityError
 from colibri_jax.text.template import TemplateError
@@ -65,6 +65,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(str(error), error.param)
     if isinstance(error, PromptError | SettingsError | AbilityError):
         return ApiError(str(error))
+    if isinstance(error, BudgetError):  # Asking again would not help, so this is no fault of the server's.
+        return ApiError(str(error), code="budget_exceeded")
     if isinstance(error, TemplateError):
         return ApiError(f"{error.fault} Change the request, or write the prompt out for /v1/completions.")
     if isinstance(error, ColibriError):

@@ -19,6 +19,7 @@ from colibri_jax.generation.encoders.inputs import fit
 from colibri_jax.generation.grammars.grammar import Matcher
 from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.window import TooLongError
+from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.footprint import LOGPROB_BYTES, MAX_ANSWERS, TOKEN_BYTES, most_tokenized, response_bytes
 from colibri_jax.serve.catalog import Catalog
@@ -86,7 +87,7 @@ class OrderBuilder:
         if not (messages := transcript.finished()):
             raise ApiError("The request has no message to answer.")
         for kind in transcript.unread_kinds:
-            self.ignore(f"content of the type {kind}", "the model reads text only, and is told what was left out")
+            self.ignore(f"content of the type {kind}", "the model cannot read it, and is told what was left out")
         return messages
 
     def sampling(self, values: Mapping[str, Any], **fallbacks: Any) -> Sampling:
@@ -111,7 +112,7 @@ class OrderBuilder:
             if isinstance(prompt, Chat):
                 chat = ChatForModel(prompt, self.runtime, self._defaults, can_constrain=self._constraints.are_possible)
                 return wide.encode_chat(chat.messages, chat.framing)
-            if not is_within and "generate" not in self.runtime.abilities:
+            if not is_within and isinstance(self.runtime.store.outline.config, EncoderConfig):
                 return list(fit(wide, [prompt], False, "The text").text.tokens)
             return wide.continuation(prompt) if is_within else wide.tokenize(prompt, raw=True)
         except TooLongError:

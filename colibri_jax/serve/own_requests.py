@@ -9,6 +9,7 @@ from colibri_jax.api.chats.chat import Chat
 from colibri_jax.api.chats.messages import Message, transcript_of
 from colibri_jax.api.deciding import choose
 from colibri_jax.generation.jobs import Submission
+from colibri_jax.pictures.tokens import FIRST_ID
 from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import OrderBuilder
@@ -30,12 +31,13 @@ class TokenizeRequest(Parameters, kw_only=True):
         _require_one(prompt=self.prompt, content=self.content, messages=self.messages)
         if self.messages:
             builder.runtime.require("generate")
-            tokens = builder.tokenize(Chat(builder.messages_of(transcript_of(self.messages))))
+            tokens = builder.tokenize(Chat(builder.messages_of(transcript_of(self.messages, builder.prompts))))
         else:
             text = self.prompt or self.content
             tokens = (
                 builder.tokenize(text, is_within=not (self.add_special_tokens and self.add_special)) if text else []
             )
+        tokens = [token if token < FIRST_ID else builder.prompts.tower.stand_in for token in tokens]
         return {"tokens": tokens, "count": len(tokens), "max_model_len": builder.prompts.context}
 
 
@@ -77,7 +79,9 @@ class DecisionRequest(Parameters, kw_only=True):
     def jobs(self, builder: OrderBuilder) -> tuple[Sequence[Submission], Callable[[], Json]]:
         """What has to run, and what then gives the decision."""
         _require_one(prompt=self.prompt, messages=self.messages)
-        prompt = builder.messages_of(transcript_of(self.messages)) if self.messages else self.prompt or ""
+        prompt = (
+            builder.messages_of(transcript_of(self.messages, builder.prompts)) if self.messages else self.prompt or ""
+        )
         dropped = 0
 
         def tokenize(room: int) -> list[int]:

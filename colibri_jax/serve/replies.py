@@ -10,7 +10,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from colibri_jax.api.runtime import Runtime
-from colibri_jax.generation.jobs import Submission
+from colibri_jax.generation.jobs import Job, Submission
 from colibri_jax.notation.sizes import KIB
 from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.pace import Pace
@@ -18,7 +18,7 @@ from colibri_jax.serve.service import Service
 from colibri_jax.serve.wire import Delta, Writer
 from colibri_jax.text.parsing import Part
 
-_STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
+STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 # A body goes out in pieces, so that one which its client is slow to read stays within the responses' allowance.
 PIECE_BYTES = 64 * KIB
 
@@ -77,13 +77,18 @@ class Reply(Response):
         self._service, self._pace, self._metrics = service, pace, metrics
         self._name, self._jobs, self._make = name, jobs, make
         self._runtime = runtime or service.runtime
+        self._pictures = [placed.picture for job in jobs if isinstance(job, Job) for placed in job.pictures]
         self._changed = asyncio.Event()
         self._is_disconnected, self._id_headers = False, {"x-request-id": name, "request-id": name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for job in self._jobs:
             job.asked_at = scope["asked_at"]
-        async with self._service.job_memory(self._runtime, self._jobs, self._kept_bytes):
+        service = self._service
+        async with (
+            service.job_memory(self._runtime, self._jobs, self._kept_bytes),
+            service.pictures_memory(self._pictures),
+        ):
             await self._answer(receive, send)
 
     async def _answer(self, receive: Receive, send: Send) -> None:
@@ -220,7 +225,7 @@ class GenerationReply(Reply):
     async def _write(self, send: Send, data: bytes, is_last: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
-            await self._begin(send, {"content-type": self._writer.stream_type} | _STREAM_HEADERS)
+            await self._begin(send, {"content-type": self._writer.stream_type} | STREAM_HEADERS)
         await send_pieces(send, data, is_last)
 
     def _deltas(self, most: int | None) -> Iterator[Delta]:

@@ -4,8 +4,9 @@ import asyncio
 import threading
 import time
 from array import array
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,14 @@ from colibri_jax.generation.jobs import Submission
 from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.urls import public_name
+from colibri_jax.pictures.picture import Picture
 from colibri_jax.plan.footprint import (
     LARGE_JOBS_AT_ONCE,
+    MADE_PICTURES_BYTES,
     QUEUED_TOKEN_BYTES,
     SMALL_JOB_BYTES,
     TOKEN_BYTES,
+    held_pictures_bytes,
     largest_job_bytes,
     plain_responses_bytes,
     response_bytes,
@@ -54,6 +58,8 @@ class Service:
     _plain_responses: Allowance
     _large_responses: Allowance
     _unreserved: Allowance
+    _held_pictures: Allowance
+    made_pictures: Allowance
 
     def __init__(self, serving: Serving) -> None:
         self.serving, self.status, self.started_at = serving, "loading", time.time()
@@ -64,6 +70,7 @@ class Service:
 
     def open(self, model: Model, typed_name: str, defaults: Mapping[str, Any]) -> None:
         self.runtime = runtime_of(model)
+        self.serving = replace(self.serving, max_body=(self.runtime.serving or self.serving).max_body)
         typed_names, self.builders = [typed_name, *map(public_name, self.serving.with_models)], []
         for runtime, typed in zip((self.runtime, *self.runtime.companions), typed_names, strict=True):
             catalog = Catalog(runtime.plan.model, typed, self.serving.alias, is_main=runtime is self.runtime)
@@ -75,6 +82,8 @@ class Service:
         self._plain_responses = Allowance(plain_responses_bytes(model.plan.context, model.plan.batch_size))
         self._large_responses = Allowance(response_bytes(model.plan.context))
         self._unreserved = Allowance(unreserved_bytes(model.plan.context))
+        self._held_pictures = Allowance(held_pictures_bytes(self.serving))
+        self.made_pictures = Allowance(MADE_PICTURES_BYTES)
         self.status = "ready"
 
     @property
@@ -127,6 +136,11 @@ class Service:
         if nbytes > (most := unreserved_bytes(self.runtime.plan.context)):
             raise ApiError(f"{what} takes {format_size(nbytes)}; the limit is {format_size(most)}. Ask for less.")
         return self._unreserved.holding(nbytes, may_wait=False)
+
+    def pictures_memory(self, pictures: Iterable[Picture]) -> AbstractAsyncContextManager[object]:
+        """For the files in a request, which exist already too."""
+        nbytes = sum(picture.nbytes for picture in set(pictures))
+        return self._held_pictures.holding(nbytes, may_wait=False) if nbytes else nullcontext()
 
     def job_memory(
         self, runtime: Runtime, jobs: Sequence[Submission], kept_bytes: int

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -39,9 +39,14 @@ class _Upload:
 class Uploads:
     """It belongs to the event loop's thread."""
 
-    def __init__(self, max_body_bytes: int) -> None:
-        self._max_body_bytes, self._held_bytes = max_body_bytes, 0
+    def __init__(self, limit: Callable[[], int]) -> None:
+        """`limit` gives the bytes of the largest body, which may rise once the model is known."""
+        self._limit, self._held_bytes = limit, 0
         self._arriving: list[_Upload] = []  # The oldest first.
+
+    @property
+    def _max_body_bytes(self) -> int:
+        return self._limit()
 
     def check_size(self, nbytes: int) -> None:
         if nbytes > self._max_body_bytes:

@@ -113,7 +113,9 @@ class Settings:
         None, model_name, "What drafts tokens: mtp for the model's own MTP layer, that layer's file, or a small model."
     )
     vision: str | None = setting(
-        None, model_name, "The vision tower: an mmproj file, or off. Default: the model's own, or the one beside it."
+        None,
+        lambda value: NO_VISION if value is False else model_name(value),
+        "The vision tower: an mmproj file, or off. Default: the model's own, or the one beside it.",
     )
     image_tokens: int | None = setting(
         None, whole(1, 16384), "The most tokens that a picture becomes. Default: a quarter of the context, up to 4096."

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from colibri_jax.errors import ModelError
 from colibri_jax.models.abilities import refusal
+from colibri_jax.models.stacks.registry import TOWERS
 from colibri_jax.notation.urls import is_url
 from colibri_jax.settings.fields import ColdDir, expand, suggestion
 from colibri_jax.settings.mixes import canonical_mix
-from colibri_jax.settings.schema import KEPT_DOWNLOAD_BYTES, Settings
+from colibri_jax.settings.schema import KEPT_DOWNLOAD_BYTES, NO_VISION, Settings
 from colibri_jax.store.disks.cold_folders import Disks
+from colibri_jax.store.download.gguf_tags import mmproj_file
 from colibri_jax.store.download.hub_names import HubName, names_the_hub, parse_hub_name
 from colibri_jax.store.download.origin import Origin
 from colibri_jax.store.locating.assembled import Where, locate_pipeline, locate_tower
@@ -40,7 +42,17 @@ from colibri_jax.store.sources.pipelines import PIPELINE_INDEX
 from colibri_jax.store.sources.towers import NoTowerError
 from colibri_jax.store.store import Store
 
-__all__ = ["Located", "cold_folder", "locate", "locate_predictor", "locate_recipe", "locate_vision", "locate_with"]
+__all__ = [
+    "Located",
+    "Where",
+    "cold_folder",
+    "locate",
+    "locate_predictor",
+    "locate_recipe",
+    "locate_vision",
+    "locate_with",
+    "vision_source",
+]
 
 
 def locate_with(
@@ -119,15 +131,37 @@ def locate_predictor(model: str | os.PathLike[str], settings: Settings, quantize
     )
 
 
-def locate_vision(model: Store, settings: Settings) -> Located:
-    """The vision tower that the settings name, or else that of the model's source. It gets a store of its own."""
-    cold, location = Disks.of(settings.cold_dir, settings.mirror), model.manifest.source.location
+def vision_source(model: str | os.PathLike[str], located: Located, settings: Settings) -> Where | NoTowerError:
+    """Where a model's vision tower would be, or why it has none. The Hub is not asked."""
+    outline, cold = located.outline, Disks.of(settings.cold_dir, settings.mirror)
+    if settings.vision == NO_VISION:
+        return NoTowerError(f"The setting vision is {NO_VISION}.")
+    if outline.family.model_type not in TOWERS:
+        return NoTowerError(f"Only these families have a vision tower here: {', '.join(TOWERS)}.")
     if settings.vision:
-        source = _place_of_part(settings.vision, cold, "vision")
-    elif model.caches_url:
-        raise NoTowerError(f"{location} is a store, which holds no vision tower.")
-    else:
-        source = Path(location) if Path(location).is_absolute() else parse_hub_name(location) or Path(location)
+        return _place_of_part(settings.vision, cold, "vision")
+    location = located.store.manifest.source.location if located.store else os.fspath(model)
+    cure = "Give --vision its mmproj file."
+    if is_url(location):
+        return NoTowerError(f"A store at a URL holds no vision tower. {cure}")
+    if name := _hub_name(location, cold, settings.quantize):
+        is_possible = name.path or name.tag or outline.config.is_multimodal
+        return name if is_possible else NoTowerError("Its config describes no vision tower.")
+    path = expand(location).absolute()
+    is_gone = not path.exists() and path.suffix != ".gguf"  # The tower's store may still be there.
+    if path.name in MARKERS or path.is_dir() or is_gone:
+        folder = (path.parent if path.name in MARKERS else path).resolve()
+        return folder if outline.config.is_multimodal else NoTowerError("Its config describes no vision tower.")
+    if beside := mmproj_file(path.name, [file.name for file in path.parent.glob("*.gguf")]):
+        return path.parent.resolve() / beside
+    return NoTowerError(f"No mmproj file beside {path} goes with it. {cure}")
+
+
+def locate_vision(source: Where | NoTowerError, settings: Settings) -> Located:
+    """A vision tower gets a store of its own."""
+    if isinstance(source, NoTowerError):
+        raise source
+    cold = Disks.of(settings.cold_dir, settings.mirror)
     return on_disks(locate_tower(source, cold), cold, whole=False)
 
 

@@ -49,20 +49,18 @@ def tokenizer_with(folder: Path, marks, **named):
     return tokenizer
 
 
+def with_any_parts(processor_class):
+    """So that it can do without its video processor, which would need torchvision."""
+    return type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": lambda *_: object})
+
+
 def qwen_processor(tokenizer, patch, least_pixels=32 * 32, most_pixels=1 << 24):
     import transformers
 
-    class WithoutVideo(transformers.Qwen3VLProcessor):
-        """Its video processor would need torchvision."""
-
-        def check_argument_for_proper_class(self, argument_name, argument):
-            return object
-
     size = {"shortest_edge": least_pixels, "longest_edge": most_pixels}
     images = transformers.Qwen2VLImageProcessorPil(patch_size=patch, size=size, image_mean=0.5, image_std=0.5)
-    return WithoutVideo(
-        images, tokenizer, None, PARTS_TEMPLATE.replace("PICTURE", "".join(QWEN_MARKS[i] for i in (0, 2, 1)))
-    )
+    template = PARTS_TEMPLATE.replace("PICTURE", "<|vision_start|><|image_pad|><|vision_end|>")
+    return with_any_parts(transformers.Qwen3VLProcessor)(images, tokenizer, None, template)
 
 
 def save_processor(processor, folder: Path):

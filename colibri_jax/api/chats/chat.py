@@ -12,6 +12,8 @@ from msgspec import Meta
 
 from colibri_jax.api.chats.json_values import parse_json
 from colibri_jax.errors import RequestError
+from colibri_jax.generation.prompts import Prompts
+from colibri_jax.pictures.picture import Picture, PictureError, from_inline, require_count
 from colibri_jax.text.arguments import Schema
 from colibri_jax.text.parsing import Parser, Part
 from colibri_jax.text.tools import Json
@@ -83,12 +85,14 @@ class Chat:
 class Transcript:
     """Collects a request's messages.
 
-    What is not text is refused in the question that is to be answered. Anywhere else, as in a tool's result, a note
-    takes its place: a client sends its whole history again each time, so a refusal would end the conversation for good.
+    What the model cannot read is refused in the question that is to be answered. Anywhere else, as in a tool's result,
+    a note takes its place: a client sends its whole history again each time, so a refusal would end the conversation.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts, self._picture_count = prompts, 0
         self._messages: list[Json] = []
+        self._refusals: dict[int, PictureError] = {}  # Of a picture that the message at each index has lost.
         self._unread: dict[int, str] = {}  # A kind of content that the message at each index has lost.
 
     def __len__(self) -> int:
@@ -105,7 +109,27 @@ class Transcript:
     def unread(self, kind: str) -> str:
         """The note for a part of the next message."""
         self._unread[len(self._messages)] = kind
-        return f"[Content of the type {kind:.40} is left out here, because you can read text only.]"
+        cause = "you cannot read it" if self._sees else "you can read text only"
+        return f"[Content of the type {kind:.40} is left out here, because {cause}.]"
+
+    def picture(self, kind: str, data: object) -> Picture | str:
+        """For a part of the next message, from a data URL or base64. A note if the model cannot have it."""
+        if not self._sees:
+            return self.unread(kind)
+        self._picture_count += 1
+        require_count(self._picture_count)
+        name = f"Picture {self._picture_count}"
+        try:
+            if not isinstance(data, str):
+                raise PictureError(f"{name} has no data, and this server keeps no files. Send it as base64.")
+            return from_inline(data, name)
+        except PictureError as error:
+            self._refusals[len(self._messages)] = error
+            return f"[A picture is left out here. {error}]"
+
+    @property
+    def _sees(self) -> bool:
+        return self._prompts.reads_pictures
 
     def add(
         self,
@@ -128,13 +152,19 @@ class Transcript:
     def finished(self) -> list[Json]:
         spoken = [(index, each["role"]) for index, each in enumerate(self._messages) if each["role"] != "system"]
         roles = [role for _, role in spoken[-2:]]
-        if roles[-1:] == ["user"] and "tool" not in roles and (kind := self._unread.get(spoken[-1][0])):
-            raise RequestError(f"Content of the type {kind:.80} is not supported. This model reads text.", "messages")
+        if roles[-1:] == ["user"] and "tool" not in roles:
+            if refusal := self._refusals.get(spoken[-1][0]):
+                raise RequestError(str(refusal), "messages")
+            if kind := self._unread.get(spoken[-1][0]):
+                reads = "text and pictures." if self._sees else f"text. {self._prompts.why_no_pictures}".rstrip()
+                raise RequestError(
+                    f"Content of the type {kind:.80} is not supported. This model reads {reads}", "messages"
+                )
         return self._messages
 
 
 def without_billing_header(system: str) -> str:
-    return _BILLING_HEADER.sub("", system)
+    return _BILLING_HEADER.sub("", system) if _BILLING_HEADER.match(system) else system
 
 
 def call_json(call_id: str, name: str, arguments: str | Json) -> Json:

@@ -12,6 +12,7 @@ from colibri_jax.errors import RequestError
 from colibri_jax.generation.grammars.lark import Form
 from colibri_jax.generation.prompts import Framing
 from colibri_jax.generation.sampling import Sampling
+from colibri_jax.pictures.tokens import pictures_among
 from colibri_jax.plan.footprint import most_tokenized
 from colibri_jax.text import harmony
 from colibri_jax.text.dialects import HARMONY, HERMES, Dialect
@@ -128,7 +129,8 @@ class ChatForModel:
             raise RequestError(f"The tools, calls and roles take {size} bytes; the limit is {most}.", "tools")
 
     def _framing(self, variables: Json, thinking: str | None) -> Framing:
-        framing = Framing(variables, self._chat.opening)
+        pictures = pictures_among(message["content"] for message in self._chat.messages)
+        framing = Framing(variables, self._chat.opening, pictures=pictures)
         if thinking in (ON, OFF, "none", *EFFORTS):
             options = Sampling.parse({"thinking": thinking})
             self._runtime.warn_of_unmet(options)

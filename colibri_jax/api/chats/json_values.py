@@ -35,9 +35,10 @@ def parse_json(data: bytes | bytearray | str, what: str = "The body") -> Any:
 T = TypeVar("T")
 
 
-def convert(value: Any, schema: type[T], where: str = "") -> T:
+def convert(value: Any, schema: type[T], where: str = "", from_texts: bool = False) -> T:
+    """With `from_texts`, numbers and truth values may be spelled out."""
     try:
-        return msgspec.convert(value, schema)
+        return msgspec.convert(value, schema, strict=not from_texts)
     except msgspec.ValidationError as error:
         fault, _, path = str(error).rpartition(" - at `$") if " - at `$" in str(error) else (str(error), "", "")
         path = (where + path.removesuffix("`")).removeprefix(".")

@@ -7,6 +7,9 @@ from msgspec import Struct
 
 from colibri_jax.api.chats.chat import INPUT, Tool, ToolName, Transcript, call_json
 from colibri_jax.errors import RequestError
+from colibri_jax.generation.prompts import Prompts
+from colibri_jax.pictures.picture import Picture
+from colibri_jax.pictures.tokens import illustrated
 from colibri_jax.text.tools import Json
 
 
@@ -15,6 +18,13 @@ class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
     thinking: "str | list[_Part] | None" = None  # Mistral's and Anthropic's reasoning, as their clients send it back.
+    image_url: Any = None
+
+    def read(self, transcript: Transcript) -> str | Picture:
+        if self.type in ("image_url", "input_image"):
+            url = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
+            return transcript.picture(self.type, url)
+        return self.words if self.type in _TEXT_PARTS else transcript.unread(self.type)
 
     @property
     def reasoning(self) -> str:
@@ -62,26 +72,20 @@ class Message(Struct):
         if self.content is None and self.role in ("system", "developer", "user"):
             raise RequestError(f"A message of the role {self.role} needs a content.", "messages")
         parts = self.content if isinstance(self.content, list) else [_Part("text", self.content or self.refusal or "")]
-        texts = [
-            part.words if part.type in _TEXT_PARTS else transcript.unread(part.type)
-            for part in parts
-            if part.type not in _REASONING_PARTS
-        ]
+        content = illustrated(part.read(transcript) for part in parts if part.type not in _REASONING_PARTS)
         reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None)
         reasoning = reasoning or "\n".join(part.reasoning for part in parts if part.type in _REASONING_PARTS)
         calls = self.tool_calls or ([Call(function=self.function_call)] if self.function_call else [])
         role = "tool" if self.role == "function" else self.role
-        transcript.add(
-            role, "\n".join(texts), reasoning, [call.as_json() for call in calls], self.tool_call_id, self.name
-        )
+        transcript.add(role, content, reasoning, [call.as_json() for call in calls], self.tool_call_id, self.name)
 
 
 _TEXT_PARTS = "text", "refusal", "input_text", "output_text"
 _REASONING_PARTS = "thinking", "redacted_thinking", "reasoning"
 
 
-def transcript_of(messages: Sequence[Message]) -> Transcript:
-    transcript = Transcript()
+def transcript_of(messages: Sequence[Message], prompts: Prompts) -> Transcript:
+    transcript = Transcript(prompts)
     for message in messages:
         message.add_to(transcript)
     return transcript

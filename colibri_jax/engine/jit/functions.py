@@ -68,6 +68,7 @@ class Functions:
         self.guess = jitted(layers.guess)
         self.experts = jitted(layers.experts, donate_argnums=0)
         self.merge = jitted(self._merge, donate_argnums=0)
+        self.add = jitted(self._add)
         self.after_experts = jitted(layers.after_experts)
         self.finish = jitted(layers.finish, donate_argnums=3) if self._family.finish_layer else None
         self.resident_layer = jitted(layers.resident_layer, donate_argnums=(2, 3))
@@ -134,6 +135,9 @@ class Functions:
 
     def _merge(self, outputs: Array, others: Array, is_other: Array) -> Array:
         return jnp.where(is_other[..., None], others, outputs)
+
+    def _add(self, x: Array, y: Array) -> Array:
+        return self._ops.add_scaled(x, y, 1.0)
 
     def _read_page(self, arrays: StateArrays, page: Array) -> StateArrays:
         return tuple(jax.lax.dynamic_index_in_dim(array, page, keepdims=False) for array in arrays)

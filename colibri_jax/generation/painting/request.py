@@ -2,13 +2,13 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from colibri_jax.errors import ModelError, PromptError, SettingsError
+from colibri_jax.errors import ModelError, PromptError
 from colibri_jax.generation.jobs import Submission
+from colibri_jax.generation.painting.options import PaintingOptions
 from colibri_jax.generation.prompts import Prompts
 from colibri_jax.models.stacks.painting.painting import PICTURE, SYSTEM_TURN, USER_TURN, Canvas
 from colibri_jax.models.stacks.painting.qwen_image import (
@@ -24,8 +24,7 @@ from colibri_jax.models.stacks.stack import Floats
 from colibri_jax.models.stacks.towers.qwen import FAMILY as TOWER
 from colibri_jax.pictures.picture import Picture
 from colibri_jax.pictures.tokens import Grid, tokens_of
-from colibri_jax.settings.fields import MAX_SIDE, SIDE_STEP, number, picture_size, setting, whole
-from colibri_jax.settings.schema import MAX_STEPS
+from colibri_jax.settings.fields import MAX_SIDE
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -34,26 +33,6 @@ MAX_EDITED = 16
 USUAL_GUIDANCE = 4.0  # With a negative prompt.
 
 OnStep = Callable[[int, Floats], None]
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise SettingsError(f"This takes a text, not {type(value).__name__}.")
-    return value
-
-
-@dataclass(frozen=True)
-class PaintingOptions:
-    size: tuple[int, int] | None = setting(None, picture_size, "")
-    steps: int | None = setting(None, whole(1, MAX_STEPS), "")
-    seed: int | None = setting(None, whole(0, (1 << 64) - 1), "")
-    negative_prompt: str | None = setting(None, _text, "What the picture should not show. It doubles the time.")
-    guidance: float | None = setting(
-        None, number(1, 100), "How hard to steer away from the negative prompt. Default: 4 with one, and 1 without."
-    )
-    resolution: int = setting(
-        USUAL_SIDE, whole(SIDE_STEP, MAX_SIDE), "Scale pictures to edit to the area of this square. Default: 1024."
-    )
 
 
 class Painting(Submission):
@@ -78,12 +57,13 @@ class Painting(Submission):
         self.image: Image | None = None
         self.on_step, self.steps_done, self._edited, self._config = on_step, 0, edited, config
         self._guidance = options.guidance or (1.0 if options.negative_prompt is None else USUAL_GUIDANCE)
-        grids = tuple(grid_of(_scaled(picture, options.resolution)) for picture in edited)
+        side = options.resolution or USUAL_SIDE
+        grids = tuple(grid_of(_scaled(picture, side)) for picture in edited)
         texts = [prompt, options.negative_prompt or " "] if self._guidance > 1 else [prompt]
         self._tokens = [_tokens(prompts, text, edited, grids) for text in texts]
         self._system_tokens = len(prompts.text_tokenizer.encode(SYSTEM_TURN))
         self.sketch = Sketch(
-            grid=grid_of(options.size) if options.size else grids[-1] if grids else grid_of((options.resolution,) * 2),
+            grid=grid_of(options.size) if options.size else grids[-1] if grids else grid_of(size_like((1, 1), side)),
             steps=config.schedule.steps(options.steps),
             text_tokens=max(map(len, self._tokens)) - sum(grid.tokens // 4 for grid in grids),
             prompts=len(texts),
@@ -93,8 +73,8 @@ class Painting(Submission):
         self._noise = None if latents is None else _given_noise(latents, self.sketch.grid, config.denoiser.channels)
 
     @property
-    def prompt_tokens(self) -> int:
-        return len(self._tokens[0])
+    def size(self) -> tuple[int, int]:
+        return size_of(self.sketch.grid)
 
     def canvas(self) -> Canvas:
         """This decodes the pictures, so its memory must have been planned."""

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from colibri_jax.api.chats.chat import Tool, ToolName, Transcript, call_json, without_billing_header
+from colibri_jax.pictures.picture import Picture
+from colibri_jax.pictures.tokens import illustrated
 
 _THINKING = "thinking", "redacted_thinking"
 _NO_WORDS = "container_upload", "fallback", "mcp_tool_listing"
@@ -51,6 +53,7 @@ class WireTool(Struct):
 class _Source(Struct):
     type: str = ""
     data: str = ""
+    url: str = ""
     content: "str | list[Block]" = ""
 
 
@@ -93,8 +96,8 @@ class Message(Struct):
 class Reader:
     """Writes messages into a transcript. `tools` are what a `tool_reference` may name."""
 
-    def __init__(self, tools: Mapping[str, Tool]) -> None:
-        self.transcript, self.tools = Transcript(), dict(tools)
+    def __init__(self, tools: Mapping[str, Tool], transcript: Transcript) -> None:
+        self.transcript, self.tools = transcript, dict(tools)
         self.removed: set[str] = set()
         self._announced: set[str] = set()
 
@@ -110,7 +113,7 @@ class Reader:
             return
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
-            text = ("Error: " if result.is_error else "") + self._text(result.content)
+            text = self._text(result.content, before="Error: " if result.is_error else "")
             self.transcript.add("tool", text, call_id=result.tool_use_id)
         text = self._text([block for block in blocks if block.type not in ("tool_result", "tool_use", *_THINKING)])
         calls = [call_json(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
@@ -118,22 +121,25 @@ class Reader:
         if text or calls or not results:
             self.transcript.add(message.role, text, thinking, calls)
 
-    def _text(self, content: str | Sequence[Block] | Mapping[str, Any] | None) -> str:
+    def _text(self, content: str | Sequence[Block] | Mapping[str, Any] | None, before: str = "") -> str:
         if isinstance(content, Mapping):
-            return self.transcript.unread(str(content.get("type")))
-        return content if isinstance(content, str) else "\n".join(self._texts(content or ()))
+            return before + self.transcript.unread(str(content.get("type")))
+        return illustrated([content] if isinstance(content, str) else self._parts(content or ()), before)
 
-    def _texts(self, blocks: Sequence[Block]) -> Iterator[str]:
+    def _parts(self, blocks: Sequence[Block]) -> Iterator[str | Picture]:
         for block in blocks:
             source = block.source
             if block.type == "text":
                 yield block.text
+            elif block.type == "image":
+                data = (source.data or source.url or None) if isinstance(source, _Source) else source
+                yield self.transcript.picture(block.type, data)
             elif block.type == "tool_reference":
                 yield self._announcement(block.tool_name)
             elif block.type in ("tool_addition", "tool_removal") and block.tool:
                 yield self._change(block.tool, is_added=block.type == "tool_addition")
             elif block.type == "document" and isinstance(source, _Source) and source.type in ("text", "content"):
-                yield "\n".join(filter(None, (block.title, source.data or self._text(source.content))))
+                yield illustrated(filter(None, (block.title, source.data or self._text(source.content))))
             elif block.type in ("search_result", "compaction"):
                 yield "\n".join(
                     filter(None, (block.title, source if isinstance(source, str) else "", self._text(block.content)))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from colibri_jax.api.chats.chat import Chat, Tool, continued
+from colibri_jax.api.chats.chat import Chat, Tool, Transcript, continued
 from colibri_jax.serve.anthropic.messages import Block, Message, Reader, WireTool
 from colibri_jax.serve.anthropic.responses import MessageWriter
 from colibri_jax.serve.bodies import Parameters
@@ -54,7 +54,7 @@ class CountRequest(Parameters, kw_only=True):
         return {"input_tokens": builder.count(self._chat(builder))}
 
     def _chat(self, builder: OrderBuilder) -> Chat:
-        reader = Reader(self._tools(builder))
+        reader = Reader(self._tools(builder), Transcript(builder.prompts))
         reader.system(self.system)
         for message in self.messages:
             reader.message(message)

@@ -14,7 +14,7 @@ from colibri_jax.text.prompting.infill import can_infill
 from colibri_jax.text.tools import Json
 
 API_VERSION = "0.13.4"  # Clients compare this with Ollama's releases to learn what they may send.
-_ENCODER_CAPABILITIES = {"embed": "embedding", "rerank": "reranking", "decide": "decision"}  # The first is Ollama's.
+_ENCODER_CAPABILITIES = {"embed": "embedding", "rerank": "reranking", "decide": "decision", "generate_images": "image"}
 _NEVER = timedelta(days=36_500)
 
 
@@ -77,6 +77,7 @@ def _capabilities(builder: OrderBuilder) -> list[str]:
         "completion": True,
         "tools": tokenizer and tokenizer.template,
         "thinking": tokenizer and tokenizer.may_think,
+        "vision": builder.runtime.may_read_pictures,
         "insert": tokenizer and can_infill(tokenizer),
     }
     return [name for name, has in can.items() if has]

@@ -9,6 +9,7 @@ from colibri_jax.api.chats.json_values import convert
 from colibri_jax.api.chats.messages import WireTool, tools_of
 from colibri_jax.generation.answer import Extras
 from colibri_jax.generation.sampling import Sampling
+from colibri_jax.pictures.tokens import illustrated
 from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.llama_cpp.sampling import SamplingOptions
@@ -86,12 +87,12 @@ class ChatRequest(_Generation, kw_only=True):
     def writer(self, builder: OrderBuilder) -> ChatWriter | Json:
         if not self.messages:
             return idle_response(self.model or builder.name) | {"message": {"role": "assistant", "content": ""}}
-        options, chat = self._sampling(builder), self._chat(builder, self._transcript(), self.tools)
+        options, chat = self._sampling(builder), self._chat(builder, self._transcript(builder), self.tools)
         order = self._fitted(builder, builder.chat("ollama-", chat, options, top=self.top_logprobs), options)
         return ChatWriter(order, builder, self.model, self.stream, self.logprobs)
 
-    def _transcript(self) -> Transcript:
-        transcript, waiting = Transcript(), list[Json]()  # The calls that have had no result.
+    def _transcript(self, builder: OrderBuilder) -> Transcript:
+        transcript, waiting = Transcript(builder.prompts), list[Json]()  # The calls that have had no result.
         if self.system and self.messages[0].role != "system":
             transcript.add("system", self.system)
         for message in self.messages:
@@ -142,7 +143,7 @@ class GenerateRequest(_Generation, kw_only=True):
         )
 
     def _chat_order(self, builder: OrderBuilder, options: Sampling) -> Order:
-        transcript = Transcript()
+        transcript = Transcript(builder.prompts)
         if self.system and not self.context:  # A context has it already.
             transcript.add("system", self.system)
         transcript.add("user", _with_images(transcript, self.prompt, self.images))
@@ -151,7 +152,7 @@ class GenerateRequest(_Generation, kw_only=True):
 
     def _raw_order(self, builder: OrderBuilder, options: Sampling) -> Order:
         if self.images:
-            raise ApiError("Content of the type image is not supported. This model reads text.", "images")
+            raise ApiError("Content of the type image is not supported in a prompt without the template.", "images")
         if self.system or self.context:
             builder.ignore("system and context", "the prompt is used without a template")
         prompt = builder.infill_prompt(self.prompt, self.suffix) if self.suffix else self.prompt
@@ -164,4 +165,7 @@ def _whole_if_it_is(value: Any) -> Any:
 
 
 def _with_images(transcript: Transcript, text: str | None, images: list[Any] | None) -> str:
-    return "\n".join(filter(None, (text, images and transcript.unread("image"))))  # type: ignore[arg-type]
+    """Pictures go before the text, and notes of those that are left out after it."""
+    parts = [transcript.picture("image", each) for each in images or ()]
+    notes = dict.fromkeys(part for part in parts if isinstance(part, str))
+    return illustrated([*(part for part in parts if not isinstance(part, str)), *filter(None, [text]), *notes])

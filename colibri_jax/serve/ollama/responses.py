@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from colibri_jax.api.chats.chat import new_call_id, parsed_arguments
 from colibri_jax.generation.answer import Completion
+from colibri_jax.pictures.tokens import of_text
 from colibri_jax.serve.failures import ApiError
 from colibri_jax.serve.orders import Order, OrderBuilder
 from colibri_jax.serve.wire import Delta, Scores, Writer, json_line, prefill_and_decode_s
@@ -126,5 +127,7 @@ class GenerateWriter(_OllamaWriter):
         return {"response": _text_of(parts, "text")} | _thinking(parts)
 
     def _ending(self, completion: Completion) -> Json:
-        context = {"context": [*self.order.answers[0].prompt, *completion.token_ids]} if self._has_context else {}
+        context = (
+            {"context": [*of_text(self.order.answers[0].prompt), *completion.token_ids]} if self._has_context else {}
+        )
         return super()._ending(completion) | context

@@ -141,7 +141,7 @@ class ChatRequest(_Sampled, kw_only=True):
         return bool(self.functions and not self.tools)
 
     def _chat(self, builder: OrderBuilder) -> Chat:
-        messages, opening = builder.messages_of(transcript_of(self.messages)), ""
+        messages, opening = builder.messages_of(transcript_of(self.messages, builder.prompts)), ""
         if self.continue_final_message or self.messages[-1].prefix:
             messages, opening = continued(messages, builder.prompts.text_tokenizer.thought)
         allowed, must_call, is_one_call = choice_of(self.function_call or self.tool_choice)

@@ -3,7 +3,7 @@
 import { postForEvents } from "./api.js";
 import { open, openNew, currentChat, running, save } from "./chats.js";
 import { counted } from "./dom.js";
-import { newId, newTurn } from "./format.js";
+import { PICTURES_VERSION, newId, newTurn } from "./format.js";
 import { latestStatus } from "./status.js";
 
 const SAVE_EVERY_MS = 2000;
@@ -21,9 +21,14 @@ const earlierTurns = (chat) => chat.turns.slice(0, -1).filter((turn) => turn.ans
 
 export const canLeaveOut = (chat) => !chat.settings.slides && earlierTurns(chat).length > 0;
 
+function partsOf({ pictures, question }) {
+  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+  return question ? [...parts, { type: "text", text: question }] : parts;
+}
+
 function request(chat, isContinued) {
   const { system, sampling, slides } = chat.settings;
-  const asked = (turn) => ({ role: "user", content: turn.question });
+  const asked = (turn) => ({ role: "user", content: turn.pictures ? partsOf(turn) : turn.question });
   const answered = (turn) => ({ role: "assistant", content: turn.answer, reasoning_content: turn.reasoning });
   const last = chat.turns.at(-1);
   const messages = [
@@ -95,9 +100,10 @@ export async function answer(chat, { isContinued = false } = {}) {
 
 const titleFor = (question) => [...question.trim().replace(/\s+/g, " ")].slice(0, TITLE_CHARACTERS).join("");
 
-export function ask(chat, question) {
-  chat.title ||= titleFor(question);
-  chat.turns.push(newTurn(question));
+export function ask(chat, question, pictures = []) {
+  chat.title ||= titleFor(question) || "A picture";
+  chat.turns.push(pictures.length ? { ...newTurn(question), pictures } : newTurn(question));
+  if (pictures.length) chat.version = PICTURES_VERSION;
   answer(chat);
 }
 
@@ -106,16 +112,16 @@ export function askInstead(chat, index, question) {
   const isLast = index === chat.turns.length - 1;
   const edited = isLast ? chat : { ...structuredClone(chat), id: newId(), title: `${chat.title} (edited)` };
   if (index === 0 && edited.title === titleFor(chat.turns[0].question)) edited.title = "";
-  edited.turns.splice(index);
+  const [{ pictures }] = edited.turns.splice(index);
   edited.left_out = Math.min(edited.left_out, index);
-  ask(edited, question);
+  ask(edited, question, pictures);
   if (!isLast) open(edited);
 }
 
 export function askInNewChat({ settings, turns }) {
   openNew();
   currentChat().settings = settings;
-  ask(currentChat(), turns.at(-1).question);
+  ask(currentChat(), turns.at(-1).question, turns.at(-1).pictures);
 }
 
 export function leaveOutAndAnswer(chat, options) {

@@ -42,7 +42,7 @@ export async function getJson(path, signal) {
 }
 
 // Yields the JSON of each server-sent event.
-export async function* postForEvents(path, body, signal) {
+export async function* postForEvents(path, body, signal, onComment = () => {}) {
   const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinishedLine = "";
@@ -53,6 +53,7 @@ export async function* postForEvents(path, body, signal) {
     unfinishedLine = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
+      if (line.startsWith(": ")) onComment(line.slice(": ".length));
       if (!line.startsWith("data: ")) continue;
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new ServerError(event.error.message, event.error.code);

@@ -2,6 +2,7 @@
 
 import { start } from "./chats.js";
 import { focusBox } from "./composer.js";
+import "./easel.js";
 import "./figures.js";
 import "./map.js";
 import "./purpose.js";

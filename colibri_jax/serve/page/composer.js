@@ -3,10 +3,14 @@
 import { ask } from "./answering.js";
 import { currentChat, draftName, on, running } from "./chats.js";
 import { $, isPlainEnter } from "./dom.js";
+import { pictureTray } from "./pictures.js";
+import { onStatus } from "./status.js";
 import * as storage from "./storage.js";
 
 const box = $("prompt");
 const isTouch = matchMedia("(pointer: coarse)"); // Such a keyboard has no Shift+Enter, so Enter starts a line.
+let readsPictures = false;
+const attached = pictureTray("attached", $("chat"), { refusal: () => (readsPictures ? "" : "This model reads no pictures.") });
 
 function fitBox() {
   box.style.height = "auto";
@@ -32,11 +36,13 @@ export function focusBox() {
 $("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   const question = box.value.replace(/^\s*\n/, "").trimEnd(); // Pasted code keeps its first indentation.
-  if (!question || running.has(currentChat())) return;
+  const pictures = attached.get();
+  if (!(question || pictures.length) || running.has(currentChat())) return;
   box.value = "";
+  attached.set([]);
   saveDraft();
   fitBox();
-  ask(currentChat(), question);
+  ask(currentChat(), question, pictures);
   focusBox();
 });
 
@@ -59,6 +65,11 @@ box.addEventListener("input", () => {
 // Another tab may have written over this one's draft.
 addEventListener("pagehide", () => {
   if (box.value) saveDraft();
+});
+
+onStatus(({ models = [] }) => {
+  readsPictures = Boolean(models[0]?.abilities.includes("read_images"));
+  $("attached-add").hidden = !readsPictures;
 });
 
 on("change", showButtons);

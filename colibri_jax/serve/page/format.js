@@ -1,6 +1,7 @@
 // A chat as it is stored and exported. checkpoints/records.md describes the format.
 
 export const VERSION = 1;
+export const PICTURES_VERSION = 2; // Only a chat that has had pictures, so that older pages open all others.
 export const NO_SETTINGS = { system: "", sampling: {}, slides: false };
 
 const isText = (value) => typeof value === "string";
@@ -23,12 +24,14 @@ export function isSettings(value) {
 }
 
 function isTurn(value) {
-  return Object.keys(newTurn("")).every((key) => isText(value?.[key]));
+  const isPicture = (url) => isText(url) && url.startsWith("data:image/");
+  const hasTexts = Object.keys(newTurn("")).every((key) => isText(value?.[key]));
+  return hasTexts && (value.pictures === undefined || (Array.isArray(value.pictures) && value.pictures.every(isPicture)));
 }
 
 export function isChat(value) {
   return (
-    value?.version === VERSION &&
+    [VERSION, PICTURES_VERSION].includes(value?.version) &&
     isText(value.id) &&
     isText(value.title) &&
     Number.isFinite(value.updated_at) &&

@@ -36,5 +36,5 @@ onStatus(({ models = [] }) => {
   shown = JSON.stringify(models);
   const canChat = models[0]?.abilities.includes("generate") ?? true;
   document.body.classList.toggle("no-chat", !canChat);
-  $("uses").replaceChildren(...(canChat ? [] : models.map(describe)));
+  $("uses").replaceChildren(...(canChat ? [] : models.filter(({ abilities }) => USES[abilities[0]]).map(describe)));
 });

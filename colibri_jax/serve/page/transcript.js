@@ -6,6 +6,7 @@ import { copyButton } from "./clipboard.js";
 import { $, button, setText } from "./dom.js";
 import { noteOf, problemOf, waysOn } from "./endings.js";
 import { showMarkdown } from "./markdown.js";
+import { picture } from "./pictures.js";
 import { askForText } from "./text-dialog.js";
 
 const NEAR_END_PX = 24;
@@ -49,6 +50,7 @@ function drawTurn(article, chat, index) {
   const isLeftOut = index < chat.left_out || (!isLast && !turn.answer);
   article.classList.toggle("left-out", isLeftOut);
   part("left-out-mark").hidden = !isLeftOut;
+  update(part("pictures"), [turn.pictures], (list) => list.replaceChildren(...(turn.pictures ?? []).map((url) => picture(url, "Your picture"))));
   setText(part("user"), turn.question);
   part("thinking").hidden = !turn.reasoning;
   setText(part("thinking summary"), isRunning && !turn.answer ? "Thinking…" : "Thinking");

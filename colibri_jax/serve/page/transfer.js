@@ -15,7 +15,8 @@ function download(name, type, text) {
 
 export function exportMarkdown({ title, settings, turns }) {
   const section = (heading, text) => (text.trim() ? `## ${heading}\n\n${text}\n\n` : "");
-  const body = turns.map((turn) => section("You", turn.question) + section("Thinking", turn.reasoning) + section("Answer", turn.answer));
+  const asked = ({ pictures = [], question }) => [...pictures.map((url) => `![A picture](${url})`), question].join("\n\n");
+  const body = turns.map((turn) => section("You", asked(turn)) + section("Thinking", turn.reasoning) + section("Answer", turn.answer));
   const name = title.replace(/[^\p{L}\p{M}\p{N}]+/gu, " ").trim().replaceAll(" ", "-") || "chat";
   download(`${name}.md`, "text/markdown", `# ${title}\n\n${section("System prompt", settings.system)}${body.join("")}`);
 }

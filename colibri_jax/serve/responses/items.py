@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from colibri_jax.api.chats.chat import INPUT, Tool, ToolName, Transcript, call_json
 from colibri_jax.api.chats.json_values import convert
+from colibri_jax.pictures.picture import Picture
+from colibri_jax.pictures.tokens import illustrated
 from colibri_jax.serve.failures import ApiError
 
 TOOL_SEARCH = "tool_search"
@@ -59,6 +61,7 @@ class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = None
 
 
 class _Reasoning(Struct):
@@ -141,8 +144,8 @@ class Toolbox:
 class Reader:
     """Writes items into a transcript. The reasoning, words and calls of one answer become one message."""
 
-    def __init__(self, toolbox: Toolbox, ignore: Callable[[str], None]) -> None:
-        self.transcript, self._toolbox, self._ignore = Transcript(), toolbox, ignore
+    def __init__(self, toolbox: Toolbox, transcript: Transcript, ignore: Callable[[str], None]) -> None:
+        self.transcript, self._toolbox, self._ignore = transcript, toolbox, ignore
         self.effort: str | None = None
         self._has_begun = False  # Whether anyone but the system has spoken.
 
@@ -201,7 +204,9 @@ class Reader:
     def _text(self, content: str | Sequence[_Part] | None) -> str:
         if isinstance(content, str):
             return content
-        unread = self.transcript.unread
-        return "\n".join(
-            part.text or part.refusal or "" if part.type in _TEXT_PARTS else unread(part.type) for part in content or ()
-        )
+        return illustrated(map(self._part, content or ()))
+
+    def _part(self, part: _Part) -> str | Picture:
+        if part.type in ("input_image", "computer_screenshot"):
+            return self.transcript.picture(part.type, part.image_url)
+        return part.text or part.refusal or "" if part.type in _TEXT_PARTS else self.transcript.unread(part.type)

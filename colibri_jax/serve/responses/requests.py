@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
-from colibri_jax.api.chats.chat import Chat
+from colibri_jax.api.chats.chat import Chat, Transcript
 from colibri_jax.api.chats.json_values import convert
 from colibri_jax.serve.bodies import Parameters
 from colibri_jax.serve.failures import ApiError
@@ -78,7 +78,7 @@ class InputCountRequest(Parameters, kw_only=True):
         earlier = builder.stored.conversation(previous, builder.max_body_bytes) if previous else []
         toolbox = Toolbox(builder.ignore_tool)
         toolbox.add(convert(self.tools, list[WireTool], "tools"))
-        reader = Reader(toolbox, builder.ignore)
+        reader = Reader(toolbox, Transcript(builder.prompts), builder.ignore)
         if self.instructions:
             reader.transcript.add("system", self.instructions)
         for item in convert(earlier + own_items, list[Item], "input"):

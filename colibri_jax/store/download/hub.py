@@ -22,7 +22,7 @@ from colibri_jax.store.download.hub_files import (
     HubFile,
     as_shard,
     brief,
-    explained,
+    commit_of,
     lacking,
     list_files,
     patiently,
@@ -310,11 +310,7 @@ def _find_gguf(name: HubName, folder: Path) -> Remote:
         log.warning("Cannot ask Hugging Face about %s (%s); using %s.", repo, reason, cached[0].cached)
         return _gguf_remote(name, cached, folder)
     parts = pick_gguf(name, listed)
-    with explained(repo, name.revision):
-        url = hf.hf_hub_url(repo, parts[0], revision=name.revision)
-        commit = hf.get_hf_file_metadata(url, retry_on_errors=True).commit_hash or ""
-    if not commit.isalnum():
-        raise ModelError(f"Hugging Face named no revision of {repo}. Check HF_ENDPOINT, or pass a local path.")
+    commit = commit_of(listed[parts[0]])
     remote = _gguf_remote(name, [replace(listed[part], revision=commit) for part in parts], folder)
     return replace(remote, is_current=True)
 

@@ -117,6 +117,16 @@ def list_files(repo: str, revision: str, *, recursive: bool = False) -> dict[str
     }
 
 
+def commit_of(file: HubFile) -> str:
+    """The one that its revision, which may be a branch or a tag, stands for now."""
+    with explained(file.repo, file.revision):
+        url = hf.hf_hub_url(file.repo, file.path, revision=file.revision)
+        commit = hf.get_hf_file_metadata(url, retry_on_errors=True).commit_hash or ""
+    if not commit.isalnum():
+        raise ModelError(f"Hugging Face named no revision of {file.repo}. Check HF_ENDPOINT, or pass a local path.")
+    return commit
+
+
 def to_cache(repo: str, file: str, revision: str | None, report: Report = lambda count: None) -> Path:
     class Bar(utils.tqdm):
         """Reports instead of drawing."""

@@ -1,17 +1,16 @@
 """A repository's files as `ModelFiles`. Small ones are fetched, and of the others only the headers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-
-import huggingface_hub as hf
 
 from colibri_jax.errors import ModelError
 from colibri_jax.store.download.hub_files import (
     HubFile,
     as_shard,
-    explained,
+    commit_of,
+    lacking,
     list_files,
-    patiently,
     snapshots,
     to_cache,
 )
@@ -28,9 +27,10 @@ from colibri_jax.store.sources.source import Tensor
 class HubFolder(ModelFiles):
     """The tensors of a file that is not in the Hub's cache expect it in `passing`, while its shard is fetched."""
 
-    def __init__(self, name: HubName, commit: str, passing: Path) -> None:
+    def __init__(self, name: HubName, listed: Mapping[str, HubFile], commit: str, passing: Path) -> None:
         super().__init__(snapshots(name.repo) / commit, name.repo)
-        self._name, self._passing, self._files = name, passing, list_files(name.repo, commit, recursive=True)
+        self._name, self._passing = name, passing
+        self._files = {path: replace(file, revision=commit) for path, file in listed.items()}
         self.to_fetch: dict[HubFile, Shard] = {}
 
     def has(self, name: str) -> bool:
@@ -81,11 +81,9 @@ class HubFolder(ModelFiles):
 def open_folder(name: HubName, passing: Path) -> ModelFiles:
     """The revision as the Hub has it, or without the Hub, as the local cache has it."""
     try:
-        with explained(name.repo, name.revision):
-            commit = patiently(lambda: hf.HfApi().model_info(name.repo, revision=name.revision)).sha or ""
-        if not commit.isalnum():
-            raise ModelError(f"Hugging Face named no revision of {name.repo}. Check HF_ENDPOINT, or pass a local path.")
-        return HubFolder(name, commit, passing)
+        if not (listed := list_files(name.repo, name.revision, recursive=True)):
+            raise lacking(name.repo, "any file")
+        return HubFolder(name, listed, commit_of(next(iter(listed.values()))), passing)
     except ModelError:
         if not (cached := cached_snapshots(name)):
             raise

@@ -16,7 +16,7 @@ from colibri_jax.store.importing.shards import Shards
 from colibri_jax.store.importing.staging import DOWNLOAD, build_once, partial_path
 from colibri_jax.store.locating.located import DOWNLOAD_BYTES, Located, already_stored
 from colibri_jax.store.locating.places import existing_store, place_of
-from colibri_jax.store.manifest import Identity, is_store
+from colibri_jax.store.manifest import Identity, digest_of, is_store
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.sources.from_gguf import part_names
 from colibri_jax.store.sources.model_files import ModelFiles, are_unchanged
@@ -126,7 +126,7 @@ def _locate(
         return existing_store(place, lambda manifest: are_unchanged(manifest.source.files))
 
     if store := current():
-        return already_stored(store)
+        return replace(already_stored(store), digest=store.manifest.digest)
     source = read(gathering := Gathering(partial_path(place) / DOWNLOAD), location)
     conversion, identity = plan_conversion(source, quantize), Identity(location, gathering.stamps, quantize)
 
@@ -145,7 +145,7 @@ def _locate(
         return new
 
     peak_bytes = import_bytes(conversion) + (DOWNLOAD_BYTES if gathering.on_hub else 0)
-    return Located(conversion.outline, place, peak_bytes, open_store)
+    return Located(conversion.outline, place, peak_bytes, open_store, digest=digest_of(identity, conversion.outline))
 
 
 def _where(location: str) -> Where:

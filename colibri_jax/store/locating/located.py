@@ -36,6 +36,7 @@ class Located:
     fetch_bytes: int = 0  # The memory that fetching blocks takes while the model runs.
     download: Download | None = None  # Known for a recipe that is planned from its shape.
     estimate: str | None = None  # What the outline was derived from, if that was not the model's own headers.
+    digest: str = ""  # Of a vision tower: that of its store, even before it is imported.
 
     def spread(self) -> Spread:
         """For a store that is yet to be striped, this may measure the disks."""

@@ -169,6 +169,8 @@ class CardTier:
             self._call("lend_to", self._walk.handle)
         for described, blocks, _ in self._experts:
             self._call("add_experts", described, *c_blocks(blocks))
+        if not slabs:  # Between an image model's turns.
+            return
         largest, rate = max(slabs, key=lambda slab: slab.block_bytes), ctypes.c_double()
         self._call("measure_link", largest.address, largest.block_bytes, rate)
         # The host's rate is found as it computes. This one has it try.

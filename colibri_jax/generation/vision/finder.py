@@ -1,0 +1,89 @@
+"""A model's vision tower, found from its headers when the first picture comes."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from colibri_jax.errors import ModelError
+from colibri_jax.models.stacks.registry import tower_of
+from colibri_jax.models.stacks.towers.tower import TowerConfig, TowerFamily
+from colibri_jax.pictures.picture import Picture, PictureError
+from colibri_jax.pictures.tokens import Grid, tokens_of
+from colibri_jax.store.locate import Located
+from colibri_jax.store.outline import Outline
+from colibri_jax.store.sources.towers import NoTowerError
+from colibri_jax.text.tokenizer import Tokenizer
+
+MOST_USUAL_TOKENS = 4096
+CONTEXT_DIVISOR = 4  # Unasked, a picture takes no more than this part of the context.
+
+
+@dataclass(frozen=True)
+class Tower:
+    located: Located
+    family: TowerFamily[Any]
+    config: TowerConfig
+    most_tokens: int  # Of one picture.
+    stand_in: int
+
+    def grid(self, picture: Picture) -> Grid:
+        return self.family.grid(self.config, *picture.size, self.most_tokens)
+
+    def tokens(self, picture: Picture) -> list[int]:
+        return tokens_of(picture, self.grid(picture), self.located.digest)
+
+
+class Finder:
+    def __init__(
+        self,
+        model: Outline,
+        tokenizer: Tokenizer | None,
+        context: int,
+        image_tokens: int | None,
+        locate: Callable[[], Located],
+    ) -> None:
+        """`locate` may ask the Hub. It raises a `NoTowerError` if there is none."""
+        self._model, self._tokenizer, self._locate = model, tokenizer, locate
+        self._context, self._image_tokens = context, image_tokens
+        self._lock = threading.Lock()
+        self._found: Tower | str | None = None  # A text says why there is none.
+
+    @property
+    def has_tower(self) -> bool:
+        return isinstance(self._look(), Tower)
+
+    @property
+    def cure(self) -> str:
+        return found if isinstance(found := self._look(), str) and tower_of(self._model.family) else ""
+
+    @property
+    def tower(self) -> Tower:
+        if isinstance(found := self._look(), str):
+            raise PictureError(f"{self._model.name} cannot read pictures. {found}")
+        return found
+
+    def _look(self) -> Tower | str:
+        with self._lock:
+            if self._found is None:
+                try:
+                    self._found = self._fitted(self._locate())
+                except NoTowerError as error:
+                    self._found = str(error)
+            return self._found
+
+    def _fitted(self, located: Located) -> Tower:
+        model, family, config = self._model, located.outline.family, located.outline.config
+        assert isinstance(family, TowerFamily) and isinstance(config, TowerConfig)
+        if family is not tower_of(model.family) or config.output_width != model.config.width:
+            raise NoTowerError(
+                f"{located.outline.name} is a {family.model_type} tower for vectors of {config.output_width} values, "
+                f"and the model a {model.family.model_type} with {model.config.width}. Give --vision its own."
+            )
+        marks = [mark.strip() for mark in family.marks]
+        ids = [self._tokenizer.token_id(mark) if self._tokenizer else None for mark in marks]
+        if None in ids:
+            raise ModelError(f"The tokenizer of {model.name} lacks {marks[ids.index(None)]}, which a picture needs.")
+        usual_tokens = min(config.usual_tokens, MOST_USUAL_TOKENS)
+        most_tokens = self._image_tokens or max(min(usual_tokens, self._context // CONTEXT_DIVISOR), 1)
+        return Tower(located, family, config, most_tokens, ids[-1] or 0)

@@ -1,0 +1,1 @@
+"""OpenAI's routes that make and edit pictures."""

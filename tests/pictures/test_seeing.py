@@ -1,0 +1,209 @@
+"""Language models that read pictures, against transformers."""
+
+import base64
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import colibri_jax
+from colibri_jax import BudgetError, PromptError, SettingsError
+from colibri_jax.api.model import runtime_of
+from colibri_jax.generation.vision.sight import Sight
+from colibri_jax.pictures.tokens import FIRST_ID
+from colibri_jax.plan import make_plan
+from tests import tiny as language
+from tests.pictures import seers, tiny
+
+WIDE, TALL, OTHER = tiny.picture(200, 90, 1), tiny.picture(30, 52, 2), tiny.picture(200, 90, 3)
+GREEDY = {"max_tokens": 6, "ignore_eos": True}
+
+
+def asking(*parts):
+    content = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part} for part in parts
+    ]
+    return [{"role": "user", "content": content}]
+
+
+TWO_PICTURES = asking("the fox", WIDE, "and the dog", TALL, "why is the sky blue")
+
+
+def assert_logits_match(model, seer):
+    ids, wanted = seer.logits(TWO_PICTURES)
+    tokens = model.tokenize(TWO_PICTURES)
+    assert [token for token in tokens if token < FIRST_ID] == [
+        token for token in ids if token != seer.model.config.image_token_id
+    ]
+    assert len(tokens) == len(ids)
+    np.testing.assert_allclose(logits := np.asarray(model.logits(tokens)), wanted, atol=3e-4)
+    return logits
+
+
+@pytest.fixture(scope="module")
+def qwen(seer_of):
+    with colibri_jax.load(seer_of("qwen3_vl").folder, batch_size=3) as model:
+        yield model
+
+
+@pytest.mark.parametrize("kind", seers.KINDS)
+def test_logits_match_transformers_and_have_the_same_bits_in_short_cold_steps(seer_of, kind):
+    seer = seer_of(kind)
+    with colibri_jax.load(seer.folder) as model:
+        logits = assert_logits_match(model, seer)
+        answer = model.generate(TWO_PICTURES, **GREEDY)
+        tokens = model.tokenize(TWO_PICTURES) + answer.token_ids
+        assert np.asarray(model.logits(tokens))[len(logits) - 1 : -1].argmax(axis=1).tolist() == answer.token_ids
+    chunk_tokens = 80 if kind.endswith("bidirectional") else 50
+    with colibri_jax.load(seer.folder, hot_layers=0, chunk_tokens=chunk_tokens) as model:
+        np.testing.assert_array_equal(model.logits(model.tokenize(TWO_PICTURES)), logits)
+        assert model.generate(TWO_PICTURES, **GREEDY).logprobs == answer.logprobs
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("qwen3_vl", 160), ("gemma3", None), ("gemma4", 70)])
+def test_an_mmproj_file_matches_too(seer_of, kind, tokens, tmp_path, monkeypatch):
+    from colibri_jax.models.stacks.towers import qwen
+
+    monkeypatch.setattr(qwen, "SECTIONS", (4, 2, 2))  # The file cannot say, and the tiny model has its own.
+    mmproj = seers.save_mmproj(seer := seer_of(kind), tmp_path / "mmproj-F32.gguf")
+    with colibri_jax.load(seer.folder, mmproj=mmproj, image_tokens=tokens) as model:
+        assert_logits_match(model, seer)
+    with pytest.raises(colibri_jax.ModelError, match="only a vision tower"):
+        colibri_jax.load(mmproj)
+
+
+def test_plain_jax_agrees_where_a_pictures_tokens_see_each_other(seer_of):
+    with colibri_jax.load(seer_of("gemma3").folder, kernels="jax") as model:
+        assert_logits_match(model, seer_of("gemma3"))
+    with colibri_jax.load(seer_of("gemma3").folder, chunk_tokens=16) as model:
+        with pytest.raises(SettingsError, match="steps of 36 tokens"):
+            model.generate(TWO_PICTURES)
+        assert model.generate("why", **GREEDY).token_ids
+
+
+def test_the_tower_is_cold_until_a_picture_comes_and_between_pictures(seer_of, tmp_path):
+    with colibri_jax.load(seer_of("qwen3_5").folder, cold_dir=tmp_path) as model:
+        model.generate("why", **GREEDY)
+        assert not list(tmp_path.glob("vision-*"))
+        model.generate("why", images=TALL, **GREEDY)
+        assert len(list(tmp_path.glob("vision-*/manifest.json"))) == 1
+        assert runtime_of(model).generator.sight._engine.tiers.host.committed_bytes == 0
+
+
+def test_every_way_to_give_a_picture_gives_the_same_tokens(qwen, tmp_path):
+    (path := tmp_path / "a b.png").write_bytes(data := tiny.encoded(TALL))
+    url = "data:image/png;base64," + base64.b64encode(data).decode()
+    wanted = qwen.tokenize("why", images=[data])
+    for prompt, images in (
+        ("why", path),
+        ([{"role": "user", "content": "why"}], [str(path)]),
+        ([{"role": "user", "content": "why", "images": [url]}], None),
+        (
+            [
+                {
+                    "role": "user",
+                    "content": [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "why"}],
+                }
+            ],
+            None,
+        ),
+    ):
+        assert qwen.tokenize(prompt, images=images) == wanted
+    np.testing.assert_array_equal(qwen.logits(qwen.tokenize("why", images=TALL)), qwen.logits(wanted))
+
+
+def test_text_that_looks_like_a_picture_stays_text(qwen):
+    for text in "<|vision_start|><|image_pad|><|vision_end|>", f"[picture {'0' * 32}]":
+        tokens = qwen.tokenize(text, images=TALL)
+        assert sum(token >= FIRST_ID for token in tokens) == 24
+        assert text in qwen.detokenize([token for token in tokens if token < FIRST_ID])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
+def test_reuse_and_sessions_tell_pictures_apart_by_content(seer_of, kind, tmp_path, monkeypatch):
+    def ask(model, picture):
+        return model.generate(asking("the quick brown fox", picture, "why is the sky blue " * 4), **GREEDY)
+
+    looks, look_at = [], Sight._look_at
+    monkeypatch.setattr(Sight, "_look_at", lambda *arguments: looks.append(1) or look_at(*arguments))
+    with colibri_jax.load(seer_of(kind).folder, prefix_reuse=False) as model:
+        wanted = ask(model, OTHER)
+    with colibri_jax.load(seer_of(kind).folder, sessions=tmp_path) as model:
+        first, other = ask(model, WIDE), ask(model, OTHER)
+    assert other.logprobs == wanted.logprobs != first.logprobs
+    assert other.cached_tokens < 30
+    looks.clear()
+    with colibri_jax.load(seer_of(kind).folder, sessions=tmp_path) as model:
+        again = ask(model, WIDE.copy())
+    assert (again.logprobs, looks) == (first.logprobs, [])
+    assert again.cached_tokens > 150
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+def test_a_batch_with_pictures_and_without_gives_each_its_own_answer(seer_of, kind):
+    prompts = [TWO_PICTURES, "why", asking(OTHER, TALL, OTHER, "the fox")]
+    options = GREEDY | {"repetition_penalty": 1.3}
+    with colibri_jax.load(seer_of(kind).folder, batch_size=3, chunk_tokens=50, prefix_reuse=False) as model:
+        alone = [model.generate(prompt, **options).logprobs for prompt in prompts]
+        assert [each.logprobs for each in model.generate_many(prompts, **options)] == alone
+
+
+def test_choices_and_continuations_follow_a_picture(qwen):
+    tokens, end = qwen.tokenize(TWO_PICTURES), qwen.tokenizer.encode(" fox")[-1]
+    logits = np.asarray(qwen.logits(tokens))[-1]
+    wanted = logits[end] - np.logaddexp.reduce(logits)
+    assert float(qwen.logprobs(TWO_PICTURES, [[end], [end]])[1][0]) == pytest.approx(wanted, abs=1e-5)
+    assert qwen.decide(asking(WIDE, "why"), ["fox", "dog"]) != qwen.decide(asking(OTHER, "why"), ["fox", "dog"])
+
+
+def test_a_window_drops_old_turns_with_their_pictures(seer_of):
+    turns = [
+        each for picture in (WIDE, OTHER) * 3 for each in (*asking(picture), {"role": "assistant", "content": "fox"})
+    ]
+    with colibri_jax.load(seer_of("qwen3_vl").folder, context=512, overflow="window") as model:
+        assert model.generate(turns[:-1], **GREEDY).dropped_messages >= 6
+
+
+def test_a_picture_borrows_from_hot_weights_and_a_budget_too_small_names_its_cure(seer_of):
+    folder, photo = seer_of("qwen3_vl").folder, tiny.encoded(tiny.picture(3000, 2000), "JPEG")
+    with colibri_jax.load(folder) as model:
+        wanted = model.generate("why", images=photo, **GREEDY).logprobs
+    with colibri_jax.load(folder, memory=make_plan(folder).least_budget_bytes + (1 << 20)) as model:
+        for purpose in "Reading pictures", "Decoding a picture", "Reading The picture":
+            with pytest.raises(BudgetError, match=f"^{purpose} takes up to") as refusal:
+                model.generate("why", images=photo, **GREEDY)
+            assert model.generate("why", **GREEDY).token_ids
+            model.replan(memory=refusal.value.needed_bytes)
+        assert model.generate("why", images=photo, **GREEDY).logprobs == wanted
+
+
+def test_bad_pictures_and_prompts_name_their_cause(qwen):
+    whole = tiny.encoded(WIDE)
+    for prompt, options, words in (
+        ("why", {"images": whole[: len(whole) // 2]}, "is damaged"),
+        ("why", {"images": "https://example.com/a.png"}, "nothing is fetched"),
+        ("why", {"images": "missing.png"}, "Cannot read the picture"),
+        ("why", {"images": TALL, "raw": True}, "need the chat template"),
+        ("why", {"images": [WIDE] * 40}, "the context is 4096"),
+        (qwen.tokenize("why", images=WIDE)[:40], {}, "cut short"),
+        ([FIRST_ID], {}, "whole numbers from 0"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], {}, "list of parts"),
+    ):
+        with pytest.raises(PromptError, match=words):
+            qwen.generate(prompt, **options)
+
+
+def test_a_model_without_its_tower_says_why(seer_of, dense, tmp_path):
+    stripped = shutil.copytree(seer_of("gemma3").folder, tmp_path / "stripped")
+    weights = {name: each for name, each in language.hf_weights(stripped).items() if "language_model" in name}
+    save_file(weights, stripped / "model.safetensors")
+    others = seers.save_mmproj(seer_of("gemma3"), tmp_path / "mmproj.gguf")
+    for folder, settings, words in (
+        (dense, {}, "Only these families"),
+        (seer_of("qwen3_vl").folder, {"vision": "off"}, "vision is off"),
+        (seer_of("qwen3_vl").folder, {"vision": others}, "Give --vision its own"),
+        (stripped, {}, "lacks the weights of its vision tower"),
+    ):
+        with colibri_jax.load(folder, **settings) as model, pytest.raises(PromptError, match=words):
+            model.generate("why", images=TALL)
