@@ -105,9 +105,9 @@ def _colibri(*words: object) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--size", default="768x512")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--peer", choices=["float32", "bfloat16"], help="Time diffusers once, and print JSON.")
     arguments = parser.parse_args()
     folder, size = arguments.folder / f"painter-{arguments.layers}", picture_size(arguments.size)

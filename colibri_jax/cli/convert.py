@@ -11,7 +11,7 @@ from colibri_jax.store.locate import locate_with
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    storing = "cold_dir", "mirror", "quantize", "in_place", "as_language_model", "keep_download"
+    storing = "cold_dir", "mirror", "quantize", "in_place", "as_language_model", "denoiser", "keep_download"
     add_model_flags(parser, only=(*storing, "memory", "reserve"))
 
 

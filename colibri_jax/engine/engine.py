@@ -146,12 +146,12 @@ class Engine:
         """The stack's blocks are in memory for this turn alone. `between_calls` may raise to cancel."""
 
         def after_call() -> None:
-            if self._is_closing:
-                raise ColibriError("This model was closed while it computed.")
+            self._require_open()
             tidy_heap()
             between_calls()
 
         with self.turn.take(), jax.default_device(self.device), explaining_full_gpu(turn.plan):
+            self._require_open()
             try:
                 self.tiering.adopt(turn.plan)
                 self._refresh()
@@ -325,9 +325,12 @@ class Engine:
         )
         self._refresh()
 
-    def _between_layers(self, after_layer: Callable[[int], None], layer: int) -> None:
+    def _require_open(self) -> None:
         if self._is_closing:
             raise ColibriError("This model was closed while it computed.")
+
+    def _between_layers(self, after_layer: Callable[[int], None], layer: int) -> None:
+        self._require_open()
         self._let_go_if_short()
         after_layer(layer)
 

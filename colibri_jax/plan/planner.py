@@ -10,6 +10,7 @@ from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.models.stacks.registry import TOWERS, is_painter
+from colibri_jax.models.stacks.stack import StackConfig
 from colibri_jax.notation.sizes import GIB, MIB, format_size
 from colibri_jax.plan import footprint
 from colibri_jax.plan.cautions import cautions, encoder_notices
@@ -328,6 +329,8 @@ def _notices(outline: Outline, machine: Machine, settings: Settings) -> Iterator
         yield "gpu_memory has no effect, because other settings ask for the CPU."
     if isinstance(outline.config, EncoderConfig):
         yield from encoder_notices(outline.name, outline.config, settings, footprint.usual_context(outline, settings))
+    if (settings.size or settings.steps) and not isinstance(outline.config, StackConfig):
+        yield f"{outline.name} makes no pictures, so size and steps have no effect."
     if outline.config.is_multimodal and outline.family.model_type not in TOWERS:
         yield f"{outline.name} is multimodal. Only its text model runs."
     if _loads_everything(outline, settings):

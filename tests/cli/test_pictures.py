@@ -29,7 +29,9 @@ def test_plan_times_a_picture_and_run_edits_one_as_the_library_does(painter, tmp
 
 def test_ctrl_c_ends_a_picture_and_leaves_its_file_alone(painter, tmp_path):
     (path := tmp_path / "fox.png").write_text("earlier")
+    ignoring = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     process = start("run", painter[0], "--prompt", "A fox", "--size", "512x512", "--steps", 250, "--out", path)
+    signal.signal(signal.SIGINT, ignoring)
     assert any(line.startswith(b"denoise") for line in process.stderr)
     process.send_signal(signal.SIGINT)
     assert b"Traceback" not in process.communicate(timeout=60)[1]
@@ -50,6 +52,7 @@ def test_ctrl_c_ends_a_picture_and_leaves_its_file_alone(painter, tmp_path):
 )
 def test_run_refuses_before_it_imports(painter, dense, tmp_path, monkeypatch, capsys, is_painter, flags, words):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("colibri_jax.cli.process.prepare_process", lambda quiet: None)
     assert main(["run", str(painter[0] if is_painter else dense), "--prompt", "A fox", "--cold-dir", "cold", *flags])
     assert words in capsys.readouterr().err
     assert not list(tmp_path.rglob("manifest.json"))

@@ -130,6 +130,7 @@ def test_every_function_of_a_model_lowers_for_cuda(tmp_path, model_type, gpu, mo
         functions, arrays = model._engine.functions, model._engine.cache.arrays[1]
         functions.write_page(arrays, np.int32(0), functions.read_page(arrays, np.int32(0)))
         functions.copy_row(arrays, np.int32(0), np.int32(0))
+        functions.add(*[np.zeros((1, 8), np.float32)] * 2)
         functions.merge(*[np.zeros((1, 2, 8), np.float32)] * 2, np.ones((1, 2), bool))
     jitted = {each._function.__name__ for each in vars(functions).values() if isinstance(each, compiling.Jitted)}
     assert jitted - lowered == {"leased_layer", "leased_pass", "resident_pass"}  # For the C++ kernels alone.

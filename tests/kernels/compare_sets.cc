@@ -97,7 +97,7 @@ void compare_attention(const KernelSet& tested, int64_t cached_bytes, int64_t wi
     std::vector<uint8_t> key_cache(2 * kKvHeads * (width + kScaleBytes) * kPageTokens * cached_bytes);
     std::vector<uint8_t> value_cache = key_cache;
     attend(team, {queries.data(), keys.data(), values.data(), out.data(), kTokens, kHeads, kKvHeads, width, width,
-                  sequences.data(), positions.data(), pages.data(), 2, key_cache.data(), value_cache.data(),
+                  sequences.data(), positions.data(), pages.data(), nullptr, 2, key_cache.data(), value_cache.data(),
                   cached_bytes, 0.2f, 0});
     return out;
   });

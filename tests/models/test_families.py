@@ -87,17 +87,18 @@ def test_batching_prefix_reuse_and_speculation_change_no_bit(saved, model_type):
         assert cached[1] == 30
 
 
-def test_a_multimodal_checkpoint_runs_as_its_text_model_and_says_so(saved, tmp_path, caplog):
-    folder, oracle = saved("qwen3_5_moe")
+@pytest.mark.parametrize(("family", "has_tower"), [("qwen3_5_moe", True), ("qwen3_moe", False)])
+def test_a_multimodal_checkpoint_runs_and_says_if_it_reads_no_pictures(saved, tmp_path, caplog, family, has_tower):
+    folder, oracle = saved(family)
     tensors = {
         name.replace("model.", "model.language_model.", 1): each for name, each in tiny.hf_weights(folder).items()
     }
     others = dict.fromkeys(["model.visual.blocks.0.norm1.bias", "mtp.fc.weight"], np.ones(4, np.float32))
     save_file(tensors | others, tmp_path / "model.safetensors")
     text = json.loads((folder / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_moe", "text_config": text}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "text_config": text}))
     np.testing.assert_allclose(logits(tmp_path), oracle, atol=1e-4)
-    assert "Only its text model runs" in caplog.text
+    assert ("Only its text model runs" in caplog.text) != has_tower
 
 
 def test_a_clamp_that_binds_agrees(tmp_path):

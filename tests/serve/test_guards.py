@@ -148,5 +148,5 @@ def test_no_value_of_any_parameter_is_the_servers_fault(server, path, data):
 
 
 def test_an_unknown_route_is_an_error_in_the_apis_shape(server):
-    assert server.call("/v1/images/generations", {})[1]["error"]["type"] == "not_found_error"
+    assert server.call("/v1/audio/speech", {})[1]["error"]["type"] == "not_found_error"
     assert server.call("/v1/messages")[0] == 405

@@ -113,9 +113,11 @@ class Sight:
     def _look_at(self, picture: Picture, grid: Grid, between_calls: Callable[[], None]) -> Floats:
         from colibri_jax.pictures.pixels import decoded, on_white
 
-        tower, engine, turn = self._finder.tower, self._open(), self._turn(grid, picture.decoding_bytes)
+        tower, engine = self._finder.tower, self._open()
+        size = tower.config.size_of(grid)
+        turn = self._turn(grid, picture.decoding_bytes + 4 * size[0] * picture.size[1])  # Pillow scales the rows first.
         with self._lender.lending(f"Reading {picture.name:.80}", borrowed_bytes(turn)):
-            image = on_white(decoded(picture)).resize(tower.config.size_of(grid), tower.config.resample)
+            image = on_white(decoded(picture)).resize(size, tower.config.resample)
             pixels = np.asarray(image)
             del image
             trim_heap()

@@ -29,8 +29,8 @@ ffi::Error bind_zeros(int32_t, int32_t, Out<ffi::AnyBuffer> out) {
 // Keys, sinks and biases may each be empty.
 ffi::Error bind_attend(int32_t isa, int32_t threads, float scale, int32_t window, bool is_chunked, ffi::AnyBuffer,
                        ffi::AnyBuffer, Floats queries, Floats keys, Floats values, Floats sinks, Floats age_biases,
-                       Ints count, Ints sequences, Ints positions, Ints last_seen, Ints pages, Out<ffi::AnyBuffer> key_cache,
-                       Out<ffi::AnyBuffer> value_cache, Out<Floats> outputs) {
+                       Ints count, Ints sequences, Ints positions, Ints last_seen, Ints pages,
+                       Out<ffi::AnyBuffer> key_cache, Out<ffi::AnyBuffer> value_cache, Out<Floats> outputs) {
   Attention step;
   step.queries = queries.typed_data(), step.keys = values_or_null(keys), step.values = values.typed_data();
   step.outputs = outputs->typed_data();
