@@ -24,10 +24,10 @@ def tower_settings(model: Plan, settings: Settings) -> Settings:
     return replace(own, compile_cache=settings.compile_cache, prefetch=settings.prefetch)
 
 
-def plan_tower(outline: Outline, grid: Grid, decoding_bytes: int, settings: Settings) -> StackTurn:
+def plan_tower(outline: Outline, grid: Grid, settings: Settings) -> StackTurn:
     config = outline.config
     assert isinstance(config, TowerConfig)
-    demand = Demand(config, range(config.layers), tower.work(config, grid), aside_bytes=decoding_bytes)
+    demand = Demand(config, range(config.layers), tower.work(config, grid))
     return plan_turns(outline, [demand], Machine(_PLENTY_BYTES, "", 0, settings.threads or 1), settings)[0]
 
 

@@ -101,22 +101,22 @@ class Sight:
         self._lender.set_aside("Reading pictures", nbytes, most_tokens if tower.config.is_bidirectional else 0)
         with self._lender.lending("Importing the vision tower", tower.located.import_bytes):
             store = tower.located.open(self._progress)
-        plan = between_turns(self._turn(Grid(1, 1), 0).plan)
+        plan = between_turns(self._turn(Grid(1, 1)).plan)
         self._engine = Engine(store, plan, settings, self._progress, *compute_devices(None, 1), watch=False)
         log.info("vision tower %s, up to %d tokens for each picture", outline.name, most_tokens)
         return self._engine
 
-    def _turn(self, grid: Grid, decoding_bytes: int) -> StackTurn:
+    def _turn(self, grid: Grid) -> StackTurn:
         settings = tower_settings(self._model.plan, self._model.settings)
-        return plan_tower(self._finder.tower.located.outline, grid, decoding_bytes, settings)
+        return plan_tower(self._finder.tower.located.outline, grid, settings)
 
     def _look_at(self, picture: Picture, grid: Grid, between_calls: Callable[[], None]) -> Floats:
         from colibri_jax.pictures.pixels import decoded, on_white
 
         tower, engine = self._finder.tower, self._open()
-        size = tower.config.size_of(grid)
-        turn = self._turn(grid, picture.decoding_bytes + 4 * size[0] * picture.size[1])  # Pillow scales the rows first.
-        with self._lender.lending(f"Reading {picture.name:.80}", borrowed_bytes(turn)):
+        size, turn = tower.config.size_of(grid), self._turn(grid)
+        scaling_bytes = picture.decoding_bytes + 4 * size[0] * (picture.size[1] + 3 * size[1])  # The rows, then all.
+        with self._lender.lending(f"Reading {picture.name:.80}", max(scaling_bytes, borrowed_bytes(turn))):
             image = on_white(decoded(picture)).resize(size, tower.config.resample)
             pixels = np.asarray(image)
             del image

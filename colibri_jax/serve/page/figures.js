@@ -14,7 +14,8 @@ onStatus((now, before) => {
   const [missed, used] = ["missed_bytes", "used_bytes"].map((key) => (gained("used_bytes") ? gained(key) : now[key]));
   setText($("model"), now.model);
   const canChat = now.models?.[0].abilities.includes("generate") ?? true;
-  setText($("speed"), `${canChat ? rate("generated_tokens").toFixed(1) : Math.round(rate("encoded_tokens"))} tok/s`);
+  const speed = `${canChat ? rate("generated_tokens").toFixed(1) : Math.round(rate("encoded_tokens"))} tok/s`;
+  setText($("speed"), now.models?.[0].abilities.includes("generate_images") ? "–" : speed);
   setText($("hit-rate"), used ? `${Math.round(100 * (1 - missed / used))}%` : "–");
   setText($("disk-rate"), `${size(rate("read_bytes"))}/s`);
   setText($("answers"), now.running + (now.waiting ? `, ${now.waiting} waiting` : ""));
