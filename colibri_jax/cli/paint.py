@@ -4,15 +4,14 @@ import argparse
 import json
 import logging
 import os
-import secrets
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from colibri_jax.api.model import Model
-from colibri_jax.errors import MachineError, SettingsError
+from colibri_jax.cli.out_file import replacing
+from colibri_jax.errors import SettingsError
 from colibri_jax.machine.memory import peak_rss_bytes
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.pictures.picture import Picture
@@ -44,24 +43,18 @@ def paint(
     path, started = target_of(arguments.out), time.perf_counter()
     image = model.generate_image(prompt, images=edited, **options)
     _save(image, path)
-    figures = {"width": image.width, "height": image.height, "steps": image.info["steps"], "seed": image.info["seed"]}
-    figures |= {"total_s": time.perf_counter() - started, "peak_rss_bytes": peak_rss_bytes()}
+    steps, seed = image.info["steps"], image.info["seed"]
+    total_s, peak_bytes = time.perf_counter() - started, peak_rss_bytes()
+    figures = {"width": image.width, "height": image.height, "steps": steps, "seed": seed}
+    figures |= {"total_s": total_s, "peak_rss_bytes": peak_bytes}
     print(json.dumps({"model": model.plan.model, "path": str(path), **figures}) if arguments.json else path)
     message = "%dx%d in %d steps with seed %d; %.1f s, peak memory %s"
-    log.info(message, *list(figures.values())[:-1], format_size(peak_rss_bytes()))
+    log.info(message, *image.size, steps, seed, total_s, format_size(peak_bytes))
 
 
 def _save(image: "Image", path: Path) -> None:
-    """Whatever is at `path` stays until all is written."""
     from colibri_jax.pictures.pixels import on_white
 
-    kind, part_file = FORMATS[path.suffix.lower()], path.with_name(f".{secrets.token_hex(8)}.part")
-    try:
-        (on_white(image) if kind == "JPEG" else image).save(part_file, kind, quality=95)
-        part_file.replace(path)
-    except OSError as error:
-        seed = image.info["seed"]
-        raise MachineError(f"Cannot write {path}: {error.strerror}. --seed {seed} makes the picture again.") from error
-    finally:
-        with suppress(OSError):
-            part_file.unlink()
+    kind = FORMATS[path.suffix.lower()]
+    with replacing(path, cure=f"--seed {image.info['seed']} makes the picture again.") as file:
+        (on_white(image) if kind == "JPEG" else image).save(file, kind, quality=95)

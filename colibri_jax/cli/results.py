@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import logging
-import secrets
 import shutil
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from colibri_jax.cli.out_file import replacing
 from colibri_jax.errors import MachineError
 from colibri_jax.machine.memory import peak_rss_bytes
 from colibri_jax.notation.sizes import format_size
@@ -69,24 +69,16 @@ def print_object(model: str, key: str, rows: Iterable[str], totals: Totals) -> N
 
 
 def write_array(path: Path, batches: Iterable[NDArray[np.float32]]) -> None:
-    """As one `.npy` array. Whatever is at `path` stays until all is written."""
-    part_file = path.with_name(f".{secrets.token_hex(8)}.part")
-    try:
-        with part_file.open("xb") as file:
-            count, batches = 0, iter(batches)
-            first = next(batches)
-            _write_header(file, count, first.shape[1])
-            for batch in itertools.chain([first], batches):
-                file.write(batch.astype("<f4").tobytes())
-                count += len(batch)
-            file.seek(0)
-            _write_header(file, count, first.shape[1])
-        part_file.replace(path)
-    except OSError as error:
-        raise MachineError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            part_file.unlink()
+    """As one `.npy` array."""
+    with replacing(path) as file:
+        count, batches = 0, iter(batches)
+        first = next(batches)
+        _write_header(file, count, first.shape[1])
+        for batch in itertools.chain([first], batches):
+            file.write(batch.astype("<f4").tobytes())
+            count += len(batch)
+        file.seek(0)
+        _write_header(file, count, first.shape[1])
 
 
 def _write_header(file: IO[bytes], count: int, width: int) -> None:

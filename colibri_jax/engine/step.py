@@ -181,6 +181,8 @@ class Stepper:
         self, feeds: Sequence[Feed], tokens: NDArray[np.int32], batch: Any, seen: Floats | None
     ) -> tuple[Batch, Overlay | None]:
         """Changes `tokens` and the batch's rotations, which are still NumPy's, for the feeds that have pictures."""
+        if not any(feed.sequence.illustrations for feed in feeds):
+            return batch, None
         config, overlay, stop = self.outline.config, None, 0
         ropes, rotations = (LaggingRope(config.rope), *config.other_ropes), (batch.rotation, *batch.other_rotations)
         for sequence, new_tokens, _ in feeds:

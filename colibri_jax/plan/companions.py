@@ -12,7 +12,7 @@ from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.models.abilities import kind_of
 from colibri_jax.models.encoders.family import EncoderConfig
 from colibri_jax.plan import footprint
-from colibri_jax.plan.machine import Machine
+from colibri_jax.plan.machine import PLENTY_BYTES, Machine
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.plan.results import Companion
@@ -21,7 +21,6 @@ from colibri_jax.store.locate import Located, locate_with
 from colibri_jax.store.outline import Outline
 
 CHEAP_SHARE = 1 / 4  # Of what the budget has beyond the least that works.
-_PLENTY_BYTES = 1 << 60
 # These settings describe the machine. All others describe the main model alone.
 _SHARED = ("cold_dir", "mirror", "keep_download", "threads", "compile_cache")
 
@@ -83,7 +82,7 @@ def _own_settings(settings: Settings) -> Settings:
 
 
 def _share(outline: Outline, machine: Machine, settings: Settings, least_bytes: int = 0) -> Share:
-    bare = Machine(_PLENTY_BYTES, "", 0, machine.threads)
+    bare = Machine(PLENTY_BYTES, "", 0, machine.threads)
     settings = replace(settings, memory=plan_for(outline, bare, settings).least_budget_bytes)
     plan = plan_for(outline, bare, settings)
     # The process has one compiler, which the main model's plan counts.

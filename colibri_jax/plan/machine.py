@@ -18,6 +18,7 @@ from colibri_jax.plan.fit import Fit
 from colibri_jax.plan.results import Companion
 from colibri_jax.store.outline import Outline
 
+PLENTY_BYTES = 1 << 60  # Free memory, for a plan that asks what a model needs and not what fits.
 PROCESS_STEP_BYTES = 8 * MIB  # A process's size is rounded up to this, so that its jitter seldom reaches the plan.
 PROCESS_JITTER_BYTES = 2 * MIB  # Between runs and between commands. A budget that one names must do for the next.
 

@@ -8,19 +8,18 @@ from colibri_jax.notation.sizes import MIB
 from colibri_jax.pictures.tokens import Grid
 from colibri_jax.plan import footprint
 from colibri_jax.plan.figures import layout_of
-from colibri_jax.plan.machine import Machine
+from colibri_jax.plan.machine import PLENTY_BYTES, Machine
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.turns import Demand, StackTurn, plan_turns
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 
-_PLENTY_BYTES = 1 << 60
 PILLOW_BYTES = 24 * MIB  # Its modules and their libraries, once loaded.
 
 
 def tower_settings(model: Plan, settings: Settings) -> Settings:
     kernels = layout_of(model).backend.on_host.name
-    own = Settings(memory=_PLENTY_BYTES, threads=model.threads, kernels=kernels, heat_profile=False)
+    own = Settings(memory=PLENTY_BYTES, threads=model.threads, kernels=kernels, heat_profile=False)
     return replace(own, compile_cache=settings.compile_cache, prefetch=settings.prefetch)
 
 
@@ -28,7 +27,7 @@ def plan_tower(outline: Outline, grid: Grid, settings: Settings) -> StackTurn:
     config = outline.config
     assert isinstance(config, TowerConfig)
     demand = Demand(config, range(config.layers), tower.work(config, grid))
-    return plan_turns(outline, [demand], Machine(_PLENTY_BYTES, "", 0, settings.threads or 1), settings)[0]
+    return plan_turns(outline, [demand], Machine(PLENTY_BYTES, "", 0, settings.threads or 1), settings)[0]
 
 
 def borrowed_bytes(turn: StackTurn) -> int:

@@ -61,6 +61,7 @@ class Reply(Response):
     """One JSON object, made by `make` when all jobs have ended. `runtime` defaults to the main model's."""
 
     is_streamed = False
+    _content_type = "application/json"
     _kept_bytes = 0  # What a response of an encoder holds of its request.
 
     def __init__(
@@ -78,7 +79,7 @@ class Reply(Response):
         self._name, self._jobs, self._make = name, jobs, make
         self._runtime = runtime or service.runtime
         self._pictures = [placed.picture for job in jobs if isinstance(job, Job) for placed in job.pictures]
-        self._changed = asyncio.Event()
+        self._changed, self._has_begun = asyncio.Event(), False
         self._is_disconnected, self._id_headers = False, {"x-request-id": name, "request-id": name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -142,6 +143,13 @@ class Reply(Response):
         headers = [(key.encode(), value.encode()) for key, value in (named | self._id_headers).items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
 
+    async def _write(self, send: Send, data: bytes, is_last: bool = False) -> None:
+        """A part of a body whose length is not known. The headers go with the first."""
+        if not self._has_begun:
+            self._has_begun = True
+            await self._begin(send, {"content-type": self._content_type} | STREAM_HEADERS)
+        await send_pieces(send, data, is_last)
+
     async def _watch(self, receive: Receive) -> None:
         await departure(receive)
         self._is_disconnected = True
@@ -171,7 +179,7 @@ class GenerationReply(Reply):
         self._writer, self.is_streamed = writer, writer.is_streamed
         # How many tokens have been sent, for each answer whose end has not.
         self._sent_counts: dict[int, int] = dict.fromkeys(range(len(order.answers)), 0)
-        self._has_begun = False
+        self._content_type = writer.stream_type
 
     def _whole(self) -> Any:
         return self._writer.whole(self._all_deltas())
@@ -221,12 +229,6 @@ class GenerationReply(Reply):
                 await asyncio.sleep(0)  # A stream that has fallen behind must not hold up the others.
             else:
                 await self._wait(sent_at + every_s - loop.time() if every_s else None)
-
-    async def _write(self, send: Send, data: bytes, is_last: bool = False) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            await self._begin(send, {"content-type": self._writer.stream_type} | STREAM_HEADERS)
-        await send_pieces(send, data, is_last)
 
     def _deltas(self, most: int | None) -> Iterator[Delta]:
         """The unsent tokens of each answer: up to `most` of them, or all if that is None."""

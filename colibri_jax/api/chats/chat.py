@@ -164,6 +164,7 @@ class Transcript:
 
 
 def without_billing_header(system: str) -> str:
+    """Any other text is returned as the same object, so that an `Illustrated` one keeps its pictures."""
     return _BILLING_HEADER.sub("", system) if _BILLING_HEADER.match(system) else system
 
 

@@ -18,7 +18,7 @@ from colibri_jax.serve.images.requests import ImageOrder
 from colibri_jax.serve.metrics import Metrics
 from colibri_jax.serve.orders import new_id
 from colibri_jax.serve.pace import Pace
-from colibri_jax.serve.replies import PIECE_BYTES, STREAM_HEADERS, Reply, send_pieces
+from colibri_jax.serve.replies import PIECE_BYTES, Reply
 from colibri_jax.serve.service import Service
 from colibri_jax.serve.wire import event
 from colibri_jax.text.tools import Json
@@ -35,7 +35,8 @@ class ImageReply(Reply):
     def __init__(self, service: Service, pace: Pace, metrics: Metrics, runtime: Runtime, order: ImageOrder) -> None:
         super().__init__(service, pace, metrics, new_id("image-"), order.jobs, dict, runtime)
         self._order, self.is_streamed, self._pictures = order, order.is_streamed, order.edited
-        self._has_begun = False
+        if self.is_streamed:
+            self._content_type = "text/event-stream"
         pixels, most = sum(job.size[0] * job.size[1] for job in order.jobs), MADE_PICTURES_BYTES // PIXEL_BYTES
         if pixels > most:
             raise ApiError(f"That asks for {pixels:,} pixels; the limit is {most:,}. Ask for fewer pictures.", "n")
@@ -91,13 +92,6 @@ class ImageReply(Reply):
         for piece in _in_base64(data):
             await self._write(send, piece)
         await self._write(send, b'"}')
-
-    async def _write(self, send: Send, data: bytes, is_last: bool = False) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            kind = "text/event-stream" if self.is_streamed else "application/json"
-            await self._begin(send, {"content-type": kind} | STREAM_HEADERS)
-        await send_pieces(send, data, is_last)
 
     def _about(self, jobs: list["Painting"]) -> Json:
         first = jobs[0]

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from colibri_jax.errors import ModelError
-from colibri_jax.store.disks.cold_folders import Disks, remove_old_stripes
+from colibri_jax.store.disks.cold_folders import Disks
 from colibri_jax.store.download.gguf_tags import mmproj_file, pick_gguf
 from colibri_jax.store.download.hub_names import HubName, parse_hub_name
 from colibri_jax.store.importing.building import import_bytes, import_into
 from colibri_jax.store.importing.conversion import plan_conversion
 from colibri_jax.store.importing.shards import Shards
-from colibri_jax.store.importing.staging import DOWNLOAD, build_once, partial_path
+from colibri_jax.store.importing.staging import DOWNLOAD, partial_path
 from colibri_jax.store.locating.located import DOWNLOAD_BYTES, Located, already_stored
-from colibri_jax.store.locating.places import existing_store, place_of
+from colibri_jax.store.locating.places import build_anew, existing_store, place_of
 from colibri_jax.store.manifest import Identity, digest_of, is_store
 from colibri_jax.store.progress import Progress
 from colibri_jax.store.sources.from_gguf import part_names
@@ -139,10 +139,7 @@ def _locate(
             raise ModelError(f"{location} changed during the import. Run again once it is complete.")
 
     def open_store(progress: Progress) -> Store:
-        old, new = existing_store(place), build_once(place, current, lambda folder: build(folder, progress))
-        if old:
-            remove_old_stripes(old, new)
-        return new
+        return build_anew(place, current, lambda folder: build(folder, progress))
 
     peak_bytes = import_bytes(conversion) + (DOWNLOAD_BYTES if gathering.on_hub else 0)
     return Located(conversion.outline, place, peak_bytes, open_store, digest=digest_of(identity, conversion.outline))

@@ -8,7 +8,7 @@ from pathlib import Path
 from colibri_jax.errors import ModelError, SettingsError
 from colibri_jax.models.drafting.predictors import is_predictor
 from colibri_jax.store.consistency import require_consistent
-from colibri_jax.store.disks.cold_folders import Disks, remove_old_stripes
+from colibri_jax.store.disks.cold_folders import Disks
 from colibri_jax.store.download.gguf_tags import model_files, mtp_files
 from colibri_jax.store.importing.building import copy_bytes, copy_into, import_bytes, import_into
 from colibri_jax.store.importing.conversion import plan_conversion
@@ -17,6 +17,7 @@ from colibri_jax.store.in_place import leave_in_place
 from colibri_jax.store.locating.located import Located, already_stored
 from colibri_jax.store.locating.places import (
     IN_PLACE,
+    build_anew,
     existing_store,
     place_of,
     place_of_language_model,
@@ -176,10 +177,6 @@ def _locate_files(
             raise ModelError(f"{identity.location} changed during the import. Run again once it is complete.")
 
     def open_store(progress: Progress) -> Store:
-        old = existing_store(place)
-        new = build_once(place, current, lambda folder: build(folder, progress))
-        if old:
-            remove_old_stripes(old, new)
-        return new
+        return build_anew(place, current, lambda folder: build(folder, progress))
 
     return Located(conversion.outline, place, import_bytes(conversion), open_store, original)

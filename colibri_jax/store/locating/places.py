@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from colibri_jax.store.disks.cold_folders import Disks
+from colibri_jax.store.disks.cold_folders import Disks, remove_old_stripes
 from colibri_jax.store.download.hub_names import HubName
 from colibri_jax.store.files import checksum
+from colibri_jax.store.importing.staging import build_once
 from colibri_jax.store.manifest import Manifest, is_store
 from colibri_jax.store.store import Store
 
@@ -41,3 +42,12 @@ def location_tag(location: str) -> str:
 def existing_store(place: Path, is_current: Callable[[Manifest], bool] = lambda _: True) -> Store | None:
     store = Store(place) if is_store(place) else None
     return store if store and is_current(store.manifest) else None
+
+
+def build_anew(place: Path, current: Callable[[], Store | None], build: Callable[[Path], None]) -> Store:
+    """As `build_once`, and an outdated store's stripes go with it."""
+    old = existing_store(place)
+    new = build_once(place, current, build)
+    if old:
+        remove_old_stripes(old, new)
+    return new
