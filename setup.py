@@ -24,7 +24,12 @@ FLAGS = [
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # GCC 12 warns about its own intrinsics.
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-Wno-uninitialized"]
-X86 = {"isa_avx2.cc": AVX2, "isa_avx512bw.cc": AVX512, "isa_avx512.cc": [*AVX512, "-mavx512vnni"]}
+X86 = {
+    "isa_avx2.cc": AVX2,
+    "isa_avx512bw.cc": AVX512,
+    "isa_avx512.cc": [*AVX512, "-mavx512vnni"],
+    "isa_avx512bf16.cc": [*AVX512, "-mavx512bf16", "-Wno-unused-function"],
+}
 ARM = {"isa_neon.cc": ["-march=armv8.2-a+dotprod"]}
 OWN_FLAGS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {})
 

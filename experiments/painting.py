@@ -18,6 +18,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from colibri_jax.kernels.cpu.library import ROUNDING_SET, can_run
 from colibri_jax.machine.memory import peak_rss_bytes
 from colibri_jax.notation.sizes import MIB, format_size
 from colibri_jax.settings.fields import picture_size
@@ -26,6 +27,7 @@ PROMPT = "A hummingbird at a red flower, in the morning light"
 STEPS = 4
 MOST_OF_PEER, MOST_WHEN_COLD = 0.8, 1.1
 HEADROOM_BYTES = 16 * MIB  # Above the plan's own peak, for the budget of the cold runs.
+ROWS = {"bf16": [], "bf16-rounded": ["--kernels", ROUNDING_SET], "q8_0": ["--quantize", "q8_0"]}
 
 
 def write_model(folder: Path, layers: int) -> None:
@@ -107,6 +109,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--size", default="768x512")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--peer", choices=["float32", "bfloat16"], help="Time diffusers once, and print JSON.")
     arguments = parser.parse_args()
@@ -118,7 +121,11 @@ def main() -> None:
         write_model(folder, arguments.layers)
 
     cases: dict[str, list[object]] = {}
-    for weights, flags in {"bf16": [], "q8_0": ["--quantize", "q8_0"]}.items():
+    for weights in arguments.rows:
+        flags = ROWS[weights]
+        if "--kernels" in flags and not can_run(ROUNDING_SET):
+            print(f"{weights} is left out: this CPU lacks AVX512-BF16.", file=sys.stderr)
+            continue
         subprocess.run(_colibri("convert", folder, "--cold-dir", folder.with_name("cold"), *flags), check=True)
         half = [*flags, "--hot-layers", arguments.layers // 2]
         budget_bytes = plan_of(folder, size, *half)["predicted_peak_bytes"] + HEADROOM_BYTES

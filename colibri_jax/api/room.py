@@ -30,15 +30,20 @@ class Room:
     def replan(self, settings: Settings) -> None:
         log_plan(self._adopt(settings, 0))
 
-    def set_aside(self, purpose: str, nbytes: int, least_chunk: int = 0) -> None:
-        """For good. From then on, a step may have `least_chunk` tokens."""
+    def set_aside(self, purpose: str, nbytes: int, least_chunk: int = 0, loan_bytes: int = 0) -> None:
+        """For good. From then on, a step may have `least_chunk` tokens. A refusal allows for the loan that follows."""
         if self._engine.plan.shares > 1:
             raise SettingsError(f"{purpose} needs a new plan, and a model that hosts or devices share cannot have one.")
         if least_chunk > self._longest_chunk:
             raise SettingsError(f"{purpose} takes steps of {least_chunk} tokens. Set --chunk-tokens to that or more.")
         self._least_chunk = max(self._least_chunk, least_chunk)
-        with _explaining(purpose, nbytes):
-            self._adopt(self._engine.settings, nbytes - self.asides.get(purpose, 0))
+        settings, more_bytes = self._engine.settings, nbytes - self.asides.get(purpose, 0)
+        with _explaining(purpose, nbytes + loan_bytes):
+            try:
+                self._adopt(settings, more_bytes)
+            except BudgetError:
+                self._plan(settings, more_bytes + loan_bytes)  # Is refused too, and names the whole.
+                raise
         self.asides[purpose] = nbytes
         log_plan(self._engine.plan)
 
@@ -54,11 +59,16 @@ class Room:
                 repaying.callback(self._adopt, self._engine.settings, 0)
             yield
 
-    def _adopt(self, settings: Settings, more_bytes: int) -> Plan:
+    def _plan(self, settings: Settings, more_bytes: int) -> Plan:
         aside_bytes = sum(self.asides.values()) + more_bytes
-        plan = self._planner(settings, aside_bytes)
-        if plan.chunk_tokens < self._least_chunk:
-            plan = self._planner(replace(settings, chunk_tokens=bucket(self._least_chunk)), aside_bytes)
+        if not self._least_chunk:
+            return self._planner(settings, aside_bytes)
+        shortest = self._planner(replace(settings, chunk_tokens=bucket(self._least_chunk)), aside_bytes)
+        usual = self._planner(settings, aside_bytes)
+        return usual if usual.chunk_tokens >= self._least_chunk else shortest
+
+    def _adopt(self, settings: Settings, more_bytes: int) -> Plan:
+        plan = self._plan(settings, more_bytes)
         require_room_for_recordings(self._engine, plan)
         replan_with_drafter(self._engine, self._drafter, plan, settings)
         return plan

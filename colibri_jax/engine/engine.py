@@ -227,6 +227,8 @@ class Engine:
                 self.functions.leased_pass.forget()
             self.tiering.adopt(plan)
             self._refresh()
+            if plan.cache_bytes and settings.prefetch:
+                self.tiering.resume_filling(self.store.outline, self.routing.earlier)
         trim_heap()
 
     def alter(

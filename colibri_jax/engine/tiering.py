@@ -95,6 +95,11 @@ class Tiering:
         if not self._filler:
             self._filler = Filler(self.tiers, preload_order(outline, routing))
 
+    def resume_filling(self, outline: Outline, routing: RoutingRecord | None) -> None:
+        """After a stop, if it had been started."""
+        if self._filler:
+            self._filler = Filler(self.tiers, preload_order(outline, routing))
+
     def stop_filling(self) -> None:
         if self._filler:
             self._filler.stop()

@@ -60,8 +60,12 @@ class Backend(ABC):
     reads_packed_weights: ClassVar[bool]
     # Whether it runs on an NVIDIA GPU, by `modules`. Its steps take none of the host's memory.
     runs_on_card: ClassVar[bool] = False
-    # Whether it rounds more coarsely than the others do, for speed.
-    trades_accuracy: ClassVar[bool] = False
+    # What it rounds more coarsely than the others do, for speed. Empty if it is exact.
+    coarse_rounding: ClassVar[str] = ""
+
+    @property
+    def trades_accuracy(self) -> bool:
+        return bool(self.coarse_rounding)
 
     @property
     @abstractmethod

@@ -156,9 +156,12 @@ def _from_image(image: "Image", name: str) -> Picture:
 def _described(image: "Image", name: str, digest: str, content: "bytes | Image") -> Picture:
     _require_size(image.size, name)
     orientation, (width, height) = _orientation(image), image.size
-    pixel_bytes = CANVAS_PIXEL_BYTES if image.format in _WITH_CANVASES else PIXEL_BYTES
     size = (height, width) if orientation in _SIDEWAYS else (width, height)
-    return Picture(name, digest, size, orientation, DECODER_BYTES + pixel_bytes * width * height, content)
+    return Picture(name, digest, size, orientation, decoding_bytes(size, image.format), content)
+
+
+def decoding_bytes(size: tuple[int, int], file_format: str | None) -> int:
+    return DECODER_BYTES + (CANVAS_PIXEL_BYTES if file_format in _WITH_CANVASES else PIXEL_BYTES) * size[0] * size[1]
 
 
 def _orientation(image: "Image") -> int:

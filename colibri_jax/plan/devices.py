@@ -10,7 +10,7 @@ import jax
 
 from colibri_jax.errors import MachineError, SettingsError
 from colibri_jax.gpu.starting import Gpu, SmallGpuError, UnusableGpuError, start_gpu
-from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS
+from colibri_jax.kernels.cpu.library import ALL_SETS
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.gpu import gpu_makers
 from colibri_jax.settings.schema import Settings
@@ -25,7 +25,7 @@ def wants_gpu(settings: Settings) -> bool | None:
     for_cpu = {
         "device = cpu": settings.device == "cpu",
         "gpu_layers = 0": settings.gpu_layers == 0,
-        f"kernels = {settings.kernels}": settings.kernels in INSTRUCTION_SETS,
+        f"kernels = {settings.kernels}": settings.kernels in ALL_SETS,
         "device_memory": settings.device_memory,
     }
     gpu, cpu = _asking_for_gpu(settings), [name for name, is_set in for_cpu.items() if is_set]

@@ -7,7 +7,7 @@ from colibri_jax.notation import tables
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.tables import Section
 from colibri_jax.plan.figures import Figures, layout_of, memory_flag
-from colibri_jax.plan.results import Advice, Companion, ImagePlan, Range, Speed
+from colibri_jax.plan.results import Advice, Companion, ImagePlan, Range, Speed, VisionPlan
 
 BAR_WIDTH = 30
 
@@ -51,6 +51,8 @@ def _tables(plan: Figures) -> Iterator[Section]:
         yield _tiers(plan)
         if not plan.image:
             yield _predictions(plan)
+    if plan.vision:
+        yield _vision(plan, plan.vision)
     if plan.advice:
         yield from _advice(plan, plan.advice)
     if plan.warnings:
@@ -62,6 +64,17 @@ def _turns(image: ImagePlan) -> Section:
     rows.append(("in all", "", format_size(max(stack.peak_bytes for stack in image.stacks)), _time(image.seconds)))
     title = f"Predicted for a picture of {image.width}x{image.height} in {image.steps} steps"
     return Section(title, "<>>>", [("turn", "weights", "peak memory", "time"), *rows], has_header=True)
+
+
+def _vision(plan: Figures, vision: VisionPlan) -> Section:
+    time = f"; reading takes about {_time(vision.seconds)}" if vision.seconds else ""
+    rows = [
+        ("tower", vision.weights_bytes, f"streamed{time}"),
+        ("set aside", vision.lasting_bytes, "from the first picture on"),
+        ("borrowed", vision.borrowed_bytes, "from the weights, while it is read"),
+        ("least budget", vision.least_budget_bytes, memory_flag(plan, vision.least_budget_bytes)),
+    ]
+    return _sizes(f"A photo of 12 megapixels, as {vision.tokens} tokens", rows)
 
 
 def _arithmetic(plan: Figures) -> Section:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.notation.sizes import format_size, whole_mib
 from colibri_jax.plan.one_call import OneCall
-from colibri_jax.plan.results import Advice, Companion, ImagePlan, Speed
+from colibri_jax.plan.results import Advice, Companion, ImagePlan, Speed, VisionPlan
 from colibri_jax.store.outline import ExpertShard
 from colibri_jax.tiers.placement import Placement
 
@@ -69,6 +69,7 @@ class Figures:
     speed: Speed | None = None  # Absent if the machine's rates are not known, or the budget is too small.
     advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
     image: ImagePlan | None = None  # Of an image model. The tiers' figures are then those of the denoiser's turn.
+    vision: VisionPlan | None = None  # From `make_plan`, for a model that reads pictures.
 
     @property
     def gap_bytes(self) -> int:

@@ -321,8 +321,8 @@ def _notices(outline: Outline, machine: Machine, settings: Settings) -> Iterator
         )
     elif settings.prefer_cached:
         yield "prefer_cached has no effect unless a token picks several experts."
-    if choose_backend(settings.kernels).trades_accuracy:
-        yield f"kernels = {settings.kernels} trades accuracy for speed: attention rounds its operands to float16."
+    if rounding := choose_backend(settings.kernels).coarse_rounding:
+        yield f"kernels = {settings.kernels} trades accuracy for speed: {rounding}."
     if settings.coordinator and settings.num_hosts == 1:
         yield "coordinator has no effect without num_hosts."
     if settings.gpu_memory and not machine.gpu:

@@ -81,6 +81,18 @@ class Companion:
 
 
 @dataclass(frozen=True)
+class VisionPlan:
+    """For a language model that is shown one photo of 12 megapixels."""
+
+    tokens: int
+    weights_bytes: int  # The tower's. They stream.
+    lasting_bytes: int  # Set aside from the first picture on.
+    borrowed_bytes: int  # From the weights' room, while the picture is read.
+    least_budget_bytes: int
+    seconds: float | None  # Predicted for the tower alone.
+
+
+@dataclass(frozen=True)
 class StackPlan:
     """The turn of one of an image model's stacks."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from colibri_jax.errors import ModelError, SettingsError
+from colibri_jax.errors import ColibriError, ModelError, SettingsError
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.disk import describe_disk
 from colibri_jax.models.drafting.predictors import is_predictor, predictor_of
@@ -28,11 +28,12 @@ from colibri_jax.settings.configuration import Configuration, ModelName, configu
 from colibri_jax.settings.fields import expand, number, parse_fields, setting, size, switch, whole
 from colibri_jax.settings.schema import OWN_MTP, Serving, Settings
 from colibri_jax.store.importing.staging import shortages
-from colibri_jax.store.locate import Located, locate, locate_predictor, locate_with, vision_source
+from colibri_jax.store.locate import Located, Where, locate, locate_predictor, locate_vision, locate_with, vision_source
 from colibri_jax.store.manifest import is_store
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.records.routing import heat_path, read_routing
 from colibri_jax.store.sources.source import FLOATS
+from colibri_jax.store.sources.towers import NoTowerError
 
 BODY_SIZES, BODY_DIVISOR = (8 * MIB, 16 * MIB, 32 * MIB), 256  # The largest that is within this part of the budget.
 VOCABULARY_PADDING = 1024  # How far models with one tokenizer may differ in the rows of their embeddings.
@@ -112,11 +113,29 @@ def survey(configuration: Configuration, what_if: WhatIf, whole_process: bool, s
     else:
         with_remedies = case_for(located, machine, settings, what_if, book, smaller_models(outline))
         advice = advise(with_remedies, what_if.target_tok_s).advice
-    plan = case_for(located, machine, settings, what_if, book.settled()).plan()  # From the rates that a run would use.
-    plan = with_least_for_all(plan)
+    case = case_for(located, machine, settings, what_if, book.settled())  # With the rates that a run would use.
+    plan = with_least_for_all(case.plan())
+    if not isinstance(source := vision_source(configuration.model, located, settings), NoTowerError):
+        plan = _with_vision(plan, source, case, book.settled())
     shortage = mapping_shortage(plan, machine, outline)
     cautions = *filter(None, [shortage]), *_import_cautions(plan, machine, located, companions)
     return replace(plan, advice=advice, warnings=(*plan.warnings, *cautions))
+
+
+def _with_vision(plan: Plan, source: Where, case: Case, book: RateBook) -> Plan:
+    """A tower that cannot be had leaves the plan for text as it is."""
+    from colibri_jax.plan.vision import plan_vision
+
+    if plan.shares > 1:
+        return replace(plan, warnings=(*plan.warnings, "A model that hosts or devices share reads no pictures."))
+    try:
+        vision = plan_vision(locate_vision(source, case.settings), case, plan, book)
+    except ColibriError as error:
+        return replace(plan, warnings=(*plan.warnings, f"Pictures are not planned. {error}"))
+    if plan.budget_bytes < vision.least_budget_bytes:
+        warning = f"Reading a large picture needs {memory_flag(plan, vision.least_budget_bytes)}."
+        return replace(plan, vision=vision, warnings=(*plan.warnings, warning))
+    return replace(plan, vision=vision)
 
 
 def serving_for(

@@ -130,8 +130,8 @@ class Settings:
     compile_cache: bool = setting(True, switch, "Keep compiled functions in the user's cache folder.")
     kernels: str | None = setting(
         None,
-        choice("avx512", "avx512bw", "avx2", "neon", "portable", "cuda", "cuda-fast", "jax"),
-        "avx512, avx512bw, avx2, neon, portable, cuda, cuda-fast or jax. Default: the fastest that is exact.",
+        choice("avx512", "avx512bf16", "avx512bw", "avx2", "neon", "portable", "cuda", "cuda-fast", "jax"),
+        "avx512, avx512bf16, avx512bw, avx2, neon, portable, cuda, cuda-fast or jax. Default: the fastest exact ones.",
     )
     threads: int | None = setting(None, whole(1, 1024), "Compute threads. Default: the cores this process may use.")
     chunk_tokens: int | None = setting(None, whole(1, 4096), "The most prompt tokens in one pass over the weights.")

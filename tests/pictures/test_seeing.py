@@ -165,16 +165,19 @@ def test_a_window_drops_old_turns_with_their_pictures(seer_of):
         assert model.generate(turns[:-1], **GREEDY).dropped_messages >= 6
 
 
-def test_a_picture_borrows_from_hot_weights_and_a_budget_too_small_names_its_cure(seer_of):
-    folder, photo = seer_of("qwen3_vl").folder, tiny.encoded(tiny.picture(3000, 2000), "JPEG")
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+def test_a_picture_borrows_from_hot_weights_and_a_budget_too_small_names_the_planned_cure(seer_of, kind):
+    folder, photo = seer_of(kind).folder, tiny.encoded(tiny.picture(4000, 3000), "JPEG")
     with colibri_jax.load(folder) as model:
         wanted = model.generate("why", images=photo, **GREEDY).logprobs
-    with colibri_jax.load(folder, memory=make_plan(folder).least_budget_bytes + (1 << 20)) as model:
-        for purpose in "Reading pictures", "Decoding a picture", "Reading The picture":
-            with pytest.raises(BudgetError, match=f"^{purpose} takes up to") as refusal:
-                model.generate("why", images=photo, **GREEDY)
-            assert model.generate("why", **GREEDY).token_ids
-            model.replan(memory=refusal.value.needed_bytes)
+    plan = make_plan(folder, memory=(memory := make_plan(folder).least_budget_bytes + (1 << 20)))
+    assert "Reading a large picture needs --memory" in plan.warnings[-1] and "12 megapixels" in str(plan)
+    with colibri_jax.load(folder, memory=memory) as model:
+        with pytest.raises(BudgetError, match=r"^Reading pictures takes up to") as refusal:
+            model.generate("why", images=photo, **GREEDY)
+        assert refusal.value.needed_bytes == plan.to_json()["vision"]["least_budget_bytes"]
+        assert model.generate("why", **GREEDY).token_ids
+        model.replan(memory=refusal.value.needed_bytes)
         assert model.generate("why", images=photo, **GREEDY).logprobs == wanted
 
 

@@ -10,13 +10,11 @@ from colibri_jax.models.stacks.registry import tower_of
 from colibri_jax.models.stacks.towers.tower import TowerConfig, TowerFamily
 from colibri_jax.pictures.picture import Picture, PictureError
 from colibri_jax.pictures.tokens import Grid, tokens_of
+from colibri_jax.plan.vision import most_picture_tokens
 from colibri_jax.store.locate import Located
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.sources.towers import NoTowerError
 from colibri_jax.text.tokenizer import Tokenizer
-
-MOST_USUAL_TOKENS = 4096
-CONTEXT_DIVISOR = 4  # Unasked, a picture takes no more than this part of the context.
 
 
 @dataclass(frozen=True)
@@ -84,6 +82,5 @@ class Finder:
         ids = [self._tokenizer.token_id(mark) if self._tokenizer else None for mark in marks]
         if None in ids:
             raise ModelError(f"The tokenizer of {model.name} lacks {marks[ids.index(None)]}, which a picture needs.")
-        usual_tokens = min(config.usual_tokens, MOST_USUAL_TOKENS)
-        most_tokens = self._image_tokens or max(min(usual_tokens, self._context // CONTEXT_DIVISOR), 1)
+        most_tokens = most_picture_tokens(config, self._context, self._image_tokens)
         return Tower(located, family, config, most_tokens, ids[-1] or 0)

@@ -17,8 +17,8 @@ from colibri_jax.models.stacks.stack import Floats
 from colibri_jax.pictures.picture import Picture
 from colibri_jax.pictures.tokens import TELLING_TOKENS, Grid, Placed, overlapping
 from colibri_jax.plan.devices import compute_devices
-from colibri_jax.plan.turns import StackTurn, between_turns
-from colibri_jax.plan.vision import borrowed_bytes, lasting_bytes, plan_tower, tower_settings
+from colibri_jax.plan.turns import between_turns
+from colibri_jax.plan.vision import PictureNeeds, tower_settings
 from colibri_jax.store.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 class Lender(Protocol):
     """The language model's budget. Both methods raise a `BudgetError` if it is too small."""
 
-    def set_aside(self, purpose: str, nbytes: int, least_chunk: int = 0) -> None:
-        """For good. From then on, a step may have `least_chunk` tokens."""
+    def set_aside(self, purpose: str, nbytes: int, least_chunk: int = 0, loan_bytes: int = 0) -> None:
+        """For good. From then on, a step may have `least_chunk` tokens. A refusal allows for the loan that follows."""
 
     def lending(self, purpose: str, nbytes: int) -> AbstractContextManager[None]: ...
 
@@ -52,13 +52,8 @@ class Sight:
                 self._model.cache.rollback(sequence, placed.start)
         sequence.illustrations = Illustrations(pictures, tower.config, tower.stand_in)
         new = {each.picture.digest: each.picture for each in pictures if each.stop > len(sequence.tokens)}
-        self._open()
-        if new:  # So that a damaged one costs no wait.
-            from colibri_jax.pictures.pixels import decoded
-
-            with self._lender.lending("Decoding a picture", max(each.decoding_bytes for each in new.values())):
-                for picture in new.values():
-                    decoded(picture)
+        if new or not self._engine:
+            self._prepare(list(new.values()))
 
     def step_end(self, pictures: Sequence[Placed], start: int, stop: int) -> int:
         """For a step that would take these tokens. It grows only to finish a bidirectional picture."""
@@ -91,35 +86,42 @@ class Sight:
         if self._engine:
             self._engine.close()
 
-    def _open(self) -> Engine:
-        if self._engine:
-            return self._engine
+    def _needs(self) -> PictureNeeds:
         tower, model = self._finder.tower, self._model
-        outline, settings = tower.located.outline, tower_settings(model.plan, model.settings)
-        most_tokens = max(tower.most_tokens, tower.family.grid(tower.config, 1, 1, tower.most_tokens).tokens)
-        nbytes = lasting_bytes(outline, most_tokens, bool(tower.located.import_bytes))
-        self._lender.set_aside("Reading pictures", nbytes, most_tokens if tower.config.is_bidirectional else 0)
-        with self._lender.lending("Importing the vision tower", tower.located.import_bytes):
-            store = tower.located.open(self._progress)
-        plan = between_turns(self._turn(Grid(1, 1)).plan)
-        self._engine = Engine(store, plan, settings, self._progress, *compute_devices(None, 1), watch=False)
-        log.info("vision tower %s, up to %d tokens for each picture", outline.name, most_tokens)
-        return self._engine
+        return PictureNeeds(tower.located, tower_settings(model.plan, model.settings), tower.most_tokens)
 
-    def _turn(self, grid: Grid) -> StackTurn:
-        settings = tower_settings(self._model.plan, self._model.settings)
-        return plan_tower(self._finder.tower.located.outline, grid, settings)
+    def _prepare(self, pictures: Sequence[Picture]) -> None:
+        """Borrows the most that any will need and decodes each, so that a refusal comes at once, and is the last."""
+        from colibri_jax.pictures.pixels import decoded
+
+        needs = self._needs()
+        kinds = {(picture.size, picture.decoding_bytes) for picture in pictures}
+        loan_bytes = max((needs.borrowed_bytes(*kind) for kind in kinds), default=0)
+        if not self._engine:
+            loan_bytes = max(loan_bytes, needs.located.import_bytes)
+            self._lender.set_aside("Reading pictures", needs.lasting_bytes, needs.least_chunk, loan_bytes)
+        with self._lender.lending("Reading a picture", loan_bytes):
+            for picture in pictures:
+                decoded(picture)
+            if not self._engine:
+                trim_heap()
+                self._engine = self._open(needs)
+
+    def _open(self, needs: PictureNeeds) -> Engine:
+        store, plan = needs.located.open(self._progress), between_turns(needs.turn(Grid(1, 1)).plan)
+        log.info("vision tower %s, up to %d tokens for each picture", store.outline.name, needs.most_tokens)
+        return Engine(store, plan, needs.settings, self._progress, *compute_devices(None, 1), watch=False)
 
     def _look_at(self, picture: Picture, grid: Grid, between_calls: Callable[[], None]) -> Floats:
         from colibri_jax.pictures.pixels import decoded, on_white
 
-        tower, engine = self._finder.tower, self._open()
-        size, turn = tower.config.size_of(grid), self._turn(grid)
-        scaling_bytes = picture.decoding_bytes + 4 * size[0] * (picture.size[1] + 3 * size[1])  # The rows, then all.
-        with self._lender.lending(f"Reading {picture.name:.80}", max(scaling_bytes, borrowed_bytes(turn))):
-            image = on_white(decoded(picture)).resize(size, tower.config.resample)
+        assert self._engine
+        tower, needs = self._finder.tower, self._needs()
+        loan_bytes = needs.borrowed_bytes(picture.size, picture.decoding_bytes)
+        with self._lender.lending(f"Reading {picture.name:.80}", loan_bytes):
+            image = on_white(decoded(picture)).resize(tower.config.size_of(grid), tower.config.resample)
             pixels = np.asarray(image)
             del image
             trim_heap()
-            with engine.running_stack(turn, between_calls) as run:
+            with self._engine.running_stack(needs.turn(grid), between_calls) as run:
                 return tower.family.encode(run, tower.config, pixels)

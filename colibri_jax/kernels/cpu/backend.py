@@ -17,6 +17,7 @@ UNPACKED_BYTES = 24  # What each thread holds for each column of the panel that 
 SCORE_BYTES = 96  # for each token of the context, in both kinds of attention and while a buffer grows,
 THREAD_BYTES = 256 * KIB  # and whatever the model.
 WITHIN_TILE = 64  # How many queries attend within a text together, as in within.h.
+STRIP_BYTES = 96  # For each column of the three panels that isa_avx512bf16.cc takes at once.
 FLOAT_ENCODINGS = {encoding.name for encoding in floats.ENCODINGS}
 
 
@@ -58,3 +59,13 @@ class CpuBackend(Backend):
 
     def source_files(self) -> list[Path]:
         return [*super().source_files(), *Path(__file__).parent.glob("*.py")]
+
+
+@dataclass(frozen=True)
+class RoundingCpuBackend(CpuBackend):
+    arithmetic = "the C++ kernels with activations rounded to bfloat16"
+    coarse_rounding = "products with bfloat16 weights, and attention in pictures and encoders, round to bfloat16"
+
+    def runtime_bytes(self, workload: Workload, encodings: Collection[str], context: int) -> int:
+        more_bytes = (STRIP_BYTES - UNPACKED_BYTES) * max(workload.widest_input, workload.width)
+        return super().runtime_bytes(workload, encodings, context) + self.threads * more_bytes

@@ -1,4 +1,6 @@
 // Which kernels this CPU can run.
+#include <vector>
+
 #include "kernel_set.h"
 
 #if defined(__x86_64__)
@@ -10,10 +12,24 @@
 namespace colibri {
 namespace {
 
-// As INSTRUCTION_SETS in library.py.
-enum InstructionSet { kPortableSet, kAvx2Set, kAvx512BwSet, kAvx512Set, kNeonSet };
+// As ALL_SETS in library.py.
+enum InstructionSet { kPortableSet, kAvx2Set, kAvx512BwSet, kAvx512Set, kNeonSet, kAvx512Bf16Set };
 
 #if defined(__x86_64__)
+const KernelSet* rounding_set() {
+  constexpr int kBFloat16Type = 30;
+  static std::vector<Codec> codecs(kAvx512.codecs, kAvx512.codecs + kAvx512.codec_count);
+  static const KernelSet set = [] {
+    KernelSet changed = kAvx512;
+    changed.codecs = codecs.data();
+    for (Codec& codec : codecs) {
+      if (codec.ggml_type == kBFloat16Type) use_bfloat16_pairs(changed, codec);
+    }
+    return changed;
+  }();
+  return &set;
+}
+
 const KernelSet* find_set(int isa) {
   static const int best = [] {
     unsigned a, b, features, d;
@@ -23,6 +39,9 @@ const KernelSet* find_set(int isa) {
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     return !avx512 ? kAvx2Set : __builtin_cpu_supports("avx512vnni") ? kAvx512Set : kAvx512BwSet;
   }();
+  if (isa == kAvx512Bf16Set) {
+    return best == kAvx512Set && __builtin_cpu_supports("avx512bf16") ? rounding_set() : nullptr;
+  }
   const KernelSet* sets[] = {&kPortable, &kAvx2, &kAvx512Bw, &kAvx512};
   return isa <= best ? sets[isa] : nullptr;
 }

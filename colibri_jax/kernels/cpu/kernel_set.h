@@ -87,6 +87,10 @@ struct Codec {
   decltype(multiply) multiply_unpacked;
   int direct_tokens;  // With `unpack`, the most tokens of a product that may go to `multiply`.
   void (*multiply_strip)(const StripProduct& strip);  // Null unless each weight is a float by itself.
+  // Null, or for several tiles of tokens: multiply up to `panels_at_once` neighbouring panels, which have `rows` rows.
+  void (*multiply_panels)(const uint8_t* panels, int64_t columns, int rows, const void* runs, int tokens,
+                          const RowsOf<float>& out);
+  int panels_at_once;
 };
 
 // The first position that a token attends to.
@@ -196,7 +200,10 @@ struct KernelSet {
 
 extern const KernelSet kPortable, kAvx2, kAvx512Bw, kAvx512, kNeon;
 
-// By its place in INSTRUCTION_SETS of library.py. Null if this CPU or its operating system cannot run it.
+// Puts the loops of isa_avx512bf16.cc into a copy of the AVX-512 set, and into its codec for bfloat16.
+void use_bfloat16_pairs(KernelSet& kernels, Codec& codec);
+
+// By its place in ALL_SETS of library.py. Null if this CPU or its operating system cannot run it.
 const KernelSet* runnable_set(int isa);
 
 }  // namespace colibri

@@ -9,6 +9,8 @@ import jax
 from colibri_jax.errors import MachineError
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512bw", "avx512", "neon")
+ROUNDING_SET = "avx512bf16"  # It rounds the activations that meet bfloat16 weights, and so runs only when asked for.
+ALL_SETS = (*INSTRUCTION_SETS, ROUNDING_SET)
 
 _HANDLERS = (
     "zeros",
@@ -56,9 +58,13 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+def can_run(name: str) -> bool:
+    return name in ALL_SETS and _library().colibri_can_run(ALL_SETS.index(name))
+
+
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this CPU can run, the fastest last."""
-    return tuple(name for index, name in enumerate(INSTRUCTION_SETS) if _library().colibri_can_run(index))
+    """The exact ones that this CPU can run, the fastest last."""
+    return tuple(filter(can_run, INSTRUCTION_SETS))
 
 
 def experts_function() -> ctypes.c_void_p:

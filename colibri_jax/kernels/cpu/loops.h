@@ -41,7 +41,7 @@ constexpr KernelSet kernel_set() {
           delta,
           recur,
           layer_norm,
-          attend_within,
+          attend_within<multiply_floats>,
           kCacheKernels<float>,
           kCacheKernels<uint16_t>,
           kCacheKernels<int8_t>};

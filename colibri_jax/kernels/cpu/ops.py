@@ -15,7 +15,7 @@ from colibri_jax.formats.packing import Packing
 from colibri_jax.kernels import within
 from colibri_jax.kernels.broadcasting import broadcast
 from colibri_jax.kernels.composed import ComposedOps
-from colibri_jax.kernels.cpu.library import INSTRUCTION_SETS, instruction_sets
+from colibri_jax.kernels.cpu.library import ALL_SETS, can_run
 from colibri_jax.kernels.cpu.packings import packing_words
 from colibri_jax.kernels.formulas import SWIGLU, Formula, Function
 from colibri_jax.kernels.operands import (
@@ -45,7 +45,8 @@ class CpuOps(ComposedOps):
     threads: int
 
     def __post_init__(self) -> None:
-        if self.instruction_set not in (runnable := instruction_sets()):
+        if not can_run(self.instruction_set):
+            runnable = filter(can_run, ALL_SETS)
             raise MachineError(
                 f"This CPU cannot run the {self.instruction_set} kernels. It runs: {', '.join(runnable)}."
             )
@@ -262,7 +263,7 @@ class CpuOps(ComposedOps):
             jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype), results),
             input_output_aliases={index: index for index in range(in_place)},
         )
-        isa = INSTRUCTION_SETS.index(self.instruction_set)
+        isa = ALL_SETS.index(self.instruction_set)
         return call(*operands, isa=np.int32(isa), threads=np.int32(self.threads), **attributes)
 
 

@@ -19,15 +19,17 @@ constexpr int64_t kMostTokensByPanel = 56, kMostTokensByRearrangedPanel = 16;
 // A strip is widened once for each batch of tokens. Batches are as large as leaves each thread a few tasks.
 constexpr int64_t kMostStripTokens = 256, kLeastStripTokens = 48, kTasksPerThread = 4;
 
-// A matrix in GGUF's layout is rearranged one panel at a time, so both layouts give the same bits.
-Panel panel_of(const Matrix& matrix, int64_t index) {
+// A matrix in GGUF's layout is rearranged `count` panels at a time, so both layouts give the same bits.
+Panel panel_of(const Matrix& matrix, int64_t index, int64_t count = 1) {
   const int64_t row_bytes = matrix.row_bytes();
   const uint8_t* from = matrix.bytes + index * kPanelRows * row_bytes;
   if (matrix.in_panels) return {from, matrix.codebook};
   thread_local std::vector<uint8_t> panel;
-  if (const size_t needed = kPanelRows * row_bytes; panel.size() < needed) panel.resize(needed);
-  interleave(*matrix.codec, from, std::min<int64_t>(kPanelRows, matrix.rows - index * kPanelRows), row_bytes,
-             panel.data());
+  if (const size_t needed = count * kPanelRows * row_bytes; panel.size() < needed) panel.resize(needed);
+  for (int64_t row = 0; row < count * kPanelRows; row += kPanelRows) {
+    const int64_t rows = std::min<int64_t>(kPanelRows, matrix.rows - index * kPanelRows - row);
+    interleave(*matrix.codec, from + row * row_bytes, rows, row_bytes, panel.data() + row * row_bytes);
+  }
   return {panel.data(), matrix.codebook};
 }
 
@@ -112,6 +114,19 @@ void multiply_panel(const Operand& operand, const Product& product, int64_t pane
   operand.multiply(matrix, panel, {first_row, out.stride, nullptr}, column);
   for (int64_t token = 0; bias && token < operand.tokens; ++token) {
     add_bias(bias, column, rows, first_row + token * out.stride + column);
+  }
+}
+
+// The same for as many panels as its codec takes at once.
+void multiply_panels(const Operand& operand, const Product& product, int64_t first_panel, int64_t first_token) {
+  const auto& [matrix, out, bias] = product;
+  const int64_t column = first_panel * kPanelRows;
+  const int64_t rows = std::min<int64_t>(matrix.codec->panels_at_once * kPanelRows, matrix.rows - column);
+  float* corner = out.base + first_token * out.stride + column;
+  matrix.codec->multiply_panels(panel_of(matrix, first_panel, divide_up(rows, kPanelRows)).bytes, matrix.columns, rows,
+                                operand.bytes, operand.tokens, {corner, out.stride, nullptr});
+  for (int64_t token = 0; bias && token < operand.tokens; ++token) {
+    add_bias(bias, column, rows, corner + token * out.stride);
   }
 }
 
@@ -227,20 +242,25 @@ void linear(Team& team, const float* x, int64_t tokens, const std::vector<Produc
   for (int64_t first = 0; first < tokens; first += kGroupTokens) {
     const int64_t count = std::min(kGroupTokens, tokens - first);
     std::vector<Operand> operands;
-    std::vector<int64_t> operand_of, panels;
+    std::vector<int64_t> operand_of, tasks;
+    const auto task_panels = [&](const Product& product) {
+      const Codec& codec = *product.matrix.codec;
+      return codec.multiply_panels && count > team.kernels.tile_tokens ? codec.panels_at_once : 1;
+    };
     for (const Product& product : products) {
       const auto suits = [&](const Operand& operand) { return operand.suits(product.matrix); };
       const size_t found = std::find_if(operands.begin(), operands.end(), suits) - operands.begin();
       if (found == operands.size()) operands.emplace_back(team, product.matrix, count);
       operand_of.push_back(found);
-      panels.push_back(divide_up(product.matrix.rows, kPanelRows));
+      tasks.push_back(divide_up(product.matrix.rows, task_panels(product) * kPanelRows));
     }
     allocate(team, operands);
     team.for_each(count, [&](int64_t token) {
       for (const Operand& operand : operands) operand.pack(token, 0, x + (first + token) * width, width);
     });
-    for_each_of(team, panels, [&](size_t item, int64_t panel) {
-      multiply_panel(operands[operand_of[item]], products[item], panel, first);
+    for_each_of(team, tasks, [&](size_t item, int64_t task) {
+      const int panels = task_panels(products[item]);
+      (panels > 1 ? multiply_panels : multiply_panel)(operands[operand_of[item]], products[item], task * panels, first);
     });
   }
 }

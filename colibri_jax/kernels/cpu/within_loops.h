@@ -12,8 +12,8 @@ namespace {
 using TileRow = float[kWithinTile];  // A value for each query of a tile, or for each key of a block.
 
 // to[row] = to[row] * kept + the sum of factors[row][term] * vectors[term]. Without `kept`, it starts from zero.
-void multiply_tile(Factors factors, int rows, const TileRow* vectors, int terms, int lanes, const float* kept,
-                   TileRow* to) {
+inline void multiply_floats(Factors factors, int rows, const TileRow* vectors, int terms, int lanes, const float* kept,
+                            TileRow* to) {
   for_each_block(rows, lanes, [&](auto block_rows, auto block_vectors, int row, int lane) COLIBRI_INLINE_LAMBDA {
     constexpr int kRows = decltype(block_rows)::value, kVectors = decltype(block_vectors)::value;
     F32 sums[kRows][kVectors];
@@ -30,6 +30,7 @@ void multiply_tile(Factors factors, int rows, const TileRow* vectors, int terms,
   });
 }
 
+template <auto multiply_tile>
 class WithinTileAttention {
  public:
   explicit WithinTileAttention(const WithinTile& tile)
@@ -149,7 +150,10 @@ class WithinTileAttention {
   alignas(64) TileRow scores_[kWithinTile], peaks_, totals_, kept_;
 };
 
-void attend_within(const WithinTile& tile) { WithinTileAttention(tile).run(); }
+template <auto multiply_tile>
+void attend_within(const WithinTile& tile) {
+  WithinTileAttention<multiply_tile>(tile).run();
+}
 
 }  // namespace
 }  // namespace colibri

@@ -64,7 +64,7 @@ class CudaBackend(Backend):
 @dataclass(frozen=True)
 class FastCudaBackend(CudaBackend):
     arithmetic = "the CUDA kernels with attention in float16"
-    trades_accuracy = True
+    coarse_rounding = "attention rounds its operands to float16"
 
     @property
     def name(self) -> str:

@@ -1,6 +1,7 @@
-"""What `kernels = cuda-fast` loses against the exact kernels, on teacher-forced prose.
+"""What kernels that trade accuracy lose against the exact ones, on teacher-forced prose.
 
-python -m experiments.fast_attention granite.gguf --emulate
+python -m experiments.rounding granite.gguf cuda-fast --emulate
+python -m experiments.rounding HuggingFaceTB/SmolLM2-135M-Instruct avx512bf16
 """
 
 import argparse
@@ -23,11 +24,12 @@ def log_probabilities(source: str, count: int, **settings: str) -> tuple[np.ndar
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
+    parser.add_argument("kernels", choices=["cuda-fast", "avx512bf16"])
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--emulate", action="store_true", help="Use the emulated GPU, which takes minutes.")
     given = parser.parse_args()
     with emulated_gpu() if given.emulate else nullcontext():
-        fast, tokens = log_probabilities(given.model, given.tokens, kernels="cuda-fast")
+        fast, tokens = log_probabilities(given.model, given.tokens, kernels=given.kernels)
     exact, _ = log_probabilities(given.model, given.tokens, device="cpu")
     perplexities = [np.exp(-each[range(len(tokens) - 1), tokens[1:]].mean()) for each in (fast, exact)]
     print("perplexity {:.2f} against {:.2f}".format(*perplexities))
