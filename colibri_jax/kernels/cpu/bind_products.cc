@@ -1,4 +1,6 @@
 // The handlers that read packed weights from a slab.
+#include <sys/mman.h>
+
 #include <optional>
 
 #include "binding.h"
@@ -56,6 +58,34 @@ std::optional<std::vector<Expert>> gather_experts(const HostExperts& shared, int
   return experts;
 }
 
+// While it exists, outputs that are written for the first time take a fault for each huge page, and not for each 4 KiB.
+// They are written whole, so that commits no more memory.
+class HugeFaults {
+ public:
+  ~HugeFaults() {
+    for (const auto& [start, nbytes] : spans_) advise(start, nbytes, false);
+  }
+
+  void cover(Floats& values) {
+    constexpr uintptr_t kHugePage = 2 << 20;
+    const auto first = reinterpret_cast<uintptr_t>(values.typed_data());
+    const uintptr_t start = (first + kHugePage - 1) / kHugePage * kHugePage;
+    const uintptr_t end = (first + values.size_bytes()) / kHugePage * kHugePage;
+    if (start >= end) return;
+    advise(start, end - start, true);
+    spans_.emplace_back(start, end - start);
+  }
+
+ private:
+  static void advise([[maybe_unused]] uintptr_t start, [[maybe_unused]] size_t nbytes, [[maybe_unused]] bool is_huge) {
+#if defined(MADV_HUGEPAGE)
+    madvise(reinterpret_cast<void*>(start), nbytes, is_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+  }
+
+  std::vector<std::pair<uintptr_t, size_t>> spans_;
+};
+
 ffi::Error bad_matrix() { return ffi::Error::InvalidArgument("a matrix lies outside its slab or has no kernel"); }
 
 // `parts` is a slab and a place for each run of rows, and then a bias for each output. The runs fill the outputs'
@@ -65,6 +95,7 @@ ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, int32_t 
   Team team(threads, kernel_set(isa));
   const int64_t tokens = real_tokens(count, x);
   std::vector<Product> products;
+  HugeFaults huge_faults;
   for (size_t output = 0; output < outputs.size(); ++output) {
     Floats out = **outputs.get<Floats>(output);
     const Floats biases = *parts.get<Floats>(parts.size() - outputs.size() + output);
@@ -81,6 +112,7 @@ ffi::Error bind_linear(int32_t isa, int32_t threads, Packings packings, int32_t 
       products.push_back(
           {*matrix, {out.typed_data() + column, dimension(out, 1), nullptr}, bias ? bias + column : bias});
     }
+    huge_faults.cover(out);
     clear_padding(out, tokens);
   }
   heads > 1 ? linear_by_head(team, x.typed_data(), tokens, heads, products)

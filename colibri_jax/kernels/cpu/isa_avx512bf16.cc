@@ -135,10 +135,23 @@ COLIBRI_INLINE void pair_rows(const float* from, int64_t stride, int terms, int 
   }
 }
 
+// The keys or values of the next block, which lie a page or more apart, fetched a line at a time.
+struct NextVectors {
+  const float* at;
+  int64_t stride;
+  int count, width, column = 0;
+
+  COLIBRI_INLINE void fetch_line() {
+    if (!count) return;
+    __builtin_prefetch(at + column, 0, 2);
+    if ((column += kLineFloats) >= width) column = 0, at += stride, --count;
+  }
+};
+
 // `to[row]` becomes `start(row, lane)` and the sum of `factors[row * RowStride + pair * PairStride] * vectors[pair]`.
 template <int RowStride, int PairStride, typename Start>
 void add_pairs(const PairBlock& factors, int rows, const PairBlock& vectors, int pairs, int lanes, Start start,
-               TileRow* to) {
+               NextVectors next, TileRow* to) {
   for_each_block(rows, lanes, [&](auto block_rows, auto block_vectors, int row, int lane) COLIBRI_INLINE_LAMBDA {
     constexpr int kRows = decltype(block_rows)::value, kVectors = decltype(block_vectors)::value;
     F32 sums[kRows][kVectors];
@@ -146,6 +159,7 @@ void add_pairs(const PairBlock& factors, int rows, const PairBlock& vectors, int
       COLIBRI_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = start(row + r, lane + v * kLanes);
     }
     for (int pair = 0; pair < pairs; ++pair) {
+      next.fetch_line();
       __m512bh loaded[kVectors];
       COLIBRI_UNROLL for (int v = 0; v < kVectors; ++v) {
         loaded[v] = (__m512bh)load<__m512i>(vectors + pair * kWithinTile + lane + v * kLanes);
@@ -178,10 +192,12 @@ void multiply_pairs(Factors factors, int rows, const TileRow* vectors, int terms
       };
       if (factors.term_stride == 1) {
         pair_rows(corner, factors.row_stride, own_terms, own_rows, factor_pairs);
-        add_pairs<kBlockPairs, 1>(factor_pairs, own_rows, vector_pairs, pairs, lanes, start, to + row);
+        const NextVectors next{corner + rows * factors.row_stride, factors.row_stride, own_rows, own_terms};
+        add_pairs<kBlockPairs, 1>(factor_pairs, own_rows, vector_pairs, pairs, lanes, start, next, to + row);
       } else {
         pair_terms(corner, factors.term_stride, own_terms, own_rows, factor_pairs);
-        add_pairs<1, kWithinTile>(factor_pairs, own_rows, vector_pairs, pairs, lanes, start, to + row);
+        const NextVectors next{corner + terms * factors.term_stride, factors.term_stride, own_terms, own_rows};
+        add_pairs<1, kWithinTile>(factor_pairs, own_rows, vector_pairs, pairs, lanes, start, next, to + row);
       }
     }
   }
