@@ -41,16 +41,15 @@ class Overlay(NamedTuple):
     """A picture's vectors, laid over some rows of a step."""
 
     vectors: Floats  # `[planes, rows, width]`
-    rows: slice
+    rows: NDArray[np.intp]  # A separator within the picture keeps its own embedding.
     step_rows: int
 
     @classmethod
     def of(cls, seen: Floats, placed: Placed, positions: Positions, first_row: int, step_rows: int) -> "Overlay":
         """`positions` are those of the step's rows from `first_row` on, and `seen` is for the whole picture."""
-        first = int(positions[0])
-        start, stop = max(placed.start, first), min(placed.stop, first + len(positions))
-        rows = slice(first_row + start - first, first_row + stop - first)
-        return cls(seen[:, start - placed.start : stop - placed.start], rows, step_rows)
+        offsets = placed.vector_positions - int(positions[0])
+        start, stop = np.searchsorted(offsets, [0, len(positions)])
+        return cls(seen[:, start:stop], first_row + offsets[start:stop], step_rows)
 
     @property
     def is_picture(self) -> NDArray[np.bool_]:

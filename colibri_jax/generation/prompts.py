@@ -12,7 +12,7 @@ from colibri_jax.errors import PromptError
 from colibri_jax.generation.vision.finder import Finder, Tower
 from colibri_jax.generation.window import Messages, TooLongError, slide
 from colibri_jax.pictures.picture import Picture, PictureError, require_count
-from colibri_jax.pictures.tokens import FIRST_ID, Pictures, Placed, pictures_among, pictures_in, split_at_marks
+from colibri_jax.pictures.tokens import Pictures, Placed, pictures_among, pictures_in, split_at_marks
 from colibri_jax.text.template import TemplateError
 from colibri_jax.text.tokenizer import Tokenizer, check_chat
 from colibri_jax.text.tokens import shared_length
@@ -116,7 +116,7 @@ class Prompts:
         """Nearly the tokens of a text of any length. Tokenizing takes hundreds of bytes for each, hence the slices."""
         texts, shown = split_at_marks(text, pictures_among([text]) if pictures is None else pictures)
         slices = (each[at : at + SLICE_CHARACTERS] for each in texts for at in range(0, len(each), SLICE_CHARACTERS))
-        in_pictures = sum(self.tower.grid(picture).tokens + 2 for picture in shown)
+        in_pictures = sum(self.tower.length(picture) + 2 for picture in shown)
         return in_pictures + sum(len(self.text_tokenizer.encode_within(each)) for each in slices)
 
     def tokenize(self, prompt: Prompt, raw: bool, framing: Framing = PLAIN) -> list[int]:
@@ -189,8 +189,8 @@ class Prompts:
         runs = [tokenizer.encode_rendered(texts[0] + opening)]
         runs += (tokenizer.encode_within(closing + text + opening) for text in texts[1:-1])
         runs.append(tokenizer.encode_within(closing + texts[-1]))
-        self.check_length(sum(map(len, runs)) + sum(tower.grid(picture).tokens for picture in pictures), room=0)
-        tokens = self.token_ids(runs[0])
+        self.check_length(sum(map(len, runs)) + sum(map(tower.length, pictures)), room=0)
+        tokens = self.token_ids(runs[0]) if runs[0] else []  # Not every tower has an opening mark.
         for picture, run in zip(pictures, runs[1:], strict=True):
             tokens += tower.tokens(picture) + self.token_ids(run)
         return tokens
@@ -200,9 +200,11 @@ class Prompts:
         for placed in pictures:
             if values[placed.start : placed.stop] != self.tower.tokens(placed.picture):
                 raise PromptError("The token ids have a picture that is cut short, or that another model tokenized.")
-            as_text[placed.start : placed.stop] = [0] * placed.grid.tokens
+            as_text[placed.start : placed.stop] = [0] * (placed.stop - placed.start)
         checked = self.token_ids(as_text)
-        return [value if value >= FIRST_ID else token for value, token in zip(values, checked, strict=True)]
+        for placed in pictures:
+            checked[placed.start : placed.stop] = values[placed.start : placed.stop]
+        return checked
 
     def _shared_with(self, prompt: Sequence[int], other: Messages, framing: Framing) -> int:
         try:

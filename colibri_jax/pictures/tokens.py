@@ -2,7 +2,7 @@
 
 In a message it is a *mark*: a short text that names its digest, and so passes through any chat template. In a prompt it
 is a run of ids that no vocabulary reaches. They are drawn from its content, so whatever compares tokens to reuse a
-prefix tells pictures apart.
+prefix tells pictures apart. Some towers have *separators* within that run: ordinary tokens between rows or tiles.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from colibri_jax.pictures.picture import Picture
 
@@ -38,10 +39,18 @@ class Placed(NamedTuple):
     picture: Picture
     grid: Grid
     start: int
+    stop: int
+    separators: tuple[int, ...] = ()  # Counted from `start`.
 
     @property
-    def stop(self) -> int:
-        return self.start + self.grid.tokens
+    def vector_positions(self) -> NDArray[np.intp]:
+        """For each of the tower's vectors, the position of its token."""
+        return np.delete(np.arange(self.start, self.stop), self.separators)
+
+    @property
+    def telling_stop(self) -> int:
+        """A prefix that ends here or later is of this picture and of no other."""
+        return int(self.vector_positions[:TELLING_TOKENS][-1]) + 1
 
 
 class FirstToken(int):
@@ -49,6 +58,11 @@ class FirstToken(int):
 
     picture: Picture
     grid: Grid
+    length: int
+    separators: tuple[int, ...]
+
+    def placed_at(self, start: int) -> Placed:
+        return Placed(self.picture, self.grid, start, start + self.length, self.separators)
 
 
 class Illustrated(str):
@@ -96,19 +110,26 @@ def split_at_marks(text: str, pictures: Pictures) -> tuple[list[str], list[Pictu
     return [*texts, text[start:]], found
 
 
-def tokens_of(picture: Picture, grid: Grid, tower: str) -> list[int]:
-    """`tower` tells apart all that could make other vectors of the same picture."""
-    noise = hashlib.shake_128(f"{picture.digest} {tuple(grid)} {tower}".encode()).digest(4 * grid.tokens)
+def tokens_of(picture: Picture, grid: Grid, tower: str, layout: Sequence[int | None] = ()) -> list[int]:
+    """`tower` tells apart all that could make other vectors of the same picture.
+
+    `layout` has a separator's id, or None for a vector, at each place. Without it, the run is the grid's vectors.
+    """
+    length = len(layout) or grid.tokens
+    noise = hashlib.shake_128(f"{picture.digest} {tuple(grid)} {tower}".encode()).digest(4 * length)
     ids = (np.frombuffer(noise, "<u4") % FIRST_ID + FIRST_ID).tolist()
+    separators = {offset: token for offset, token in enumerate(layout) if token is not None}
+    for offset, token in separators.items():
+        ids[offset] = token
     ids[0] = first = FirstToken(ids[0])
-    first.picture, first.grid = picture, grid
+    first.picture, first.grid, first.length, first.separators = picture, grid, length, tuple(separators)
     return ids
 
 
 def pictures_in(tokens: Sequence[int]) -> tuple[Placed, ...]:
     if FirstToken not in map(type, tokens):
         return ()
-    return tuple(Placed(each.picture, each.grid, at) for at, each in enumerate(tokens) if type(each) is FirstToken)
+    return tuple(each.placed_at(at) for at, each in enumerate(tokens) if type(each) is FirstToken)
 
 
 def overlapping(pictures: Iterable[Placed], start: int, stop: int) -> Iterator[Placed]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from colibri_jax.errors import ModelError
 from colibri_jax.models.abilities import refusal
-from colibri_jax.models.stacks.registry import TOWERS
+from colibri_jax.models.stacks.registry import TOWERS, tower_name
 from colibri_jax.notation.urls import is_url
 from colibri_jax.settings.fields import ColdDir, expand, suggestion
 from colibri_jax.settings.mixes import canonical_mix
@@ -136,7 +136,7 @@ def vision_source(model: str | os.PathLike[str], located: Located, settings: Set
     outline, cold = located.outline, Disks.of(settings.cold_dir, settings.mirror)
     if settings.vision == NO_VISION:
         return NoTowerError(f"The setting vision is {NO_VISION}.")
-    if outline.family.model_type not in TOWERS:
+    if not tower_name(outline.family, outline.config.vocabulary):
         return NoTowerError(f"Only these families have a vision tower here: {', '.join(TOWERS)}.")
     if settings.vision:
         return _place_of_part(settings.vision, cold, "vision")
@@ -154,6 +154,8 @@ def vision_source(model: str | os.PathLike[str], located: Located, settings: Set
         return folder if outline.config.is_multimodal else NoTowerError("Its config describes no vision tower.")
     if beside := mmproj_file(path.name, [file.name for file in path.parent.glob("*.gguf")]):
         return path.parent.resolve() / beside
+    if outline.config.is_multimodal:  # Ollama's files hold their towers.
+        return path.parent.resolve() / path.name
     return NoTowerError(f"No mmproj file beside {path} goes with it. {cure}")
 
 

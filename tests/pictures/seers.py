@@ -10,7 +10,7 @@ import numpy as np
 
 from tests import tiny as language
 from tests.pictures import tiny
-from tests.specimens import gemma, qwen4_exp
+from tests.specimens import gemma, llama4, mistral3, qwen4_exp
 
 PATCH = 4
 _QWEN_VISION = tiny.QWEN_VISION | {"patch_size": PATCH}
@@ -27,7 +27,7 @@ _QWENS = {
 }
 _GEMMA_VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 _GEMMA_VISION |= {"patch_size": PATCH}
-KINDS = (*_QWENS, "gemma3", "gemma4", "gemma4_bidirectional")
+KINDS = (*_QWENS, "gemma3", "gemma4", "gemma4_bidirectional", "mistral3", "mistral3_biased", "llama4")
 LONG = {"max_position_embeddings": 4096}
 
 
@@ -48,7 +48,8 @@ class Seer(NamedTuple):
 
 
 def save(folder: Path, kind: str) -> Seer:
-    model, processor = (_qwen if kind in _QWENS else _gemma3 if kind == "gemma3" else _gemma4)(folder, kind)
+    makers = {"gemma3": _gemma3, "gemma4": _gemma4, "mistral3": _mistral3, "llama4": _llama4}
+    model, processor = (_qwen if kind in _QWENS else makers[kind.partition("_")[0]])(folder, kind)
     tiny.save_processor(processor, folder)
     return Seer(folder, model, processor)
 
@@ -115,6 +116,41 @@ def _gemma4(folder, kind):
     return _saved(folder, "gemma4", {"text_config": text, "vision_config": vision, **ids}, with_limits), processor
 
 
+def _mistral3(folder, kind):
+    """The biased one has the plain text model, and the other choice wherever the tower's config has one."""
+    import transformers
+
+    from tests.pictures.without_torchvision import pixtral_processor
+
+    is_biased, marks = kind.endswith("biased"), ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+    tokenizer, merge = tiny.tokenizer_with(folder, marks), 3 if is_biased else 2
+    images = transformers.PixtralImageProcessorPil(patch_size=PATCH, size={"longest_edge": 148})
+    template = tiny.PARTS_TEMPLATE.replace("PICTURE", "[IMG]")
+    text = {"model_type": "mistral", "head_dim": 16} if is_biased else mistral3.SPECIMENS[0].shapes[0]
+    vision = _GEMMA_VISION | {"image_size": 148, "hidden_act": "gelu" if is_biased else "silu"}
+    values = {"text_config": language.SHAPE | LONG | text, "tie_word_embeddings": False}
+    values |= {"vision_config": vision | {"rope_theta": 100.0 if is_biased else 10000.0}}
+    values |= {"spatial_merge_size": merge, "multimodal_projector_bias": is_biased}
+    values |= {"image_token_index": tokenizer.vocab["[IMG]"]}
+    return _saved(folder, "mistral3", values), pixtral_processor()(images, tokenizer, PATCH, merge, template)
+
+
+def _llama4(folder, kind):
+    import transformers
+
+    from tests.pictures.without_torchvision import llama4_images
+
+    marks = "image_start", "image_end", "image", "patch", "tile_x_separator", "tile_y_separator"
+    tokenizer = tiny.tokenizer_with(folder, [f"<|{mark}|>" for mark in marks])
+    images = llama4_images().Llama4ImageProcessor(size={"height": 32, "width": 32})
+    template = tiny.PARTS_TEMPLATE.replace("PICTURE", "<|image|>")
+    processor = tiny.with_any_parts(transformers.Llama4Processor)(images, tokenizer, PATCH, chat_template=template)
+    vision = _GEMMA_VISION | {"image_size": 32, "intermediate_size": 128}  # The adapter takes that many, too.
+    vision |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 40)
+    values = {"text_config": language.SHAPE | LONG | llama4.LLAMA4.shapes[0], "vision_config": vision}
+    return _saved(folder, kind, values | {"image_token_index": tokenizer.vocab["<|patch|>"]}), processor
+
+
 def save_mmproj(seer: Seer, path: Path) -> Path:
     """By the names that the `gguf` package has, and with the changes that llama.cpp's converter makes."""
     config = json.loads((seer.folder / "config.json").read_text())
@@ -133,11 +169,24 @@ def save_mmproj(seer: Seer, path: Path) -> Path:
         "image_mean": [0.0 if kind == "gemma4" else 0.5] * 3,
         "image_std": [1.0 if kind == "gemma4" else 0.5] * 3,
     }
-    sizes |= {"image_size": 48, "projector.scale_factor": 2} if kind == "gemma3" else {"image_min_pixels": 16 * 16}
+    if kind == "mistral3":
+        images = seer.processor.image_processor
+        sizes |= {"image_mean": list(images.image_mean), "image_std": list(images.image_std)}
+        sizes |= {"spatial_merge_size": config["spatial_merge_size"]}
+        tensors["v.token_embd.img_break"] = np.ones(sizes["projection_dim"], np.float32)
+    if kind in ("mistral3", "llama4"):
+        sizes |= {"attention.layer_norm_epsilon": 1e-5}
+    if kind in ("gemma3", "llama4"):
+        sizes |= {"projector.scale_factor": 2}
+    sizes |= {"image_size": vision["image_size"]} if "image_size" in vision else {"image_min_pixels": 16 * 16}
     keys = {f"clip.vision.{key}": value for key, value in sizes.items()}
     if kind == "gemma4":
         return tiny.write_gguf(path, "clip", tensors, keys | {"clip.vision.projector_type": "gemma4v"})
-    projector = "gemma3" if kind == "gemma3" else "qwen3vl_merger"
+    if kind == "mistral3":
+        keys[f"clip.use_{vision['hidden_act']}"] = True
+        if (theta := vision["rope_parameters"]["rope_theta"]) != 10000:
+            keys["clip.rope.freq_base"] = theta
+    projector = {"gemma3": "gemma3", "mistral3": "pixtral", "llama4": "llama4"}.get(kind, "qwen3vl_merger")
     return tiny.write_gguf(path, "clip", tensors, keys | {"clip.projector_type": projector})
 
 
@@ -152,11 +201,17 @@ def _converted(name, values, vision, names):
         values = values.reshape(len(values), PATCH, PATCH, 3).transpose(0, 3, 1, 2)
     elif name.endswith("soft_emb_norm.weight"):
         values = values + 1
-    if "image_size" in vision and "vision_model" not in name:
+    if vision["model_type"] == "pixtral":
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            halves = values.reshape(vision["num_attention_heads"], 2, -1, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+    elif name == "multi_modal_projector.linear_1.weight":
+        return {"mm.model.fc.weight": values}
+    elif "image_size" in vision and "vision_model" not in name:
         name = name.replace("vision_tower.", "vision_tower.vision_model.")
     elif "position_embedding_size" in vision:
         name = name.replace("vision_tower.encoder.", "vision_model.model.").replace(".linear.", ".")
-    name = re.sub(r"(?<=projection)_weight$|(?<=_table)$", ".weight", name)
+    name = re.sub(r"(?<=projection)_weight$|(?<=_table)$|(?<=_vlm)$", ".weight", name)
     endings = ".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max"
     found = names.get_name(name, endings) or names.get_name(f"model.{name}", endings)
     assert found, name

@@ -11,10 +11,11 @@ import colibri_jax
 from colibri_jax import BudgetError, PromptError, SettingsError
 from colibri_jax.api.model import runtime_of
 from colibri_jax.generation.vision.sight import Sight
-from colibri_jax.pictures.tokens import FIRST_ID
+from colibri_jax.models.stacks import registry
+from colibri_jax.pictures.tokens import FIRST_ID, TELLING_TOKENS, pictures_in
 from colibri_jax.plan import make_plan
 from tests import tiny as language
-from tests.pictures import seers, tiny
+from tests.pictures import ollama_files, seers, tiny
 
 WIDE, TALL, OTHER = tiny.picture(200, 90, 1), tiny.picture(30, 52, 2), tiny.picture(200, 90, 3)
 GREEDY = {"max_tokens": 6, "ignore_eos": True}
@@ -33,10 +34,7 @@ TWO_PICTURES = asking("the fox", WIDE, "and the dog", TALL, "why is the sky blue
 def assert_logits_match(model, seer):
     ids, wanted = seer.logits(TWO_PICTURES)
     tokens = model.tokenize(TWO_PICTURES)
-    assert [token for token in tokens if token < FIRST_ID] == [
-        token for token in ids if token != seer.model.config.image_token_id
-    ]
-    assert len(tokens) == len(ids)
+    assert [token if token < FIRST_ID else seer.model.config.image_token_id for token in tokens] == ids
     np.testing.assert_allclose(logits := np.asarray(model.logits(tokens)), wanted, atol=3e-4)
     return logits
 
@@ -61,7 +59,17 @@ def test_logits_match_transformers_and_have_the_same_bits_in_short_cold_steps(se
         assert model.generate(TWO_PICTURES, **GREEDY).logprobs == answer.logprobs
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [("qwen3_vl", 160), ("gemma3", None), ("gemma4", 70)])
+@pytest.mark.parametrize(
+    ("kind", "tokens"),
+    [
+        ("qwen3_vl", 160),
+        ("gemma3", None),
+        ("gemma4", 70),
+        ("mistral3", None),
+        ("mistral3_biased", None),
+        ("llama4", None),
+    ],
+)
 def test_an_mmproj_file_matches_too(seer_of, kind, tokens, tmp_path, monkeypatch):
     from colibri_jax.models.stacks.towers import qwen
 
@@ -71,6 +79,59 @@ def test_an_mmproj_file_matches_too(seer_of, kind, tokens, tmp_path, monkeypatch
         assert_logits_match(model, seer)
     with pytest.raises(colibri_jax.ModelError, match="only a vision tower"):
         colibri_jax.load(mmproj)
+
+
+@pytest.mark.parametrize("kind", ["mistral3", "llama4"])
+def test_a_step_may_end_at_any_token_of_a_picture_with_separators(seer_of, kind):
+    """The strip has a separator after every vector, or else is one tile, whose separator comes first."""
+    strip, seer = tiny.picture(3, 30, 4), seer_of(kind)
+    ids, wanted = seer.logits(messages := asking(strip, "why"))
+    with colibri_jax.load(seer.folder, chunk_tokens=1) as model:
+        tokens = model.tokenize(messages)
+        assert len(tokens) == len(ids) == len(model.tokenize(tokens))
+        np.testing.assert_allclose(model.logits(tokens), wanted, atol=3e-4)
+        (placed,) = pictures_in(tokens)
+        assert sum(token >= FIRST_ID for token in tokens[: placed.telling_stop]) == TELLING_TOKENS
+        other = model.tokenize(asking(tiny.picture(3, 30, 5), "why"))
+        model.generate(other, **GREEDY)
+        answer = model.generate(tokens, **GREEDY)
+        assert answer.cached_tokens <= placed.start
+        assert answer.token_ids[0] == wanted[-1].argmax()
+
+
+def test_a_llama_with_mistrals_vocabulary_takes_pixtrals_mmproj_file(seer_of, tmp_path, monkeypatch):
+    seer = seer_of("mistral3_biased")
+    model_file = ollama_files.save_text_model(seer, tmp_path / "small.gguf", "llama")
+    seers.save_mmproj(seer, tmp_path / "mmproj-F32.gguf")
+    with colibri_jax.load(model_file) as model, pytest.raises(PromptError, match="Only these families"):
+        model.tokenize(TWO_PICTURES)
+    monkeypatch.setattr(registry, "MISTRAL_VOCABULARIES", [language.SHAPE["vocab_size"]])
+    with colibri_jax.load(model_file) as model:
+        assert_logits_match(model, seer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens"), [("qwen3_vl", 160), ("gemma3", None), ("mistral3", None), ("llama4", None)]
+)
+def test_a_tower_as_ollama_writes_it_matches_too(seer_of, kind, tokens, tmp_path, monkeypatch):
+    from colibri_jax.models.stacks.towers import qwen
+
+    monkeypatch.setattr(qwen, "SECTIONS", (4, 2, 2))
+    file = tiny.write_gguf(tmp_path / "sha256-0a1b", *ollama_files.tower_of(seer := seer_of(kind)))
+    with colibri_jax.load(seer.folder, vision=file, image_tokens=tokens) as model:
+        assert_logits_match(model, seer)
+
+
+def test_ollamas_file_reads_pictures_by_itself_or_says_why_not(seer_of, tmp_path):
+    architecture, tensors, keys = ollama_files.tower_of(seer := seer_of("mistral3"))
+    texts = seer_of("mistral3_biased")
+    whole = ollama_files.save_text_model(texts, tmp_path / "sha256-0a1b", architecture, tensors, keys)
+    with colibri_jax.load(whole) as model, colibri_jax.load(texts.folder, vision=seer.folder) as apart:
+        logits, wanted = (each.logits(each.tokenize(TWO_PICTURES)) for each in (model, apart))
+    np.testing.assert_allclose(logits, wanted, atol=3e-4)
+    unknown = tiny.write_gguf(tmp_path / "other.gguf", "gemma4", tensors)
+    with colibri_jax.load(seer.folder, vision=unknown) as model, pytest.raises(PromptError, match="holds no vision"):
+        model.tokenize(TWO_PICTURES)
 
 
 def test_plain_jax_agrees_where_a_pictures_tokens_see_each_other(seer_of):
@@ -120,7 +181,7 @@ def test_text_that_looks_like_a_picture_stays_text(qwen):
         assert text in qwen.detokenize([token for token in tokens if token < FIRST_ID])
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5", "mistral3", "llama4"])
 def test_reuse_and_sessions_tell_pictures_apart_by_content(seer_of, kind, tmp_path, monkeypatch):
     def ask(model, picture):
         return model.generate(asking("the quick brown fox", picture, "why is the sky blue " * 4), **GREEDY)
@@ -140,7 +201,7 @@ def test_reuse_and_sessions_tell_pictures_apart_by_content(seer_of, kind, tmp_pa
     assert again.cached_tokens > 150
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "llama4"])
 def test_a_batch_with_pictures_and_without_gives_each_its_own_answer(seer_of, kind):
     prompts = [TWO_PICTURES, "why", asking(OTHER, TALL, OTHER, "the fox")]
     options = GREEDY | {"repetition_penalty": 1.3}

@@ -1,12 +1,11 @@
 """A model's vision tower, found from its headers when the first picture comes."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from colibri_jax.errors import ModelError
-from colibri_jax.models.stacks.registry import tower_of
+from colibri_jax.models.stacks.registry import tower_name
 from colibri_jax.models.stacks.towers.tower import TowerConfig, TowerFamily
 from colibri_jax.pictures.picture import Picture, PictureError
 from colibri_jax.pictures.tokens import Grid, tokens_of
@@ -24,12 +23,21 @@ class Tower:
     config: TowerConfig
     most_tokens: int  # Of one picture.
     stand_in: int
+    separator_ids: Mapping[str, int]
 
     def grid(self, picture: Picture) -> Grid:
         return self.family.grid(self.config, *picture.size, self.most_tokens)
 
     def tokens(self, picture: Picture) -> list[int]:
-        return tokens_of(picture, self.grid(picture), self.located.digest)
+        grid = self.grid(picture)
+        layout: list[int | None] = []
+        for part in self.family.layout(self.config, grid):
+            layout += [self.separator_ids[part]] if isinstance(part, str) else [None] * part
+        return tokens_of(picture, grid, self.located.digest, layout)
+
+    def length(self, picture: Picture) -> int:
+        """Of its tokens."""
+        return sum(1 if isinstance(part, str) else part for part in self.family.layout(self.config, self.grid(picture)))
 
 
 class Finder:
@@ -44,6 +52,7 @@ class Finder:
         """`locate` may ask the Hub. It raises a `NoTowerError` if there is none."""
         self._model, self._tokenizer, self._locate = model, tokenizer, locate
         self._context, self._image_tokens = context, image_tokens
+        self._tower_name = tower_name(model.family, model.config.vocabulary)
         self._lock = threading.Lock()
         self._found: Tower | str | None = None  # A text says why there is none.
 
@@ -53,7 +62,7 @@ class Finder:
 
     @property
     def cure(self) -> str:
-        return found if isinstance(found := self._look(), str) and tower_of(self._model.family) else ""
+        return found if isinstance(found := self._look(), str) and self._tower_name else ""
 
     @property
     def tower(self) -> Tower:
@@ -73,14 +82,15 @@ class Finder:
     def _fitted(self, located: Located) -> Tower:
         model, family, config = self._model, located.outline.family, located.outline.config
         assert isinstance(family, TowerFamily) and isinstance(config, TowerConfig)
-        if family is not tower_of(model.family) or config.output_width != model.config.width:
+        if family.model_type != self._tower_name or config.output_width != model.config.width:
             raise NoTowerError(
                 f"{located.outline.name} is a {family.model_type} tower for vectors of {config.output_width} values, "
                 f"and the model a {model.family.model_type} with {model.config.width}. Give --vision its own."
             )
-        marks = [mark.strip() for mark in family.marks]
-        ids = [self._tokenizer.token_id(mark) if self._tokenizer else None for mark in marks]
-        if None in ids:
-            raise ModelError(f"The tokenizer of {model.name} lacks {marks[ids.index(None)]}, which a picture needs.")
+        ids = {}
+        for spelling in (each.strip() for each in (*family.marks, *family.separators) if each):
+            if not self._tokenizer or (token := self._tokenizer.token_id(spelling)) is None:
+                raise NoTowerError(f"The tokenizer of {model.name} lacks {spelling}, which a picture needs.")
+            ids[spelling] = token
         most_tokens = most_picture_tokens(config, self._context, self._image_tokens)
-        return Tower(located, family, config, most_tokens, ids[-1] or 0)
+        return Tower(located, family, config, most_tokens, ids[family.marks.stand_in], ids)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-import numpy as np
-
 from colibri_jax.engine.cache import CachedSequence
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.feeds import Feed
@@ -15,7 +13,7 @@ from colibri_jax.generation.vision.finder import Finder
 from colibri_jax.machine.memory import trim_heap
 from colibri_jax.models.stacks.stack import Floats
 from colibri_jax.pictures.picture import Picture
-from colibri_jax.pictures.tokens import TELLING_TOKENS, Grid, Placed, overlapping
+from colibri_jax.pictures.tokens import Grid, Placed, overlapping
 from colibri_jax.plan.devices import compute_devices
 from colibri_jax.plan.turns import between_turns
 from colibri_jax.plan.vision import PictureNeeds, tower_settings
@@ -48,7 +46,7 @@ class Sight:
             return
         tower = self._finder.tower
         for placed in pictures:
-            if placed.start < len(sequence.tokens) < min(placed.start + TELLING_TOKENS, placed.stop):
+            if placed.start < len(sequence.tokens) < placed.telling_stop:
                 self._model.cache.rollback(sequence, placed.start)
         sequence.illustrations = Illustrations(pictures, tower.config, tower.stand_in)
         new = {each.picture.digest: each.picture for each in pictures if each.stop > len(sequence.tokens)}
@@ -119,9 +117,7 @@ class Sight:
         tower, needs = self._finder.tower, self._needs()
         loan_bytes = needs.borrowed_bytes(picture.size, picture.decoding_bytes)
         with self._lender.lending(f"Reading {picture.name:.80}", loan_bytes):
-            image = on_white(decoded(picture)).resize(tower.config.size_of(grid), tower.config.resample)
-            pixels = np.asarray(image)
-            del image
+            pixels = tower.family.scale(tower.config, on_white(decoded(picture)), grid)
             trim_heap()
             with self._engine.running_stack(needs.turn(grid), between_calls) as run:
                 return tower.family.encode(run, tower.config, pixels)

@@ -37,9 +37,15 @@ def padded(array: NDArray[Any], value: int = 0) -> NDArray[Any]:
     return np.pad(array, [(0, lacking), *[(0, 0)] * (array.ndim - 1)], constant_values=value) if lacking else array
 
 
-def cut(count: int, rotation: Floats | None = None, ends: NDArray[np.int32] | int | None = None) -> Iterator[Chunk]:
-    """Chunks that have no `x` yet. A row attends to the keys before its end, which by default is the last row's."""
+def cut(
+    count: int,
+    rotation: Floats | None = None,
+    ends: NDArray[np.int32] | int | None = None,
+    starts: NDArray[np.int32] | int = 0,
+) -> Iterator[Chunk]:
+    """Chunks that have no `x` yet. A row attends to the keys from its start to its end, and by default to all."""
     bounds = np.zeros((count, 2), np.int32)
+    bounds[:, 0] = starts
     bounds[:, 1] = count if ends is None else ends
     for start in range(0, count, CHUNK_ROWS):
         rows = slice(start, min(start + CHUNK_ROWS, count))

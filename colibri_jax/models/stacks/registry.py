@@ -13,6 +13,8 @@ FILES = {
     "qwen3_vl_vision": "towers.qwen",
     "gemma3_vision": "towers.gemma3",
     "gemma4_vision": "towers.gemma4",
+    "pixtral_vision": "towers.pixtral",
+    "llama4_vision": "towers.llama4",
     "qwen_image_21": "painting.qwen_image",
 }
 # The tower of each family of language models that has one.
@@ -20,8 +22,20 @@ TOWERS = {
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"), "qwen3_vl_vision"),
     "gemma3": "gemma3_vision",
     "gemma4": "gemma4_vision",
+    "ministral3": "pixtral_vision",
+    "llama4": "llama4_vision",
 }
-PROJECTORS = {"qwen3vl_merger": "qwen3_vl_vision", "gemma3": "gemma3_vision", "gemma4v": "gemma4_vision"}  # In a GGUF.
+# llama.cpp writes Mistral Small 3.1 and 3.2 and Pixtral 12B as Llama. Their vocabulary tells them from other Llamas,
+# even with the few tokens that a fine-tune adds.
+MISTRAL_VOCABULARIES = range(131_072, 132_096)
+# By their names in a GGUF.
+PROJECTORS = {
+    "qwen3vl_merger": "qwen3_vl_vision",
+    "gemma3": "gemma3_vision",
+    "gemma4v": "gemma4_vision",
+    "pixtral": "pixtral_vision",
+    "llama4": "llama4_vision",
+}
 
 
 def stack_named(name: str) -> Any:
@@ -29,8 +43,14 @@ def stack_named(name: str) -> Any:
     return importlib.import_module(f"{__package__}.{FILES[name]}").FAMILY if name in FILES else None
 
 
-def tower_of(language_model: Family[Any]) -> "TowerFamily[Any] | None":
-    return stack_named(TOWERS.get(language_model.model_type, ""))
+def tower_name(language_model: Family[Any], vocabulary: int = 0) -> str:
+    """Empty if it has none."""
+    is_mistral = language_model.model_type == "llama" and vocabulary in MISTRAL_VOCABULARIES
+    return "pixtral_vision" if is_mistral else TOWERS.get(language_model.model_type, "")
+
+
+def tower_of(language_model: Family[Any], vocabulary: int = 0) -> "TowerFamily[Any] | None":
+    return stack_named(tower_name(language_model, vocabulary))
 
 
 def is_painter(family: Family[Any]) -> bool:

@@ -22,7 +22,7 @@ from colibri_jax.store.sources.from_gguf import part_names
 from colibri_jax.store.sources.model_files import ModelFiles, are_unchanged
 from colibri_jax.store.sources.pipelines import pipeline_source
 from colibri_jax.store.sources.source import Source
-from colibri_jax.store.sources.towers import NoTowerError, tower_in_folder, tower_in_mmproj
+from colibri_jax.store.sources.towers import NoTowerError, tower_in_folder, tower_in_gguf, tower_in_mmproj
 from colibri_jax.store.store import Store
 
 if TYPE_CHECKING:
@@ -58,9 +58,11 @@ class Gathering:
         if not is_gguf:
             return tower_in_folder(_name(where), self._folder(where))
         files, (model, *_) = self._gguf(where)
-        if not (file := mmproj_file(model, files.ggufs())):
-            raise NoTowerError(f"No mmproj file beside {files.label}/{model} goes with it.")
-        return tower_in_mmproj(Path(file).name, files, file)
+        if file := mmproj_file(model, files.ggufs()):
+            return tower_in_mmproj(Path(file).name, files, file)
+        if isinstance(where, Path) and files.has(model):  # From the Hub, the whole model would be fetched again.
+            return tower_in_gguf(model, files, model)
+        raise NoTowerError(f"No mmproj file beside {files.label}/{model} goes with it.")
 
     @property
     def stamps(self) -> dict[str, str]:

@@ -42,7 +42,7 @@ class QwenTowerConfig(TowerConfig):
     least_pixels: int
     deep_blocks: tuple[int, ...]
     theta: float = THETA
-    has_kernel_by_frame: bool = False  # As a GGUF has.
+    has_kernel_by_frame: bool = False  # As an mmproj file has.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,13 +139,16 @@ def weights(config: QwenTowerConfig) -> Iterator[Weight]:
         second = first.origins["gguf"][0]._replace(tensor="v.patch_embd.weight.1")
         yield first._replace(name="patch_embd_1").found_at("gguf", second)
     else:
-        yield names.matrix("patch_embd", (width, CHANNELS, FRAMES, patch, patch), "patch_embed.proj")
+        yield names.matrix("patch_embd", (width, CHANNELS, FRAMES, patch, patch), "patch_embed.proj", "patch_embd")
     yield names.vector("patch_embd_bias", width, "patch_embed.proj.bias", "patch_embd.bias")
     yield names.matrix("position_embd", (config.table_side**2, width), "pos_embed", "position_embd")
     for number, layer in tower.blocks_of(config):
         names = Names(layer, tuple(f"{prefix}blocks.{number}." for prefix in PREFIXES), f"v.blk.{number}.")
         yield from names.layer_norm("attn_norm", width, "norm1", "ln1")
-        yield from names.fused(dict.fromkeys(("attn_q", "attn_k", "attn_v"), width), width, "attn.qkv", "attn_qkv")
+        parts = dict.fromkeys(("attn_q", "attn_k", "attn_v"), width)
+        apart = (weight for part in parts for weight in names.biased(part, (width, width), "", part))  # As Ollama has.
+        for fused, alone in zip(names.fused(parts, width, "attn.qkv", "attn_qkv"), apart, strict=True):
+            yield fused.also_at("gguf", *alone.origins["gguf"])
         yield from names.biased("attn_output", (width, width), "attn.proj", "attn_out")
         yield from names.layer_norm("ffn_norm", width, "norm2", "ln2")
         yield from names.biased("ffn_up", (hidden, width), "mlp.linear_fc1", "ffn_up")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,11 @@ from colibri_jax.models.stacks.stack import CHUNK_ROWS, Floats, Runner, StackCon
 from colibri_jax.models.transformer import MAX_HEAD_WIDTH
 from colibri_jax.pictures.tokens import Grid, Placed
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 Pixels = NDArray[np.uint8]  # `[height, width, channels]`
+Layout = Sequence[int | str]  # A picture's tokens in order: so many vectors, or the spelling of a separator.
 
 CHANNELS = 3
 BILINEAR, BICUBIC = 2, 3  # As Pillow and transformers number them.
@@ -56,6 +60,16 @@ class TowerConfig(StackConfig):
         """A token's first vector stands for its embedding. Any others are added after the first layers."""
         return 1
 
+    @property
+    def widest_in_projector(self) -> int:
+        """Of the values between a token's merged patches and its vector, where they may be wider than both."""
+        return 0
+
+    def rows_of(self, grid: Grid) -> tuple[int, int]:
+        """How many rows go through a block, and how many of them each one attends to."""
+        patches = grid.tokens * self.merge**2
+        return patches, patches
+
     def size_of(self, grid: Grid) -> tuple[int, int]:
         """The width and the height in pixels."""
         return grid.columns * self.patch * self.merge, grid.rows * self.patch * self.merge
@@ -64,12 +78,20 @@ class TowerConfig(StackConfig):
 class Marks(NamedTuple):
     """The spellings of the tokens before and after a picture, and of the one whose rows of tables it takes."""
 
-    opening: str
+    opening: str  # May be empty.
     closing: str
     stand_in: str
 
 
 C = TypeVar("C", bound=TowerConfig)
+
+
+def stretched(config: TowerConfig, image: "Image", grid: Grid) -> Pixels:
+    return np.asarray(image.resize(config.size_of(grid), config.resample))
+
+
+def unbroken(config: TowerConfig, grid: Grid) -> Layout:
+    return (grid.tokens,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +103,9 @@ class TowerFamily(StackFamily[C]):
     marks: Marks
     grid: Callable[[C, int, int, int], Grid]  # For a width, a height, and the most tokens.
     encode: Callable[[Runner, C, Pixels], Floats]  # Gives `[planes, tokens, output_width]`.
+    scale: Callable[[C, "Image", Grid], Pixels] = stretched  # From a picture in RGB to what `encode` takes.
+    layout: Callable[[C, Grid], Layout] = unbroken
+    separators: tuple[str, ...] = ()  # All that a layout may have.
 
 
 class Patches(NamedTuple):
@@ -114,20 +139,21 @@ def averaged(config: TowerConfig, x: Floats) -> Floats:
 
 
 def work(config: TowerConfig, grid: Grid) -> Work:
-    patches, width = grid.tokens * config.merge**2, config.width
+    (patches, attended_patches), width = config.rows_of(grid), config.width
     merged, patch_values = width * config.merge**2, 2 * CHANNELS * config.patch**2
-    in_block, in_ends = 8 * width + 4 * config.hidden_width, 3 * max(merged, patch_values) + config.output_width
+    in_block = 8 * width + 4 * config.hidden_width
+    in_ends = 3 * max(merged, patch_values) + 2 * config.widest_in_projector + config.output_width
     pixel_floats = patches * config.patch**2 * 3  # As Pillow has them, as an array, and as patches.
     return Work(
         call_floats=CHUNK_ROWS * max(in_block, in_ends),
         held_floats=(config.planes * padded_rows(patches) + 2 * held_rows(patches)) * width,
         host_floats=patches * (width + 4 * config.head_width) + pixel_floats + CHUNK_ROWS * in_ends,
-        widest_input=max(merged, patch_values, config.hidden_width),
+        widest_input=max(merged, patch_values, config.hidden_width, config.widest_in_projector),
         heads=config.heads,
         head_width=config.head_width,
         keys=held_rows(patches),
         products=patches * config.depth * width * (4 * width + 2 * config.hidden_width),
-        attention_products=2 * config.depth * patches**2 * width,
+        attention_products=2 * config.depth * patches * attended_patches * width,
     )
 
 
