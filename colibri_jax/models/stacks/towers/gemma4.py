@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 from jaxtyping import Array
 
-from colibri_jax.errors import ModelError
 from colibri_jax.kernels.formulas import clip
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
@@ -173,10 +172,6 @@ def _block_weights(config: Gemma4TowerConfig, names: Names) -> Iterator[Weight]:
 
 def from_hf(fields: Fields) -> Gemma4TowerConfig:
     vision, text, processor = map(fields.section, ("vision_config", "text_config", "image_processor"))
-    if "unified" in str(fields.get("model_type")):
-        raise ModelError(
-            f"{fields.where}: Gemma 4's unified models have no vision tower, and their pictures are not read."
-        )
     depth, width = vision.count("num_hidden_layers", 16, MAX_LAYERS), vision.count("hidden_size", 768)
     heads = vision.count("num_attention_heads", 12)
     require(vision, "hidden_activation", ("gelu_pytorch_tanh",))
