@@ -59,13 +59,17 @@ class QwenTowerConfig(TowerConfig):
 
 
 def grid(config: QwenTowerConfig, width: int, height: int, most_tokens: int) -> Grid:
-    side = config.patch * config.merge
+    return nearest_grid(config.patch * config.merge, config.least_pixels, width, height, most_tokens)
+
+
+def nearest_grid(side: int, least_pixels: int, width: int, height: int, most_tokens: int) -> Grid:
+    """For tokens with a side of so many pixels."""
     most_pixels = most_tokens * side**2
     rows, columns = round(height / side), round(width / side)
     if rows * columns > most_tokens:
         shrink = math.sqrt(height * width / most_pixels)
         rows, columns = (math.floor(each / shrink / side) for each in (height, width))
-    elif rows * columns * side**2 < (least_pixels := min(config.least_pixels, most_pixels)):
+    elif rows * columns * side**2 < (least_pixels := min(least_pixels, most_pixels)):
         stretch = math.sqrt(least_pixels / (height * width))
         rows, columns = (math.ceil(each * stretch / side) for each in (height, width))
     rows = min(max(rows, 1), most_tokens)  # A thin strip keeps one row or column, and is squeezed to the limit.
