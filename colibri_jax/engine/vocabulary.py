@@ -14,7 +14,7 @@ from colibri_jax.engine.lookahead import Lookahead
 from colibri_jax.engine.observers.usage import Usage
 from colibri_jax.engine.pictures import Overlay
 from colibri_jax.engine.weights import Weights
-from colibri_jax.models.family import GIVEN_HIDDEN, Carry, Ngrams
+from colibri_jax.models.family import GIVEN_HIDDEN, PICTURE_ROW, Carry, Ngrams
 from colibri_jax.plan.footprint import HEAD_TOKENS, bucket
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.readers.table_reader import TableReader
@@ -42,6 +42,7 @@ class Vocabulary:
         vectors = self.look_up(vectors, tokens)
         if overlay:
             vectors = self.functions.merge(vectors, overlay.plane(0), overlay.is_picture)
+            tokens = np.where(overlay.is_picture, np.int32(PICTURE_ROW), tokens)
         return self.first_carry(vectors, tokens, ngrams, given)
 
     def look_up(self, vectors: Array, tokens: NDArray[np.int32]) -> Array:

@@ -38,6 +38,7 @@ StateArrays = tuple[Array, ...]
 # What passes from layer to layer: any pytree whose arrays have the step's tokens as their first axis.
 Carry = Any
 TokenIds = Int[Array, " tokens"]  # Padding is -1.
+PICTURE_ROW = -2  # In place of an id, it tells `Family.embed` that the row is a picture's vector.
 # `[tokens, ngram_tokens]`: a token's id, that of the token before it, and so on. Before a sequence's start it is -1.
 Ngrams = NDArray[np.int64]
 # What an MTP layer takes of a last carry, given the config and the trunk arrays that belong to no layer.

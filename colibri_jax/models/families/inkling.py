@@ -66,7 +66,7 @@ class Stream(NamedTuple):
 
 
 def embed(ops: Ops, config: InklingConfig, params: Params, rows: Activations, tokens: TokenIds) -> Stream:
-    return Stream(ops.rms_norm(rows, params["token_embd_norm"], config.norm_epsilon), jnp.zeros_like(rows))
+    return Stream(inkling_parts.embedded(ops, config, params, rows, tokens), jnp.zeros_like(rows))
 
 
 def before_experts(

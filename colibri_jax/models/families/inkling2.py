@@ -97,7 +97,7 @@ class Inkling2Config(InklingBaseConfig):
 
 
 def embed(ops: Ops, config: Inkling2Config, params: Params, rows: Activations, tokens: TokenIds) -> Stream:
-    hidden = ops.rms_norm(rows, params["token_embd_norm"], config.norm_epsilon)
+    hidden = inkling_parts.embedded(ops, config, params, rows, tokens)
     return residuals.new_stream(hidden, config.groups, config.looped_groups)
 
 

@@ -17,7 +17,7 @@ from colibri_jax.kernels.formulas import log1p, maximum
 from colibri_jax.kernels.operands import Activations, Batch, Router
 from colibri_jax.kernels.ops import Ops
 from colibri_jax.models import feed_forward
-from colibri_jax.models.family import MAX_EXPERTS, Params
+from colibri_jax.models.family import MAX_EXPERTS, PICTURE_ROW, Params, TokenIds
 from colibri_jax.models.feed_forward import Names, part_shape
 from colibri_jax.models.header import Fields, require
 from colibri_jax.models.mixture import MixtureConfig
@@ -151,6 +151,12 @@ def convolve(
 ) -> tuple[Activations, Array]:
     """`x` plus its convolution: see `with_input_added`."""
     return ops.convolve(x, taps, past, batch, token_taps=token_taps, applies_silu=False)
+
+
+def embedded(ops: Ops, config: InklingBaseConfig, params: Params, rows: Activations, tokens: TokenIds) -> Activations:
+    """The norm is part of the embedding, so a picture's vectors pass it by."""
+    normed = ops.rms_norm(rows, params["token_embd_norm"], config.norm_epsilon)
+    return jnp.where((tokens == PICTURE_ROW)[:, None], rows, normed)
 
 
 def sharpening(ops: Ops, config: InklingBaseConfig, sizes: Attention, batch: Batch) -> Float[Array, "tokens 1"] | None:
