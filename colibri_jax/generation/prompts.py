@@ -186,6 +186,7 @@ class Prompts:
         require_count(len(pictures))
         tower, tokenizer = self.tower, self.text_tokenizer
         opening, closing, _ = tower.family.marks
+        texts = tower.family.reframe(texts)
         runs = [tokenizer.encode_rendered(texts[0] + opening)]
         runs += (tokenizer.encode_within(closing + text + opening) for text in texts[1:-1])
         runs.append(tokenizer.encode_within(closing + texts[-1]))

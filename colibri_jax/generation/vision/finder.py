@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from colibri_jax.models.stacks.registry import tower_name
+from colibri_jax.models.stacks.registry import TOWERS, tower_name
 from colibri_jax.models.stacks.towers.tower import TowerConfig, TowerFamily
 from colibri_jax.pictures.picture import Picture, PictureError
 from colibri_jax.pictures.tokens import Grid, tokens_of
@@ -82,13 +82,14 @@ class Finder:
     def _fitted(self, located: Located) -> Tower:
         model, family, config = self._model, located.outline.family, located.outline.config
         assert isinstance(family, TowerFamily) and isinstance(config, TowerConfig)
-        if family.model_type != self._tower_name or config.output_width != model.config.width:
+        own_towers = self._tower_name, *map(TOWERS.get, model.family.other_model_types)
+        if family.model_type not in own_towers or config.output_width != model.config.width:
             raise NoTowerError(
                 f"{located.outline.name} is a {family.model_type} tower for vectors of {config.output_width} values, "
                 f"and the model a {model.family.model_type} with {model.config.width}. Give --vision its own."
             )
         ids = {}
-        for spelling in (each.strip() for each in (*family.marks, *family.separators) if each):
+        for spelling in (each.strip() for each in (*(family.mark_tokens or family.marks), *family.separators) if each):
             if not self._tokenizer or (token := self._tokenizer.token_id(spelling)) is None:
                 raise NoTowerError(f"The tokenizer of {model.name} lacks {spelling}, which a picture needs.")
             ids[spelling] = token

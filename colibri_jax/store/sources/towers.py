@@ -8,7 +8,7 @@ from typing import NoReturn
 from colibri_jax.errors import ModelError
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.registry import find_family
-from colibri_jax.models.stacks.registry import PROJECTORS, stack_named, tower_of
+from colibri_jax.models.stacks.registry import PROJECTORS, TOWERS, stack_named, tower_of
 from colibri_jax.store.sources import ollama_towers
 from colibri_jax.store.sources.folder_layouts import CONFIG
 from colibri_jax.store.sources.gguf_header import GgufFile
@@ -27,7 +27,8 @@ class NoTowerError(ModelError):
 def tower_in_folder(name: str, files: ModelFiles) -> Source:
     """Only the shards that hold the tower are read."""
     fields = files.fields(CONFIG)
-    family = tower_of(find_family(fields.get("model_type"), "safetensors", fields.where))
+    language_model = find_family(model_type := fields.get("model_type"), "safetensors", fields.where)
+    family = stack_named(TOWERS[model_type]) if model_type in TOWERS else tower_of(language_model)
     if not family or not fields.get("vision_config"):
         raise NoTowerError(f"{fields.where} describes no vision tower that is supported.")
     config, own = family.config_from_hf(with_processor(fields, files)), re.compile(family.tensors)

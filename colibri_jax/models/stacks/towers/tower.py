@@ -106,6 +106,8 @@ class TowerFamily(StackFamily[C]):
     scale: Callable[[C, "Image", Grid], Pixels] = stretched  # From a picture in RGB to what `encode` takes.
     layout: Callable[[C, Grid], Layout] = unbroken
     separators: tuple[str, ...] = ()  # All that a layout may have.
+    mark_tokens: tuple[str, ...] = ()  # If a mark has several: all that the marks need of the tokenizer.
+    reframe: Callable[[Sequence[str]], Sequence[str]] = list  # Changes a rendered prompt's texts around its pictures.
 
 
 class Patches(NamedTuple):
