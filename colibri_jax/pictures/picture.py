@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from colibri_jax.errors import PromptError
 from colibri_jax.notation.sizes import MIB, format_size
-from colibri_jax.pictures.png import without_text
+from colibri_jax.pictures import jpeg, png
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -22,6 +23,7 @@ MAX_PIXELS = 80_000_000  # Below the size at which Pillow warns.
 MAX_SIDE = 65_535
 MAX_FILE_BYTES = 128 * MIB
 MAX_PICTURES = 1024  # In one conversation.
+MAX_HEADER_READS = 50_000
 
 # Pillow reads many more, and runs other programs for some.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -31,8 +33,10 @@ _WITH_CANVASES = ("WEBP", "AVIF", "TIFF")
 DECODER_BYTES = 16 * MIB
 
 _ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
-_DATA_URL = re.compile(r"\s*data:[^,]{0,200}?;base64,", re.IGNORECASE)
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
 _URL = re.compile(r"\s*[a-z][a-z0-9+.-]{1,20}://", re.IGNORECASE)
+_WHITESPACE = b" \t\r\n"
+_ESCAPES = {b"%2B": b"+", b"%2F": b"/", b"%3D": b"=", b"%0A": b"", b"%0D": b""}  # As in a URL that has been quoted.
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
 
 
@@ -54,6 +58,18 @@ class Picture:
         return len(self.content) if isinstance(self.content, bytes) else 0
 
 
+class _RationedFile(io.BytesIO):
+    """Pillow takes padding in a header byte by byte, and keeps each segment, so a few MiB could take it a minute."""
+
+    reads_left: float = MAX_HEADER_READS
+
+    def read(self, size: int | None = -1) -> bytes:
+        self.reads_left -= 1
+        if self.reads_left < 0:
+            raise ValueError(f"its header has more than {MAX_HEADER_READS:,} pieces")
+        return super().read(size)
+
+
 def pictures_of(values: object) -> list[Picture]:
     """From a list of what `picture_of` takes, or from one alone."""
     if not isinstance(values, list | tuple):
@@ -68,7 +84,7 @@ def require_count(count: int) -> None:
 
 
 def picture_of(value: object, name: str = "The picture") -> Picture:
-    """From a Pillow image, a file's path or bytes, or a data URL."""
+    """From a Pillow image, a file or its path or bytes, or a data URL."""
     if isinstance(value, Picture):
         return value
     from PIL import Image
@@ -77,12 +93,15 @@ def picture_of(value: object, name: str = "The picture") -> Picture:
         return _from_image(value, name)
     if isinstance(value, bytes | bytearray | memoryview):
         return from_bytes(bytes(value), name)
+    if isinstance(value, io.BufferedIOBase):
+        with explaining(name):
+            return from_bytes(value.read(MAX_FILE_BYTES + 1), name)
     if isinstance(value, str) and (_DATA_URL.match(value) or _URL.match(value)):
         return from_inline(value, name)
     if isinstance(value, str | os.PathLike):
         return from_file(Path(os.path.expanduser(value)))  # noqa: PTH111 (pathlib's raises on an unknown user.)
     raise PictureError(
-        f"{name} is a {type(value).__name__}. Give a Pillow image, a file's path or bytes, or a data URL."
+        f"{name} is a {type(value).__name__}. Give a Pillow image, a binary file, its path or bytes, or a data URL."
     )
 
 
@@ -102,9 +121,12 @@ def from_inline(text: str, name: str) -> Picture:
     if _URL.match(text):
         raise PictureError(f"{name} is a URL, and nothing is fetched. Send the picture itself, as a base64 data URL.")
     header = _DATA_URL.match(text)
-    digits = "".join(text[header.end() if header else 0 :].split()).rstrip("=")
     try:
-        data = base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
+        digits = text[header.end() if header else 0 :].encode().translate(None, _WHITESPACE)
+        for escape, digit in _ESCAPES.items():
+            digits = digits.replace(escape, digit)
+        digits = digits.rstrip(b"=")
+        data = base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise PictureError(f"{name} is not base64. Send it as data:image/png;base64,…") from None
     return from_bytes(data, name)
@@ -113,16 +135,22 @@ def from_inline(text: str, name: str) -> Picture:
 def from_bytes(data: bytes, name: str) -> Picture:
     if len(data) > MAX_FILE_BYTES:
         raise PictureError(f"{name} is larger than {format_size(MAX_FILE_BYTES)}, the limit. Scale it down.")
-    data = without_text(data)
-    with explaining(name, data), open_image(data) as image:
-        return _described(image, name, _digest(data), data)
+    with explaining(name, data):
+        if data.startswith(png.SIGNATURE):
+            data = png.without_text(data)
+        elif data.startswith(jpeg.SIGNATURE):
+            jpeg.require_whole(data)
+        with open_image(data) as image:
+            return _described(image, name, _digest(data), data)
 
 
 def open_image(data: bytes) -> "Image":
     from PIL import Image
 
     Image.init()
-    return Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
+    image = Image.open(file := _RationedFile(data), formats=[name for name in FORMATS if name in Image.OPEN])
+    file.reads_left = math.inf
+    return image
 
 
 @contextmanager

@@ -2,13 +2,17 @@
 
 import io
 import logging
+import re
+from typing import cast
 
+import numpy as np
 from PIL import Image, ImageCms
 
 from colibri_jax.pictures.picture import Picture, explaining, open_image
 
 log = logging.getLogger(__name__)
 
+_PLAIN_SRGB = re.compile(r"(?!.*(linear|g10)).*sRGB", re.IGNORECASE)  # A profile's name. g10 is a gamma of 1.0.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -45,18 +49,27 @@ def on_white(image: Image.Image) -> Image.Image:
 
 def _with_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion of deep greys would clip them to white."""
-    if image.mode == "F":
-        return image.point(lambda value: value * 255).convert("L")
-    if image.mode.startswith("I"):
-        return image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+    if image.mode.startswith("I;16"):
+        return _scaled_greys(image.convert("I"), white=65535)
+    if image.mode in ("I", "F"):  # Nothing says which value is white, so the brightest chooses among the usual ones.
+        brightest = cast(float, image.getextrema()[1])
+        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+        return _scaled_greys(image, next((white for white in usual if brightest < 1.5 * white), brightest))
     return image
+
+
+def _scaled_greys(image: Image.Image, white: float) -> Image.Image:
+    greys = image.point(lambda value: value * (255 / white) + 0.5).convert("L")
+    if isinstance(clear := greys.info.pop("transparency", None), int):
+        greys.putalpha(Image.fromarray(np.asarray(image) != clear))
+    return greys
 
 
 def _in_srgb(image: Image.Image, profile: bytes, name: str) -> Image.Image:
     mode = "RGB" if image.mode == "CMYK" else image.mode
     try:
         own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if own.profile.xcolor_space.strip() == "GRAY" or "sRGB" in (own.profile.profile_description or ""):
+        if own.profile.xcolor_space.strip() == "GRAY" or _PLAIN_SRGB.match(own.profile.profile_description or ""):
             return image.convert(mode) if image.mode != mode else image
         converted = ImageCms.profileToProfile(image, own, ImageCms.createProfile("sRGB"), outputMode=mode)
         assert converted

@@ -1,8 +1,10 @@
 """A file gives what a person sees of it, or an error that names the cause."""
 
 import base64
+import io
 import struct
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -51,11 +53,14 @@ def test_transparency_lies_on_white():
     assert seen(encoded(image)).tolist() == seen(encoded(image, "WEBP", lossless=True)).tolist() == wanted
     assert seen(encoded(image.convert("LA")))[0, 1:].tolist() == wanted[0][1:]
     assert seen(encoded(Image.new("P", (1, 1)), transparency=0)).tolist() == [[[255, 255, 255]]]
+    deep = Image.fromarray(np.array([[1000, 1001]], np.uint16))
+    assert seen(encoded(deep, transparency=1000))[0, :, 0].tolist() == [255, 4]
 
 
 def test_greys_of_any_depth_and_cmyk_keep_their_tones():
     grey = np.asarray(UPRIGHT.convert("L"))
-    for image, kind in (grey, "PNG"), (grey.astype(np.uint16) * 257, "PNG"), (grey / np.float32(255), "TIFF"):
+    wide = [grey / np.float32(255), grey.astype(np.float32), grey.astype(np.int32), grey.astype(np.int32) * 257]
+    for image, kind in (grey, "PNG"), (grey.astype(np.uint16) * 257, "PNG"), *((each, "TIFF") for each in wide):
         assert np.abs(seen(encoded(Image.fromarray(image), kind)) - grey[..., None]).max() <= 1
     assert np.abs(seen(encoded(UPRIGHT.convert("CMYK"), "JPEG", quality=98)) - UPRIGHT).mean() < 2
 
@@ -66,6 +71,9 @@ def test_a_colour_profile_is_applied_and_a_damaged_one_is_passed_over():
     profile[red], profile[blue] = profile[blue], profile[red]
     swapped = bytes(profile).replace("sRGB".encode("utf-16-be"), "BGRs".encode("utf-16-be"))
     assert np.abs(seen(encoded(UPRIGHT, icc_profile=swapped))[..., ::-1] - UPRIGHT).max() <= 2
+    for title, is_applied in ("sRGB built-in", False), ("Linear sRGB  ", True):
+        named = bytes(profile).replace("sRGB built-in".encode("utf-16-be"), title.encode("utf-16-be"))
+        assert np.array_equal(seen(encoded(UPRIGHT, icc_profile=named)), UPRIGHT) != is_applied
     assert np.array_equal(seen(encoded(UPRIGHT, icc_profile=b"nonsense")), UPRIGHT)
 
 
@@ -77,8 +85,19 @@ def test_a_pngs_texts_take_no_memory_and_change_no_digest():
 def test_base64_as_people_write_it():
     wanted, plain = from_bytes(FILES[0], "It").digest, base64.b64encode(FILES[0]).decode()
     spellings = [plain.rstrip("="), base64.encodebytes(FILES[0]).decode(), base64.urlsafe_b64encode(FILES[0]).decode()]
-    for text in [*spellings, f" DATA:image/jpg;charset=utf-8;base64,{plain}"]:
+    for text in [*spellings, quote(spellings[1], safe=""), f" DATA:image/jpg;charset=utf-8;base64,{plain}"]:
         assert from_inline(text, "It").digest == wanted
+
+
+def test_an_open_file_is_read():
+    assert np.array_equal(seen(io.BytesIO(FILES[0])), UPRIGHT)
+
+
+def test_a_jpeg_may_have_a_thumbnail_restarts_many_scans_and_a_video_after_it():
+    data = encoded(UPRIGHT, "JPEG", progressive=True, restart_marker_blocks=1, comment=FILES[1], quality=98)
+    assert np.abs(seen(data + b"\xff\xda" * 200) - UPRIGHT).mean() < 4
+    with pytest.raises(PictureError, match="cut short"):
+        picture_of(data[:-100])
 
 
 def with_size(width, height):
@@ -96,10 +115,18 @@ def with_size(width, height):
         (with_size(9000, 9000), "9000x9000; the limits"),
         (with_size(60000, 60000), "80,000,000 pixels"),
         (with_size(70000, 1), "65,535 on a side"),
+        (FILES[0][:-100], "cut short"),
+        (FILES[0][:100] + bytes(len(FILES[0]) - 100), "checksum"),
+        (FILES[0][:33] + b"\0\0\0\0tEXt\0\0\0\0" * 100_000 + FILES[0][33:], "100,000 chunks"),
+        (FILES[1][:-2] + b"\xff\xda\0\2" * 100 + FILES[1][-2:], "100 scans"),
+        (FILES[1][:2] + b"\xff\xe5\0\2" * 10_000 + FILES[1][2:], "10,000 segments"),
+        (FILES[1][:2] + b"\xff" * 50_000 + FILES[1][2:], "50,000 pieces"),
+        ("data:image/svg+xml;utf8,<svg/>", "not base64"),
         ("http://localhost/a.png", "nothing is fetched"),
         ("data:image/png;base64,!", "not base64"),
         (np.zeros((2, 2, 3)), "is a ndarray"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_header_is_enough_to_refuse(value, words):
     with pytest.raises(PictureError, match=words):
