@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
+from urllib.parse import unquote
 
 from colibri_jax.api.loading import open_model
 from colibri_jax.api.model import Model, runtime_of
@@ -26,7 +27,7 @@ from colibri_jax.generation.sampling import Sampling
 from colibri_jax.generation.window import DROP_DIVISOR
 from colibri_jax.kernels.operands import PAGE_TOKENS
 from colibri_jax.notation.sizes import MIB, round_up
-from colibri_jax.pictures.picture import Picture, picture_of, pictures_of
+from colibri_jax.pictures.picture import Picture, pictures_of
 from colibri_jax.settings.fields import expand
 from colibri_jax.store.records.history import Message, claim_session, read_history, session_folder, write_history
 from colibri_jax.text.prompting.thinking import OFF
@@ -112,9 +113,10 @@ class _Chat:
         self._attached += pictures
 
     def take(self, line: str, progress: ProgressDisplay) -> None:
-        if line.startswith("/image "):
-            self.attach([picture := picture_of(_path_in(line.removeprefix("/image ")))])
-            log.info("%s (%dx%d) goes with your next message", picture.name, *picture.size)
+        if line.startswith(("/image ", "/image\t")):
+            self.attach(pictures := pictures_of(_paths_in(line.removeprefix("/image").strip())))
+            for picture in pictures:
+                log.info("%s (%dx%d) goes with your next message", picture.name, *picture.size)
         elif line == "/clear":
             self._attached = []
             self._keep([])
@@ -138,6 +140,8 @@ class _Chat:
             self._dropped = dropped
             if completion.token_ids:
                 self._keep([*asked, cast(Message, completion.message)])
+            else:  # It was stopped before the first token, and the question is forgotten.
+                self._attached = asked[-1].get("images", [])
 
     def _compact(self) -> None:
         """The last exchange stays as it is. Turns that do not fit one context are summed up part by part."""
@@ -172,12 +176,17 @@ class _Chat:
             write_history(self._folder, [*self._opening, *turns])
 
 
-def _path_in(text: str) -> Path:
-    """As typed, or else quoted, as a terminal writes a file that is dropped on it."""
-    if not os.path.lexists(expand(text.strip())):
+def _paths_in(text: str) -> list[Path]:
+    """One as typed, or else as a terminal writes the files that are dropped on it: quoted, or as URLs."""
+    if not os.path.lexists(expand(text)):
         with contextlib.suppress(ValueError):
-            return expand(" ".join(shlex.split(text)))
-    return expand(text.strip())
+            words = [
+                unquote(word.removeprefix("file://")) if word.startswith("file://") else word
+                for word in shlex.split(text)
+            ]
+            are_several = any(os.path.lexists(expand(word)) for word in words)
+            return list(map(expand, words if are_several else [" ".join(words)]))
+    return [expand(text)]
 
 
 def _line_editor() -> "LineEditor | None":

@@ -43,14 +43,19 @@ def main(arguments: argparse.Namespace) -> None:
     ignored_input = IgnoredInput(reads_input(arguments))
     ignored_input.check()
     pictures, painting = pictures_of(arguments.image), given(arguments, PaintingOptions)
-    parse_fields(PaintingOptions, painting)
+    painting_options = PaintingOptions(**parse_fields(PaintingOptions, painting))
+    if pictures and arguments.raw:
+        raise SettingsError("--image needs the chat template, which --raw leaves out. Drop --raw.")
 
     def needs(config: ModelConfig) -> Ability:
         if "generate_images" not in abilities_of(config):
             return "generate_images" if arguments.out or painting.keys() - {"seed"} else "generate"
+        from colibri_jax.generation.painting.request import require_paintable
+
         target_of(arguments.out)
         if others := [*(options.keys() - {"seed"}), *filter(vars(arguments).get, ("system", "raw"))]:
             raise SettingsError(f"An image model takes no --{min(others).replace('_', '-')}. Leave it out.")
+        require_paintable(prompt, pictures, painting_options)
         return "generate_images"
 
     with ProgressDisplay() as progress, open_model(configuration, progress, whole_process=True, needs=needs) as model:

@@ -3,15 +3,21 @@
 import json
 import signal
 
+import gguf
 import pytest
 from PIL import Image
 
 import colibri_jax
+from colibri_jax.cli import chat
 from colibri_jax.cli.main import main
+from colibri_jax.cli.progress import ProgressDisplay
+from colibri_jax.errors import ModelError
 from tests.cli.test_commands import colibri, start
 from tests.pictures import tiny
+from tests.tiny import hf_weights
 
 PHOTO = tiny.picture(30, 52)
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def test_plan_times_a_picture_and_run_edits_one_as_the_library_does(painter, tmp_path):
@@ -47,24 +53,76 @@ def test_ctrl_c_ends_a_picture_and_leaves_its_file_alone(painter, tmp_path):
         (True, ["--out", "a.png", "--top-k", "3"], "takes no --top-k"),
         (True, ["--out", "a.png", "--size", "770x512"], "nearest is 768x512"),
         (True, ["--out", "a.png", "--image", "missing.png"], "Cannot read the picture"),
+        (True, ["--out", "a.png", "--prompt", " "], "Describe the picture"),
+        (True, ["--out", "a.png", *["--image", "photo.png"] * 17], "17 pictures to edit"),
+        (True, ["--out", "a.png", "--image", "photo.png", "--resolution", "4096"], "Lower the resolution"),
+        (True, ["--out", "a.png", "--denoiser", "."], "is a folder"),
+        (False, ["--image", "photo.png", "--raw"], "Drop --raw"),
         (False, ["--out", "a.png"], "cannot make pictures"),
     ],
 )
 def test_run_refuses_before_it_imports(painter, dense, tmp_path, monkeypatch, capsys, is_painter, flags, words):
     monkeypatch.chdir(tmp_path)
+    PHOTO.save("photo.png")
     monkeypatch.setattr("colibri_jax.cli.process.prepare_process", lambda quiet: None)
     assert main(["run", str(painter[0] if is_painter else dense), "--prompt", "A fox", "--cold-dir", "cold", *flags])
     assert words in capsys.readouterr().err
     assert not list(tmp_path.rglob("manifest.json"))
 
 
+def test_a_denoiser_that_comfyui_folded_gives_the_same_picture(painter, tmp_path):
+    weights = hf_weights(painter[0] / "transformer")
+    shape, folded = list(weights["img_in.weight"].shape), weights["img_in.weight"].reshape(-1, 256)
+    rounded = gguf.dequantize(gguf.quantize(folded, Q8_0), Q8_0).reshape(shape)
+
+    def picture_from(name, matrix, noted=None):
+        keys, tensors = noted and {"comfy.gguf.orig_shape.img_in.weight": noted}, weights | {"img_in.weight": matrix}
+        path = tiny.write_gguf(
+            tmp_path / name, "qwen_image", tensors, keys, lambda _, each: "q8_0" if each is folded else "f32"
+        )
+        with colibri_jax.load(painter[0], denoiser=path) as model:
+            return model.generate_image("A fox", size=(32, 32), steps=1, seed=1).tobytes()
+
+    assert picture_from("folded.gguf", folded, shape) == picture_from("plain.gguf", rounded)
+    with pytest.raises(ModelError, match=r"was \[3, 5\]"):
+        picture_from("damaged.gguf", folded, [3, 5])
+
+
+def test_noise_in_bfloat16_is_taken_and_an_empty_negative_prompt_is_none(painter):
+    import torch
+
+    noise, options = torch.from_numpy(tiny.noise_for((32, 32))).bfloat16(), {"size": (32, 32), "steps": 1}
+    with colibri_jax.load(painter[0]) as model:
+        wanted = model.generate_image("A fox", latents=noise.float().numpy(), **options)
+        assert model.generate_image("A fox", latents=noise, negative_prompt="", **options).tobytes() == wanted.tobytes()
+
+
+def test_a_chat_takes_dropped_files_and_keeps_them_past_a_stopped_question(seer_of, tmp_path, monkeypatch):
+    def show(stream):
+        if not counts:
+            stream.cancel()
+        list(stream)
+        counts.append(stream.completion.prompt_tokens)
+        return stream.completion
+
+    counts, paths = [], [tmp_path / "my photo.png", tmp_path / "b.png"]
+    for path in paths:
+        PHOTO.save(path)
+    monkeypatch.setattr(chat, "_show", show)
+    with colibri_jax.load(seer_of("qwen3_vl").folder) as model:
+        talk = chat._Chat(model, {"max_tokens": 1, "ignore_eos": True}, None, None)
+        for line in f"/image {paths[0].as_uri()} '{paths[1]}'", "what", "why":
+            talk.take(line, ProgressDisplay())
+        assert counts[1] == len(model.tokenize("why", images=paths))
+
+
 def test_a_named_chat_keeps_its_picture(seer_of, tmp_path):
     PHOTO.save(path := tmp_path / "my photo.png")
     folder, flags = seer_of("qwen3_vl").folder, ("--max-tokens", 4, "--ignore-eos", "--temperature", 0)
-    chat = "chat", folder, *flags, "--sessions", tmp_path, "--session"
-    whole, err = colibri(*chat, "whole", stdin=f"/image nothing.png\n/image '{path}'\nwhy\nfox\n".encode())
+    command = "chat", folder, *flags, "--sessions", tmp_path, "--session"
+    whole, err = colibri(*command, "whole", stdin=f"/image nothing.png\n/image '{path}'\nwhy\nfox\n".encode())
     assert "Cannot read the picture" in err
-    first, _ = colibri(*chat, "parts", "--image", path, stdin=b"why\n")
+    first, _ = colibri(*command, "parts", "--image", path, stdin=b"why\n")
     assert colibri("run", folder, *flags, "--prompt", "why", "--image", path)[0] == first
     path.unlink()
-    assert first + colibri(*chat, "parts", stdin=b"fox\n")[0] == whole
+    assert first + colibri(*command, "parts", stdin=b"fox\n")[0] == whole

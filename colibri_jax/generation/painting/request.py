@@ -49,16 +49,13 @@ class Painting(Submission):
         on_step: OnStep | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(prompt, str) or not prompt.strip():
-            raise PromptError("The prompt is empty, or is no text. Describe the picture.")
-        if len(edited) > MAX_EDITED:
-            raise PromptError(f"There are {len(edited)} pictures to edit; the limit is {MAX_EDITED}.")
+        require_paintable(prompt, edited, options)
         self.seed = secrets.randbits(32) if options.seed is None else options.seed
         self.image: Image | None = None
         self.on_step, self.steps_done, self._edited, self._config = on_step, 0, edited, config
-        self._guidance = options.guidance or (1.0 if options.negative_prompt is None else USUAL_GUIDANCE)
+        self._guidance = options.guidance or (USUAL_GUIDANCE if options.negative_prompt else 1.0)
         side = options.resolution or USUAL_SIDE
-        grids = tuple(grid_of(_scaled(picture, side)) for picture in edited)
+        grids = tuple(grid_of(size_like(picture.size, side)) for picture in edited)
         texts = [prompt, options.negative_prompt or " "] if self._guidance > 1 else [prompt]
         self._tokens = [_tokens(prompts, text, edited, grids) for text in texts]
         self._system_tokens = len(prompts.text_tokenizer.encode(SYSTEM_TURN))
@@ -98,10 +95,19 @@ class Painting(Submission):
         )
 
 
-def _scaled(picture: Picture, resolution: int) -> tuple[int, int]:
-    if max(size := size_like(picture.size, resolution)) > MAX_SIDE:
-        raise PromptError(f"{picture.name} would be {size[0]}x{size[1]}; a side may have {MAX_SIDE} pixels. Crop it.")
-    return size
+def require_paintable(prompt: object, edited: Sequence[Picture], options: PaintingOptions) -> None:
+    """The checks that need no model."""
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise PromptError("The prompt is empty, or is no text. Describe the picture.")
+    if len(edited) > MAX_EDITED:
+        raise PromptError(f"There are {len(edited)} pictures to edit; the limit is {MAX_EDITED}.")
+    resolution = options.resolution or USUAL_SIDE
+    for picture in edited:
+        if max(size := size_like(picture.size, resolution)) > MAX_SIDE:
+            raise PromptError(
+                f"At a resolution of {resolution}, {picture.name} would be {size[0]}x{size[1]}; a side may have "
+                f"{MAX_SIDE} pixels. Lower the resolution, or crop it."
+            )
 
 
 def _tokens(prompts: Prompts, text: str, edited: Sequence[Picture], grids: Sequence[Grid]) -> list[int]:
@@ -129,7 +135,7 @@ def _tokens(prompts: Prompts, text: str, edited: Sequence[Picture], grids: Seque
 def _given_noise(latents: Any, grid: Grid, channels: int) -> Floats:
     wanted = 1, grid.tokens, channels
     try:
-        noise = np.array(latents.numpy(force=True) if hasattr(latents, "detach") else latents, np.float32)
+        noise = np.array(latents.float().numpy(force=True) if hasattr(latents, "detach") else latents, np.float32)
     except (TypeError, ValueError):
         raise PromptError(f"latents must be an array of the shape {wanted}.") from None
     if noise.shape not in (wanted, wanted[1:]):

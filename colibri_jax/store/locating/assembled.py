@@ -95,6 +95,8 @@ class Gathering:
 
     def _gguf(self, where: Where) -> _Gguf:
         if isinstance(where, Path):
+            if where.is_dir():
+                raise ModelError(f"{where} is a folder. Name a GGUF file.")
             return _Gguf(self._folder(where.parent), part_names(where.name))
         return _Gguf(files := self._folder(where), pick_gguf(where, files.ggufs()))
 
