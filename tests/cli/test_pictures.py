@@ -1,6 +1,7 @@
 """`run`, `plan` and `chat` with pictures."""
 
 import json
+import shutil
 import signal
 
 import gguf
@@ -11,7 +12,8 @@ import colibri_jax
 from colibri_jax.cli import chat
 from colibri_jax.cli.main import main
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.errors import ModelError
+from colibri_jax.errors import ModelError, PromptError
+from colibri_jax.store.locate import locate
 from tests.cli.test_commands import colibri, start
 from tests.pictures import tiny
 from tests.tiny import hf_weights
@@ -114,6 +116,14 @@ def test_a_chat_takes_dropped_files_and_keeps_them_past_a_stopped_question(seer_
         for line in f"/image {paths[0].as_uri()} '{paths[1]}'", "what", "why":
             talk.take(line, ProgressDisplay())
         assert counts[1] == len(model.tokenize("why", images=paths))
+
+
+def test_a_store_says_so_if_its_source_went_before_the_first_picture(seer_of, tmp_path):
+    folder = shutil.copytree(seer_of("qwen3_vl").folder, tmp_path / "seer")
+    store = locate(folder).open()
+    shutil.rmtree(folder)
+    with colibri_jax.load(store.path) as model, pytest.raises(PromptError, match="seer, which is gone"):
+        model.generate("why", images=PHOTO)
 
 
 def test_a_named_chat_keeps_its_picture(seer_of, tmp_path):

@@ -55,6 +55,10 @@ class Gathering:
         """`location` is that of a language model, or of an mmproj file."""
         where = _where(location)
         is_gguf = bool(where.path or where.tag) if isinstance(where, HubName) else not where.is_dir()
+        if isinstance(where, Path) and not where.exists():
+            raise NoTowerError(
+                f"Its tower was to come from {where}, which is gone. Put it back, or give --vision another."
+            )
         if not is_gguf:
             return tower_in_folder(_name(where), self._folder(where))
         files, (model, *_) = self._gguf(where)
