@@ -41,8 +41,8 @@ class Metrics:
         self._encoded_tokens = 0
         self._registry.register(self)
 
-    def count(self, name: str, jobs: Sequence[Submission]) -> None:
-        """Record a request that has ended, or whose client has disconnected."""
+    def count(self, name: str, jobs: Sequence[Submission], summary: str = "") -> None:
+        """Record a request that has ended, or whose client has disconnected. `summary` is logged, or its tokens."""
         before = self._tokens.copy()
         for job in jobs:
             times = [token.at for token in job.picked] if isinstance(job, Answer) else []
@@ -65,8 +65,8 @@ class Metrics:
             if job.has_ended:
                 self._latencies["queue"].observe(job.began.at - job.asked_at)
                 self._latencies["request_duration"].observe(job.ended.at - job.asked_at)
-        counts = (self._tokens[key] - before[key] for key in ("prompt", "cached", "generated"))
-        log.info("%s: %d prompt tokens, %d of them cached, %d generated", name, *counts)
+        counts = [self._tokens[key] - before[key] for key in ("prompt", "cached", "generated")]
+        log.info("%s: %s", name, summary or "{} prompt tokens, {} of them cached, {} generated".format(*counts))
 
     def exposition(self) -> bytes:
         return prometheus.generate_latest(self._registry)

@@ -100,7 +100,7 @@ class Reply(Response):
         finally:
             for helper in helpers:
                 helper.cancel()
-            self._metrics.count(self._name, self._jobs)
+            self._metrics.count(self._name, self._jobs, self._summary())
             self._service.release(self._jobs)
 
     async def _run_jobs(self) -> None:
@@ -115,6 +115,10 @@ class Reply(Response):
         async with self._memory():
             self._service.start(self._runtime, self._jobs)
             await asyncio.Future()
+
+    def _summary(self) -> str:
+        """For the log, if counts of tokens would say nothing."""
+        return ""
 
     async def _check(self) -> None:
         """Raise if the jobs must not start."""

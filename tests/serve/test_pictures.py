@@ -4,6 +4,7 @@ import base64
 import io
 import json
 
+import httpx
 import openai
 import pytest
 from PIL import Image
@@ -12,7 +13,7 @@ from playwright.sync_api import expect
 import colibri_jax
 from tests.pictures import tiny
 from tests.serve.browsing import Tab
-from tests.serve.running import Server, until
+from tests.serve.running import Server, until, user
 from tests.store.probes import ROOT
 
 DATA, OTHER = tiny.encoded(tiny.picture(64, 96, 1)), tiny.encoded(tiny.picture(64, 96, 2))
@@ -138,6 +139,16 @@ def test_a_screenshot_in_a_tools_result_is_read_and_a_bad_one_becomes_a_note(see
     small = base64.b64encode(tiny.encoded(tiny.picture(32, 32))).decode()
     assert [large - each for large, each in zip(counts(BASE64), counts(small), strict=True)] == [96 - 16] * 3
     assert all(counts("AAAA"))
+    assert all(counts(base64.b64encode(DATA[:900]).decode()))
+
+
+def test_no_picture_is_dropped_in_silence(seeing, painting):
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BASE64}}
+    found = {"type": "search_result", "title": "a", "source": "b", "content": [block]}
+    assert seeing.anthropic.messages.count_tokens(model="colibri", messages=user([found])).input_tokens > 96 + 30
+    for server, route, name in (seeing, "/completion", "image_data"), (painting, "/v1/images/generations", "image"):
+        status, answer = server.call(route, {"prompt": "A fox", name: [URL]})
+        assert (status, answer["error"]["param"]) == (400, name)
 
 
 @pytest.mark.parametrize(
@@ -179,6 +190,24 @@ def test_the_client_makes_and_edits_the_librarys_pictures(painting, wanted):
         .data[0]
         .url.startswith("data:image/png;base64,iV")
     )
+
+
+def test_a_form_is_read_as_curl_and_browsers_write_it(painting, wanted):
+    parts = [("prompt", ("prompt.txt", b"A fox")), ("images[]", (None, DATA)), ("mask", ("", b""))]
+    parts.append(("images[]", (None, b"data:image/png;base64," + base64.b64encode(OTHER))))
+    answer = httpx.post(
+        f"{painting.url}/v1/images/edits", data=OURS | {"size": "96x64", "n": ""}, files=parts, timeout=120
+    ).json()
+    assert Image.open(io.BytesIO(base64.b64decode(answer["data"][0]["b64_json"]))).tobytes() == wanted[2].tobytes()
+    until(lambda: "96x64, 2 of 2 steps, seed 3" in painting.log)
+
+
+def test_a_seed_of_minus_one_is_random_and_an_event_has_all_that_the_client_requires(painting):
+    events = [
+        next(painting.openai.images.generate(**FOX, stream=True, extra_body={"seed": -1, "steps": 1})) for _ in "ab"
+    ]
+    assert events[0].seed != events[1].seed
+    openai.types.ImageGenCompletedEvent.model_validate(events[0].to_dict() | {"size": "auto"})
 
 
 def test_a_client_that_leaves_cancels_its_picture(painting):

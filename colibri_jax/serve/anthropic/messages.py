@@ -141,7 +141,7 @@ class Reader:
             elif block.type == "document" and isinstance(source, _Source) and source.type in ("text", "content"):
                 yield illustrated(filter(None, (block.title, source.data or self._text(source.content))))
             elif block.type in ("search_result", "compaction"):
-                yield "\n".join(
+                yield illustrated(
                     filter(None, (block.title, source if isinstance(source, str) else "", self._text(block.content)))
                 )
             elif block.type not in _NO_WORDS:

@@ -42,6 +42,12 @@ class ImageReply(Reply):
             raise ApiError(f"That asks for {pixels:,} pixels; the limit is {most:,}. Ask for fewer pictures.", "n")
         self._response_bytes = PIXEL_BYTES * pixels
 
+    def _summary(self) -> str:
+        return "; ".join(
+            f"{job.size[0]}x{job.size[1]}, {job.steps_done} of {job.sketch.steps} steps, seed {job.seed}"
+            for job in self._order.jobs
+        )
+
     @asynccontextmanager
     async def _memory(self) -> AsyncIterator[None]:
         async with self._service.made_pictures.holding(self._response_bytes):
@@ -69,7 +75,9 @@ class ImageReply(Reply):
         if not self._is_disconnected:
             kind = f"{self._order.event}.completed"
             await self._write(send, f"event: {kind}\ndata: ".encode())
-            await self._write_picture(send, job, {"type": kind, "created_at": int(time.time()), **self._about([job])})
+            keys = {"type": kind, "created_at": int(time.time()), "quality": "auto"}
+            keys["background"] = "opaque" if self._order.is_opaque else "auto"
+            await self._write_picture(send, job, keys | self._about([job]))
             await self._write(send, b"\n\n")
 
     async def _send_whole(self, send: Send) -> None:

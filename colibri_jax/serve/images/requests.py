@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from colibri_jax.generation.painting.request import Painting
 
 MAX_IMAGES = 10  # Of one request, as OpenAI has it.
+ANY_SEED = -1  # As front ends for image models ask for a random one.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class GenerationRequest(Parameters, kw_only=True):
     hosted_names: ClassVar = ("gpt-image", "dall-e", "chatgpt-image")
     harmless: ClassVar = ("user", "moderation", "partial_images", "input_fidelity")
     neutral: ClassVar = {"quality": ("auto", "standard")}
-    essential: ClassVar = ("mask",)
+    essential: ClassVar = ("mask", "image", "images")  # Of an edit, which has the last two as its own.
     event: ClassVar = "image_generation"
 
     prompt: str
@@ -61,7 +62,8 @@ class GenerationRequest(Parameters, kw_only=True):
 
         options = {name: getattr(self, name) for name in ("steps", "negative_prompt", "guidance", "resolution")}
         options["size"], edited = None if self.size == "auto" else self.size, self._edited()
-        seeds = [None if self.seed is None else (self.seed + number) % (1 << 64) for number in range(self.n)]
+        first = None if self.seed == ANY_SEED else self.seed
+        seeds = [None if first is None else (first + number) % (1 << 64) for number in range(self.n)]
         return ImageOrder(
             jobs=[painting_for(builder.runtime, self.prompt, options | {"seed": seed}, edited) for seed in seeds],
             edited=edited,
@@ -78,7 +80,7 @@ class GenerationRequest(Parameters, kw_only=True):
 
 
 class EditRequest(GenerationRequest, kw_only=True):
-    file_fields: ClassVar = ("image",)
+    file_fields: ClassVar = ("image", "images", "mask")
     event: ClassVar = "image_edit"
 
     image: Any = None  # A form's files.

@@ -23,7 +23,7 @@ class _Chunk(Struct):
 class _Completion(SamplingOptions, kw_only=True):
     harmless: ClassVar = ("cache_prompt", "id_slot", "n_keep", "n_cache_reuse")
     neutral: ClassVar = {"n_cmpl": (1,), "n_indent": (0,), "typical_p": (1,), "mirostat": (0,)}
-    essential: ClassVar = ("grammar", "lora", "n_cmpl")
+    essential: ClassVar = ("grammar", "lora", "n_cmpl", "image_data", "multimodal_data")
 
     n_predict: int | None = None
     max_tokens: int | None = None
