@@ -1,9 +1,12 @@
 """What each hostile request or model file costs, under a memory limit, and what it costs another client.
 
 python -m experiments.hostile granite.gguf --memory 1G
+
+A model that reads pictures is sent costly ones too.
 """
 
 import argparse
+import base64
 import os
 import shutil
 import socket
@@ -27,7 +30,7 @@ from colibri_jax.store.locate import locate
 from colibri_jax.store.manifest import MANIFEST, write_manifest
 from experiments.client import Client, serving
 from experiments.harness import print_table, run
-from experiments.hostile_inputs import COSTLY_MODELS, COSTLY_SCHEMAS, LOOP, REPEAT, TRAPS
+from experiments.hostile_inputs import COSTLY_MODELS, COSTLY_PICTURES, COSTLY_SCHEMAS, LOOP, REPEAT, TRAPS
 
 CHAT, CONTEXT = "/v1/chat/completions", 512
 LOOK_EVERY_S = 0.01
@@ -95,6 +98,11 @@ def costly_template(word: str, client: Client) -> list[int]:
     return [client.call(CHAT, chat_body(word))[0]]
 
 
+def costly_picture(data: bytes, client: Client) -> list[int]:
+    part = {"type": "image_url", "image_url": {"url": f"data:;base64,{base64.b64encode(data).decode()}"}}
+    return [client.call(CHAT, chat_body(messages=[{"role": "user", "content": [part]}]))[0]]
+
+
 def beside_stalled_uploads(client: Client) -> list[int]:
     """The status of a small request."""
     head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {4 * MIB}\r\n\r\n".encode()
@@ -153,6 +161,8 @@ def request_rows(model: Path, memory: int, failures: list[str]) -> Iterator[tupl
     flags = "--context", CONTEXT, "--batch-size", 4, "--memory", memory, "--no-speculation"
     with with_traps(model) as store, serving(store, *flags, limit_bytes=memory) as client:
         cases = {"none": (lambda _: time.sleep(2) or [], 0)} | REQUESTS
+        if "read_images" in client.call("/v1/models")[1]["data"][0]["abilities"]:
+            cases |= {name: (partial(costly_picture, make()), 400) for name, make in COSTLY_PICTURES.items()}
         for name, (send, expected) in {"warming up": (beside_stalled_uploads, 200), **cases}.items():
             with bystander(client) as times, watching(client.pid) as samples:
                 started = time.perf_counter()

@@ -1,10 +1,13 @@
 """Small inputs that would cost a great deal of time or memory, if nothing limited them."""
 
+import io
 import json
 import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 COSTLY_SCHEMAS: dict[str, dict[str, Any]] = {
     "references": {
@@ -65,4 +68,27 @@ COSTLY_MODELS: dict[str, Callable[[Path], Path]] = {
     "GGUF arrays": gguf_of_arrays,
     "safetensors lists": safetensors_of_lists,
     "4 million experts": config_of_experts,
+}
+
+
+def blank_picture(side: int, kind: str, mode: str = "L", **options: Any) -> bytes:
+    Image.new(mode, (side, side)).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def inserted(data: bytes, at: int, more: bytes) -> bytes:
+    return data[:at] + more + data[at:]
+
+
+def jpeg_of_scans() -> bytes:
+    """Each of them is a pass over all pixels."""
+    data = blank_picture(3000, "JPEG", progressive=True)
+    return inserted(data, -2, data[data.rindex(b"\xff\xda") : -2] * 5000)
+
+
+COSTLY_PICTURES: dict[str, Callable[[], bytes]] = {
+    "a PNG of 81 million pixels in 10 KB": lambda: blank_picture(9000, "PNG", "1"),
+    "a PNG of 200,000 chunks": lambda: inserted(blank_picture(8, "PNG"), 33, b"\0\0\0\0abCd\x78\x06\xe9\xb3" * 200_000),
+    "a JPEG after 3 MB of padding": lambda: inserted(blank_picture(8, "JPEG"), 2, b"\xff" * 3_000_000),
+    "a JPEG of 5,000 scans": jpeg_of_scans,
 }

@@ -10,7 +10,7 @@ _FRAME_BYTES = 12  # A chunk's length, type and checksum.
 
 def without_text(data: bytes) -> bytes:
     """Pillow would expand comments to 64 MiB as it opens the file, or refuse a long one. Damage raises a ValueError."""
-    view, kept = memoryview(data), []
+    view, kept = memoryview(data), list[memoryview]()
     start, kept_from = len(SIGNATURE), 0
     for _ in range(MAX_CHUNKS):
         kind, stop = data[start + 4 : start + 8], start + _FRAME_BYTES + int.from_bytes(view[start : start + 4])

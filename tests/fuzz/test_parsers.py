@@ -7,14 +7,18 @@ import pytest
 from colibri_jax.machine.worker import OverrunError, Worker
 from colibri_jax.machine.worker_child import Limits
 from colibri_jax.notation.sizes import MIB
+from tests.pictures.seers import save_mmproj
 
 LIMITS = Limits(5.0, 256 * MIB)
 TARGETS = ["gguf", "safetensors", "index", "config", "manifest", "routing", "history", "pages", "trace", "calls"]
+TARGETS += ["picture", "form", "pipeline", "mmproj"]
 
 
 @pytest.fixture(scope="module")
-def targets(tmp_path_factory, moe, dense):
-    worker = Worker("tests.fuzz.targets:Targets", tmp_path_factory.mktemp("fuzz"), moe, dense)
+def targets(tmp_path_factory, moe, dense, painter, seer_of):
+    scratch = tmp_path_factory.mktemp("fuzz")
+    mmproj = save_mmproj(seer_of("qwen3_vl"), scratch / "mmproj.gguf")
+    worker = Worker("tests.fuzz.targets:Targets", scratch, moe, dense, painter[0], mmproj)
     yield worker
     worker.close()
 
