@@ -50,7 +50,10 @@ def on_white(image: Image.Image) -> Image.Image:
 def _with_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion of deep greys would clip them to white."""
     if image.mode.startswith("I;16"):
-        return _scaled_greys(image.convert("I"), white=65535)
+        greys = _scaled_greys(image.convert("I"), white=65535)
+        if isinstance(clear := greys.info.pop("transparency", None), int):
+            greys.putalpha(Image.fromarray(np.asarray(image) != clear))
+        return greys
     if image.mode in ("I", "F"):  # Nothing says which value is white, so the brightest chooses among the usual ones.
         brightest = cast(float, image.getextrema()[1])
         usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
@@ -59,10 +62,7 @@ def _with_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _scaled_greys(image: Image.Image, white: float) -> Image.Image:
-    greys = image.point(lambda value: value * (255 / white) + 0.5).convert("L")
-    if isinstance(clear := greys.info.pop("transparency", None), int):
-        greys.putalpha(Image.fromarray(np.asarray(image) != clear))
-    return greys
+    return image.point(lambda value: value * (255 / white) + 0.5).convert("L")
 
 
 def _in_srgb(image: Image.Image, profile: bytes, name: str) -> Image.Image:

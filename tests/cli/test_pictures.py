@@ -12,7 +12,7 @@ import colibri_jax
 from colibri_jax.cli import chat
 from colibri_jax.cli.main import main
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.errors import ModelError, PromptError
+from colibri_jax.errors import BudgetError, ModelError, PromptError
 from colibri_jax.store.locate import locate
 from tests.cli.test_commands import colibri, start
 from tests.pictures import tiny
@@ -97,6 +97,15 @@ def test_noise_in_bfloat16_is_taken_and_an_empty_negative_prompt_is_none(painter
     with colibri_jax.load(painter[0]) as model:
         wanted = model.generate_image("A fox", latents=noise.float().numpy(), **options)
         assert model.generate_image("A fox", latents=noise, negative_prompt="", **options).tobytes() == wanted.tobytes()
+
+
+def test_a_photo_too_large_for_the_budget_is_named_as_the_cause(painter):
+    photo = tiny.encoded(Image.new("1", (8900, 8900)))
+    with (
+        colibri_jax.load(painter[0], memory="1G", size=(64, 64)) as model,
+        pytest.raises(BudgetError, match=r"Decoding the largest takes up to 1\.05 GiB"),
+    ):
+        model.generate_image("A fox", images=photo, resolution=64)
 
 
 def test_a_chat_takes_dropped_files_and_keeps_them_past_a_stopped_question(seer_of, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from PIL import Image
 
 from colibri_jax.engine.engine import Engine
 from colibri_jax.engine.turn import CancelledError
+from colibri_jax.errors import BudgetError
 from colibri_jax.generation.jobs import Counters, Submission
 from colibri_jax.generation.painting.keeper import InMemory, OnDisk
 from colibri_jax.generation.painting.request import Painting
@@ -18,6 +19,7 @@ from colibri_jax.models.stacks.painting.denoiser import Keeper
 from colibri_jax.models.stacks.painting.painting import paint
 from colibri_jax.models.stacks.painting.qwen_image import PainterConfig, Part, Sketch
 from colibri_jax.models.stacks.stack import Floats, Runner
+from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan.painting import PaintingPlan
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import cold_folder
@@ -39,7 +41,16 @@ class PaintingScheduler:
         return bool(self.running or self._arrived)
 
     def plan(self, job: Painting) -> PaintingPlan:
-        return self._planner(self.engine.settings, job.sketch)
+        try:
+            return self._planner(self.engine.settings, job.sketch)
+        except BudgetError as error:
+            if not job.sketch.edited:
+                raise
+            raise BudgetError(
+                f"{error} The pictures to edit count too: lower the resolution, or send smaller files. Decoding the "
+                f"largest takes up to {format_size(job.sketch.decoding_bytes)}.",
+                error.needed_bytes,
+            ) from None
 
     def submit(self, jobs: Iterable[Submission]) -> None:
         self._arrived += cast(list[Painting], list(jobs))
