@@ -140,7 +140,10 @@ def vision_source(model: str | os.PathLike[str], located: Located, settings: Set
         return NoTowerError(f"Only these families have a vision tower here: {', '.join(TOWERS)}.")
     if settings.vision:
         return _place_of_part(settings.vision, cold, "vision")
-    location = located.store.manifest.source.location if located.store else os.fspath(model)
+    store = located.store
+    if not store and is_store(given := expand(model)) and not is_model_folder(given):  # It is yet to be copied.
+        store = Store(given)
+    location = store.manifest.source.location if store else os.fspath(model)
     cure = "Give --vision its mmproj file."
     if is_url(location):
         return NoTowerError(f"A store at a URL holds no vision tower. {cure}")

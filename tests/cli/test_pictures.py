@@ -19,7 +19,6 @@ from tests.pictures import tiny
 from tests.tiny import hf_weights
 
 PHOTO = tiny.picture(30, 52)
-Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def test_plan_times_a_picture_and_run_edits_one_as_the_library_does(painter, tmp_path):
@@ -72,42 +71,6 @@ def test_run_refuses_before_it_imports(painter, dense, tmp_path, monkeypatch, ca
     assert not list(tmp_path.rglob("manifest.json"))
 
 
-def test_a_denoiser_that_comfyui_folded_gives_the_same_picture(painter, tmp_path):
-    weights = hf_weights(painter[0] / "transformer")
-    shape, folded = list(weights["img_in.weight"].shape), weights["img_in.weight"].reshape(-1, 256)
-    rounded = gguf.dequantize(gguf.quantize(folded, Q8_0), Q8_0).reshape(shape)
-
-    def picture_from(name, matrix, noted=None):
-        keys, tensors = noted and {"comfy.gguf.orig_shape.img_in.weight": noted}, weights | {"img_in.weight": matrix}
-        path = tiny.write_gguf(
-            tmp_path / name, "qwen_image", tensors, keys, lambda _, each: "q8_0" if each is folded else "f32"
-        )
-        with colibri_jax.load(painter[0], denoiser=path) as model:
-            return model.generate_image("A fox", size=(32, 32), steps=1, seed=1).tobytes()
-
-    assert picture_from("folded.gguf", folded, shape) == picture_from("plain.gguf", rounded)
-    with pytest.raises(ModelError, match=r"was \[3, 5\]"):
-        picture_from("damaged.gguf", folded, [3, 5])
-
-
-def test_noise_in_bfloat16_is_taken_and_an_empty_negative_prompt_is_none(painter):
-    import torch
-
-    noise, options = torch.from_numpy(tiny.noise_for((32, 32))).bfloat16(), {"size": (32, 32), "steps": 1}
-    with colibri_jax.load(painter[0]) as model:
-        wanted = model.generate_image("A fox", latents=noise.float().numpy(), **options)
-        assert model.generate_image("A fox", latents=noise, negative_prompt="", **options).tobytes() == wanted.tobytes()
-
-
-def test_a_photo_too_large_for_the_budget_is_named_as_the_cause(painter):
-    photo = tiny.encoded(Image.new("1", (8900, 8900)))
-    with (
-        colibri_jax.load(painter[0], memory="1G", size=(64, 64)) as model,
-        pytest.raises(BudgetError, match=r"Decoding the largest takes up to 1\.05 GiB"),
-    ):
-        model.generate_image("A fox", images=photo, resolution=64)
-
-
 def test_a_chat_takes_dropped_files_and_keeps_them_past_a_stopped_question(seer_of, tmp_path, monkeypatch):
     def show(stream):
         if not counts:
@@ -125,14 +88,6 @@ def test_a_chat_takes_dropped_files_and_keeps_them_past_a_stopped_question(seer_
         for line in f"/image {paths[0].as_uri()} '{paths[1]}'", "what", "why":
             talk.take(line, ProgressDisplay())
         assert counts[1] == len(model.tokenize("why", images=paths))
-
-
-def test_a_store_says_so_if_its_source_went_before_the_first_picture(seer_of, tmp_path):
-    folder = shutil.copytree(seer_of("qwen3_vl").folder, tmp_path / "seer")
-    store = locate(folder).open()
-    shutil.rmtree(folder)
-    with colibri_jax.load(store.path) as model, pytest.raises(PromptError, match="seer, which is gone"):
-        model.generate("why", images=PHOTO)
 
 
 def test_a_named_chat_keeps_its_picture(seer_of, tmp_path):

@@ -1,5 +1,7 @@
 """Image models against diffusers."""
 
+import gguf
+from PIL import Image
 import logging
 import shutil
 
@@ -17,6 +19,7 @@ from tests import tiny as language
 from tests.pictures import tiny
 
 PROMPT, SIZE = "A red fox in the snow", (96, 64)
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 @pytest.fixture(scope="module")
@@ -207,3 +210,37 @@ def test_another_pipeline_or_a_missing_file_is_named(painter, tmp_path):
     tiny.edit_json(folder / "model_index.json", _class_name="FluxPipeline")
     with pytest.raises(ModelError, match="'FluxPipeline' of diffusers"):
         colibri_jax.load(folder)
+
+
+def test_a_denoiser_that_comfyui_folded_gives_the_same_picture(painter, tmp_path):
+    weights = language.hf_weights(painter[0] / "transformer")
+    shape, folded = list(weights["img_in.weight"].shape), weights["img_in.weight"].reshape(-1, 256)
+    rounded = gguf.dequantize(gguf.quantize(folded, Q8_0), Q8_0).reshape(shape)
+
+    def picture_from(name, matrix, noted=None):
+        keys, tensors = noted and {"comfy.gguf.orig_shape.img_in.weight": noted}, weights | {"img_in.weight": matrix}
+        path = tiny.write_gguf(
+            tmp_path / name, "qwen_image", tensors, keys, lambda _, each: "q8_0" if each is folded else "f32"
+        )
+        with colibri_jax.load(painter[0], denoiser=path) as model:
+            return model.generate_image("A fox", size=(32, 32), steps=1, seed=1).tobytes()
+
+    assert picture_from("folded.gguf", folded, shape) == picture_from("plain.gguf", rounded)
+    with pytest.raises(ModelError, match=r"was \[3, 5\]"):
+        picture_from("damaged.gguf", folded, [3, 5])
+
+
+def test_noise_in_bfloat16_is_taken_and_an_empty_negative_prompt_is_none(painter):
+    noise, options = torch.from_numpy(tiny.noise_for((32, 32))).bfloat16(), {"size": (32, 32), "steps": 1}
+    with colibri_jax.load(painter[0]) as model:
+        wanted = model.generate_image("A fox", latents=noise.float().numpy(), **options)
+        assert model.generate_image("A fox", latents=noise, negative_prompt="", **options).tobytes() == wanted.tobytes()
+
+
+def test_a_photo_too_large_for_the_budget_is_named_as_the_cause(painter):
+    photo = tiny.encoded(Image.new("1", (8900, 8900)))
+    with (
+        colibri_jax.load(painter[0], memory="1G", size=(64, 64)) as model,
+        pytest.raises(BudgetError, match=r"Decoding the largest takes up to 1\.05 GiB"),
+    ):
+        model.generate_image("A fox", images=photo, resolution=64)

@@ -1,5 +1,6 @@
 """Language models that read pictures, against transformers."""
 
+from colibri_jax.store.locate import locate
 import base64
 import shutil
 
@@ -271,3 +272,19 @@ def test_a_model_without_its_tower_says_why(seer_of, dense, tmp_path):
     ):
         with colibri_jax.load(folder, **settings) as model, pytest.raises(PromptError, match=words):
             model.generate("why", images=TALL)
+
+
+def test_a_store_says_so_if_its_source_went_before_the_first_picture(seer_of, tmp_path):
+    folder = shutil.copytree(seer_of("qwen3_vl").folder, tmp_path / "seer")
+    store = locate(folder).open()
+    shutil.rmtree(folder)
+    with colibri_jax.load(store.path) as model, pytest.raises(PromptError, match="seer, which is gone"):
+        model.generate("why", images=TALL)
+
+
+def test_a_store_reads_pictures_in_the_run_that_copies_it_to_a_cold_folder(seer_of, tmp_path):
+    folder = seer_of("qwen3_vl").folder
+    with colibri_jax.load(folder) as model:
+        wanted = model.generate("why", images=TALL, temperature=0, **GREEDY).tokens
+    with colibri_jax.load(locate(folder).open().path, cold_dir=tmp_path) as model:
+        assert model.generate("why", images=TALL, temperature=0, **GREEDY).tokens == wanted

@@ -122,7 +122,10 @@ class Transcript:
         try:
             if not isinstance(data, str):
                 raise PictureError(f"{name} has no data, and this server keeps no files. Send it as base64.")
-            return from_inline(data, name)
+            picture = from_inline(data, name)
+            if self._prompts.finder and picture.digest in self._prompts.finder.damaged_digests:
+                raise PictureError(f"{name} is damaged.")
+            return picture
         except PictureError as error:
             self._refusals[len(self._messages)] = error
             return f"[A picture is left out here. {error}]"

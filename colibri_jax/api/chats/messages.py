@@ -19,11 +19,14 @@ class _Part(Struct):
     refusal: str | None = None
     thinking: "str | list[_Part] | None" = None  # Mistral's and Anthropic's reasoning, as their clients send it back.
     image_url: Any = None
+    image: Any = None  # As transformers' chats have it.
 
     def read(self, transcript: Transcript) -> str | Picture:
         if self.type in ("image_url", "input_image"):
             url = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
             return transcript.picture(self.type, url)
+        if self.type == "image" and self.image:
+            return transcript.picture(self.type, self.image)
         return self.words if self.type in _TEXT_PARTS else transcript.unread(self.type)
 
     @property

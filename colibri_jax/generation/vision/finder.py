@@ -1,6 +1,7 @@
 """A model's vision tower, found from its headers when the first picture comes."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from colibri_jax.store.locate import Located
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.sources.towers import NoTowerError
 from colibri_jax.text.tokenizer import Tokenizer
+
+MOST_REMEMBERED = 256
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Finder:
         self._tower_name = tower_name(model.family, model.config.vocabulary)
         self._lock = threading.Lock()
         self._found: Tower | str | None = None  # A text says why there is none.
+        # Of pictures with a sound header that could not be decoded. The stepping thread adds, and any may look.
+        self.damaged_digests: deque[str] = deque(maxlen=MOST_REMEMBERED)
 
     @property
     def has_tower(self) -> bool:

@@ -12,7 +12,7 @@ from colibri_jax.engine.pictures import Illustrations
 from colibri_jax.generation.vision.finder import Finder
 from colibri_jax.machine.memory import trim_heap
 from colibri_jax.models.stacks.stack import Floats
-from colibri_jax.pictures.picture import Picture
+from colibri_jax.pictures.picture import Picture, PictureError
 from colibri_jax.pictures.tokens import Grid, Placed, overlapping
 from colibri_jax.plan.devices import compute_devices
 from colibri_jax.plan.turns import between_turns
@@ -100,7 +100,11 @@ class Sight:
             self._lender.set_aside("Reading pictures", needs.lasting_bytes, needs.least_chunk, loan_bytes)
         with self._lender.lending("Reading a picture", loan_bytes):
             for picture in pictures:
-                decoded(picture)
+                try:
+                    decoded(picture)
+                except PictureError:
+                    self._finder.damaged_digests.append(picture.digest)
+                    raise
             if not self._engine:
                 trim_heap()
                 self._engine = self._open(needs)
