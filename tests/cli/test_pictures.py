@@ -1,10 +1,8 @@
 """`run`, `plan` and `chat` with pictures."""
 
 import json
-import shutil
 import signal
 
-import gguf
 import pytest
 from PIL import Image
 
@@ -12,11 +10,8 @@ import colibri_jax
 from colibri_jax.cli import chat
 from colibri_jax.cli.main import main
 from colibri_jax.cli.progress import ProgressDisplay
-from colibri_jax.errors import BudgetError, ModelError, PromptError
-from colibri_jax.store.locate import locate
 from tests.cli.test_commands import colibri, start
 from tests.pictures import tiny
-from tests.tiny import hf_weights
 
 PHOTO = tiny.picture(30, 52)
 

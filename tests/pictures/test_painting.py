@@ -1,13 +1,13 @@
 """Image models against diffusers."""
 
-import gguf
-from PIL import Image
 import logging
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import colibri_jax
 from colibri_jax import BudgetError, ModelError, PromptError, SettingsError

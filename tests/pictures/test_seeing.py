@@ -1,6 +1,5 @@
 """Language models that read pictures, against transformers."""
 
-from colibri_jax.store.locate import locate
 import base64
 import shutil
 
@@ -15,6 +14,7 @@ from colibri_jax.generation.vision.sight import Sight
 from colibri_jax.models.stacks import registry
 from colibri_jax.pictures.tokens import FIRST_ID, TELLING_TOKENS, pictures_in
 from colibri_jax.plan import make_plan
+from colibri_jax.store.locate import locate
 from tests import tiny as language
 from tests.pictures import ollama_files, seers, tiny
 
@@ -285,6 +285,6 @@ def test_a_store_says_so_if_its_source_went_before_the_first_picture(seer_of, tm
 def test_a_store_reads_pictures_in_the_run_that_copies_it_to_a_cold_folder(seer_of, tmp_path):
     folder = seer_of("qwen3_vl").folder
     with colibri_jax.load(folder) as model:
-        wanted = model.generate("why", images=TALL, temperature=0, **GREEDY).tokens
+        wanted = model.generate("why", images=TALL, temperature=0, **GREEDY).logprobs
     with colibri_jax.load(locate(folder).open().path, cold_dir=tmp_path) as model:
-        assert model.generate("why", images=TALL, temperature=0, **GREEDY).tokens == wanted
+        assert model.generate("why", images=TALL, temperature=0, **GREEDY).logprobs == wanted

@@ -140,7 +140,8 @@ def test_a_screenshot_in_a_tools_result_is_read_and_a_bad_one_becomes_a_note(see
     assert [large - each for large, each in zip(counts(BASE64), counts(small), strict=True)] == [96 - 16] * 3
     assert all(counts("AAAA"))
     assert all(counts(base64.b64encode(DATA[:900]).decode()))
-    scrambled = base64.b64encode(DATA[:900] + bytes(400) + DATA[1300:]).decode()  # Only decoding shows it.
+    tiff = tiny.encoded(tiny.picture(64, 64), "TIFF", compression="tiff_adobe_deflate")
+    scrambled = base64.b64encode(tiff[:8] + bytes(400) + tiff[408:]).decode()  # Only decoding shows it.
     with pytest.raises(openai.BadRequestError, match="damaged"):
         counts(scrambled)
     assert all(counts(scrambled))
