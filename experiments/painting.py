@@ -126,7 +126,8 @@ def main() -> None:
         if "--kernels" in flags and not can_run(ROUNDING_SET):
             print(f"{weights} is left out: this CPU lacks AVX512-BF16.", file=sys.stderr)
             continue
-        subprocess.run(_colibri("convert", folder, "--cold-dir", folder.with_name("cold"), *flags), check=True)
+        quantizing = flags if "--quantize" in flags else []
+        subprocess.run(_colibri("convert", folder, "--cold-dir", folder.with_name("cold"), *quantizing), check=True)
         half = [*flags, "--hot-layers", arguments.layers // 2]
         budget_bytes = plan_of(folder, size, *half)["predicted_peak_bytes"] + HEADROOM_BYTES
         cases |= {f"{weights}, resident": flags, f"{weights}, half cold": [*half, "--memory", budget_bytes]}

@@ -315,7 +315,8 @@ def _plan_to_load(outline: Outline, machine: Machine, settings: Settings, routin
     """An image model with no set size loads if any picture fits. Each request is planned for itself."""
     plan = plan_for(outline, machine, settings, routing)
     if plan.image and not settings.size and plan.verdict == "too-small":
-        return plan_for(outline, machine, replace(settings, size=(SIDE_STEP, SIDE_STEP)))
+        smallest = plan_for(outline, machine, replace(settings, size=(SIDE_STEP, SIDE_STEP)))
+        return plan if smallest.verdict == "too-small" else smallest
     return plan
 
 

@@ -244,3 +244,8 @@ def test_a_photo_too_large_for_the_budget_is_named_as_the_cause(painter):
         pytest.raises(BudgetError, match=r"Decoding the largest takes up to 1\.05 GiB"),
     ):
         model.generate_image("A fox", images=photo, resolution=64)
+
+
+def test_a_budget_that_fits_no_picture_is_told_what_the_usual_one_takes(painter):
+    with pytest.raises(BudgetError, match="a picture of 1024x1024"):
+        colibri_jax.load(painter[0], memory="20M")
