@@ -74,6 +74,7 @@ setup(
     ext_modules=[
         library("colibri_jax.kernels.cpu", "libcolibri"),
         library("colibri_jax.kernels.cuda", "liblauncher"),
+        library("colibri_jax.kernels.vulkan", "libexperts"),
         library("colibri_jax.tiers.native", "libtier"),
     ],
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},

@@ -40,6 +40,18 @@ _HANDLERS = (
 )
 
 
+class HostExperts(ctypes.Structure):
+    """That of host_experts.h."""
+
+    _fields_ = (
+        ("packings", ctypes.c_void_p),
+        ("places", ctypes.c_void_p),
+        ("biases", ctypes.c_void_p * 3),
+        ("activation", ctypes.c_void_p),
+    )
+    arrays: object  # What it points into.
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     path = Path(__file__).with_name("libcolibri.so")

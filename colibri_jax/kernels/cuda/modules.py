@@ -27,7 +27,7 @@ _SHARED_WITH_CPU = (
 )
 
 # How each instruction set of the CPU's kernels adds and rounds. device/arithmetic.h explains the four.
-_ARITHMETIC = {
+ARITHMETIC = {
     "portable": {"kLanes": 4, "kAddsNeighboursFirst": False, "kFuses": False, "kSignedBytes": True},
     "avx2": {"kLanes": 8, "kAddsNeighboursFirst": False, "kFuses": True, "kSignedBytes": True},
     "avx512bw": {"kLanes": 16, "kAddsNeighboursFirst": False, "kFuses": True, "kSignedBytes": True},
@@ -57,7 +57,7 @@ class Module:
 
     def source(self) -> str:
         constants = {
-            **_ARITHMETIC[self.instruction_set],
+            **ARITHMETIC[self.instruction_set],
             "kInPanels": self.layout != "rows",
             "kIsLatent": self.is_latent,
             "kFastWidth": self.fast_width,
