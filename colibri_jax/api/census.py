@@ -17,7 +17,7 @@ def placement_map(engine: Engine) -> Table:
     tiers, placement = engine.tiers, layout_of(engine.plan).placement
     with tiers.lock:
         cold = set(tiers.missing(range(len(tiers.sizes))))
-        computed_from = set(tiers.device.slots)
+        on_device = set(tiers.device_pool.slots if tiers.device_pool else ())
         hot = {*placement.host_hot, *placement.device_hot} if engine.tiering.residence.is_loaded else set()
     records = [
         {
@@ -26,7 +26,7 @@ def placement_map(engine: Engine) -> Table:
             "layer": block.layer,
             "expert": block.expert,
             "bytes": block.nbytes,
-            "tier": "disk" if block.index in cold else tiers.compute_tier if block.index in computed_from else "host",
+            "tier": "disk" if block.index in cold else "device" if block.index in on_device else "host",
             "hot": block.index in hot,
         }
         for block in engine.store.outline.blocks
@@ -51,10 +51,13 @@ def resident_copy(engine: Engine, index: int) -> jax.Array:
     tiers = engine.tiers
     with tiers.lock:
         tiers.rest()
-        if not tiers.sizes[index] or tiers.missing([index]):
-            raise ColibriError(
-                f"{engine.store.outline.blocks[index].label} is not in memory here. `dequantize` reads any block."
+        if not tiers.sizes[index] or (index not in tiers.device.slots and tiers.host.is_missing([index])[0]):
+            where = (
+                "on the Vulkan device alone"
+                if tiers.sizes[index] and not tiers.missing([index])
+                else "not in memory here"
             )
+            raise ColibriError(f"{engine.store.outline.blocks[index].label} is {where}. `dequantize` reads any block.")
         pool = tiers.device if index in tiers.device.slots else tiers.host
         kind = "device" if pool is tiers.device else "pinned_host"
         return jax.device_put(np.array(pool.memory(index)), memory_of(engine.device, kind))

@@ -33,7 +33,7 @@ from colibri_jax.models.family import ModelConfig
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.companions import Share, beside, locate_companions, share_out, with_least_for_all
-from colibri_jax.plan.devices import compute_devices, find_gpu, for_gpu
+from colibri_jax.plan.devices import compute_devices, find_gpu, find_vulkan, for_gpu
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.mappings import mapping_shortage
 from colibri_jax.plan.measure.rates import RateBook
@@ -224,7 +224,7 @@ def _prepare(
     """Everything up to a plan that runs. Whatever is to be refused is refused before a long import."""
     outside_bytes, settings = rss_bytes(), configuration.settings
     chooses_batch = serves and "batch_size" not in configuration.named
-    gpu = find_gpu(settings, whole_process)
+    gpu, vulkan = find_gpu(settings, whole_process), find_vulkan(settings)
     settings = for_gpu(settings, gpu)
     choose_backend(settings.kernels).describe()  # Refuses kernels that this machine cannot run.
     machine = probe_machine(whole_process)
@@ -250,7 +250,7 @@ def _prepare(
     draft_outline = draft.outline if draft else None
 
     def with_extras(probed: Machine) -> Machine:
-        return replace(probed.setting_aside(request_bytes, fetch_bytes), gpu=gpu, draft=draft_outline)
+        return replace(probed.setting_aside(request_bytes, fetch_bytes), gpu=gpu, vulkan=vulkan, draft=draft_outline)
 
     machine = with_extras(machine)
     machine = beside(machine, share_out(located.outline, encoders, machine, settings))

@@ -34,6 +34,8 @@ def log_engine(engine: Engine, machine: Machine) -> None:
     if disk := machine.disk:
         log.info("reading %s on %s (%s) with reader %s", path, disk.device, disk.filesystem, reader)
     log.info("back end %s, %d threads, context %d", engine.backend_name, engine.plan.threads, engine.plan.context)
+    if vulkan := engine.plan.vulkan:
+        log.info("up to %d of %d experts on %s", vulkan.kept_experts, vulkan.experts, vulkan.device)
     if machine.gpu:
         how = "" if engine.backend.runs_on_card else ", in plain JAX, without prefix reuse or speculation"
         log.info("computing on the %s%s", machine.gpu.name, how)

@@ -16,18 +16,19 @@ from colibri_jax._version import VERSION
 from colibri_jax.cli.flags import add_model_flags, configuration_of
 from colibri_jax.cli.progress import ProgressDisplay
 from colibri_jax.errors import ColibriError
-from colibri_jax.gpu import nvrtc
+from colibri_jax.gpu import nvrtc, vulkan
 from colibri_jax.gpu.card import start_backend
 from colibri_jax.gpu.starting import Gpu
 from colibri_jax.kernels.cpu import library
 from colibri_jax.kernels.registry import choose_backend
+from colibri_jax.kernels.vulkan.library import VulkanError
 from colibri_jax.machine.disk import describe_disk, nearest_folder
 from colibri_jax.machine.gpu import gpu_makers
 from colibri_jax.machine.locking import lock_cure, lock_limit_bytes
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.plan.cautions import disk_cautions
-from colibri_jax.plan.devices import find_gpu, for_gpu, gpu_cure, wants_gpu
+from colibri_jax.plan.devices import find_gpu, find_vulkan, for_gpu, gpu_cure, wants_gpu
 from colibri_jax.plan.machine import Machine, probe_machine
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.planner import plan_for
@@ -68,6 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
         "back end": [doctor.back_end],
         "store": [doctor.store],
         "resources": [doctor.limits, doctor.swap, doctor.lock_limit, doctor.disk],
+        "Vulkan": [doctor.vulkan_devices],
     }.items():
         print(title, flush=True)
         for finding in (finding for check in checks for finding in _explained(check())):
@@ -105,7 +107,9 @@ class Doctor:
     def back_end(self) -> Iterator[Finding]:
         faults: list[str] = []
         gpu = find_gpu(self.settings, whole_process=True, warn=faults.append)
-        self._machine, self.settings = replace(probe_machine(whole_process=True), gpu=gpu), for_gpu(self.settings, gpu)
+        for_experts = find_vulkan(self.settings)
+        self._machine = replace(probe_machine(whole_process=True), gpu=gpu, vulkan=for_experts)
+        self.settings = for_gpu(self.settings, gpu)
         if gpu:
             memory = "the host's memory" if gpu.is_unified else f"{format_size(gpu.free_bytes)} to spare"
             yield ok(f"computing on the {gpu.name}, with {memory}")
@@ -115,6 +119,35 @@ class Doctor:
         yield from map(warn, faults)
         for maker in gpu_makers() if wants_gpu(self.settings) is None and not faults else ():
             yield warn(f"JAX cannot see this machine's {maker} GPU. {gpu_cure()}.")
+        if for_experts:
+            yield ok(f"its hot experts go to {for_experts.listed.label}")
+
+    def vulkan_devices(self) -> Iterator[Finding]:
+        """After all that measures this process, since a driver takes memory."""
+        try:
+            devices = vulkan.list_devices()
+        except VulkanError as error:
+            yield ok(f"none: {error}")
+            return
+        if not devices:
+            yield ok("none: the loader lists no device")
+        for device in devices:
+            yield self._vulkan_device(device)
+
+    def _vulkan_device(self, device: vulkan.Listed) -> Finding:
+        what = f"{device.label} ({device.kind.name.lower()})"
+        if not device.is_usable:
+            return ok(f"{what} lacks Vulkan 1.2 with buffer addresses, so it cannot be used")
+        if device.kind == vulkan.Kind.SOFTWARE:
+            return ok(f"{what} is of use for tests alone")
+        try:
+            gpu = vulkan.tested(device, library.instruction_sets()[-1])
+        except VulkanError as error:
+            return warn(f"{what} failed its test: {error}. Update its driver.")
+        if not gpu.is_exact:
+            return warn(f"{what} rounds differently from the CPU. With it, an answer's last bits may vary.")
+        memory = f"{format_size(device.free_bytes)}{' of the memory that it shares' if device.is_unified else ''}"
+        return ok(f"{what} gives the CPU's bits, and has {memory} for experts: --device vulkan:{device.index}")
 
     def _card(self, gpu: Gpu) -> Iterator[Finding]:
         if gpu.driver:

@@ -15,6 +15,7 @@ from colibri_jax.notation.sizes import format_size
 from colibri_jax.plan import Plan
 from colibri_jax.store.outline import Outline
 from colibri_jax.tiers.native.cuda.tier import CardTier
+from colibri_jax.tiers.native.vulkan.tier import VulkanTier
 
 _OF_TRUNK = Packing("f32", "panels", 0, 0)
 
@@ -35,7 +36,7 @@ def load_kernels(
     return start_backend(backend, device, {*packings, _OF_TRUNK}, pages, keep_compiled)
 
 
-def lend_experts_to_host(outline: Outline, weights: Weights, tier: CardTier) -> None:
+def lend_experts_to_host(outline: Outline, weights: Weights, tier: CardTier | VulkanTier) -> None:
     for layer, spec in enumerate(outline.layers):
         if spec.experts:
             for experts in weights.experts_to_lease(layer, on_host=True):

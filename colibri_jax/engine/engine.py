@@ -82,7 +82,7 @@ class Engine:
         layout = layout_of(plan)
         self.store, self.plan, self.settings, self.device = store, plan, settings, device
         self.outline = outline = store.outline.for_shard(layout.shard)
-        self.backend, self.backend_name = layout.backend, layout.backend.describe(device.platform)
+        self.backend, self._backend_name = layout.backend, layout.backend.describe(device.platform)
         self.taps, self.is_altered = Taps(), False
         self.turn = Turn(self._recover)
         self._is_built = self._is_closing = False
@@ -106,6 +106,7 @@ class Engine:
             self._build(prefetcher if settings.prefetch else None, heat)
             if layout.shard.is_lead and not settings.prefer_cached:  # The record is of the model's own routing.
                 closing.callback(self.routing.save)
+            self.tiering.fill_device(outline, plan, self.routing.earlier, settings.preload)
             if settings.preload:
                 self.tiering.residence.preload(preload_order(outline, self.routing.earlier), progress)
             if tracer:
@@ -117,6 +118,11 @@ class Engine:
             self._closing = closing.pop_all()
         self._reported_totals = self.tiers.totals
         trim_heap()
+
+    @property
+    def backend_name(self) -> str:
+        vulkan = self.tiers.vulkan_tier
+        return f"{self._backend_name}+vulkan" if vulkan and vulkan.queue else self._backend_name
 
     def step(
         self,
@@ -206,7 +212,11 @@ class Engine:
 
     def weights_bytes(self) -> int:
         """Those that are in memory now, on the host and on the device."""
-        return self.plan.trunk_bytes + sum(pool.committed_bytes for pool in {self.tiers.host, self.tiers.device})
+        tiers = self.tiers
+        on_vulkan_bytes = tiers.vulkan_tier.own_bytes if tiers.vulkan_tier else 0
+        return (
+            self.plan.trunk_bytes + sum(pool.committed_bytes for pool in {tiers.host, tiers.device}) + on_vulkan_bytes
+        )
 
     def rest(self) -> None:
         """Give back scratch, stop prefetching, and wait until the disk is quiet."""
@@ -227,6 +237,7 @@ class Engine:
                 self.functions.leased_pass.forget()
             self.tiering.adopt(plan)
             self._refresh()
+            self.tiering.fill_device(self.outline, plan, self.routing.earlier, preloads=False)
             if plan.cache_bytes and settings.prefetch:
                 self.tiering.resume_filling(self.store.outline, self.routing.earlier)
         trim_heap()
@@ -262,10 +273,16 @@ class Engine:
         outline, plan, settings, tiers = self.outline, self.plan, self.settings, self.tiers
         leases = CardLeases(self._card.modules, tiers.card_tier.number) if self._card and tiers.card_tier else None
         self.functions = functions = Functions(
-            self.backend, outline, self.device, settings.compile_cache, leases, self._gives_hidden
+            self.backend,
+            outline,
+            self.device,
+            settings.compile_cache,
+            leases,
+            self._gives_hidden,
+            bool(tiers.vulkan_tier),
         )
         host_functions = None
-        if settings.host_compute and tiers.device_pool and not leases:
+        if settings.host_compute and tiers.device is not tiers.host and not leases:
             host_functions = Functions(choose_backend(None, plan.threads), outline, tiers.cpu, settings.compile_cache)
         self.routing = RoutingRecorder(self.store, heat_path(self.store.path, settings), follows_all_routers)
         self.routing.prime(self.tiering.policy)
@@ -287,8 +304,8 @@ class Engine:
         )
         self.pages = Pages(cache, functions, self.turn)
         self._weights = weights = Weights(self.store, tiers, self.device)
-        if tiers.card_tier and outline.shard.total == 1:
-            lend_experts_to_host(outline, weights, tiers.card_tier)
+        if (gpu_tier := tiers.card_tier or tiers.vulkan_tier) and outline.shard.total == 1:
+            lend_experts_to_host(outline, weights, gpu_tier)
         self._lookahead = lookahead = Lookahead(outline.stages, tiers, prefetcher)
         self._usage = usage = Usage(outline, tiers, self.routing)
         self._experts = ExpertRunner(outline, functions, host_functions, weights, tiers, lookahead, usage)
@@ -371,8 +388,7 @@ class Engine:
                 self._refresh()
             with self._scratch.lend(tokens) as tidy_heap:
                 yield tidy_heap
-            if pinner := self.tiers.host.pinner:
-                pinner.warn_of_failure()
+            self.tiering.warn_of_failures()
 
     def _recover(self) -> None:
         """After an interrupt, trust no lease and no cached block."""
@@ -406,7 +422,7 @@ class Engine:
         has_room_for_drafts = min(self.plan.context, self.plan.chunk_tokens) > 2
         drafts = self.settings.speculation and self.backend.is_batch_invariant and has_room_for_drafts
         counts = (1, 2) if drafts else (1,)
-        if self.plan.cold_bytes or (self._card and not self._weights.is_all_resident):
+        if self.plan.cold_bytes or ((self._card or self.plan.vulkan) and not self._weights.is_all_resident):
             with self.turn.take(), jax.default_device(self.device):
                 for count in counts:
                     self._stepper.compile(count)

@@ -48,6 +48,11 @@ class ExpertRunner:
         ahead = self.lookahead.after_routing(
             layer, numpy_picks[:count], None if numpy_next_picks is None else numpy_next_picks[:count]
         )
+        if vulkan := self.tiers.vulkan_tier:
+            found, stage = np.zeros(outputs.shape, np.float32), self.outline.stages.experts[layer]
+            real_picks = np.ascontiguousarray(numpy_picks[:count], np.int32)
+            vulkan.compute(stage, blocks, ahead, np.ascontiguousarray(x, np.float32), real_picks, found)
+            return self.functions.merge(outputs, found, np.ones(numpy_picks.shape, bool))
         spec, host = self.outline.layers[layer].experts, self.host_functions if count <= HOST_COMPUTE_TOKENS else None
 
         def on_device(outputs: Array, leased: Sequence[int]) -> Array:

@@ -44,7 +44,7 @@ class Lookahead:
         if self._prefetcher is None or not len(self._cold_blocks):
             return []
         layers = self._cold_layers
-        if not self._tiers.device_pool:  # With one, a block that the host has must still be uploaded.
+        if self._tiers.device is self._tiers.host:  # Otherwise a block that the host has must still be uploaded.
             layers = layers[self._tiers.host.is_missing(self._cold_blocks)]
         soonest = sorted(dict.fromkeys(layers.tolist()), key=lambda each: each <= layer)[:DENSE_STAGES_AHEAD]
         return [block for each in soonest for block in self._certain[each]]

@@ -1,5 +1,7 @@
 """The tiers as a plan lays them out, and the hot blocks as the machine's memory comes and goes."""
 
+from functools import partial
+
 import jax
 
 from colibri_jax.gpu.card import Card
@@ -10,6 +12,7 @@ from colibri_jax.plan.footprint import BUFFERED_READS, staging
 from colibri_jax.plan.measure.disk_probes import USUAL_DEPTH
 from colibri_jax.plan.measure.rates import RateBook
 from colibri_jax.plan.preload import preload_order
+from colibri_jax.plan.vulkan_split import movable_experts
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.progress import Progress
@@ -18,6 +21,7 @@ from colibri_jax.store.records.routing import RoutingRecord
 from colibri_jax.store.store import Store
 from colibri_jax.tiers.filler import Filler
 from colibri_jax.tiers.native.cuda.tier import CardUse
+from colibri_jax.tiers.native.vulkan.tier import VulkanUse
 from colibri_jax.tiers.policies import make_policy
 from colibri_jax.tiers.pressure import Pressure
 from colibri_jax.tiers.residence import Residence
@@ -50,7 +54,8 @@ class Tiering:
         pinner = None if self._maps_files else pinner  # The pages of files cannot be pinned for a GPU.
         sizes, new_slab = outline.sizes.tolist(), layout.backend.device_slab
         card_use = CardUse(card, staging(outline), plan.threads, prefers_host=settings.host_compute) if card else None
-        self.tiers = Tiers(sizes, layout.placement, plan.budget_bytes, self.policy, device, new_slab, pinner, card_use)
+        gpu = pinner, card_use, _vulkan_use(outline, plan)
+        self.tiers = Tiers(sizes, layout.placement, plan.budget_bytes, self.policy, device, new_slab, *gpu)
         self.tiers.draw("runtime", plan.runtime_bytes + plan.draft_bytes)
         self.tiers.draw("trunk", plan.trunk_bytes)
         self.tiers.draw("devices", layout.device_charge_bytes + plan.other_devices_bytes)
@@ -90,6 +95,21 @@ class Tiering:
             self.residence.recover()
         self.load()
 
+    def fill_device(self, outline: Outline, plan: Plan, routing: RoutingRecord | None, preloads: bool) -> None:
+        """Give a Vulkan device its experts now, unless that would read some from disk that may never be used."""
+        if (tier := self.tiers.vulkan_tier) and (preloads or not plan.cold_bytes):
+            with self.tiers.accounts.suspended():
+                tier.fill(preload_order(outline, routing), partial(self._progress, "upload"))
+            self.tiers.rerank()
+
+    def warn_of_failures(self) -> None:
+        """After a step."""
+        if pinner := self.tiers.host.pinner:
+            pinner.warn_of_failure()
+        if tier := self.tiers.vulkan_tier:
+            with self.tiers.lock:
+                tier.warn_of_failure()
+
     def start_filling(self, outline: Outline, routing: RoutingRecord | None) -> None:
         """Later calls must cost nothing, since `colibri run` makes one for each token."""
         if not self._filler:
@@ -103,6 +123,18 @@ class Tiering:
     def stop_filling(self) -> None:
         if self._filler:
             self._filler.stop()
+
+
+def _vulkan_use(outline: Outline, plan: Plan) -> VulkanUse | None:
+    if not plan.vulkan:
+        return None
+    experts = movable_experts(outline)
+    arrangements = {id(each.block.parts) for each in experts}
+    blocks = frozenset(
+        block.index for block in outline.blocks if block.role == "expert" and id(block.parts) in arrangements
+    )
+    kinds = tuple(kind for each in experts for kind in each.kinds)
+    return VulkanUse(plan.vulkan.device, blocks, kinds, layout_of(plan).backend.name, plan.threads)
 
 
 def _queue_depth(store: Store, plan: Plan, settings: Settings) -> int:

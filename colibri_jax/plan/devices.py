@@ -10,9 +10,12 @@ import jax
 
 from colibri_jax.errors import MachineError, SettingsError
 from colibri_jax.gpu.starting import Gpu, SmallGpuError, UnusableGpuError, start_gpu
-from colibri_jax.kernels.cpu.library import ALL_SETS
+from colibri_jax.gpu.vulkan import VulkanGpu, choose_device
+from colibri_jax.kernels.cpu.library import ALL_SETS, INSTRUCTION_SETS
 from colibri_jax.kernels.registry import choose_backend
 from colibri_jax.machine.gpu import gpu_makers
+from colibri_jax.notation.sizes import format_size
+from colibri_jax.settings.fields import VULKAN
 from colibri_jax.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -21,7 +24,9 @@ GPU_CHUNK = 256  # Whatever the budget, since plain JAX rounds differently at ea
 
 
 def wants_gpu(settings: Settings) -> bool | None:
-    """None if that is left to what the machine has."""
+    """Whether JAX is to compute on one. None if that is left to what the machine has."""
+    if wants_vulkan(settings):
+        return False
     for_cpu = {
         "device = cpu": settings.device == "cpu",
         "gpu_layers = 0": settings.gpu_layers == 0,
@@ -34,6 +39,40 @@ def wants_gpu(settings: Settings) -> bool | None:
     if gpu and cpu:
         raise SettingsError(f"{gpu[0]} asks for a GPU, and {cpu[0]} for the CPU. Keep one of them.")
     return bool(gpu) if gpu or cpu else None
+
+
+def wants_vulkan(settings: Settings) -> bool:
+    """Refuses the settings that cannot go with it."""
+    if not settings.device.startswith(VULKAN):
+        return False
+    conflicts = {
+        f"kernels = {settings.kernels}": settings.kernels not in (None, *INSTRUCTION_SETS),
+        "gpu_layers": settings.gpu_layers is not None,
+        "device_memory": settings.device_memory,
+        "devices": settings.devices > 1,
+        "num_hosts": settings.num_hosts > 1,
+    }
+    if name := next((name for name, is_set in conflicts.items() if is_set), None):
+        raise SettingsError(
+            f"device = {settings.device} keeps the most used experts of one host on one device, beside the CPU's exact "
+            f"kernels, so it takes no {name}. Keep one of them."
+        )
+    return True
+
+
+def find_vulkan(settings: Settings) -> VulkanGpu | None:
+    """Call it before the process is measured, since a driver takes memory."""
+    if not wants_vulkan(settings):
+        return None
+    (backend := choose_backend(settings.kernels)).describe()  # Refuses kernels that this machine cannot run.
+    _, _, index = settings.device.partition(":")
+    gpu = choose_device(int(index) if index else None, backend.name)
+    if (settings.gpu_memory or 0) > gpu.listed.free_bytes:
+        raise MachineError(
+            f"gpu_memory is {format_size(settings.gpu_memory or 0)}, and the {gpu.listed.name} has "
+            f"{format_size(gpu.listed.free_bytes)} to spare. Lower it, or end other programs on that GPU."
+        )
+    return gpu
 
 
 def _asking_for_gpu(settings: Settings) -> list[str]:
@@ -94,7 +133,11 @@ def gpu_cure() -> str:
         return "Unset JAX_PLATFORMS"
     if not (makers := gpu_makers()):
         return "Install the GPU's driver if this machine has one"
-    return "Install the `cuda` extra (`pip install '.[cuda]'`)" if "NVIDIA" in makers else "Install JAX's ROCm plug-in"
+    return (
+        "Install the `cuda` extra (`pip install '.[cuda]'`)"
+        if "NVIDIA" in makers
+        else "Pass --device vulkan, or install JAX's ROCm plug-in"
+    )
 
 
 def for_gpu(settings: Settings, gpu: Gpu | None) -> Settings:

@@ -7,7 +7,7 @@ from colibri_jax.notation import tables
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.notation.tables import Section
 from colibri_jax.plan.figures import Figures, layout_of, memory_flag
-from colibri_jax.plan.results import Advice, Companion, ImagePlan, Range, Speed, VisionPlan
+from colibri_jax.plan.results import Advice, Companion, ImagePlan, Range, Speed, VisionPlan, VulkanPlan
 
 BAR_WIDTH = 30
 
@@ -47,6 +47,8 @@ def _tables(plan: Figures) -> Iterator[Section]:
     yield _arithmetic(plan)
     if plan.gpu_bytes:
         yield _gpu_arithmetic(plan)
+    if plan.vulkan:
+        yield _vulkan(plan.vulkan)
     if plan.verdict != "too-small":
         yield _tiers(plan)
         if not plan.image:
@@ -64,6 +66,25 @@ def _turns(image: ImagePlan) -> Section:
     rows.append(("in all", "", format_size(max(stack.peak_bytes for stack in image.stacks)), _time(image.seconds)))
     title = f"Predicted for a picture of {image.width}x{image.height} in {image.steps} steps"
     return Section(title, "<>>>", [("turn", "weights", "peak memory", "time"), *rows], has_header=True)
+
+
+def _vulkan(vulkan: VulkanPlan) -> Section:
+    memories = {
+        "own": "its own memory",
+        "shared": "part of the host's budget",
+        "imported": "the host's slots, uncopied",
+    }
+    rows = [
+        ("  budget", vulkan.budget_bytes, ""),
+        (
+            "- experts",
+            vulkan.kept_bytes,
+            f"the most used {vulkan.kept_experts} of {vulkan.experts}; {memories[vulkan.memory]}",
+        ),
+        ("- ring and scratch", vulkan.nbytes - vulkan.kept_bytes, ""),
+        ("= unused", vulkan.budget_bytes - vulkan.nbytes, ""),
+    ]
+    return _sizes(f"The device {vulkan.device}", rows)
 
 
 def _vision(plan: Figures, vision: VisionPlan) -> Section:
@@ -95,6 +116,7 @@ def _arithmetic(plan: Figures) -> Section:
         rows.append(("- KV cache", plan.kv_bytes, _kv_note(plan)))
     if device_bytes := layout_of(plan).device_charge_bytes:
         note = "pinned, for exchanges with the GPU" if plan.gpu_bytes else "it shares this memory"
+        note = "its driver, and what it takes of this memory" if plan.vulkan else note
         rows.append(("- staging" if plan.gpu_bytes else "- device", device_bytes, note))
     if plan.other_devices_bytes:
         rows.append(("- other devices", plan.other_devices_bytes, "their shares of the experts"))
@@ -163,7 +185,11 @@ def _predictions(plan: Figures) -> Section:
     unknown = [("speed", "unknown", "`colibri plan` measures this machine")]
     usual = f"at most; usually {format_size(plan.usual_peak_bytes)} with the context full"
     rows = [("peak memory", format_size(plan.predicted_peak_bytes), usual)]
-    title = "Predicted; no card has checked these GPU speeds" if plan.speed and plan.speed.gpu_bytes_s else "Predicted"
+    title = (
+        "Predicted; no card has checked these GPU speeds"
+        if plan.vulkan or (plan.speed and plan.speed.gpu_bytes_s)
+        else "Predicted"
+    )
     return Section(
         title, "<><", rows + (_speed_rows(plan.speed, layout_of(plan).is_encoder) if plan.speed else unknown)
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.notation.sizes import format_size, whole_mib
 from colibri_jax.plan.one_call import OneCall
-from colibri_jax.plan.results import Advice, Companion, ImagePlan, Speed, VisionPlan
+from colibri_jax.plan.results import Advice, Companion, ImagePlan, Speed, VisionPlan, VulkanPlan
 from colibri_jax.store.outline import ExpertShard
 from colibri_jax.tiers.placement import Placement
 
@@ -70,6 +70,7 @@ class Figures:
     advice: Advice | None = None  # From `make_plan`; loading a model does not spend the time.
     image: ImagePlan | None = None  # Of an image model. The tiers' figures are then those of the denoiser's turn.
     vision: VisionPlan | None = None  # From `make_plan`, for a model that reads pictures.
+    vulkan: VulkanPlan | None = None
 
     @property
     def gap_bytes(self) -> int:
@@ -169,6 +170,8 @@ class Figures:
         if is_partly_on_gpu(self):
             on_gpu = format_size(self.trunk_bytes + self._layout.device_kept_bytes)
             return f"all weights stay in memory, {on_gpu} of {format_size(self.weights_bytes)} on the GPU"
+        if self.vulkan and self.vulkan.kept_experts:
+            return f"all weights stay in memory, {self.vulkan.kept_experts} of {self.vulkan.experts} experts on the GPU"
         if self.gpu_bytes:
             return "all weights stay on the GPU"
         return "all weights stay in memory, so tiering is not needed"

@@ -8,6 +8,7 @@ import jax
 
 from colibri_jax.errors import MachineError
 from colibri_jax.gpu.starting import Gpu
+from colibri_jax.gpu.vulkan import VulkanGpu
 from colibri_jax.machine.address_space import MappingLimit, mapping_limits
 from colibri_jax.machine.cpu import thread_count
 from colibri_jax.machine.disk import Disk
@@ -24,6 +25,15 @@ PROCESS_JITTER_BYTES = 2 * MIB  # Between runs and between commands. A budget th
 
 
 @dataclass(frozen=True)
+class VulkanRates:
+    """Of experts, by encoding as in `Rates`."""
+
+    decode_bytes_s: Mapping[str, float]
+    prompt_products_s: Mapping[str, float]
+    latency_s: float  # Of a submission that has next to nothing to do.
+
+
+@dataclass(frozen=True)
 class Rates:
     disk_bytes_s: float
     # By encoding: the weight bytes that one token gets through in a second, and a prompt's multiply-adds.
@@ -32,6 +42,7 @@ class Rates:
     python_steps_s: float
     upload_bytes_s: float | None = None  # To a GPU that runs plain JAX. The kernels' rates above are then that GPU's.
     card: CardRates | None = None  # Of a GPU that runs the CUDA kernels. Those above are then the CPU's.
+    vulkan: VulkanRates | None = None
 
     @property
     def memory_bytes_s(self) -> float:
@@ -62,6 +73,7 @@ class Machine:
     server_bytes: int = 0  # The part of it that a server sets aside for requests.
     mapping_limits: tuple[MappingLimit, ...] = ()
     fit: Fit = field(default_factory=Fit)
+    vulkan: VulkanGpu | None = None  # For experts. `gpu` is then None.
 
     def setting_aside(self, server_bytes: int, fetch_bytes: int) -> "Machine":
         """With room for a server's requests, and for blocks on their way from a remote store."""

@@ -93,7 +93,7 @@ class PassModel:
         memory_s = (self.used_bytes + attended) / self.rates.memory_bytes_s
         scoring_s = self.attention.of_token(depth) / self.rates.prompt_products_s["f16"]
         attention_s = max(attended / self.rates.memory_bytes_s, scoring_s) / self.fit.attention_efficiency
-        compute_s = self.decode_s / self.fit.product_efficiency + attention_s + self.overhead_s
+        compute_s = self.decode_products_s(hit_curve) + attention_s + self.overhead_s
         inner = "memory bandwidth" if 2 * memory_s > compute_s else "compute"
         cached_share = max(self.device.cache_slot_bytes - self.hosted_dense_bytes, 0) / max(self.hosted_expert_bytes, 1)
         upload_s = self._upload_s((1 - hit_curve(min(cached_share, 1))) * self.chosen)
@@ -108,11 +108,18 @@ class PassModel:
         touched = self.cold_dense_bytes + self._touched_share(chunk) * self.cold_expert_bytes
         disk_bytes = touched + (passes - 1) * max(touched - self.plan.cache_bytes, 0)
         attention_s = self.attention.of_prompt(tokens) / self.rates.prompt_products_s["f16"]
-        products_s = (tokens * self.prompt_s + attention_s) / self.fit.prompt_efficiency
+        products_s = tokens * self.prompt_products_s() + attention_s / self.fit.prompt_efficiency
         compute_s = products_s + passes * (self.decode_s + self.overhead_s) + self.slowness * COMPILE_S
         compute_s += passes * self._upload_s(self._touched_share(chunk))
         seconds, bound = self._with_disk_and_network(compute_s, "compute", disk_bytes, passes * self._network_s(chunk))
         return Step(seconds + tokens * self.table_s, bound, disk_bytes, 0)
+
+    def decode_products_s(self, hit_curve: HitCurve) -> float:
+        return self.decode_s / self.fit.product_efficiency
+
+    def prompt_products_s(self) -> float:
+        """For each token."""
+        return self.prompt_s / self.fit.prompt_efficiency
 
     def attention_s(self, products: float) -> float:
         """For so many multiply-adds of a prompt's attention."""

@@ -29,6 +29,7 @@ class Plan(Figures):
             "advice": self.advice and asdict(self.advice),
             "image": self.image and asdict(self.image),
             "vision": self.vision and asdict(self.vision),
+            "vulkan": self.vulkan and asdict(self.vulkan),
         }
         parts["companions"] = list(map(asdict, self.companions))
         return {key: getattr(self, key) for key in _JSON_KEYS.split()} | parts
@@ -37,7 +38,7 @@ class Plan(Figures):
         """One row, so that several plans can be concatenated. The predicted speeds are columns too."""
         values = self.to_json()
         speed = values.pop("speed") or {}
-        del values["advice"], values["companions"], values["image"], values["vision"]
+        del values["advice"], values["companions"], values["image"], values["vision"], values["vulkan"]
         return data_frame([values | {f"speed.{key}": value for key, value in speed.items()}])
 
     def __repr__(self) -> str:

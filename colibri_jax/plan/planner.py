@@ -26,6 +26,8 @@ from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.predictor import DraftSizes, predictor_sizes
 from colibri_jax.plan.speed import PROMPT_TOKENS, predict_speed
 from colibri_jax.plan.split import Split, Splitter
+from colibri_jax.plan.vulkan_plan import describe_vulkan, vulkan_notices
+from colibri_jax.plan.vulkan_split import vulkan_splitter
 from colibri_jax.settings.fields import ALL_LAYERS
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import ExpertShard, Outline
@@ -71,6 +73,11 @@ def plan_for(
             plan, splits, notices = whole, whole_splits, (*notices, _SAVES_NOTHING)
     if machine.rates and plan.verdict != "too-small" and first.shard.is_lead:
         plan = replace(plan, speed=predict_speed(first, plan, splits, settings, machine, routing, prompt_tokens))
+    if plan.vulkan and plan.speed:
+        alone = plan_for(outline, replace(machine, vulkan=None), settings, routing).predicted_decode_tok_s
+        plan = replace(plan, vulkan=replace(plan.vulkan, cpu_decode_tok_s=alone))
+    if machine.vulkan:
+        notices += tuple(vulkan_notices(outline, machine.vulkan, plan))
     return replace(plan, warnings=(*notices, *plan.warnings, *cautions(plan, machine, settings)))
 
 
@@ -145,8 +152,13 @@ def _plan_shard(
 
     fixed = runtime + draft.least_bytes + outline.trunk_bytes + elsewhere
 
+    vulkan = vulkan_splitter(outline, machine.vulkan, settings, context)
+
     def with_device(room_bytes: int) -> _Sides:
-        device = plan_device(outline, backend, machine.gpu, settings, context, kv, chunks, room_bytes)
+        if vulkan:
+            device = vulkan.split(room_bytes - kv - vulkan.host_bytes - _host_needs_beside_experts(outline, settings))
+        else:
+            device = plan_device(outline, backend, machine.gpu, settings, context, kv, chunks, room_bytes)
         splitter = Splitter(outline, settings, device.hot)
         all_fixed = fixed + device.charge_bytes + (0 if device.gpu_bytes else kv)
         least = all_fixed + for_chunks(chunks[0]) + max(splitter.least_bytes(), device.passing_bytes)
@@ -154,7 +166,8 @@ def _plan_shard(
 
     sides = with_device(budget - fixed - for_chunks(chunks[0]))
     least_budget = sides.least_bytes
-    if machine.gpu and machine.gpu.is_unified:  # What the device takes changes what the host needs.
+    if (vulkan and vulkan.gpu.listed.is_unified) or (machine.gpu and machine.gpu.is_unified):
+        # What the device takes changes what the host needs.
         smallest = with_device(0)
         if sides.least_bytes <= budget:
             least_budget = min(smallest.least_bytes, budget)
@@ -174,6 +187,9 @@ def _plan_shard(
     one_call = next(call for call in calls if call.peak_bytes <= spare)
     if one_call.kept_bytes:
         split = splitter.split(room_for_weights - one_call.kept_bytes)
+    if vulkan and vulkan.imports:  # What it imports stays pinned, so that is only what nothing else may need.
+        are_all_hot = set(split.hot) >= set(filter(None, outline.stages.experts))
+        device = vulkan.split(outline.block_bytes if are_all_hot else split.cache_bytes - one_call.compiling_bytes)
     lacking = device.passing_bytes - splitter.used_bytes(split)
     split = replace(split, ring_bytes=split.ring_bytes + max(lacking, 0))
     preloads_nothing = settings.preload and split.ring_bytes and splitter.is_capped and not split.cache_bytes
@@ -213,6 +229,7 @@ def _plan_shard(
         gpu_budget_bytes=device.gpu_budget_bytes,
         other_devices_bytes=elsewhere,
         companions=machine.companions,
+        vulkan=describe_vulkan(vulkan, device.placement) if vulkan and device.placement else None,
         _layout=Layout(
             backend=backend,
             host_backend=host_backend,
@@ -232,6 +249,13 @@ def _plan_shard(
     return plan, Splits(splitter, split, device)
 
 
+def _host_needs_beside_experts(outline: Outline, settings: Settings) -> int:
+    """For a device that copies experts out of the host's own memory: all that every token uses, and a whole ring."""
+    splitter, stages = Splitter(outline, settings), outline.stages
+    dense = [*stages.dense, stages.output]
+    return splitter.least_bytes() + splitter.size(dense) + splitter.full_ring(dense)
+
+
 def _draft_sizes(draft: Outline | None, backend: Backend, settings: Settings, context: int) -> DraftSizes:
     if draft and is_predictor(draft.family):
         return predictor_sizes(draft, backend, settings, context)
@@ -243,8 +267,9 @@ def _one_call_choices(
 ) -> list[OneCall]:
     hot, stages = {*split.hot, *device.hot}, outline.stages
     is_leased = not hot.issuperset(stage for stage in (*stages.dense, *stages.experts, stages.output) if stage)
+    is_leased |= bool(has_vulkan := device.placement and device.placement.vulkan)
     is_built_in = settings.policy in list(POLICIES) and settings.prefetcher in list(PREFETCHERS)
-    can_lease = is_built_in and (backend.runs_on_card or not device.slab_bytes)
+    can_lease = is_built_in and (backend.runs_on_card or has_vulkan or not device.slab_bytes)
     can_fuse = backend.fuses_layers and outline.shard.total == 1 and not outline.config.is_encoder
     if not can_fuse or (is_leased and not can_lease):
         return [OneCall()]
@@ -310,7 +335,9 @@ def _tiers(outline: Outline, settings: Settings) -> tuple[str, ...]:
 
 
 def _notices(outline: Outline, machine: Machine, settings: Settings) -> Iterator[str]:
-    if settings.host_compute and not (machine.gpu or settings.device_memory):
+    if settings.host_compute and machine.vulkan:
+        yield "host_compute has no effect: the CPU always computes what a Vulkan device lacks."
+    elif settings.host_compute and not (machine.gpu or settings.device_memory):
         yield "host_compute has no effect without a GPU."
     elif settings.host_compute and not choose_backend(for_gpu(settings, machine.gpu).kernels).runs_on_card:
         yield "With host_compute, an answer's last bits depend on where its experts happened to be."
@@ -325,7 +352,7 @@ def _notices(outline: Outline, machine: Machine, settings: Settings) -> Iterator
         yield f"kernels = {settings.kernels} trades accuracy for speed: {rounding}."
     if settings.coordinator and settings.num_hosts == 1:
         yield "coordinator has no effect without num_hosts."
-    if settings.gpu_memory and not machine.gpu:
+    if settings.gpu_memory and not (machine.gpu or machine.vulkan):
         yield "gpu_memory has no effect, because other settings ask for the CPU."
     if isinstance(outline.config, EncoderConfig):
         yield from encoder_notices(outline.name, outline.config, settings, footprint.usual_context(outline, settings))
@@ -367,7 +394,9 @@ def _place(splitter: Splitter, split: Split, settings: Settings, device: DeviceS
     limit = needed + split.cache_bytes
     if not splitter.is_capped:  # The cache borrows the KV pages and scratch that are not in use.
         limit = max(splitter.total_bytes if splitter.limit_bytes is None else splitter.limit_bytes, needed)
-    is_firm = settings.hot_layers is not None or settings.placement or settings.pin or device.placement
+    is_firm = settings.hot_layers is not None or settings.placement or settings.pin
+    if on_device := device.placement:  # A Vulkan device that copies needs nothing of the host's.
+        is_firm = is_firm or not on_device.vulkan or on_device.vulkan.access.imports
     return Placement(
         host_hot=splitter.blocks(split.hot),
         host_limit_bytes=limit,

@@ -81,6 +81,21 @@ class Companion:
 
 
 @dataclass(frozen=True)
+class VulkanPlan:
+    """The experts on a Vulkan device."""
+
+    device: str
+    memory: str  # Its "own", "shared" with the host, or the host's slots themselves: "imported".
+    budget_bytes: int
+    least_budget_bytes: int  # To keep one expert.
+    nbytes: int  # Its slots and scratch.
+    kept_bytes: int
+    kept_experts: int
+    experts: int  # All that the model has.
+    cpu_decode_tok_s: float | None = None  # Predicted for the same settings without the device.
+
+
+@dataclass(frozen=True)
 class VisionPlan:
     """For a language model that is shown one photo of 12 megapixels."""
 

@@ -11,6 +11,7 @@ from colibri_jax.plan.machine import Machine
 from colibri_jax.plan.pass_time import EARLY_TOKENS, HitCurve, PassModel, Splits
 from colibri_jax.plan.plan import Plan
 from colibri_jax.plan.results import Speed
+from colibri_jax.plan.vulkan_pass_time import VulkanPassModel
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.outline import Outline
 from colibri_jax.store.records.routing import RoutingRecord
@@ -35,7 +36,8 @@ def predict_speed(
     assert rates
     card = (rates.card or supposed_card()) if machine.gpu and layout_of(plan).backend.runs_on_card else None
     facts = outline, plan, *splits, settings, rates, machine.link, machine.fit
-    model = CardPassModel(*facts, card) if card else PassModel(*facts)
+    on_cpu = VulkanPassModel if plan.vulkan and plan.vulkan.kept_experts and rates.vulkan else PassModel
+    model = CardPassModel(*facts, card) if card else on_cpu(*facts)
     curves, origin = _hit_curves(outline, routing)
     low, usual, high = (model.decode(min(EARLY_TOKENS, plan.context), curve, is_first=True) for curve in curves)
     tokens = min(prompt_tokens, plan.context)

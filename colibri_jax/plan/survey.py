@@ -15,7 +15,7 @@ from colibri_jax.notation.urls import is_url
 from colibri_jax.plan.advice import Case, advise, smaller_models
 from colibri_jax.plan.card_rates import supposed_card
 from colibri_jax.plan.companions import beside, locate_companions, share_out, with_least_for_all
-from colibri_jax.plan.devices import find_gpu, for_gpu
+from colibri_jax.plan.devices import find_gpu, find_vulkan, for_gpu
 from colibri_jax.plan.figures import layout_of, memory_flag
 from colibri_jax.plan.footprint import IMPORT_LEFTOVER_BYTES, MADE_PICTURES_BYTES, held_pictures_bytes, server_bytes
 from colibri_jax.plan.machine import Link, Machine, probe_machine
@@ -157,9 +157,9 @@ def serving_for(
 def look_at_machine(settings: Settings, what_if: WhatIf, whole_process: bool) -> tuple[Settings, Machine]:
     """The machine before any model is looked at, and the settings as they apply to it."""
     settings = replace(settings, num_hosts=what_if.hosts or settings.num_hosts)
-    gpu = find_gpu(settings, whole_process, to_plan=True)
+    gpu, vulkan = find_gpu(settings, whole_process, to_plan=True), find_vulkan(settings)
     link = Link(what_if.network_latency, what_if.network_rate)
-    machine = replace(probe_machine(whole_process), gpu=gpu, link=link)
+    machine = replace(probe_machine(whole_process), gpu=gpu, vulkan=vulkan, link=link)
     return for_gpu(settings, gpu if gpu and gpu.devices else None), machine
 
 

@@ -94,7 +94,7 @@ def plan_vision(located: Located, case: Case, plan: Plan, book: RateBook) -> Vis
     reading = replace(case, machine=replace(case.machine, process_bytes=process_bytes))
     if needs.least_chunk:
         reading = reading.but(chunk_tokens=footprint.bucket(needs.least_chunk))
-    host, grid = replace(case.machine, gpu=None), needs.grid(PHOTO_SIZE)
+    host, grid = replace(case.machine, gpu=None, vulkan=None), needs.grid(PHOTO_SIZE)
     disk_bytes_s = host.rates.disk_bytes_s if host.rates else None
     rates = book.measured(located.spread(), located.outline.encodings, host, needs.settings, disk_bytes_s)
     return VisionPlan(

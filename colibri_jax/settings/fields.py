@@ -20,6 +20,7 @@ ColdDir = Path | tuple[Path, ...]
 
 LEAST_BARE_BYTES = 20_000  # A smaller number without a unit was meant to have one.
 SIDE_STEP, MAX_SIDE = 32, 4096  # Of a picture that is made, in pixels.
+VULKAN = "vulkan"
 ALL_LAYERS = 9999  # More than any model may have.
 
 
@@ -102,6 +103,13 @@ def choice(*names: str) -> Parser:
         return name
 
     return parse
+
+
+def device_name(value: object) -> str:
+    """A Vulkan device may have its index, as in vulkan:1."""
+    if found := re.fullmatch(rf"\s*{VULKAN}\s*:?\s*([0-9]{{1,2}})\s*", str(value), re.IGNORECASE):
+        return f"{VULKAN}:{int(found[1])}"
+    return choice("auto", "cpu", "gpu", VULKAN)(value)
 
 
 def plugin(*names: str) -> Parser:

@@ -12,6 +12,7 @@ from colibri_jax.settings.fields import (
     address,
     chat_template,
     choice,
+    device_name,
     folder,
     folders,
     heat_file,
@@ -59,7 +60,7 @@ class Settings:
     cache_size: int | None = setting(None, size, "Memory for caching cold blocks, beyond the read ring.")
     pin: bool = setting(False, switch, "Lock the hot weights in RAM.")
     preload: bool = setting(False, switch, "Fill the cache before the first request.")
-    device: str = setting("auto", choice("auto", "cpu", "gpu"), "auto, cpu or gpu. Default: a GPU if JAX has one.")
+    device: str = setting("auto", device_name, "auto, cpu, gpu, vulkan or vulkan:INDEX. Default: a GPU if JAX has one.")
     gpu_memory: int | None = setting(None, size, "The most memory to take on each GPU. Default: what is free there.")
     gpu_layers: int | None = setting(
         None, whole(0, 1 << 20), "Keep so many whole layers on the GPU, and no other experts. 0 computes on the CPU."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-# Called with (stage, bytes done, bytes in all). The stages are "download", "import", "checksum" and "copy".
+# Called with (stage, bytes done, bytes in all). The stages include "download", "import", "checksum" and "upload".
 Progress = Callable[[str, int, int], None]
 
 

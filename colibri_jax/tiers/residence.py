@@ -7,6 +7,7 @@ from colibri_jax.machine.locking import lock_memory
 from colibri_jax.notation.sizes import format_size
 from colibri_jax.store.progress import Progress
 from colibri_jax.tiers.placement import Placement
+from colibri_jax.tiers.pool import Pool
 from colibri_jax.tiers.tiers import Tiers
 
 log = logging.getLogger(__name__)
@@ -47,10 +48,10 @@ class Residence:
         count = self._reporter(placement.device_hot + placement.host_hot, progress)
 
         def keep(_: None, blocks: Sequence[int]) -> None:
-            assert tiers.device_pool
+            assert not isinstance(tiers.device, Pool)
             for block in blocks:
                 with tiers.lock:
-                    tiers.device_pool.pin(block)
+                    tiers.device.pin(block)
                 count(block)
 
         def report(block: int) -> None:
@@ -71,7 +72,8 @@ class Residence:
             tiers.rest()
             self.let_go()
         else:
-            tiers.resident = frozenset(placement.device_hot if placement.device else placement.host_hot)
+            hot = frozenset(placement.host_hot if tiers.device is tiers.host else placement.device_hot)
+            tiers.resident = hot - tiers.vulkan_tier.use.experts if tiers.vulkan_tier else hot  # Those need a lease.
             self.is_loaded = True
         progress("load", 1, 1)
 

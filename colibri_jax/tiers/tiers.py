@@ -19,6 +19,8 @@ from colibri_jax.tiers.device.pool import DevicePool, NewSlab
 from colibri_jax.tiers.device.tier import DeviceTier
 from colibri_jax.tiers.ledger import Ledger
 from colibri_jax.tiers.native.cuda.tier import CardTier, CardUse
+from colibri_jax.tiers.native.gpu.tier import GpuTier
+from colibri_jax.tiers.native.vulkan.tier import VulkanTier, VulkanUse
 from colibri_jax.tiers.placement import Placement
 from colibri_jax.tiers.policies import Policy, Vector, is_built_in
 from colibri_jax.tiers.pool import Pool
@@ -30,7 +32,8 @@ T = TypeVar("T")
 
 
 class Tiers:
-    """Compute reads the `device` pool and the disk fills the `host` pool. On a CPU they are the same one.
+    """Compute reads the `device` pool and the disk fills the `host` pool. On a CPU they are the same one, also
+    beside a Vulkan device, which is the `device_pool` and which only the experts' own calls read.
 
     A block of size zero belongs to another expert shard, and every method passes over it.
 
@@ -48,6 +51,7 @@ class Tiers:
         new_device_slab: NewSlab,
         pinner: Pinner | None = None,
         card_use: CardUse | None = None,
+        vulkan_use: VulkanUse | None = None,
     ) -> None:
         self.sizes, self.lock = sizes, threading.RLock()
         self.resident: frozenset[int] = frozenset()  # These are hot where compute reads them, and need no lease.
@@ -59,19 +63,23 @@ class Tiers:
         self.ledger = Ledger(self.host, budget_bytes, placement.host_limit_bytes)
         self.accounts = Accounts(sizes, self.host)
         # With it, a jitted function can lease for itself.
-        can_walk = is_built_in(policy) and (card_use or not placement.device)
+        can_walk = is_built_in(policy) and (card_use or vulkan_use or not placement.device)
         self.walk = Walk(self.host, policy, self._clock) if can_walk else None
         self.card_tier: CardTier | None = None
-        self._device_tier: CardTier | DeviceTier | None = None
-        self.device_pool: CardTier | DevicePool | None = None
-        if placement.device and card_use:
+        self.vulkan_tier: VulkanTier | None = None
+        self._device_tier: GpuTier | DeviceTier | None = None
+        self.device_pool: GpuTier | DevicePool | None = None
+        self.device: CardTier | DevicePool | Pool = self.host
+        if placement.device and vulkan_use:
+            self.vulkan_tier = VulkanTier(vulkan_use, sizes, placement.device, self.host, self.walk)
+            self._device_tier = self.device_pool = self.vulkan_tier
+        elif placement.device and card_use:
             self.card_tier = CardTier(card_use, device, new_device_slab, sizes, placement.device, self.host, self.walk)
-            self._device_tier = self.device_pool = self.card_tier
+            self._device_tier = self.device_pool = self.device = self.card_tier
         elif placement.device:
             plain = DeviceTier(device, new_device_slab, sizes, placement.device, self.host, policy, self.accounts)
-            self._device_tier, self.device_pool = plain, plain.pool
-        self.device = self.device_pool or self.host
-        self.compute_tier = "device" if self.device_pool else "host"
+            self._device_tier, self.device_pool, self.device = plain, plain.pool, plain.pool
+        self.compute_tier = "host" if self.device is self.host else "device"
         self.rerank()
 
     def start_reading(self, store: Store, reader: Reader, threads: int) -> None:
@@ -92,8 +100,8 @@ class Tiers:
         worth = self._policy.worth[blocks]
         if self.device_pool:
             worth = np.where(self.device_pool.is_kept[blocks], -np.inf, worth)
-        if self.card_tier:
-            self.card_tier.rerank(blocks)
+        if isinstance(self._device_tier, GpuTier):
+            self._device_tier.rerank(blocks)
         self.host.set_worth(blocks.start, worth)
 
     def fold(
@@ -114,8 +122,8 @@ class Tiers:
         """
         blocks = [block for block in blocks if self.sizes[block]]
         ahead = [block for block in ahead if self.sizes[block]]
-        if self.card_tier:
-            return self.card_tier.fold(blocks, step, state, together, ahead)
+        if isinstance(self._device_tier, GpuTier):
+            return self._device_tier.fold(blocks, step, state, together, ahead)
         if isinstance(self._device_tier, DeviceTier):
             return self._fold_on_device(self._device_tier, blocks, step, state, together, ahead, on_host)
         arrived: list[int] = []
@@ -147,7 +155,7 @@ class Tiers:
 
     def offer(self, block: int) -> bool:
         """Have a block in the cache, read when the disk is idle. False if that fails, or would evict another."""
-        return not self.sizes[block] or block in self.device.slots or self.host.fill(block)
+        return not self.sizes[block] or block in (self.device_pool or self.host).slots or self.host.fill(block)
 
     def missing(self, blocks: Sequence[int]) -> list[int]:
         """The blocks that would have to come from disk. That includes those that are being prefetched."""

@@ -15,6 +15,7 @@ from colibri_jax.engine.jit.card_layers import CardLayers
 from colibri_jax.engine.jit.compiling import Jitted
 from colibri_jax.engine.jit.executables import Executables, open_executables
 from colibri_jax.engine.jit.layers import Layers
+from colibri_jax.engine.jit.vulkan_layers import VulkanLayers
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.operands import Batch, Rows
 from colibri_jax.models.drafting.predictors import predictor_of
@@ -46,18 +47,20 @@ class Functions:
         keep_compiled: bool,
         leases: CardLeases | None = None,
         gives_hidden: bool = False,
+        has_vulkan: bool = False,
     ) -> None:
         self._ops, self._family, self._config = backend.ops, outline.family, outline.config
         parts = self._ops, self._family, self._config
         hidden_of = predictor_of(self._family).last_hidden_in(self._family) if gives_hidden else None
-        layers = CardLayers(*parts, leases, hidden_of=hidden_of) if leases else Layers(*parts, hidden_of=hidden_of)
+        on_cpu = VulkanLayers if has_vulkan else Layers
+        layers = CardLayers(*parts, leases, hidden_of=hidden_of) if leases else on_cpu(*parts, hidden_of=hidden_of)
         self._layers = layers
         self._on_disk: Callable[[object], Executables | None] = lambda subject: None
         if keep_compiled:
             own_code = [*Path(__file__).parent.glob("*.py"), *Path(in_step.__file__).parent.rglob("in_step.py")]
             code = [*own_code, *backend.source_files(), *self._family.source_files()]
             self._on_disk = lambda subject: open_executables(repr(subject), code, device)
-        on_disk = self._on_disk((self._ops, self._family.model_type, self._config, leases, gives_hidden))
+        on_disk = self._on_disk((self._ops, self._family.model_type, self._config, leases, gives_hidden, has_vulkan))
         self._sharding = jax.sharding.make_single_device_sharding(device)
         jitted = partial(Jitted, on_disk=on_disk, out_shardings=self._sharding)
         self._jitted_zeros = jitted(self._zeros)

@@ -169,21 +169,26 @@ class Layers:
         if routed is None:
             return carry, state, outputs, in_step.release(ticket, after=output)
 
-        def compute(outputs: Array, places: Sequence[Array]) -> Array:
-            assert layer.spec.experts
-            arrived = [replace(group, places=at) for group, at in zip(layer.experts, places, strict=True)]
-            return self.experts(outputs, layer.spec.experts, routed.x, picks, arrived)
-
-        picks, wanted = routed.routing.experts, [group.places for group in layer.experts]
         guesses = None
         if layer.next_router is not None and self.family.route:
             next_router = with_preference(layer.next_router, partial(in_step.are_at_hand, ticket))
-            no_guesses = np.full(picks.shape, -1, np.int32)
+            no_guesses = np.full(routed.routing.experts.shape, -1, np.int32)
             guesses = jax.lax.cond(wants_guesses, lambda: self.guess(next_router, carry, batch), lambda: no_guesses)
-        ticket, outputs = in_step.fold_picked(
-            ticket, layer.expert_stage, picks, guesses, wanted, output, compute, outputs
-        )
+        ticket, outputs = self.leased_experts(layer, output, guesses, outputs, ticket)
         return self.finish_leased(layer, output, outputs, batch, ticket)
+
+    def leased_experts(
+        self, layer: LeasedLayer, output: LayerOutput, guesses: Array | None, outputs: Array, ticket: Ticket
+    ) -> tuple[Ticket, Array]:
+        routed, spec = output.routed, layer.spec.experts
+        assert routed and spec
+        picks, wanted = routed.routing.experts, [group.places for group in layer.experts]
+
+        def compute(outputs: Array, places: Sequence[Array]) -> Array:
+            arrived = [replace(group, places=at) for group, at in zip(layer.experts, places, strict=True)]
+            return self.experts(outputs, spec, routed.x, picks, arrived)
+
+        return in_step.fold_picked(ticket, layer.expert_stage, picks, guesses, wanted, output, compute, outputs)
 
     def finish_leased(
         self, layer: LeasedLayer, output: LayerOutput, outputs: Array, batch: Batch, ticket: Ticket

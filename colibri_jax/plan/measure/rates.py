@@ -9,15 +9,18 @@ from pathlib import Path
 
 from colibri_jax._version import VERSION
 from colibri_jax.gpu.starting import Gpu
+from colibri_jax.gpu.vulkan import VulkanGpu
 from colibri_jax.kernels.backend import Backend
 from colibri_jax.kernels.registry import choose_backend
+from colibri_jax.kernels.vulkan.programs import DEVICE_ENCODINGS
 from colibri_jax.machine.cpu import cpu_name
 from colibri_jax.machine.disk import nearest_folder
 from colibri_jax.machine.rate_file import disk_name, read_rates, write_rates
 from colibri_jax.plan.card_rates import CardRates, measured_card
-from colibri_jax.plan.machine import Machine, Rates
+from colibri_jax.plan.machine import Machine, Rates, VulkanRates
 from colibri_jax.plan.measure import disk_probes, probes
 from colibri_jax.plan.measure.card_probes import MEMORY_PROBE_BYTES, CardProbe
+from colibri_jax.plan.measure.vulkan_probes import VulkanProbe
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.disks import disk_rates
 from colibri_jax.store.disks.spread import Spread
@@ -95,7 +98,7 @@ class _Probes:
     """Those that a model's plan needs, by the keys under which their rates are kept."""
 
     def __init__(self, store: Spread, encodings: Iterable[str], machine: Machine, settings: Settings) -> None:
-        threads = settings.threads or machine.threads
+        threads, encodings = settings.threads or machine.threads, set(encodings)
         backend, wanted = choose_backend(settings.kernels, threads), sorted({*encodings, *ALWAYS})
         gpu = machine.gpu if machine.gpu and machine.gpu.devices else None
         self._card = _CardProbes(gpu, backend, wanted, settings) if gpu and backend.runs_on_card else None
@@ -115,12 +118,17 @@ class _Probes:
             self._kernels[self._upload] = partial(kernels.upload_bytes_s, gpu.pinner())
         if self._card:
             self._kernels |= self._card.probes
+        self._vulkan = _VulkanProbes(machine.vulkan, encodings, most_bytes) if machine.vulkan else None
+        if self._vulkan:
+            self._kernels |= self._vulkan.probes
 
     def rates(self, known: Mapping[str, float], disk_bytes_s: float | None = None) -> Rates:
         decode, prompt = ({name: known[key] for name, key in keys.items()} for keys in (self._decode, self._prompt))
         upload = known[self._upload] if self._upload else None
         card = self._card.rates(known) if self._card else None
-        return Rates(disk_bytes_s or self._store.bytes_s(known), decode, prompt, known[self._python], upload, card)
+        vulkan = self._vulkan.rates(known) if self._vulkan else None
+        disk_bytes_s = disk_bytes_s or self._store.bytes_s(known)
+        return Rates(disk_bytes_s, decode, prompt, known[self._python], upload, card, vulkan)
 
     def measure(self, known: Container[str], with_disk: bool) -> dict[str, float]:
         """A shared processor's pace can halve from one moment to the next, so the best of several moments counts."""
@@ -154,6 +162,25 @@ class _CardProbes:
     def rates(self, known: Mapping[str, float]) -> CardRates:
         decode, prompt = ({name: known[key] for name, key in keys.items()} for keys in (self._decode, self._prompt))
         return measured_card(decode, prompt, known[self._link])
+
+
+class _VulkanProbes:
+    def __init__(self, gpu: VulkanGpu, encodings: Iterable[str], host_bytes: int) -> None:
+        most_bytes = min(gpu.listed.free_bytes, host_bytes) // 2
+        probe, names = VulkanProbe(gpu, most_bytes), sorted({*encodings} & {*DEVICE_ENCODINGS})
+        owner = f"{gpu.listed.name}, driver {gpu.listed.driver_version}, {VERSION}, {gpu.access.arithmetic.fusion.name}"
+        if most_bytes < MEMORY_PROBE_BYTES:
+            owner += " in little memory"
+        self._decode = {name: f"{owner}, decode {name}" for name in names}
+        self._prompt = {name: f"{owner}, prompt {name}" for name in names}
+        self._submissions = f"{owner}, submissions"
+        self.probes = {key: partial(probe.decode_bytes_s, name) for name, key in self._decode.items()}
+        self.probes |= {key: partial(probe.prompt_products_s, name) for name, key in self._prompt.items()}
+        self.probes[self._submissions] = partial(probe.submissions_s)
+
+    def rates(self, known: Mapping[str, float]) -> VulkanRates:
+        decode, prompt = ({name: known[key] for name, key in keys.items()} for keys in (self._decode, self._prompt))
+        return VulkanRates(decode, prompt, 1 / known[self._submissions])
 
 
 def _disk_rate(store: Path) -> float:

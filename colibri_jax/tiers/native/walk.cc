@@ -76,6 +76,16 @@ void Walk::lease_more() {
   if (!has_failed()) take(false);
 }
 
+void Walk::lease_again(const Blocks& blocks) {
+  release();
+  if (has_failed()) return;
+  wanted_.clear();
+  taken_count_ = 0;
+  for (Block block : blocks) wanted_.push_back({block, uses_[block]});
+  tier_->begin_lease(wanted_, ahead_);
+  take(false);
+}
+
 int32_t Walk::slot(Block block) const {
   return block >= 0 && block < tier_->block_count() && is_held_[block] ? tier_->slot(block) : kNoSlot;
 }

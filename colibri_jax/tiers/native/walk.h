@@ -35,6 +35,7 @@ class Walk {
 
   // Between passes: lease from another tier with the same blocks.
   void borrow_from(Lender& tier) { tier_ = &tier; }
+  Lender& lender() const { return *tier_; }
   // Up to `certain_ahead` of the next stages that are not routed and lack blocks are prefetched.
   void set_stages(std::vector<Stage> stages, int32_t certain_ahead);
   void begin(double pass_number, int32_t tokens);
@@ -59,6 +60,8 @@ class Walk {
   // `guesses` are for the next routed stage.
   void lease_picked(int32_t stage, Picks picks, Picks guesses);
   void lease_more();
+  // Some blocks of the last lease. The policy is not told of them again.
+  void lease_again(const Blocks& blocks);
 
   // Whether the lease has blocks that it has yet to hold.
   bool has_more() const { return !has_failed() && taken_count_ < wanted_.size(); }

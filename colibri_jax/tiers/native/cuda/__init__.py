@@ -1,4 +1,1 @@
-"""The tier in the memory of an NVIDIA GPU, over the host's. It is part of the C++ tier's library.
-
-`tiers/device` is its plain twin, for any other device that JAX has.
-"""
+"""A GPU's tier on an NVIDIA card, where the whole step runs: its streams, and the handlers that lease within one."""

@@ -1,12 +1,14 @@
 // All that one model has on one GPU, and how its jitted functions find that.
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "../../../kernels/cpu/host_experts.h"
+#include "../gpu/device_tier.h"
 #include "../walk.h"
 #include "courier.h"
-#include "device_tier.h"
+#include "stream_link.h"
 
 namespace colibri::cuda {
 
@@ -26,11 +28,13 @@ struct DeviceSetup {
 struct Device {
   Device(Tier& host, const DeviceSetup& setup, const DeviceLayout& layout)
       : setup(setup),
-        tier(host, setup.launcher->driver, layout, setup.wave_blocks, *setup.rates),
+        link(setup.launcher->driver),
+        tier(host, link, layout, setup.wave_blocks, *setup.rates),
         courier(*setup.launcher, setup.module, setup.staging),
         experts_of(layout.block_count) {}
 
   const DeviceSetup setup;
+  StreamLink link;
   DeviceTier tier;
   Courier courier;
   std::vector<const HostExperts*> experts_of;  // For each block: the group that it belongs to, if it is an expert.

@@ -23,9 +23,16 @@ struct Step {
   const Stream stream;
   const std::unique_lock<std::mutex> lock = walk.lock();
   const bool is_short = walk.tokens() <= device.setup.short_tokens;
-  const DeviceTier::InStream in_stream{device.tier, stream, is_short};
 
-  Step(int32_t number, Stream stream) : device(numbered_device(number)), walk(*device.walk), stream(stream) {}
+  Step(int32_t number, Stream stream) : device(numbered_device(number)), walk(*device.walk), stream(stream) {
+    device.link.compute_stream = stream;
+    device.tier.set_placing(is_short ? Placing::kQuickest : Placing::kUploadAll);
+  }
+
+  ~Step() {
+    device.link.compute_stream.reset();
+    device.tier.set_placing(Placing::kUploadAll);
+  }
 
   // With no tokens, the kernels that follow read no weight and change no state.
   void give_count(DeviceAddress count) const {

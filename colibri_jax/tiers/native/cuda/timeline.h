@@ -4,10 +4,9 @@
 #include <array>
 
 #include "../../../kernels/cuda/driver.h"
+#include "../gpu/link.h"
 
 namespace colibri::cuda {
-
-using Mark = int64_t;  // They count up from 1. Zero has always passed.
 
 // For one stream. Its events are used in turn, so a wait for a very old mark is a wait for a later one.
 class Timeline {

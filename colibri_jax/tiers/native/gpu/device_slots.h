@@ -6,13 +6,13 @@
 
 #include "../lender.h"
 #include "../ranking.h"
-#include "timeline.h"
+#include "link.h"
 
-namespace colibri::cuda {
+namespace colibri {
 
 // As in library.py.
 struct DeviceSlab {
-  DeviceAddress address;
+  uint64_t address;
   int64_t block_bytes;
   int32_t slots;
   int32_t cache_slots;  // The others are its ring. A slab for hot blocks has no ring, and a slot for each.
@@ -22,7 +22,7 @@ struct DeviceSlab {
 struct DeviceLayout {
   const DeviceSlab* slabs;
   int32_t slab_count, block_count;
-  const int32_t* slab_of;  // -1 for a block of size zero.
+  const int32_t* slab_of;  // -1 for a block that never goes to the GPU.
   std::atomic<int32_t>* slots;
   bool* is_kept;
   double* heat;
@@ -39,7 +39,10 @@ class DeviceSlots {
   bool has(Block block) const { return slot(block) != kNoSlot; }
   bool is_kept(Block block) const { return layout_.is_kept[block]; }
   int64_t size(Block block) const { return slab_of(block).block_bytes; }
-  DeviceAddress address(Block block) const { return slab_of(block).address + slot(block) * size(block); }
+  bool has_slab(Block block) const { return layout_.slab_of[block] >= 0; }
+  DevicePlace place(Block block) const {
+    return {layout_.slab_of[block], slot(block), slab_of(block).address + slot(block) * size(block), size(block)};
+  }
   // The point of the computing stream after which nothing reads the block's slot.
   Mark& last_read(Block block) { return slab_of(block).last_reads[slot(block)]; }
 
@@ -82,4 +85,4 @@ class DeviceSlots {
   double clock_ = 0;
 };
 
-}  // namespace colibri::cuda
+}  // namespace colibri

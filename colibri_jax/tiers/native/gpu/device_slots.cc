@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-namespace colibri::cuda {
+namespace colibri {
 
 DeviceSlots::DeviceSlots(const DeviceLayout& layout)
     : layout_(layout), slabs_(layout.slab_count), entries_(layout.block_count) {
@@ -94,4 +94,4 @@ void DeviceSlots::drop(Block block) {
   set_kept(block, false);
 }
 
-}  // namespace colibri::cuda
+}  // namespace colibri

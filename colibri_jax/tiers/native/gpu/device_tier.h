@@ -1,18 +1,18 @@
-// A GPU's tier: leases over its slots, which a stream of its own fills from the host tier.
+// A GPU's tier: leases over its slots, which its link fills from the host tier.
 //
 //     the host's lease -> staged -> uploading -> ready
 //                            `----> for the host to compute
 //
-// The host does not wait for a copy. The computing stream waits for the uploads that it reads, and an upload waits for
-// the kernels that last read its slot. An upload holds a pin in the host tier until it is seen to have landed.
+// An upload holds a pin in the host tier until it is seen to have landed. If the link makes no copy, that pin lasts for
+// as long as the block has its slot. A block that has no slab is lent on the host.
 //
-// Any thread may call it, with the GPU's context current. A failure of the driver is thrown.
+// Any thread may call it, as far as its link allows. What the link throws passes through.
 #pragma once
 
 #include "../tier.h"
 #include "device_slots.h"
 
-namespace colibri::cuda {
+namespace colibri {
 
 // What decides where an expert that is only in the host's memory is computed. As in library.py.
 struct Rates {
@@ -20,27 +20,21 @@ struct Rates {
   double host_bytes_s;  // For one token. Each expert that the host computes corrects it.
 };
 
-class DeviceTier final : public Lender {
+// Where a lease puts an expert that only the host has. As in library.py.
+enum class Placing : int32_t {
+  kUploadAll,
+  kQuickest,     // On the side that would be done with it first.
+  kMigrateOnly,  // On the host. One that deserves a cache slot is uploaded for later.
+};
+
+class DeviceTier : public Lender {
  public:
   // A long step takes at most `wave_blocks` at a time, so that the rest of the ring is filled meanwhile.
-  DeviceTier(Tier& host, const Driver& driver, const DeviceLayout& layout, int32_t wave_blocks, Rates& rates);
-  ~DeviceTier() override;
-
-  // While it exists, blocks are leased for kernels in this stream. Otherwise the caller waits for its own reads before
-  // it unpins, and `take` waits for the uploads.
-  class InStream {
-   public:
-    // The host may compute the experts of a short step.
-    InStream(DeviceTier& tier, Stream stream, bool is_short);
-    ~InStream();
-
-   private:
-    DeviceTier& tier_;
-  };
+  DeviceTier(Tier& host, Link& link, const DeviceLayout& layout, int32_t wave_blocks, Rates& rates);
 
   int32_t block_count() const override { return slots_.block_count(); }
-  // `kNoSlot` for a block that was lent on the host.
-  int32_t slot(Block block) const override { return states_[block].is_on_host ? kNoSlot : slots_.slot(block); }
+  // The host's for a block that has no slab, and `kNoSlot` for any other that was lent on the host.
+  int32_t slot(Block block) const override;
   bool lacks_any(Block first, int32_t count) const override;
   bool is_at_hand(Block block) const override { return slots_.has(block) || host_.is_at_hand(block); }
   void rerank(const Visit& visit, const double* worth) override;
@@ -50,6 +44,13 @@ class DeviceTier final : public Lender {
   void end_lease() override;
   void stop(bool is_stopped) override { host_.stop(is_stopped); }
 
+  // Between leases.
+  void set_placing(Placing placing);
+  bool is_on_host(Block block) const { return states_[block].is_on_host; }
+  // One more pin for blocks that were lent on the device, which `unpin` takes back.
+  void pin_on_device(const Blocks& blocks);
+  // With no block pinned: empty every slot, and lend from the host alone from now on.
+  void give_up_device();
   void mark_as_expert(Block block) { states_[block].is_expert = true; }
   // The heat of these has been changed from outside.
   void rerank(Block first, int32_t count);
@@ -78,6 +79,9 @@ class DeviceTier final : public Lender {
     Mark mark;
   };
 
+  bool may_move(Block block) const { return has_device_ && slots_.has_slab(block); }
+  bool is_short() const { return placing_ != Placing::kUploadAll; }
+  void let_go_in_place(Block block, const DevicePlace& place);
   void stage(const Blocks& arrived);
   void place_staged();
   bool is_quicker_on_host(Block block) const;
@@ -91,15 +95,13 @@ class DeviceTier final : public Lender {
 
   std::mutex mutex_;
   Tier& host_;
-  const Driver& driver_;
+  Link& link_;
   DeviceSlots slots_;
   std::vector<State> states_;
   const int32_t wave_blocks_;
   Rates& rates_;
-  Timeline uploaded_, computed_;
-  Stream upload_stream_ = nullptr;
-  std::optional<Stream> compute_stream_;
-  bool is_short_ = false;
+  Placing placing_ = Placing::kUploadAll;
+  bool has_device_ = true;
   std::deque<Upload> uploads_;  // Oldest first.
   int64_t uploading_bytes_ = 0;
 
@@ -108,4 +110,4 @@ class DeviceTier final : public Lender {
   Blocks for_host_, early_;
 };
 
-}  // namespace colibri::cuda
+}  // namespace colibri

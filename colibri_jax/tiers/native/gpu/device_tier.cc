@@ -1,6 +1,6 @@
 #include "device_tier.h"
 
-namespace colibri::cuda {
+namespace colibri {
 namespace {
 
 // Uploads that nobody waits for delay those that follow, so no more start while so many are under way.
@@ -11,38 +11,34 @@ constexpr double kRateCorrection = 0.05;
 
 }  // namespace
 
-DeviceTier::DeviceTier(Tier& host, const Driver& driver, const DeviceLayout& layout, int32_t wave_blocks, Rates& rates)
-    : host_(host),
-      driver_(driver),
-      slots_(layout),
-      states_(layout.block_count),
-      wave_blocks_(wave_blocks),
-      rates_(rates),
-      uploaded_(driver),
-      computed_(driver) {
-  driver.new_stream(&upload_stream_, kNonBlockingStream);
-}
+DeviceTier::DeviceTier(Tier& host, Link& link, const DeviceLayout& layout, int32_t wave_blocks, Rates& rates)
+    : host_(host), link_(link), slots_(layout), states_(layout.block_count), wave_blocks_(wave_blocks), rates_(rates) {}
 
-DeviceTier::~DeviceTier() {
-  driver_.wait_for_stream.status(upload_stream_);
-  driver_.delete_stream.status(upload_stream_);
-}
-
-DeviceTier::InStream::InStream(DeviceTier& tier, Stream stream, bool is_short) : tier_(tier) {
-  const Lock lock(tier.mutex_);
-  tier.compute_stream_ = stream, tier.is_short_ = is_short;
-}
-
-DeviceTier::InStream::~InStream() {
-  const Lock lock(tier_.mutex_);
-  tier_.compute_stream_.reset(), tier_.is_short_ = false;
+int32_t DeviceTier::slot(Block block) const {
+  if (!slots_.has_slab(block)) return host_.slot(block);
+  return is_on_host(block) ? kNoSlot : slots_.slot(block);
 }
 
 bool DeviceTier::lacks_any(Block first, int32_t count) const {
   for (Block block = first; block < first + count; ++block) {
-    if (!slots_.has(block) || states_[block].is_early) return true;
+    if (slots_.has(block) && !states_[block].is_early) continue;
+    if (placing_ != Placing::kMigrateOnly || host_.lacks_any(block, 1)) return true;
   }
   return false;
+}
+
+void DeviceTier::set_placing(Placing placing) {
+  const Lock lock(mutex_);
+  placing_ = placing;
+}
+
+void DeviceTier::pin_on_device(const Blocks& blocks) {
+  const Lock lock(mutex_);
+  for (Block block : blocks) slots_.pin(block);
+}
+
+void DeviceTier::give_up_device() {
+  if (std::exchange(has_device_, false)) keep_only({});
 }
 
 // A second copy of what the device keeps is worth nothing to the host.
@@ -109,7 +105,7 @@ Taken DeviceTier::take(Blocks& blocks, bool together, double timeout_s) {
       if (!give_up_early()) return Taken::kNoRoom;
     } else if (outcome == Taken::kNoRoom && arrived.empty()) {
       if (uploads_.empty()) return Taken::kNoRoom;
-      uploaded_.wait(uploads_.front().mark);
+      link_.wait_for(uploads_.front().mark);
     } else if (outcome == Taken::kNotYet && waits) {
       return outcome;
     }
@@ -118,7 +114,7 @@ Taken DeviceTier::take(Blocks& blocks, bool together, double timeout_s) {
 
 void DeviceTier::unpin(const Blocks& blocks) {
   const Lock lock(mutex_);
-  const Mark last_read = compute_stream_ ? computed_.mark(*compute_stream_) : 0;
+  const Mark last_read = link_.mark_computing();
   for (Block block : blocks) {
     if (std::exchange(states_[block].is_on_host, false)) {
       host_.unpin({block});
@@ -138,7 +134,7 @@ void DeviceTier::end_lease() {
 void DeviceTier::landed_slots(Block first, int32_t count, int32_t* slots) {
   const Lock lock(mutex_);
   reap();
-  const Mark first_running = uploads_.empty() ? uploaded_.last() + 1 : uploads_.front().mark;
+  const Mark first_running = uploads_.empty() ? link_.last_upload() + 1 : uploads_.front().mark;
   for (int32_t index = 0; index < count; ++index) {
     slots[index] = states_[first + index].upload < first_running ? slots_.slot(first + index) : kNoSlot;
   }
@@ -155,7 +151,7 @@ void DeviceTier::note_host_time(const Blocks& blocks, double seconds) {
 
 void DeviceTier::land_all() {
   const Lock lock(mutex_);
-  uploaded_.wait(uploaded_.last());
+  link_.wait_for(link_.last_upload());
   reap();
 }
 
@@ -165,7 +161,16 @@ void DeviceTier::keep_only(const Blocks& hot) {
   drop_lease();
   give_up_early();
   for (State& state : states_) state.is_on_host = false;
+  for (Block block = 0; !link_.copies() && block < block_count(); ++block) {
+    const bool goes = slots_.has(block) && std::find(hot.begin(), hot.end(), block) == hot.end();
+    if (goes) let_go_in_place(block, slots_.place(block));
+  }
   slots_.keep_only(hot);
+}
+
+void DeviceTier::let_go_in_place(Block block, const DevicePlace& place) {
+  link_.forget(place);
+  host_.unpin({block});
 }
 
 void DeviceTier::stage(const Blocks& arrived) {
@@ -177,14 +182,16 @@ void DeviceTier::stage(const Blocks& arrived) {
 void DeviceTier::place_staged() {
   for (; !staged_.empty(); staged_.pop_front()) {
     const Block block = staged_.front();
-    const bool may_stay = is_short_ && states_[block].is_expert;
-    if (!(may_stay && is_quicker_on_host(block)) && upload(block)) {
+    const bool may_stay = !may_move(block) || (is_short() && states_[block].is_expert);
+    const bool stays =
+        !may_move(block) || (may_stay && (placing_ == Placing::kMigrateOnly || is_quicker_on_host(block)));
+    if (!stays && upload(block)) {
       slots_.pin(block);
       ready_.push_back(block);
     } else if (may_stay) {
       states_[block].is_on_host = true;
       for_host_.push_back(block);
-      const bool migrates = uploads_.size() < kMostMigrations && slots_.deserves_cache_slot(block);
+      const bool migrates = may_move(block) && uploads_.size() < kMostMigrations && slots_.deserves_cache_slot(block);
       if (migrates && host_.pin_if_whole(block) && !upload(block)) host_.unpin({block});
     } else {
       return;
@@ -208,10 +215,9 @@ bool DeviceTier::upload(Block block) {
   std::optional<Block> victim;
   if (!slots_.claim(block, victim)) return false;
   if (victim) host_.note_from_device({EventKind::kDeviceEvict, *victim});
-  computed_.hold(upload_stream_, slots_.last_read(block));
-  driver_.upload(slots_.address(block), host_.memory(block), slots_.size(block), upload_stream_);
-  uploads_.push_back({block, states_[block].upload = uploaded_.mark(upload_stream_)});
-  uploading_bytes_ += slots_.size(block);
+  if (victim && !link_.copies()) let_go_in_place(*victim, slots_.place(block));
+  states_[block].upload = link_.upload(slots_.place(block), host_.memory(block), slots_.last_read(block));
+  if (link_.copies()) uploads_.push_back({block, states_[block].upload}), uploading_bytes_ += slots_.size(block);
   slots_.keep_if_deserving(block);
   host_.note_from_device({EventKind::kPromote, block});
   return true;
@@ -219,10 +225,10 @@ bool DeviceTier::upload(Block block) {
 
 // A short step's guesses may be wrong, so they take the link only while it is idle.
 void DeviceTier::upload_early() {
-  for (; !ahead_.empty(); ahead_.pop_front()) {
+  for (; placing_ != Placing::kMigrateOnly && !ahead_.empty(); ahead_.pop_front()) {
     const Block block = ahead_.front();
-    const bool is_postponed = is_short_ && states_[block].is_expert && !uploads_.empty();
-    if (is_postponed || slots_.has(block) || !host_.pin_if_whole(block)) continue;
+    const bool is_postponed = is_short() && states_[block].is_expert && !uploads_.empty();
+    if (is_postponed || !may_move(block) || slots_.has(block) || !host_.pin_if_whole(block)) continue;
     if (!upload(block)) return host_.unpin({block});
     slots_.pin(block);
     states_[block].is_early = true;
@@ -246,17 +252,17 @@ bool DeviceTier::give_up_early(const Blocks& still_expected) {
 
 void DeviceTier::hand_over(Blocks& blocks, bool together) {
   Mark last_upload = 0;
-  for (; !ready_.empty() && (together || is_short_ || int32_t(blocks.size()) < wave_blocks_); ready_.pop_front()) {
+  for (; !ready_.empty() && (together || is_short() || int32_t(blocks.size()) < wave_blocks_); ready_.pop_front()) {
     blocks.push_back(ready_.front());
     last_upload = std::max(last_upload, states_[ready_.front()].upload);
   }
   blocks.insert(blocks.end(), for_host_.begin(), for_host_.end());
   for_host_.clear();
-  compute_stream_ ? uploaded_.hold(*compute_stream_, last_upload) : uploaded_.wait(last_upload);
+  link_.compute_after(last_upload);
 }
 
 void DeviceTier::reap() {
-  for (; !uploads_.empty() && uploaded_.has_passed(uploads_.front().mark); uploads_.pop_front()) {
+  for (; !uploads_.empty() && link_.has_landed(uploads_.front().mark); uploads_.pop_front()) {
     uploading_bytes_ -= slots_.size(uploads_.front().block);
     host_.unpin({uploads_.front().block});
   }
@@ -271,4 +277,4 @@ void DeviceTier::drop_lease() {
   awaited_count_ = 0;
 }
 
-}  // namespace colibri::cuda
+}  // namespace colibri

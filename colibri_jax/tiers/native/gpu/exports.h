@@ -1,0 +1,22 @@
+// What the C functions of a GPU's tier share. Each gives null, or the words for a failure of the driver.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#define COLIBRI_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace colibri {
+
+template <typename Work>
+const char* guarded(const Work& work) {
+  thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
+}  // namespace colibri
