@@ -12,11 +12,12 @@ from pathlib import Path
 from colibri_jax.machine.disk import user_cache_dir
 from colibri_jax.machine.memory import available_memory
 from colibri_jax.notation.sizes import format_size
+from colibri_jax.settings.fields import VULKAN, device_name
 from experiments import gpu
-from experiments.gpu import making, operations, peer, rates, runs
+from experiments.gpu import making, operations, peer, rates, runs, vulkan
 from experiments.gpu.report import Report
 from experiments.gpu.steps import Step, Unfinished
-from experiments.gpu.workloads import FULL, PROMPT, REHEARSAL, ROWS, Workload
+from experiments.gpu.workloads import FULL, PROMPT, REHEARSAL, ROWS, Workload, on_vulkan
 
 CLEANING_S = 20  # Of the time allowed, for ending the last step and deleting the model.
 MOST_STEP_S = 150  # So that a step that hangs leaves time for others. Making the model may take longer.
@@ -31,10 +32,10 @@ class Sitting:
         self._references: dict[str, operations.Arrays] = {}
 
     def run(self, rows: Sequence[str], folder: Path, source: Path, peer_folder: Path | None) -> None:
-        figures = self._report.figures
+        figures, is_cuda = self._report.figures, not self._workload.vulkan
         # Nothing is timed while the model is being made.
         with Step(making.make_model, self._workload, folder, source, bool(peer_folder)) as maker:
-            self._step("operations", operations.check_operations)
+            self._step("operations", operations.check_operations if is_cuda else vulkan.check_device)
             if "gpu" not in figures["operations"]:
                 return
             self._follow("model", maker, self._deadline)
@@ -42,10 +43,11 @@ class Sitting:
             return
         store, rows = Path(figures["model"]["store"]), [row for row in rows if self._fits(row)]
         self._step("cpu", runs.run_on_cpu, store, PROMPT in rows)
-        self._step("rates", rates.measure_rates, store)
+        if is_cuda:
+            self._step("rates", rates.measure_rates, store)
         for row in rows:
             self._step(row, runs.run_row, store, row, self._references)
-        if chunk_tokens := figures[PROMPT].get("chunk_tokens"):
+        if is_cuda and (chunk_tokens := figures[PROMPT].get("chunk_tokens")):
             self._step("attention", rates.measure_attention, chunk_tokens)
         if not peer_folder:
             self._report.leave_out("llama.cpp", "there is no --peer")
@@ -54,6 +56,9 @@ class Sitting:
             self._step(f"peer, {row}", peer.run_peer, peer_folder, source, store, row)
 
     def _fits(self, row: str) -> bool:
+        if row not in self._workload.budgets:
+            self._report.leave_out(row, "Vulkan has no such row")
+            return False
         budgets, spare_bytes = self._workload.budgets[row], self._report.figures["operations"]["spare_bytes"]
         rooms = ("device", budgets.gpu_bytes, spare_bytes), ("host", budgets.host_bytes, available_memory().nbytes)
         for name, needed_bytes, free_bytes in rooms:
@@ -83,23 +88,32 @@ def parse_arguments() -> argparse.Namespace:
         "python -m experiments.gpu", description=gpu.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, help="The JSON file of results, which is saved after each.")
-    parser.add_argument("--peer", type=Path, help=f"The folder that holds a CUDA build of {peer.PROGRAM}.")
+    parser.add_argument("--peer", type=Path, help=f"The folder that holds {peer.PROGRAM}, built for this GPU.")
+    parser.add_argument("--device", type=_vulkan_device, help="vulkan or vulkan:INDEX. Default: a CUDA card.")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="Default: all that this machine holds.")
     parser.add_argument("--folder", type=Path, help="Keep the model here for later runs, on the disk to be measured.")
     parser.add_argument("--seconds", type=float, default=480, help="The most that it may take. Default: 480.")
-    parser.add_argument("--rehearse", action="store_true", help="Use the emulated GPU and a tiny model.")
+    parser.add_argument("--rehearse", action="store_true", help="Use a tiny model, and no real GPU.")
     given = parser.parse_args()
     for path in filter(None, [given.out and given.out.parent, given.peer and given.peer / peer.PROGRAM]):
         if not path.exists():
             parser.error(f"{path} does not exist.")
-    if given.peer and not given.rehearse and not peer.has_cuda(given.peer):
-        parser.error(f"{given.peer / peer.PROGRAM} lists no CUDA device. Build it with -DGGML_CUDA=ON.")
+    api = "Vulkan" if given.device else "CUDA"
+    if given.peer and not given.rehearse and not peer.has_device(given.peer, api):
+        parser.error(f"{given.peer / peer.PROGRAM} lists no {api} device. Build it with -DGGML_{api.upper()}=ON.")
     return given
+
+
+def _vulkan_device(text: str) -> str:
+    if not (name := device_name(text)).startswith(VULKAN):
+        raise argparse.ArgumentTypeError(f"{text} is no Vulkan device. For a CUDA card, leave --device out.")
+    return name
 
 
 def main() -> None:
     given = parse_arguments()
     workload = REHEARSAL if given.rehearse else FULL
+    workload = on_vulkan(workload, given.device) if given.device else workload
     report = Report(workload, given.out)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the model is deleted.
     with ExitStack() as cleaning:

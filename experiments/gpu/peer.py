@@ -1,6 +1,7 @@
 """llama.cpp on the same file within a row's budgets, with each way that it has to split the model."""
 
 import contextlib
+import os
 import re
 import subprocess
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from colibri_jax.store.store import Store
 from experiments import harness
 from experiments.gpu.runs import DRIVER_BYTES, DeviceWatch
 from experiments.gpu.steps import Figures
+from experiments.gpu.vulkan import VulkanMemory
 from experiments.gpu.workloads import (
     IN_RAM,
     ON_DEVICE,
@@ -34,13 +36,16 @@ MOST_TRIES = 3  # It may exit before its logging thread has written the times.
 ORDER = IN_RAM, ON_DEVICE, PROMPT, ON_DISK  # Those whose targets depend on it come first.
 
 
-def has_cuda(peer: Path) -> bool:
-    return "CUDA0" in harness.run([peer / PROGRAM, "--list-devices"]).stdout
+def has_device(peer: Path, api: str) -> bool:
+    return f"{api}0" in harness.run([peer / PROGRAM, "--list-devices"]).stdout
 
 
 def run_peer(workload: Workload, peer: Path, source: Path, store: Path, row: str) -> Iterator[Figures]:
     """Each split's result, by its flags, and the best so far. The disk's row needs a cgroup."""
-    driver, budgets, best_tok_s = Cuda(0), workload.budgets[row], 0.0
+    driver = VulkanMemory(workload) if workload.vulkan else Cuda(0)
+    if isinstance(driver, VulkanMemory):
+        os.environ["GGML_VK_VISIBLE_DEVICES"] = str(driver.index)
+    budgets, best_tok_s = workload.budgets[row], 0.0
     answers_tokens = (workload.answers + 1) * workload.answer_tokens
     prompt_tokens, tokens = (workload.prompt_tokens, 1) if row == PROMPT else (QUESTION_TOKENS, answers_tokens)
     command = [peer / PROGRAM, "-m", source, "-t", thread_count(), "-c", workload.context(row), "-fa", "on"]
@@ -92,7 +97,7 @@ def rate_in(log: str, is_prompt: bool) -> float | None:
     return 1000 * int(found[2]) / float(found[1])
 
 
-def _watched(command: list[str], driver: Cuda) -> tuple[int, str, int]:
+def _watched(command: list[str], driver: Cuda | VulkanMemory) -> tuple[int, str, int]:
     """Its status, its log, and the most that it took of the device."""
     watch = DeviceWatch(driver)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}

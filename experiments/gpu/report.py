@@ -12,7 +12,7 @@ from experiments import harness
 from experiments.gpu.steps import Check, Figures, Unfinished
 from experiments.gpu.workloads import IN_RAM, ON_DEVICE, ON_DISK, PROMPT, ROWS, Workload
 
-REHEARSAL_NOTE = "This is a rehearsal on the emulated GPU. Its speeds mean nothing."
+REHEARSAL_NOTE = "This is a rehearsal, with no real GPU. Its speeds mean nothing."
 HEADER = "row", "tok/s", "bound", "of it", "CPU", "llama.cpp", "target", "met"
 
 
@@ -65,7 +65,7 @@ class Report:
 
     def print_summary(self) -> None:
         print()
-        harness.print_table(HEADER, map(_cells, verdicts(self.figures)))
+        harness.print_table(HEADER, map(_cells, self._verdicts()))
         print()
         if (share := attention_share(self.figures)) is not None:
             print(f"Attention by itself takes {share:.0%} of the prompt's time.")
@@ -83,6 +83,9 @@ class Report:
             f"{passed} of {len(self._checks)} checks passed, in {time.monotonic() - self._started:.0f} s.", flush=True
         )
 
+    def _verdicts(self) -> Iterator[Verdict]:
+        return verdicts(self.figures, is_vulkan=bool(self._workload.vulkan))
+
     def _note(self, step: str, line: str) -> None:
         print(f"{time.monotonic() - self._started:4.0f} s  {step}: {line}", flush=True)
         if not self._path:
@@ -92,7 +95,7 @@ class Report:
             "took_s": time.monotonic() - self._started,
             "budgets": {row: asdict(budgets) for row, budgets in self._workload.budgets.items()},
             "failures": self.failures,
-            "rows": list(map(asdict, verdicts(self.figures))),
+            "rows": list(map(asdict, self._verdicts())),
             "attention_share": attention_share(self.figures),
             "figures": {name: figures for name, figures in self.figures.items() if figures},
             "checks": [{"step": name, **asdict(check)} for name, check in self._checks],
@@ -104,19 +107,23 @@ class Report:
         partial.replace(self._path)
 
 
-def verdicts(figures: defaultdict[str, Figures]) -> Iterator[Verdict]:
+def verdicts(figures: defaultdict[str, Figures], is_vulkan: bool = False) -> Iterator[Verdict]:
     for row in (row for row in ROWS if figures[row].get("tok_s")):
         tok_s = figures[row]["tok_s"]
         bound, bound_tok_s = _bound(row, figures[row], figures["rates"])
         cpu_tok_s = figures["cpu"].get("prompt_tok_s" if row == PROMPT else "tok_s")
         others = bound_tok_s, cpu_tok_s, figures[f"peer, {row}"].get("tok_s")
         share, over_cpu, over_peer = (tok_s / other if other else None for other in others)
-        if row == ON_DEVICE:
+        if is_vulkan and row == PROMPT:
+            target, is_met = "1x llama.cpp", _reaches(over_peer, 1)
+        elif is_vulkan:
+            target, is_met = "1x llama.cpp, and 2x the CPU", _all_hold(_reaches(over_peer, 1), _reaches(over_cpu, 2))
+        elif row == ON_DEVICE:
             target, conditions = "0.9x llama.cpp, or 50% of the bound", [_reaches(over_peer, 0.9), _reaches(share, 0.5)]
             is_met = True if True in conditions else None if None in conditions else False
         elif row == IN_RAM:
-            target, conditions = "1.25x llama.cpp, and 3x the CPU", [_reaches(over_peer, 1.25), _reaches(over_cpu, 3)]
-            is_met = False if False in conditions else None if None in conditions else True
+            target = "1.25x llama.cpp, and 3x the CPU"
+            is_met = _all_hold(_reaches(over_peer, 1.25), _reaches(over_cpu, 3))
         else:
             least = 0.8 if row == ON_DISK else 0.7
             target, is_met = f"{least:.0%} of the bound", _reaches(share, least)
@@ -145,6 +152,10 @@ def _bound(row: str, own: Figures, rates: Figures) -> tuple[str | None, float | 
 
 def _reaches(value: float | None, least: float) -> bool | None:
     return None if value is None else value >= least
+
+
+def _all_hold(*conditions: bool | None) -> bool | None:
+    return False if False in conditions else None if None in conditions else True
 
 
 def _cells(verdict: Verdict) -> list[str]:

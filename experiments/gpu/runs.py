@@ -25,6 +25,7 @@ from colibri_jax.store.progress import silent
 from colibri_jax.tiers.native.library import Event, EventKind
 from experiments.gpu.operations import Arrays, difference
 from experiments.gpu.steps import Check, Figures
+from experiments.gpu.vulkan import VulkanMemory
 from experiments.gpu.workloads import (
     IN_RAM,
     LONG_STEP_TOKENS,
@@ -73,10 +74,10 @@ def run_row(workload: Workload, store: Path, row: str, references: dict[str, Arr
         problem = difference(references[name], found)
         return Check(f"bits of the {name}", not problem, problem)
 
-    budgets, watch = workload.budgets[row], DeviceWatch(Cuda(0))
+    budgets, watch = workload.budgets[row], DeviceWatch(VulkanMemory(workload) if workload.vulkan else Cuda(0))
     limits = {"gpu_memory": budgets.gpu_bytes, "memory": budgets.host_bytes}
     limits |= {"hot_layer_limit": budgets.host_weights_bytes, "context": workload.context(row)}
-    with _load(store, kernels="cuda", **limits) as model:
+    with _load(store, **{"device": workload.vulkan} if workload.vulkan else {"kernels": "cuda"}, **limits) as model:
         yield compared("logits", _logits(model))
         watch.look()
         warming = _prompt(model, workload, seed=0) if row == PROMPT else _answer(model, workload, seed=0)
@@ -93,6 +94,10 @@ def run_row(workload: Workload, store: Path, row: str, references: dict[str, Arr
         for block in model.blocks().records:
             held[block["tier"]] += block["bytes"]
         yield {"load_s": warming.load_s} | {f"{tier}_bytes": held[tier] for tier in ("device", "host", "disk")}
+        if workload.vulkan:
+            yield from _vulkan_checks(model, row, held["device"], budgets.gpu_bytes)
+            yield _within("host's peak RSS", peak_rss_bytes(), budgets.host_bytes)
+            return
         uses_host = moved["promoted_bytes"] or held["device"] < held.total()
         farthest = "disk" if moved["missed_bytes"] else "host" if uses_host else "device"
         holds_enough = held["device"] > 0 and (row == ON_DEVICE or held["host"] > 0)
@@ -109,7 +114,7 @@ def run_row(workload: Workload, store: Path, row: str, references: dict[str, Arr
 class DeviceWatch:
     """What this process takes of the device from now on. JAX's pool never shrinks, so a few looks find its peak."""
 
-    def __init__(self, driver: Cuda) -> None:
+    def __init__(self, driver: Cuda | VulkanMemory) -> None:
         self._driver = driver
         self._first_free_bytes = self._least_free_bytes = driver.memory()[0]
 
@@ -124,6 +129,15 @@ class DeviceWatch:
         self.look()
         yield _within("device's peak by JAX", device.memory_stats()["peak_bytes_in_use"], budget_bytes)
         yield _within("device's peak by the driver", self.taken_bytes, budget_bytes + DRIVER_BYTES)
+
+
+def _vulkan_checks(model: Model, row: str, held_bytes: int, budget_bytes: int) -> Iterator[Check]:
+    plan, tier = model.plan.vulkan, model._engine.tiers.vulkan_tier
+    assert plan and tier
+    holds_enough = held_bytes >= plan.kept_bytes / 2 > 0 and (plan.kept_experts == plan.experts) == (row == ON_DEVICE)
+    detail = f"the device has {format_size(held_bytes)}, with room for {plan.kept_experts} of {plan.experts} experts"
+    yield Check("tiers", holds_enough, detail)
+    yield _within("device's allocations", tier.queue.counts()[0] if tier.queue else 0, budget_bytes)
 
 
 def _emulated_device_bytes(model: Model) -> int:

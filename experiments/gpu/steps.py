@@ -77,7 +77,7 @@ def _run(sender: Connection, function: Callable[..., Iterator[object]], workload
     os.setpgrp()
     try:
         prepare_process(quiet=True)
-        with emulated_gpu() if workload.is_emulated else contextlib.nullcontext():
+        with emulated_gpu() if workload.is_emulated and not workload.vulkan else contextlib.nullcontext():
             for finding in function(workload, *arguments):
                 sender.send(finding)
     except Exception as error:

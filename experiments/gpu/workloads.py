@@ -1,7 +1,7 @@
 """What the check runs: a model's shape, and each row's budgets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,7 @@ class Workload:
     probe_bytes: int  # For the rates of the device's memory and of the link.
     probe_width: int  # Of the square matrices that give the rate of its arithmetic.
     is_emulated: bool
+    vulkan: str | None = None  # The setting `device`, if the GPU is not to run CUDA.
 
     def context(self, row: str) -> int:
         return self.prompt_tokens + 64 if row == PROMPT else max(8 * self.answer_tokens, 128)
@@ -105,6 +106,13 @@ REHEARSAL = Workload(
     probe_width=128,
     is_emulated=True,
 )
+
+
+def on_vulkan(workload: Workload, device: str) -> Workload:
+    """The host holds the whole model, since an integrated device's memory comes out of its budget."""
+    host_bytes = workload.budgets[IN_RAM].host_bytes
+    budgets = {row: Budgets(workload.budgets[row].gpu_bytes, host_bytes) for row in (ON_DEVICE, IN_RAM, PROMPT)}
+    return replace(workload, budgets=budgets, vulkan=device)
 
 
 def text(tokens: int, seed: int) -> str:
