@@ -14,7 +14,9 @@ _OTHER_FLAGS = {"vision": ("--mmproj",)}  # As llama.cpp spells them.
 
 def add_model_flags(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
     parser.add_argument(
-        "model", nargs="?", help="A Hugging Face name or address, a folder of safetensors, a GGUF, a store or its URL."
+        "model",
+        nargs="?",
+        help="A short name, a Hub name or address, a folder, a GGUF, a store or its URL.",
     )
     add_setting_flags(parser, only)
 

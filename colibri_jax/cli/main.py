@@ -17,7 +17,7 @@ from colibri_jax.machine.address_space import is_refused_mapping, out_of_memory,
 COMMANDS = {
     "run": "Answer one prompt.",
     "chat": "Talk with a model.",
-    "serve": "Serve OpenAI's and Anthropic's APIs, and a page. `colibri --config FILE` does the same.",
+    "serve": "Serve OpenAI's, Anthropic's and Ollama's APIs, and a page. `colibri --config FILE` does the same.",
     "decide": "Give the probability of each of some answers to a prompt, or answer typed questions about it.",
     "embed": "Turn texts into vectors.",
     "rerank": "Order texts by how well they answer a query.",

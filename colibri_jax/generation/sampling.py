@@ -71,7 +71,7 @@ class Sampling:
     ignore_eos: bool = setting(False, switch, "Go on past the model's end-of-sequence token.")
     logit_bias: Mapping[int, float] | None = setting(None, _biases, "")
     repetition_window: int = setting(0, whole(0, 1 << 62), "Penalise repeats of so many last tokens only; 0 for all.")
-    thinking: str | None = setting(None, _thinking, "on, off, or an effort: low, medium, high. Default: the model's.")
+    thinking: str | None = setting(None, _thinking, "on, off, or an effort such as low or high. Default: the model's.")
     model_sampling: bool = setting(False, switch, "Take the model's own sampling options where none is given.")
 
     @classmethod

@@ -61,12 +61,12 @@ class Settings:
     pin: bool = setting(False, switch, "Lock the hot weights in RAM.")
     preload: bool = setting(False, switch, "Fill the cache before the first request.")
     device: str = setting("auto", device_name, "auto, cpu, gpu, vulkan or vulkan:INDEX. Default: a GPU if JAX has one.")
-    gpu_memory: int | None = setting(None, size, "The most memory to take on each GPU. Default: what is free there.")
+    gpu_memory: int | None = setting(None, size, "The most memory to take on each GPU. Default: most of what is free.")
     gpu_layers: int | None = setting(
         None, whole(0, 1 << 20), "Keep so many whole layers on the GPU, and no other experts. 0 computes on the CPU."
     )
     host_compute: bool = setting(
-        False, switch, "Compute experts that the GPU lacks on the CPU. This trades bit-identical answers for speed."
+        False, switch, "Compute experts that the GPU lacks on the CPU. On plain JAX, that changes last bits."
     )
     device_memory: int | None = setting(None, size, "On a CPU, keep a device tier of this size apart from the host's.")
     devices: int = setting(1, whole(1, 64), "Spread the experts over so many of this host's GPUs.")
@@ -159,7 +159,7 @@ class Serving:
     with_models: tuple[str, ...] = setting(
         (), model_names, "An embedder, a reranker or a decision model to serve too, in the same budget. Repeat it."
     )
-    max_body: int = setting(4 * MIB, size, "The largest request. Default: 4M.")
+    max_body: int = setting(4 * MIB, size, "The largest request. Default: 4M, or up to 32M for pictures.")
     max_queue: int = setting(64, whole(0, 1 << 16), "The most answers that may wait for their turn. Default: 64.")
     keep_alive_s: float = setting(15.0, number(0, 3600), "A silent stream gets a comment this often. 0: never.")
     drain_s: float = setting(600.0, number(0, 1e6), "How long SIGTERM lets requests finish. Default: 600.")

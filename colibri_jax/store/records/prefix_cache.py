@@ -265,7 +265,7 @@ class PrefixCache:
                 else:
                     damaged += 1
             path.unlink()
-        for count, fault in (stale, "stale, from another model or kv_dtype"), (damaged, "damaged"):
+        for count, fault in (stale, "stale, from another model or other settings"), (damaged, "damaged"):
             if count:
                 log.warning("Session files in %s are %s. %d are discarded.", self.folder, fault, count)
         for key, page in list(self._files.items()):
