@@ -175,12 +175,13 @@ class Engine:
     def lending(self, nbytes: int) -> Iterator[None]:
         """Between steps: a part of the budget, for other work. Raises a `BudgetError` if the cache cannot give it."""
         self.rest()
-        self.tiers.draw("loans", nbytes)
-        try:
-            yield
-        finally:
-            trim_heap()
-            self.tiers.repay("loans", nbytes)
+        with self.tiering.residence.lending(nbytes):
+            self.tiers.draw("loans", nbytes)
+            try:
+                yield
+            finally:
+                trim_heap()
+                self.tiers.repay("loans", nbytes)
 
     def feed(self, feeds: Sequence[Feed], report: Callable[[float], None], chunk_tokens: int | None = None) -> None:
         """Compute any number of tokens, chunk by chunk.

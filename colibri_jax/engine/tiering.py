@@ -100,10 +100,11 @@ class Tiering:
         if (tier := self.tiers.vulkan_tier) and (preloads or not plan.cold_bytes):
             with self.tiers.accounts.suspended():
                 tier.fill(preload_order(outline, routing), partial(self._progress, "upload"))
+            self.warn_of_failures()
             self.tiers.rerank()
 
     def warn_of_failures(self) -> None:
-        """After a step."""
+        """Between steps."""
         if pinner := self.tiers.host.pinner:
             pinner.warn_of_failure()
         if tier := self.tiers.vulkan_tier:

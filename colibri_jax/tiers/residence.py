@@ -1,7 +1,8 @@
 """The hot blocks: load them, lock them, and let them go when the machine needs their memory."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from colibri_jax.machine.locking import lock_memory
 from colibri_jax.notation.sizes import format_size
@@ -30,7 +31,7 @@ class Residence:
         self.tiers, self.placement = tiers, placement
         self.is_loaded = False
         self.allowed_bytes = placement.host_limit_bytes
-        self._floor_bytes = placement.needed_bytes
+        self._floor_bytes, self._lent_bytes = placement.needed_bytes, 0
 
     @property
     def has_room(self) -> bool:
@@ -40,7 +41,18 @@ class Residence:
         """Limit the host tier, as far as the plan permits. Hot blocks stay until `let_go`."""
         with self.tiers.lock:
             self.allowed_bytes = min(max(nbytes, self.placement.least_bytes), self.placement.host_limit_bytes)
-            self.tiers.ledger.limit_blocks(max(self.allowed_bytes, self._floor_bytes))
+            self.tiers.ledger.limit_blocks(max(self.allowed_bytes, self._floor_bytes + self._limit_imports()))
+
+    @contextmanager
+    def lending(self, nbytes: int) -> Iterator[None]:
+        """Meanwhile, so much of the cache is kept free of imports, for the ledger to take."""
+        try:
+            self._lent_bytes += nbytes
+            self._set_floor(self._floor_bytes)
+            yield
+        finally:
+            self._lent_bytes -= nbytes
+            self._set_floor(self._floor_bytes)
 
     def load(self, progress: Progress) -> None:
         """Load and pin the hot blocks. If the machine runs short meanwhile, they are left to be streamed."""
@@ -135,6 +147,17 @@ class Residence:
             progress("preload", tiers.host.committed_bytes - before, total)
         progress("preload", total, total)
         log.info("preloaded %s", format_size(tiers.host.committed_bytes - before))
+
+    def _limit_imports(self) -> int:
+        """Cached blocks that a Vulkan device imports are pinned, so they must leave the ring room. Gives their size."""
+        tier = self.tiers.vulkan_tier
+        if not tier or not tier.imports:
+            return 0
+        if tier.use.experts.issubset(self.placement.host_hot):
+            tier.limit_imports(tier.placement.slot_bytes)
+            return 0
+        room_bytes = min(self.allowed_bytes - self._floor_bytes, tier.placement.slot_bytes)
+        return tier.limit_imports(room_bytes - self._lent_bytes)
 
     def _set_floor(self, nbytes: int) -> None:
         with self.tiers.lock:

@@ -126,6 +126,30 @@ def test_any_order_of_steps_and_plans_gives_the_cpus_bits(moe, reference, pose, 
         assert model.counters()["promoted_bytes"] > 0
 
 
+def test_imported_experts_give_way_when_memory_is_short(moe, pose):
+    pose("imported")
+    with load(moe, hot_layer_limit="70%", preload=True, **NO_REUSE) as model:
+        residence, host = model._engine.tiering.residence, model._engine.tiers.host
+        assert on_device(model)
+        residence.allow(0)
+        assert answer_of(model) == on_cpu(moe)
+        assert host.committed_bytes <= residence.allowed_bytes and not on_device(model)
+        residence.allow(residence.placement.host_limit_bytes)
+        assert answer_of(model) == on_cpu(moe) and on_device(model)
+
+
+def test_imported_experts_give_way_to_a_loan(moe, pose):
+    pose("imported")
+    with load(moe, hot_layer_limit="70%", preload=True, **NO_REUSE) as model:
+        engine = model._engine
+        engine.rest()
+        cached_bytes = engine.tiers.host.committed_bytes - engine.plan.hot_bytes
+        assert on_device(model)
+        with engine.lending(engine.tiers.ledger.free_bytes + cached_bytes):
+            assert not on_device(model)
+        assert answer_of(model) == on_cpu(moe) and on_device(model)
+
+
 def test_the_limits_on_buffers_and_allocations_hold(moe, pose, watched):
     pose("imported", most_allocations=20)
     with load(moe) as model:

@@ -1,5 +1,6 @@
 #include "device_slots.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace colibri {
@@ -81,6 +82,17 @@ void DeviceSlots::keep_only(const Blocks& hot) {
     entries_[block].pins = 0;
     if (has(block) && !stays[block]) drop(block);
   }
+}
+
+Blocks DeviceSlots::unpinned() const {
+  std::vector<std::pair<double, Block>> by_heat;  // A copy, since Python changes the heat with no lock.
+  for (Block block = 0; block < block_count(); ++block) {
+    if (has(block) && !entries_[block].pins) by_heat.emplace_back(layout_.heat[block], block);
+  }
+  std::sort(by_heat.begin(), by_heat.end());
+  Blocks blocks;
+  for (const auto& [_, block] : by_heat) blocks.push_back(block);
+  return blocks;
 }
 
 void DeviceSlots::set_kept(Block block, bool is_kept) {

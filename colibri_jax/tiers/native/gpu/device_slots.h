@@ -58,6 +58,9 @@ class DeviceSlots {
   void unpin(Block block);
   // Forget every pin, and all blocks but these.
   void keep_only(const Blocks& hot);
+  // Those that have a slot and no pin, the coldest first.
+  Blocks unpinned() const;
+  void drop(Block block);
 
  private:
   struct Slab : DeviceSlab {
@@ -77,7 +80,6 @@ class DeviceSlots {
   Slab& slab_of(Block block) { return slabs_[layout_.slab_of[block]]; }
   const Slab& slab_of(Block block) const { return slabs_[layout_.slab_of[block]]; }
   void set_kept(Block block, bool is_kept);
-  void drop(Block block);
 
   const DeviceLayout layout_;
   std::vector<Slab> slabs_;

@@ -41,6 +41,19 @@ void DeviceTier::give_up_device() {
   if (std::exchange(has_device_, false)) keep_only({});
 }
 
+int64_t DeviceTier::limit_imports(int64_t nbytes) {
+  const Lock lock(mutex_);
+  if (link_.copies()) return 0;
+  import_limit_bytes_ = nbytes;
+  for (Block block : slots_.unpinned()) {
+    if (imported_bytes_ <= nbytes) break;
+    host_.note_from_device({EventKind::kDeviceEvict, block});
+    let_go_in_place(block, slots_.place(block));
+    slots_.drop(block);
+  }
+  return imported_bytes_;
+}
+
 // A second copy of what the device keeps is worth nothing to the host.
 void DeviceTier::rerank(const Visit& visit, const double* worth) {
   const Lock lock(mutex_);
@@ -170,6 +183,7 @@ void DeviceTier::keep_only(const Blocks& hot) {
 
 void DeviceTier::let_go_in_place(Block block, const DevicePlace& place) {
   link_.forget(place);
+  imported_bytes_ -= place.nbytes;
   host_.unpin({block});
 }
 
@@ -217,7 +231,8 @@ bool DeviceTier::upload(Block block) {
   if (victim) host_.note_from_device({EventKind::kDeviceEvict, *victim});
   if (victim && !link_.copies()) let_go_in_place(*victim, slots_.place(block));
   states_[block].upload = link_.upload(slots_.place(block), host_.memory(block), slots_.last_read(block));
-  if (link_.copies()) uploads_.push_back({block, states_[block].upload}), uploading_bytes_ += slots_.size(block);
+  if (link_.copies()) uploads_.push_back({block, states_[block].upload});
+  (link_.copies() ? uploading_bytes_ : imported_bytes_) += slots_.size(block);
   slots_.keep_if_deserving(block);
   host_.note_from_device({EventKind::kPromote, block});
   return true;

@@ -51,6 +51,9 @@ class DeviceTier : public Lender {
   void pin_on_device(const Blocks& blocks);
   // With no block pinned: empty every slot, and lend from the host alone from now on.
   void give_up_device();
+  // If the link makes no copy: let the coldest blocks go until at most `nbytes` of the host's are held, and stay within
+  // that. Gives what is held, which is more if a lease has pinned more.
+  int64_t limit_imports(int64_t nbytes);
   void mark_as_expert(Block block) { states_[block].is_expert = true; }
   // The heat of these has been changed from outside.
   void rerank(Block first, int32_t count);
@@ -79,7 +82,9 @@ class DeviceTier : public Lender {
     Mark mark;
   };
 
-  bool may_move(Block block) const { return has_device_ && slots_.has_slab(block); }
+  bool may_move(Block block) const {
+    return has_device_ && slots_.has_slab(block) && imported_bytes_ + slots_.size(block) <= import_limit_bytes_;
+  }
   bool is_short() const { return placing_ != Placing::kUploadAll; }
   void let_go_in_place(Block block, const DevicePlace& place);
   void stage(const Blocks& arrived);
@@ -103,7 +108,7 @@ class DeviceTier : public Lender {
   Placing placing_ = Placing::kUploadAll;
   bool has_device_ = true;
   std::deque<Upload> uploads_;  // Oldest first.
-  int64_t uploading_bytes_ = 0;
+  int64_t uploading_bytes_ = 0, imported_bytes_ = 0, import_limit_bytes_ = INT64_MAX;
 
   size_t awaited_count_ = 0;  // Of the host's lease.
   std::deque<Block> staged_, ready_, ahead_;

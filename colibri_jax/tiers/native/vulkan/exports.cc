@@ -72,6 +72,10 @@ COLIBRI_EXPORT const char* vulkan_tier_compute(DeviceTier* tier, Block first, in
   });
 }
 
+COLIBRI_EXPORT const char* vulkan_tier_limit_imports(DeviceTier* tier, int64_t nbytes, int64_t* held_bytes) {
+  return guarded([&] { *held_bytes = tier->limit_imports(nbytes); });
+}
+
 // The device's first failure, if it has had one.
 COLIBRI_EXPORT const char* vulkan_tier_failure(DeviceTier* tier) { return tier_at(tier).link.failure(); }
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from ctypes import POINTER, c_int32, c_void_p
+from ctypes import POINTER, c_int32, c_int64, c_void_p
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "vulkan_tier_close": (TIER, c_void_p, c_void_p),
     "vulkan_tier_add_experts": (TIER, POINTER(HostExperts), c_int32, *BLOCKS),
     "vulkan_tier_compute": (TIER, c_int32, c_int32, *BLOCKS, *BLOCKS, POINTER(Choices), POINTER(c_int32)),
+    "vulkan_tier_limit_imports": (TIER, c_int64, POINTER(c_int64)),
     "vulkan_tier_failure": (TIER,),
 }
 

@@ -28,6 +28,8 @@ from colibri_jax.tiers.walk import Walk
 
 log = logging.getLogger(__name__)
 
+_NO_LIMIT = (1 << 63) - 1
+
 
 @dataclass(frozen=True)
 class VulkanUse:
@@ -54,9 +56,13 @@ class VulkanTier(GpuTier):
         self._open(placement)
 
     @property
+    def imports(self) -> bool:
+        return bool(self.placement.vulkan and self.placement.vulkan.access.imports)
+
+    @property
     def own_bytes(self) -> int:
         """Those of its blocks that are not the host's too."""
-        return 0 if self.placement.vulkan and self.placement.vulkan.access.imports else self.committed_bytes
+        return 0 if self.imports else self.committed_bytes
 
     def adopt(self, placement: DevicePlacement) -> None:
         """It keeps what it has if the placement is the same."""
@@ -93,7 +99,13 @@ class VulkanTier(GpuTier):
         finally:
             self._on_tier("gpu_set_placing", Placing.MIGRATE_ONLY)
         self.land_uploads()
-        self.warn_of_failure()
+
+    def limit_imports(self, nbytes: int) -> int:
+        """Pin no more of the host's slots. Gives the bytes still pinned. For any thread that has `Tiers.lock`."""
+        held_bytes, limit_bytes = ctypes.c_int64(), max(nbytes, 0) if nbytes < self.placement.slot_bytes else _NO_LIMIT
+        if self._tier:
+            self._call("vulkan_tier_limit_imports", self._tier, limit_bytes, held_bytes)
+        return held_bytes.value
 
     def compute(
         self,
@@ -112,7 +124,7 @@ class VulkanTier(GpuTier):
             raise self._host.error_for(Taken(outcome.value))
 
     def warn_of_failure(self) -> None:
-        """Between steps. The device's memory goes back."""
+        """Between steps, with `Tiers.lock`. The device's memory goes back."""
         if self.queue and (failure := self._library.vulkan_tier_failure(self._tier)):
             self._give_up(failure.decode(errors="replace"))
             self.close()
