@@ -14,6 +14,7 @@
 struct Watched {
   int64_t submissions, recordings, allocated_bytes, peak_bytes, allocations, peak_allocations, largest_bytes;
   int64_t submissions_left = -1, waits_left = -1, allocations_left = -1;  // Before every such call fails.
+  int64_t carve_out_bytes = -1;                                           // Of a heap that poses as the only local one.
   char complaint[2048];                                                   // The validation layer's first.
 } watched;
 
@@ -56,6 +57,7 @@ VkResult new_instance(const VkInstanceCreateInfo* given, const VkAllocationCallb
 VkResult allocate(VkDevice device, const VkMemoryAllocateInfo* info, const VkAllocationCallbacks*,
                   VkDeviceMemory* memory) {
   const std::lock_guard lock(mutex);
+  *memory = VkDeviceMemory(&watched);  // After a failure it is undefined.
   if (is_spent(watched.allocations_left)) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   if (const VkResult failure = REAL(vkAllocateMemory)(device, info, nullptr, memory)) return failure;
   const int64_t nbytes = sizes[*memory] = info->allocationSize;
@@ -90,6 +92,15 @@ VkResult begin(VkCommandBuffer commands, const VkCommandBufferBeginInfo* info) {
   return REAL(vkBeginCommandBuffer)(commands, info);
 }
 
+void describe_memory(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2* described) {
+  REAL(vkGetPhysicalDeviceMemoryProperties2)(device, described);
+  if (watched.carve_out_bytes < 0) return;
+  VkPhysicalDeviceMemoryProperties& memory = described->memoryProperties;
+  memory.memoryHeaps[0].flags = 0;
+  memory.memoryHeaps[memory.memoryHeapCount++] = {VkDeviceSize(watched.carve_out_bytes),
+                                                  VK_MEMORY_HEAP_DEVICE_LOCAL_BIT};
+}
+
 }  // namespace
 
 extern "C" void break_a_rule() {
@@ -108,5 +119,6 @@ extern "C" PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance asker, const char
   if (is("vkQueueSubmit")) return PFN_vkVoidFunction(submit);
   if (is("vkWaitForFences")) return PFN_vkVoidFunction(wait);
   if (is("vkBeginCommandBuffer")) return PFN_vkVoidFunction(begin);
+  if (is("vkGetPhysicalDeviceMemoryProperties2")) return PFN_vkVoidFunction(describe_memory);
   return find(asker, name);
 }

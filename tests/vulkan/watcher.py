@@ -17,7 +17,7 @@ COUNTS = (
     "peak_allocations",
     "largest_bytes",
 )
-FAULTS = "submissions_left", "waits_left", "allocations_left"
+FAULTS = "submissions_left", "waits_left", "allocations_left", "carve_out_bytes"
 
 
 class Watched(ctypes.Structure):

@@ -10,6 +10,7 @@ namespace colibri::vk {
 namespace {
 
 constexpr char kDotProducts[] = "VK_KHR_shader_integer_dot_product", kImports[] = "VK_EXT_external_memory_host";
+constexpr uint32_t kIntegratedGpu = 1, kSoftware = 4;  // As `Kind` in gpu/vulkan.py.
 
 std::set<std::string> extensions_of(PhysicalDevice device) {
   const Loader& loader = Loader::get();
@@ -27,8 +28,10 @@ void chain(First& first, Added& added) {
   added.next = std::exchange(first.next, &added);
 }
 
-uint32_t largest_heap(const PhysicalDeviceMemoryProperties2& memory) {
-  const auto rank = [](const auto& heap) { return std::pair(heap.flags & kDeviceLocal, heap.nbytes); };
+// A device that shares the host's memory reads all heaps alike, and its local one may be a small carve-out.
+uint32_t experts_heap(const PhysicalDeviceMemoryProperties2& memory, uint32_t device_type) {
+  const Flags wanted = device_type == kIntegratedGpu || device_type == kSoftware ? 0 : kDeviceLocal;
+  const auto rank = [&](const auto& heap) { return std::pair(heap.flags & wanted, heap.nbytes); };
   const auto is_less = [&](const auto& one, const auto& other) { return rank(one) < rank(other); };
   return std::max_element(memory.heaps, memory.heaps + memory.heap_count, is_less) - memory.heaps;
 }
@@ -83,7 +86,7 @@ Facts facts_of(PhysicalDevice device) {
   facts.reports_budget = extensions.count("VK_EXT_memory_budget");
   if (facts.reports_budget) chain(memory, budget);
   loader.memory_properties(device, &memory);
-  const uint32_t heap = largest_heap(memory);
+  const uint32_t heap = experts_heap(memory, properties.device_type);
   facts.heap_bytes = memory.heaps[heap].nbytes;
   facts.free_bytes = facts.reports_budget ? budget.budgets[heap] - budget.usages[heap] : facts.heap_bytes;
   return facts;
@@ -91,7 +94,10 @@ Facts facts_of(PhysicalDevice device) {
 
 Gpu::Gpu(const Options& options) : options(options) {
   const PhysicalDevice physical = loader.physical_devices().at(options.index);
+  PhysicalDeviceProperties2 properties{};
+  loader.properties(physical, &properties);
   loader.memory_properties(physical, &memory_);
+  experts_heap_ = experts_heap(memory_, properties.device_type);
   std::tie(family_, queue_count_) = compute_family(physical);
   const float priorities[] = {1, 0.5};  // For the experts, and for uploads.
   DeviceQueueCreateInfo queues;
@@ -128,7 +134,9 @@ void Memory::allocate(int64_t nbytes, Use use, const void* host_memory) try {
   ExternalMemoryBufferCreateInfo external;
   described.nbytes = nbytes;
   if (host_memory) chain(described, external), described.usage = kStorage | kHasAddress;
-  loader.new_buffer(gpu_.device, &described, nullptr, &buffer);
+  Buffer new_buffer;  // A call that fails may leave anything in its output, which `release` must not see.
+  loader.new_buffer(gpu_.device, &described, nullptr, &new_buffer);
+  buffer = new_buffer;
   MemoryRequirements needed;
   loader.requirements(gpu_.device, buffer, &needed);
 
@@ -144,7 +152,9 @@ void Memory::allocate(int64_t nbytes, Use use, const void* host_memory) try {
     chain(info, imported);
   }
   info.nbytes = needed.nbytes, info.memory_type = best_type(needed.memory_types, use, needed.nbytes);
-  loader.allocate(gpu_.device, &info, nullptr, &memory_);
+  DeviceMemory new_memory;
+  loader.allocate(gpu_.device, &info, nullptr, &new_memory);
+  memory_ = new_memory;
   loader.bind_memory(gpu_.device, buffer, memory_, 0);
   if (use != kOnDevice && !host_memory) {
     loader.map(gpu_.device, memory_, 0, nbytes, 0, reinterpret_cast<void**>(&mapped));
@@ -163,7 +173,7 @@ uint32_t Memory::best_type(uint32_t allowed, Use use, uint64_t nbytes) const {
   const auto& memory = gpu_.memory_;
   const Flags needed = use == kOnDevice ? 0 : kHostVisible | kHostCoherent;
   const auto is_preferred = [&](Flags flags, uint32_t heap) {
-    if (use == kOnDevice) return heap == largest_heap(memory);
+    if (use == kOnDevice) return heap == gpu_.experts_heap_;
     if (use == kForHostToRead) return (flags & kHostCached) != 0;
     if (use == kStaging) return !(flags & kDeviceLocal);
     return flags & kDeviceLocal && nbytes <= memory.heaps[heap].nbytes / kSharedHeapDivisor;

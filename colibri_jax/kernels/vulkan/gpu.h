@@ -15,7 +15,7 @@ struct Facts {
   int32_t type;  // A `VkPhysicalDeviceType`.
   uint32_t api_version, driver_version;
   int32_t is_usable, has_dot_products, reports_budget;
-  // Of its largest heap. What is free is the driver's budget less this process's use, or else the heap's size.
+  // Of the experts' heap. What is free is the driver's budget less this process's use, or else the heap's size.
   int64_t heap_bytes, free_bytes;
   int64_t largest_buffer_bytes, most_allocations;
   int64_t import_alignment;  // Zero if it cannot import the host's memory.
@@ -44,7 +44,7 @@ class Gpu {
   friend class Commands;
 
   PhysicalDeviceMemoryProperties2 memory_{};
-  uint32_t family_ = 0, queue_count_ = 0;
+  uint32_t experts_heap_ = 0, family_ = 0, queue_count_ = 0;
   std::mutex submitting_;  // Two `Commands` may share a queue.
 };
 
