@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -17,10 +19,13 @@ from colibri_jax.kernels.vulkan.queue import Access
 from colibri_jax.kernels.vulkan.samples import PAGE_BYTES, Sample
 from colibri_jax.notation.sizes import GIB, MIB
 
+log = logging.getLogger(__name__)
+
 MOST_DEVICES = 64
 LARGEST_PIECE_BYTES = GIB  # A driver may refuse a larger allocation that is within the limit it states.
 RESERVE_BYTES = 256 * MIB  # Of the driver's budget: for pipelines, rounding, and a screen's changing needs.
 UNREPORTED_SHARE = 0.75  # Of a heap whose driver does not tell what other programs hold.
+MOST_ERROR = 0.01  # In the test, as a part of the largest output. Rounding explains far less.
 CURE = "Install the Vulkan loader and the GPU's driver (on Debian, libvulkan1 and mesa-vulkan-drivers)"
 
 
@@ -89,13 +94,28 @@ def choose_device(index: int | None, instruction_set: str) -> VulkanGpu:
     if not usable:
         raise MachineError(f"The experts need Vulkan 1.2 with buffer addresses. This machine has: {known}. {CURE}.")
     usable.sort(key=lambda each: (_PREFERENCE.index(each.kind), -each.free_bytes))
-    candidates = [each for each in usable if each.kind != Kind.SOFTWARE] or usable
-    exact = (gpu for each in candidates if (gpu := tested(each, instruction_set)).is_exact)
-    return next(exact, None) or tested(candidates[0], instruction_set)
+    return _first_exact([each for each in usable if each.kind != Kind.SOFTWARE] or usable, instruction_set)
+
+
+def _first_exact(candidates: Sequence[Listed], instruction_set: str) -> VulkanGpu:
+    """Or else the first that works."""
+    working, failures = [], []
+    for device in candidates:
+        try:
+            working.append(tested(device, instruction_set))
+        except VulkanError as error:
+            failures.append(f"The device {device.label} failed its test: {error}.")
+        if working and working[-1].is_exact:
+            break
+    if not working:
+        raise MachineError(f"{' '.join(failures)} Update the GPU's driver, or pass --device cpu.")
+    for failure in failures:
+        log.warning("%s Another is used.", failure)
+    return working[-1] if working[-1].is_exact else working[0]
 
 
 def tested(device: Listed, instruction_set: str) -> VulkanGpu:
-    """Raises a `VulkanError` if it cannot compute at all."""
+    """Raises a `VulkanError` if it cannot compute, or is further off than rounding explains."""
     return VulkanGpu(device, *_test(replace(device, free_bytes=0), instruction_set))
 
 
@@ -105,7 +125,7 @@ def _test(device: Listed, instruction_set: str) -> tuple[Access, bool]:
     rng, up, down = np.random.default_rng(0), Packing("q4_0", "panels", 64, 128), Packing("f16", "panels", 128, 64)
     sample = Sample.of(ExpertKind((up, up, down), SWIGLU, has_biases=False), 1, rng)
     x, chosen = rng.standard_normal((2, up.columns), np.float32), np.zeros((2, 1), np.int32)
-    expected = sample.on_host(instruction_set, x, chosen).tobytes()
+    expected = sample.on_host(instruction_set, x, chosen)
 
     def access_with(fusion: Fusion) -> Access:
         arithmetic = Arithmetic(instruction_set, fusion, device.has_dot_products)
@@ -113,7 +133,10 @@ def _test(device: Listed, instruction_set: str) -> tuple[Access, bool]:
 
     def gives_expected(access: Access) -> bool:
         with sample.open(access, *chosen.shape) as queue:
-            return sample.on_device(queue, x, chosen).tobytes() == expected
+            found = sample.on_device(queue, x, chosen)
+        if not np.allclose(found, expected, rtol=0, atol=MOST_ERROR * np.abs(expected).max()):
+            raise VulkanError("it computed an expert wrongly")
+        return found.tobytes() == expected.tobytes()
 
     ways = list(map(access_with, fusions_for(instruction_set)))
     if not (exact := next(filter(gives_expected, ways), None)):

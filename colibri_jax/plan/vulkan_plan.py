@@ -47,5 +47,5 @@ def vulkan_notices(outline: Outline, gpu: VulkanGpu, plan: Plan) -> Iterator[str
     if not gpu.is_exact:
         yield f"The {name} rounds differently from the CPU, so an answer's last bits depend on where its experts are."
     if plan.speed and vulkan.cpu_decode_tok_s and vulkan.cpu_decode_tok_s > plan.speed.decode_tok_s:
-        speeds = f"{vulkan.cpu_decode_tok_s:.3g} against {plan.speed.decode_tok_s:.3g} tok/s"
+        speeds = f"{vulkan.cpu_decode_tok_s:.2f} against {plan.speed.decode_tok_s:.2f} tok/s"
         yield f"The CPU alone is predicted to decode faster, at {speeds}. Pass --device cpu."

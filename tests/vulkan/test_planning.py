@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,12 +13,15 @@ from colibri_jax.errors import MachineError, SettingsError
 from colibri_jax.gpu import vulkan
 from colibri_jax.gpu.vulkan import Kind
 from colibri_jax.kernels.cpu.library import instruction_sets
+from colibri_jax.kernels.vulkan.library import VulkanError
 from colibri_jax.kernels.vulkan.programs import Fusion
+from colibri_jax.kernels.vulkan.samples import Sample
 from colibri_jax.kernels.vulkan.scratch import ALLOCATIONS
 from colibri_jax.notation.sizes import GIB, MIB
 from colibri_jax.plan import make_plan
 from colibri_jax.plan.figures import layout_of
 from colibri_jax.plan.machine import Machine
+from colibri_jax.plan.measure.vulkan_probes import VulkanProbe
 from colibri_jax.plan.planner import plan_for
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import locate, locate_recipe
@@ -42,6 +46,42 @@ def test_the_best_device_with_the_cpus_bits_is_chosen(lavapipe, monkeypatch):
     assert chosen(*kinds, index=0) == 0
     with pytest.raises(MachineError, match=r"no device vulkan:3\. This machine has: vulkan:0, llvmpipe"):
         chosen(*kinds, index=3)
+
+
+def test_a_device_that_fails_its_test_is_passed_over(lavapipe, monkeypatch, caplog):
+    def tested(device, _):
+        if device.kind == Kind.DISCRETE:
+            raise VulkanError("vkCreateDevice gave VK_ERROR_INITIALIZATION_FAILED")
+        return vulkan.VulkanGpu(device, None, is_exact=True)
+
+    kinds = Kind.SOFTWARE, Kind.DISCRETE, Kind.INTEGRATED
+    devices = [replace(lavapipe, index=index, kind=kind) for index, kind in enumerate(kinds)]
+    monkeypatch.setattr(vulkan, "list_devices", lambda: devices)
+    monkeypatch.setattr(vulkan, "tested", tested)
+    assert vulkan.choose_device(None, FASTEST).listed.index == 2 and "failed its test" in caplog.text
+    devices.pop()
+    with pytest.raises(MachineError, match=r"vulkan:1, .* failed its test: vkCreateDevice .* --device cpu"):
+        vulkan.choose_device(None, FASTEST)
+
+
+@pytest.mark.parametrize("output", [0, np.nan])
+def test_wrong_outputs_do_not_pass_for_rounding(pose, monkeypatch, output):
+    monkeypatch.setattr(Sample, "on_device", lambda _, queue, x, chosen: np.full_like(x[:, None], output))
+    pose("own", name="Miscompiling GPU")
+    with pytest.raises(MachineError, match="Miscompiling GPU failed its test: it computed an expert wrongly"):
+        vulkan.choose_device(None, FASTEST)
+
+
+def test_a_device_that_fails_while_it_is_timed_is_named(lavapipe, watched):
+    probe = VulkanProbe(vulkan.tested(lavapipe, FASTEST), MIB)
+    watched.allocations_left = 0
+    with pytest.raises(MachineError, match=r"vulkan:0, .* failed while it was timed: .* --device cpu"):
+        probe.submissions_s()
+
+
+def test_shared_memory_is_not_limited_to_a_carve_out(lavapipe, watched):
+    watched.carve_out_bytes = 64 * MIB
+    assert vulkan.list_devices()[lavapipe.index].free_bytes > 64 * MIB
 
 
 def test_no_device_is_used_unasked(moe, watched):

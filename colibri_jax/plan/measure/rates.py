@@ -118,7 +118,7 @@ class _Probes:
             self._kernels[self._upload] = partial(kernels.upload_bytes_s, gpu.pinner())
         if self._card:
             self._kernels |= self._card.probes
-        self._vulkan = _VulkanProbes(machine.vulkan, encodings, most_bytes) if machine.vulkan else None
+        self._vulkan = _VulkanProbes(machine.vulkan, encodings, most_bytes, settings) if machine.vulkan else None
         if self._vulkan:
             self._kernels |= self._vulkan.probes
 
@@ -165,8 +165,8 @@ class _CardProbes:
 
 
 class _VulkanProbes:
-    def __init__(self, gpu: VulkanGpu, encodings: Iterable[str], host_bytes: int) -> None:
-        most_bytes = min(gpu.listed.free_bytes, host_bytes) // 2
+    def __init__(self, gpu: VulkanGpu, encodings: Iterable[str], host_bytes: int, settings: Settings) -> None:
+        most_bytes = min(settings.gpu_memory or gpu.listed.free_bytes, host_bytes) // 2
         probe, names = VulkanProbe(gpu, most_bytes), sorted({*encodings} & {*DEVICE_ENCODINGS})
         owner = f"{gpu.listed.name}, driver {gpu.listed.driver_version}, {VERSION}, {gpu.access.arithmetic.fusion.name}"
         if most_bytes < MEMORY_PROBE_BYTES:

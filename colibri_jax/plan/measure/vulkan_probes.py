@@ -2,15 +2,19 @@
 
 import functools
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import cycle
 from statistics import median
 
 import numpy as np
 
+from colibri_jax.errors import MachineError
 from colibri_jax.formats.packing import Packing
 from colibri_jax.gpu.vulkan import Kind, VulkanGpu
 from colibri_jax.kernels.formulas import SWIGLU
+from colibri_jax.kernels.vulkan.library import VulkanError
 from colibri_jax.kernels.vulkan.programs import ExpertKind
 from colibri_jax.kernels.vulkan.samples import Sample
 
@@ -26,6 +30,7 @@ class VulkanProbe:
 
     def __init__(self, gpu: VulkanGpu, most_bytes: int) -> None:
         self._access, self._most_bytes = replace(gpu.access, imports=False), min(most_bytes, PROBE_BYTES)
+        self._label = gpu.listed.label
         is_small = gpu.listed.kind == Kind.SOFTWARE or most_bytes < PROBE_BYTES // 4
         self._shape = SMALL_SHAPE if is_small else USUAL_SHAPE
         self._most_experts = PROMPT_EXPERTS if is_small else PROBE_BYTES
@@ -59,7 +64,7 @@ class VulkanProbe:
         """For each case: the median time of its picks, which take turns."""
         rng, (tokens, top_k), found = np.random.default_rng(0), cases[-1][0].shape, []
         sample, x = Sample.of(kind, count, rng), rng.standard_normal((tokens, kind.packings[0].columns), np.float32)
-        with sample.open(self._access, tokens, top_k) as queue:
+        with _explaining_failure(self._label), sample.open(self._access, tokens, top_k) as queue:
             for picks in cases:
                 times: list[float] = []
                 for chosen in cycle(picks):
@@ -70,6 +75,17 @@ class VulkanProbe:
                         break
                 found.append(median(times[1:]))
         return found
+
+
+@contextmanager
+def _explaining_failure(label: str) -> Iterator[None]:
+    try:
+        yield
+    except VulkanError as error:
+        raise MachineError(
+            f"The device {label} failed while it was timed: {error}. "
+            "End other programs on that GPU, lower --gpu-memory, or pass --device cpu."
+        ) from None
 
 
 def _kind(encoding: str, width: int, hidden_width: int) -> ExpertKind:
