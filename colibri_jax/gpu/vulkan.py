@@ -121,10 +121,12 @@ def tested(device: Listed, instruction_set: str) -> VulkanGpu:
 
 @functools.cache
 def _test(device: Listed, instruction_set: str) -> tuple[Access, bool]:
-    """An expert with a quantized product, a float one and a quotient, in each way that may give the CPU's bits."""
-    rng, up, down = np.random.default_rng(0), Packing("q4_0", "panels", 64, 128), Packing("f16", "panels", 128, 64)
-    sample = Sample.of(ExpertKind((up, up, down), SWIGLU, has_biases=False), 1, rng)
-    x, chosen = rng.standard_normal((2, up.columns), np.float32), np.zeros((2, 1), np.int32)
+    """An expert with quantized products, a float one and a quotient, in each way that may give the CPU's bits."""
+    rng, width, hidden_width = np.random.default_rng(0), 256, 64
+    gate, up = (Packing(name, "panels", hidden_width, width) for name in ("q4_k", "q6_k"))
+    down = Packing("f16", "panels", width, hidden_width)
+    sample = Sample.of(ExpertKind((gate, up, down), SWIGLU, has_biases=False), 1, rng)
+    x, chosen = rng.standard_normal((4, width), np.float32) / width, np.zeros((4, 1), np.int32)
     expected = sample.on_host(instruction_set, x, chosen)
 
     def access_with(fusion: Fusion) -> Access:
@@ -133,7 +135,8 @@ def _test(device: Listed, instruction_set: str) -> tuple[Access, bool]:
 
     def gives_expected(access: Access) -> bool:
         with sample.open(access, *chosen.shape) as queue:
-            found = sample.on_device(queue, x, chosen)
+            one_token_and_a_tile = slice(1), slice(1, None)
+            found = np.concatenate([sample.on_device(queue, x[part], chosen[part]) for part in one_token_and_a_tile])
         if not np.allclose(found, expected, rtol=0, atol=MOST_ERROR * np.abs(expected).max()):
             raise VulkanError("it computed an expert wrongly")
         return found.tobytes() == expected.tobytes()

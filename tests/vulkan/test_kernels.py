@@ -134,3 +134,8 @@ def test_the_validation_layer_is_heard(lavapipe, watched):
     ctypes.CDLL(LOADER).break_a_rule()
     assert b"VUID-VkPhysicalDeviceProperties2-sType" in watched.complaint
     watched.complaint = b""
+
+
+def test_a_submission_of_large_experts_takes_fewer_tokens():
+    small, large = (kind_of(["q4_k"] * 3, *shape) for shape in ((2048, 768), (7168, 2048)))
+    assert [scratch_for([kind], 128, 8, 4096, 0).tokens for kind in (small, large)] == [512, 113]

@@ -1,23 +1,11 @@
 // The Vulkan kernels as C functions, for ctypes. library.py has their signatures.
 //
 // Each gives null, or the words for a failure.
+#include "../exports.h"
 #include "experts.h"
-
-#define COLIBRI_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace colibri::vk {
 namespace {
-
-template <typename Work>
-const char* guarded(const Work& work) {
-  thread_local std::string message;
-  try {
-    work();
-    return nullptr;
-  } catch (const std::exception& error) {
-    return (message = error.what()).c_str();
-  }
-}
 
 Experts& experts_at(ExpertDevice* device) { return *static_cast<Experts*>(device); }
 

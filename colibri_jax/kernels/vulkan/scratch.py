@@ -7,6 +7,8 @@ from colibri_jax.kernels.vulkan.programs import FLOAT_ENCODINGS, ExpertKind
 from colibri_jax.notation.sizes import MIB, round_up
 
 MOST_TOKENS, MOST_ITEMS = 512, 4096  # Of one submission. An item is a token's choice of an expert.
+# Also of one submission, since a driver resets a device that is busy for seconds. No device has checked the figure.
+MOST_PRODUCTS = 40_000_000_000
 MOST_STAGING_BYTES = 8 * MIB
 ALLOCATIONS = 4
 _RUN, _QUANTIZED_RUN_BYTES = 32, 48
@@ -39,9 +41,10 @@ class Scratch(NamedTuple):
 
 def scratch_for(kinds: Collection[ExpertKind], experts: int, top_k: int, tokens: int, copied_bytes: int) -> Scratch:
     """For steps of up to `tokens`. `copied_bytes` is the largest block that is to be copied, or zero."""
-    tokens = max(min(tokens, MOST_TOKENS, MOST_ITEMS // top_k), 1)
-    items = tokens * top_k
     width, hidden = (max(kind.packings[which].columns for kind in kinds) for which in (0, 2))
+    most_items = min(MOST_ITEMS, MOST_PRODUCTS // (3 * width * hidden))
+    tokens = max(min(tokens, MOST_TOKENS, most_items // top_k), 1)
+    items = tokens * top_k
 
     def prepared_bytes(which: int, columns: int) -> int:
         takes_floats = any(kind.packings[which].encoding in FLOAT_ENCODINGS for kind in kinds)

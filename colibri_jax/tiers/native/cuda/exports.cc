@@ -1,7 +1,7 @@
 // An NVIDIA GPU's tier as C functions, for ctypes. library.py has their signatures.
 //
 // The caller has made the GPU's context current.
-#include "../gpu/exports.h"
+#include "../../../kernels/exports.h"
 
 #include "device.h"
 

@@ -1,5 +1,5 @@
 // A GPU's tier as C functions, for ctypes. library.py has their signatures.
-#include "exports.h"
+#include "../../../kernels/exports.h"
 
 #include "device_tier.h"
 

@@ -1,5 +1,5 @@
 // A Vulkan device's tier as C functions, for ctypes. library.py has their signatures.
-#include "../gpu/exports.h"
+#include "../../../kernels/exports.h"
 
 #include "../walk.h"
 #include "vulkan_tier.h"

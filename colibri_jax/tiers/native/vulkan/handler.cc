@@ -1,7 +1,7 @@
 // A routed layer's lease and experts as one handler of XLA's. in_step.py is its only caller.
 #include <cstring>
 
-#include "../gpu/exports.h"
+#include "../../../kernels/exports.h"
 #include "../walk.h"
 #include "vulkan_tier.h"
 #include "xla/ffi/api/ffi.h"

@@ -1,4 +1,4 @@
-// What the C functions of a GPU's tier share. Each gives null, or the words for a failure of the driver.
+// What the C functions for GPUs share. Each gives null, or the words for a failure of the driver.
 #pragma once
 
 #include <stdexcept>
