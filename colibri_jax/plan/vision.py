@@ -17,6 +17,7 @@ from colibri_jax.plan.results import VisionPlan
 from colibri_jax.plan.turns import Demand, StackTurn, plan_turns
 from colibri_jax.settings.schema import Settings
 from colibri_jax.store.locate import Located
+from colibri_jax.store.outline import Outline
 
 PILLOW_BYTES = 24 * MIB  # Its modules and their libraries, once loaded.
 MOST_USUAL_TOKENS = 4096
@@ -58,9 +59,7 @@ class PictureNeeds:
         return family.grid(self._config, *size, self.most_tokens)
 
     def turn(self, grid: Grid) -> StackTurn:
-        config, machine = self._config, Machine(PLENTY_BYTES, "", 0, self.settings.threads or 1)
-        demand = Demand(config, range(config.layers), tower.work(config, grid))
-        return plan_turns(self.located.outline, [demand], machine, self.settings)[0]
+        return plan_tower(self.located.outline, grid, self.settings)
 
     @property
     def _config(self) -> TowerConfig:
@@ -71,6 +70,13 @@ class PictureNeeds:
     @property
     def _largest_tokens(self) -> int:
         return max(self.most_tokens, self.grid((1, 1)).tokens)
+
+
+def plan_tower(outline: Outline, grid: Grid, settings: Settings) -> StackTurn:
+    config = outline.config
+    assert isinstance(config, TowerConfig)
+    demand = Demand(config, range(config.layers), tower.work(config, grid))
+    return plan_turns(outline, [demand], Machine(PLENTY_BYTES, "", 0, settings.threads or 1), settings)[0]
 
 
 def most_picture_tokens(config: TowerConfig, context: int, image_tokens: int | None) -> int:

@@ -38,7 +38,8 @@ def store(gguf, tmp_path):
 
 def test_doctor_checks_in_order_and_imports_nothing(colibri, gguf, tmp_path):
     report = colibri("doctor", gguf)
-    assert [line for line in report.splitlines() if line[0] != " "] == ["install", "back end", "store", "resources"]
+    titles = [line for line in report.splitlines() if line[0] != " "]
+    assert titles == ["install", "back end", "store", "resources", "Vulkan"]
     assert "has not been imported" in report
     assert not (tmp_path / "cold").exists()
 
