@@ -126,7 +126,7 @@ def _test(device: Listed, instruction_set: str) -> tuple[Access, bool]:
     gate, up = (Packing(name, "panels", hidden_width, width) for name in ("q4_k", "q6_k"))
     down = Packing("f16", "panels", width, hidden_width)
     sample = Sample.of(ExpertKind((gate, up, down), SWIGLU, has_biases=False), 1, rng)
-    x, chosen = rng.standard_normal((4, width), np.float32) / width, np.zeros((4, 1), np.int32)
+    x, chosen = rng.standard_normal((4, width), np.float32) / np.float32(width), np.zeros((4, 1), np.int32)
     expected = sample.on_host(instruction_set, x, chosen)
 
     def access_with(fusion: Fusion) -> Access:
