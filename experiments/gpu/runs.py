@@ -137,7 +137,7 @@ def _vulkan_checks(model: Model, row: str, held_bytes: int, budget_bytes: int) -
     holds_enough = held_bytes >= plan.kept_bytes / 2 > 0 and (plan.kept_experts == plan.experts) == (row == ON_DEVICE)
     detail = f"the device has {format_size(held_bytes)}, with room for {plan.kept_experts} of {plan.experts} experts"
     yield Check("tiers", holds_enough, detail)
-    yield _within("device's allocations", tier.queue.counts()[0] if tier.queue else 0, budget_bytes)
+    yield _within("device's allocations", tier.queue.allocated_bytes() if tier.queue else 0, budget_bytes)
 
 
 def _emulated_device_bytes(model: Model) -> int:

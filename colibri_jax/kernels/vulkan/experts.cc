@@ -189,7 +189,6 @@ void Experts::submit(const Group& group, int32_t first_token) {
   write(inputs_, offsets.x, x + int64_t(first_token) * width, size_t(tokens) * width);
   output_width_ = width;
   commands_.submit(tile > 1 ? program.for_tiles : program.for_single_items);
-  ++submissions_;
 }
 
 void Experts::collect() {

@@ -38,7 +38,6 @@ class Experts final : public ExpertDevice {
   // Compiles it, and gives its number.
   int32_t add(const Program& program);
   int64_t allocated_bytes() const { return gpu_.allocated_bytes; }
-  int64_t submissions() const { return submissions_; }
 
   bool imports() const override { return gpu_.options.imports; }
   void copy(Slot slot, const uint8_t* block) override { slabs_.copy(slot, block); }
@@ -66,7 +65,6 @@ class Experts final : public ExpertDevice {
   std::map<std::pair<const uint32_t*, std::vector<uint32_t>>, Pipeline> pipelines_;
   std::vector<Recorded> programs_;
   Commands commands_;
-  std::atomic<int64_t> submissions_{0};
 
   Choices choices_{};
   std::vector<int32_t> item_choices_;  // Of the submission that runs.

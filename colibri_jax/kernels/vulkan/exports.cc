@@ -46,8 +46,8 @@ COLIBRI_EXPORT const char* vulkan_compute(ExpertDevice* device, const HostExpert
   });
 }
 
-COLIBRI_EXPORT const char* vulkan_count(ExpertDevice* device, int64_t* allocated_bytes, int64_t* submissions) {
-  *allocated_bytes = experts_at(device).allocated_bytes(), *submissions = experts_at(device).submissions();
+COLIBRI_EXPORT const char* vulkan_allocated_bytes(ExpertDevice* device, int64_t* nbytes) {
+  *nbytes = experts_at(device).allocated_bytes();
   return nullptr;
 }
 

@@ -71,7 +71,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "add_program": (_DEVICE, POINTER(Program), POINTER(c_int32)),
     "fill": (_DEVICE, Slot, c_void_p),
     "compute": (_DEVICE, POINTER(HostExperts), c_int32, POINTER(Slot), c_int32, POINTER(Choices)),
-    "count": (_DEVICE, POINTER(c_int64), POINTER(c_int64)),
+    "allocated_bytes": (_DEVICE, POINTER(c_int64)),
 }
 
 

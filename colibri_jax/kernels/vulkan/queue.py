@@ -72,11 +72,10 @@ class ExpertQueue:
         library.call("compute", self.handle, experts, self.program(kind), places, len(places), choices)
         return outputs
 
-    def counts(self) -> tuple[int, int]:
-        """The bytes that are allocated or imported, and the submissions of experts so far."""
-        allocated_bytes, submissions = ctypes.c_int64(), ctypes.c_int64()
-        library.call("count", self.handle, allocated_bytes, submissions)
-        return allocated_bytes.value, submissions.value
+    def allocated_bytes(self) -> int:
+        """Imported ones too."""
+        library.call("allocated_bytes", self.handle, nbytes := ctypes.c_int64())
+        return nbytes.value
 
     def close(self) -> None:
         library.call("close", self.handle)
