@@ -1,12 +1,9 @@
 """Every family of stacks, by the names that stores have for it. Only the file that is asked for is imported."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from colibri_jax.models.family import Family
-
-if TYPE_CHECKING:
-    from colibri_jax.models.stacks.towers.tower import TowerFamily
 
 # Each file has its `FAMILY`.
 FILES = {
@@ -63,10 +60,6 @@ def tower_name(language_model: Family[Any], vocabulary: int = 0) -> str:
         return "kimi_k25_vision"
     is_mistral = language_model.model_type == "llama" and vocabulary in MISTRAL_VOCABULARIES
     return "pixtral_vision" if is_mistral else TOWERS.get(language_model.model_type, "")
-
-
-def tower_of(language_model: Family[Any], vocabulary: int = 0) -> "TowerFamily[Any] | None":
-    return stack_named(tower_name(language_model, vocabulary))
 
 
 def is_painter(family: Family[Any]) -> bool:

@@ -8,7 +8,7 @@ from typing import NoReturn
 from colibri_jax.errors import ModelError
 from colibri_jax.models.header import Fields, GgufHeader
 from colibri_jax.models.registry import find_family
-from colibri_jax.models.stacks.registry import PROJECTORS, TOWERS, stack_named, tower_of
+from colibri_jax.models.stacks.registry import PROJECTORS, TOWERS, stack_named, tower_name
 from colibri_jax.store.sources import ollama_towers
 from colibri_jax.store.sources.folder_layouts import CONFIG
 from colibri_jax.store.sources.gguf_header import GgufFile
@@ -28,7 +28,7 @@ def tower_in_folder(name: str, files: ModelFiles) -> Source:
     """Only the shards that hold the tower are read."""
     fields = files.fields(CONFIG)
     language_model = find_family(model_type := fields.get("model_type"), "safetensors", fields.where)
-    family = stack_named(TOWERS[model_type]) if model_type in TOWERS else tower_of(language_model)
+    family = stack_named(TOWERS.get(model_type) or tower_name(language_model))
     if not family or not fields.get("vision_config"):
         raise NoTowerError(f"{fields.where} describes no vision tower that is supported.")
     config, own = family.config_from_hf(with_processor(fields, files)), re.compile(family.tensors)

@@ -58,13 +58,13 @@ def in_each_frame(x: Activations) -> Activations:
 
 
 def embedded(
-    run: Runner, config: TowerConfig, embed: Callable[..., Array], patches: Patches, rotation: Floats, *more: Any
+    run: Runner, config: TowerConfig, embed: Callable[..., Array], patches: Patches, rotation: Floats | None, *more: Any
 ) -> list[Chunk]:
     """Layer 0. `embed` gets flat patches with their channels first, and their rows of each array in `more`."""
 
     def compute(params: Params) -> list[Chunk]:
         chunks = []
-        for _, batch, own in cut(len(rotation), rotation):
+        for _, batch, own in cut(len(patches.rows), rotation):
             x = padded(channels_first(patches.normalized(config, own)))
             chunks.append(Chunk(run.call(embed, params, x, batch, *(padded(each[own]) for each in more)), batch, own))
         return chunks

@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
-import numpy as np
 from jaxtyping import Array
 
 from colibri_jax.errors import ModelError
@@ -15,10 +13,10 @@ from colibri_jax.models.family import MAX_LAYERS, Params
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.kin.gemma import HF_DEFAULTS
 from colibri_jax.models.projections import project
-from colibri_jax.models.stacks.chunks import Attention, Chunk, cut, gathered, mapped, padded, rows_of
+from colibri_jax.models.stacks.chunks import mapped, rows_of
 from colibri_jax.models.stacks.names import Names
 from colibri_jax.models.stacks.stack import Floats, Runner
-from colibri_jax.models.stacks.towers import tower, vit
+from colibri_jax.models.stacks.towers import embedding, tower, vit
 from colibri_jax.models.stacks.towers.tower import CHANNELS, Marks, Patches, Pixels, TowerConfig, TowerFamily
 from colibri_jax.models.weights import Origin, Weight
 from colibri_jax.pictures.tokens import Grid
@@ -42,14 +40,11 @@ def grid(config: SiglipConfig, width: int, height: int, most_tokens: int) -> Gri
 
 def encode(run: Runner, config: SiglipConfig, pixels: Pixels) -> Floats:
     patches = Patches.of(config, pixels)
-    chunks = run.layer(0, partial(_embedded, run, config, patches))
-    attention = Attention(run, len(patches.rows), config.width)
-    for _, layer in tower.blocks_of(config):
-        attention.through(layer, vit.keys_and_values, vit.block, chunks)
-    states, last = gathered(chunks), config.layers - 1
-    pooled = tower.averaged(config, mapped(run, last_norm, run.trunk(last), states, states))
-    vectors = np.empty((len(pooled), config.output_width), np.float32)
-    return run.layer(last, partial(mapped, run, projector, x=pooled, out=vectors))[None]
+    places = patches.rows * config.side_tokens * config.merge + patches.columns
+    chunks = embedding.embedded(run, config, embed, patches, None, places)
+    states = tower.through_blocks(run, config, vit.keys_and_values, vit.block, chunks)
+    pooled = tower.averaged(config, mapped(run, last_norm, run.trunk(config.layers - 1), states, states))
+    return tower.projected(run, config, projector, pooled)
 
 
 def embed(ops: Ops, config: SiglipConfig, params: Params, x: Activations, batch: Batch, places: Array) -> Activations:
@@ -63,14 +58,6 @@ def last_norm(ops: Ops, config: SiglipConfig, params: Params, x: Activations, ba
 
 def projector(ops: Ops, config: SiglipConfig, params: Params, x: Activations, batch: Batch) -> Activations:
     return project(ops, params, ops.rms_norm(x, params["soft_norm"], config.norm_epsilon), batch, "projection")[0]
-
-
-def _embedded(run: Runner, config: SiglipConfig, patches: Patches, params: Params) -> list[Chunk]:
-    places, chunks = patches.rows * config.side_tokens * config.merge + patches.columns, []
-    for _, batch, own in cut(len(places)):
-        x = padded(tower.channels_first(patches.normalized(config, own)))
-        chunks.append(Chunk(run.call(embed, params, x, batch, padded(places[own])), batch, own))
-    return chunks
 
 
 def weights(config: SiglipConfig) -> Iterator[Weight]:

@@ -17,13 +17,10 @@ from colibri_jax.models.kin.gemma import GEGLU, HF_DEFAULTS
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import axial_rotation, rope_parameters
 from colibri_jax.models.stacks.chunks import (
-    Attention,
     Chunk,
     KeysAndValues,
     attended,
     cut,
-    gathered,
-    mapped,
     padded,
     rows_of,
     turned,
@@ -59,12 +56,9 @@ def grid(config: Gemma4TowerConfig, width: int, height: int, most_tokens: int) -
 def encode(run: Runner, config: Gemma4TowerConfig, pixels: Pixels) -> Floats:
     patches = Patches.of(config, pixels)
     chunks = run.layer(0, partial(_embedded, run, config, patches))
-    attention = Attention(run, len(patches.rows), config.width)
-    for _, layer in tower.blocks_of(config):
-        attention.through(layer, keys_and_values, block, chunks)
-    pooled = tower.averaged(config, gathered(chunks)) * np.float32(config.width**0.5)
-    vectors = np.empty((len(pooled), config.output_width), np.float32)
-    return run.layer(config.layers - 1, partial(mapped, run, projector, x=pooled, out=vectors))[None]
+    states = tower.through_blocks(run, config, keys_and_values, block, chunks)
+    pooled = tower.averaged(config, states) * np.float32(config.width**0.5)
+    return tower.projected(run, config, projector, pooled)
 
 
 def embed(ops: Ops, config: Gemma4TowerConfig, params: Params, x: Activations, batch: Batch, places: Array) -> Array:

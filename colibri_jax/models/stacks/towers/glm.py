@@ -4,13 +4,10 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 from jaxtyping import Array
 
-from colibri_jax.errors import ModelError
 from colibri_jax.kernels.formulas import gelu
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
@@ -19,7 +16,7 @@ from colibri_jax.models.family import MAX_LAYERS, Params
 from colibri_jax.models.header import Fields, require
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import axial_rotation, rope_parameters
-from colibri_jax.models.stacks.chunks import Attention, KeysAndValues, attended, gathered, mapped, turned
+from colibri_jax.models.stacks.chunks import KeysAndValues, attended, turned
 from colibri_jax.models.stacks.names import Names
 from colibri_jax.models.stacks.stack import Floats, Runner
 from colibri_jax.models.stacks.towers import canvas, embedding, openai_clip, safetensors_only, tower
@@ -44,8 +41,7 @@ class GlmTowerConfig(TowerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.head_width % 4:
-            raise ModelError(f"The vision tower has heads of {self.head_width} values, and needs a multiple of 4.")
+        self.require_pairs_for_two_axes()
 
     @property
     def widest_in_projector(self) -> int:
@@ -81,13 +77,8 @@ def encode(run: Runner, config: GlmTowerConfig, pixels: Pixels) -> Floats:
     patches, half = Patches.of(config, pixels), config.head_width // 2
     rotation = axial_rotation([(patches.rows, half), (patches.columns, half)], config.theta)
     chunks = embedding.embedded(run, config, embed, patches, rotation)
-    attention = Attention(run, len(patches.rows), config.width)
-    for _, layer in tower.blocks_of(config):
-        attention.through(layer, keys_and_values, block, chunks)
-    del attention
-    merged = gathered(chunks).reshape(-1, config.width * config.merge**2)
-    vectors = np.empty((len(merged), config.output_width), np.float32)
-    return run.layer(config.layers - 1, partial(mapped, run, merger, x=merged, out=vectors))[None]
+    states = tower.through_blocks(run, config, keys_and_values, block, chunks)
+    return tower.projected(run, config, merger, tower.merged(config, states))
 
 
 def embed(ops: Ops, config: GlmTowerConfig, params: Params, x: Activations, batch: Batch) -> Activations:

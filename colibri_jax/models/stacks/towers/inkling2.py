@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from colibri_jax.errors import ModelError
 from colibri_jax.kernels.formulas import gelu
 from colibri_jax.kernels.operands import Activations, Batch
 from colibri_jax.kernels.ops import Ops
@@ -18,13 +17,10 @@ from colibri_jax.models.header import Fields, require
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import axial_rotation, rope_parameters
 from colibri_jax.models.stacks.chunks import (
-    Attention,
     Chunk,
     KeysAndValues,
     attended,
     cut,
-    gathered,
-    mapped,
     padded,
     turned,
 )
@@ -48,8 +44,7 @@ class Inkling2TowerConfig(TowerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.head_width % 4:
-            raise ModelError(f"The vision tower has heads of {self.head_width} values, and needs a multiple of 4.")
+        self.require_pairs_for_two_axes()
 
     @property
     def widest_in_projector(self) -> int:
@@ -72,13 +67,8 @@ def scale(config: Inkling2TowerConfig, image: "Image", grid: Grid) -> Pixels:
 def encode(run: Runner, config: Inkling2TowerConfig, pixels: Pixels) -> Floats:
     picture = PaddedPatches.of(config, pixels, canvas.covering(config, (pixels.shape[1], pixels.shape[0])))
     chunks = run.layer(0, partial(_embedded, run, config, picture))
-    attention = Attention(run, chunks[-1].rows.stop, config.width)
-    for _, layer in tower.blocks_of(config):
-        attention.through(layer, keys_and_values, block, chunks)
-    del attention
-    merged = gathered(chunks)[:-1].reshape(-1, config.width * config.merge**2)
-    vectors = np.empty((len(merged), config.output_width), np.float32)
-    return run.layer(config.layers - 1, partial(mapped, run, projector, x=merged, out=vectors))[None]
+    states = tower.through_blocks(run, config, keys_and_values, block, chunks)
+    return tower.projected(run, config, projector, tower.merged(config, states[:-1]))
 
 
 def embed(

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from jaxtyping import Array
 
 from colibri_jax.errors import ModelError
@@ -17,7 +16,7 @@ from colibri_jax.models.family import Params
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import axial_rotation, rope_parameters
-from colibri_jax.models.stacks.chunks import Attention, KeysAndValues, gathered, mapped
+from colibri_jax.models.stacks.chunks import KeysAndValues
 from colibri_jax.models.stacks.names import Names
 from colibri_jax.models.stacks.stack import Floats, Runner
 from colibri_jax.models.stacks.towers import canvas, embedding, tower, vit
@@ -55,8 +54,7 @@ class KimiTowerConfig(TowerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.head_width % 4:
-            raise ModelError(f"The vision tower has heads of {self.head_width} values, and needs a multiple of 4.")
+        self.require_pairs_for_two_axes()
 
 
 def grid(config: KimiTowerConfig, width: int, height: int, most_tokens: int) -> Grid:
@@ -79,13 +77,8 @@ def encode(run: Runner, config: KimiTowerConfig, pixels: Pixels) -> Floats:
     patches = Patches.of(config, pixels)
     taps = embedding.table_taps(patches, config.table_side, embedding.CUBIC)
     chunks = embedding.embedded(run, config, embed, patches, _rotation(config, patches), *taps)
-    attention = Attention(run, len(patches.rows), config.width)
-    for _, layer in tower.blocks_of(config):
-        attention.through(layer, keys_and_values, block, chunks)
-    del attention
-    merged = gathered(chunks).reshape(-1, config.width * config.merge**2)
-    vectors = np.empty((len(merged), config.output_width), np.float32)
-    return run.layer(config.layers - 1, partial(mapped, run, projector, x=merged, out=vectors))[None]
+    states = tower.through_blocks(run, config, keys_and_values, block, chunks)
+    return tower.projected(run, config, projector, tower.merged(config, states))
 
 
 def embed(

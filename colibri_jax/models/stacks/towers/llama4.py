@@ -22,7 +22,7 @@ from colibri_jax.models.family import MAX_LAYERS, Params
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import axial_rotation, rope_parameters
-from colibri_jax.models.stacks.chunks import Attention, Chunk, KeysAndValues, cut, gathered, mapped, padded, rows_of
+from colibri_jax.models.stacks.chunks import Chunk, KeysAndValues, cut, padded, rows_of
 from colibri_jax.models.stacks.names import Names
 from colibri_jax.models.stacks.stack import Floats, Runner
 from colibri_jax.models.stacks.towers import tower, vit
@@ -52,8 +52,7 @@ class Llama4TowerConfig(TowerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.head_width % 4:
-            raise ModelError(f"The vision tower's heads are {self.head_width} wide; they must be a multiple of 4.")
+        self.require_pairs_for_two_axes()
         if not self.side_tokens or self.tile_side % (self.patch * self.merge):
             raise ModelError(
                 f"The vision tower's tiles of {self.tile_side} pixels cannot be cut into tokens of "
@@ -131,14 +130,9 @@ def _with_whole(canvas_tiles: int) -> int:
 def encode(run: Runner, config: Llama4TowerConfig, pixels: Pixels) -> Floats:
     """All tiles go through a layer together, so that its weights are read once."""
     chunks = run.layer(0, partial(_embedded, run, config, Patches.of(config, pixels)))
-    attention = Attention(run, chunks[-1].rows.stop, config.width)
-    for _, layer in tower.blocks_of(config):
-        attention.through(layer, keys_and_values, block, chunks)
-    del attention
-    without_class_tokens = gathered(chunks).reshape(-1, config.tile_patches + 1, config.width)[:, :-1]
-    merged = without_class_tokens.reshape(-1, config.merge**2 * config.width)
-    vectors = np.empty((len(merged), config.output_width), np.float32)
-    return run.layer(config.layers - 1, partial(mapped, run, projector, x=merged, out=vectors))[None]
+    states = tower.through_blocks(run, config, keys_and_values, block, chunks)
+    without_class_tokens = states.reshape(-1, config.tile_patches + 1, config.width)[:, :-1]
+    return tower.projected(run, config, projector, tower.merged(config, without_class_tokens))
 
 
 def embed(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +15,7 @@ from colibri_jax.models.family import MAX_LAYERS, Params
 from colibri_jax.models.header import Fields, require
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import axial_rotation, rope_parameters
-from colibri_jax.models.stacks.chunks import Attention, KeysAndValues, gathered, mapped
+from colibri_jax.models.stacks.chunks import KeysAndValues
 from colibri_jax.models.stacks.names import Names
 from colibri_jax.models.stacks.stack import Floats, Runner
 from colibri_jax.models.stacks.towers import embedding, openai_clip, qwen, safetensors_only, tower, vit
@@ -54,13 +53,8 @@ def encode(run: Runner, config: MiniMaxTowerConfig, pixels: Pixels) -> Floats:
     axes = np.zeros_like(patches.rows), patches.rows, patches.columns
     rotation = axial_rotation([(places, third) for places in axes], config.theta)
     chunks = embedding.embedded(run, config, embed, patches, rotation)
-    attention = Attention(run, len(patches.rows), config.width)
-    for _, layer in tower.blocks_of(config):
-        attention.through(layer, vit.keys_and_values, block, chunks)
-    del attention
-    merged = gathered(chunks).reshape(-1, config.width * config.merge**2)
-    vectors = np.empty((len(merged), config.output_width), np.float32)
-    return run.layer(config.layers - 1, partial(mapped, run, projector, x=merged, out=vectors))[None]
+    states = tower.through_blocks(run, config, vit.keys_and_values, block, chunks)
+    return tower.projected(run, config, projector, tower.merged(config, states))
 
 
 def embed(ops: Ops, config: MiniMaxTowerConfig, params: Params, x: Activations, batch: Batch) -> Activations:

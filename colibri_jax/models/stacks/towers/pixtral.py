@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from jaxtyping import Array
@@ -17,19 +16,13 @@ from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import axial_rotation, rope_parameters
 from colibri_jax.models.stacks.chunks import (
-    Attention,
-    Chunk,
     KeysAndValues,
     attended,
-    cut,
-    gathered,
-    mapped,
-    padded,
     turned,
 )
 from colibri_jax.models.stacks.names import Names
 from colibri_jax.models.stacks.stack import Floats, Runner
-from colibri_jax.models.stacks.towers import tower
+from colibri_jax.models.stacks.towers import embedding, openai_clip, tower
 from colibri_jax.models.stacks.towers.tower import CHANNELS, Layout, Marks, Patches, Pixels, TowerConfig, TowerFamily
 from colibri_jax.models.weights import Weight
 from colibri_jax.pictures.tokens import Grid
@@ -38,7 +31,7 @@ PREFIXES = "vision_tower.", "model.vision_tower."
 PROJECTOR_PREFIXES = "multi_modal_projector.", "model.multi_modal_projector."
 ROW_BREAK = "[IMG_BREAK]"
 THETA, NORM_EPSILON = 10_000.0, 1e-5
-COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+COLOURS = {"image_mean": list(openai_clip.MEAN), "image_std": list(openai_clip.DEVIATION)}
 GATES = {"silu": SWIGLU, "gelu": Formula.of(lambda gate, up: gelu(gate) * up)}
 
 
@@ -54,8 +47,7 @@ class PixtralConfig(TowerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.head_width % 4:
-            raise ModelError(f"The vision tower's heads are {self.head_width} wide; they must be a multiple of 4.")
+        self.require_pairs_for_two_axes()
         if self.gate not in GATES:
             raise ModelError(f"The vision tower's gate is {self.gate!r:.40}; it must be {' or '.join(GATES)}.")
 
@@ -88,14 +80,9 @@ def _length(grid: Grid) -> int:
 
 def encode(run: Runner, config: PixtralConfig, pixels: Pixels) -> Floats:
     patches = Patches.of(config, pixels)
-    chunks = run.layer(0, partial(_embedded, run, config, patches))
-    attention = Attention(run, len(patches.rows), config.width)
-    for _, layer in tower.blocks_of(config):
-        attention.through(layer, keys_and_values, block, chunks)
-    del attention
-    merged = gathered(chunks).reshape(-1, config.merge**2 * config.width)
-    vectors = np.empty((len(merged), config.output_width), np.float32)
-    return run.layer(config.layers - 1, partial(mapped, run, projector, x=merged, out=vectors))[None]
+    chunks = embedding.embedded(run, config, embed, patches, _rotation(config, patches))
+    states = tower.through_blocks(run, config, keys_and_values, block, chunks)
+    return tower.projected(run, config, projector, tower.merged(config, states))
 
 
 def embed(ops: Ops, config: PixtralConfig, params: Params, x: Activations, batch: Batch) -> Activations:
@@ -129,14 +116,10 @@ def projector(ops: Ops, config: PixtralConfig, params: Params, x: Activations, b
     return project(ops, params, ops.map(gelu, hidden), batch, "down")[0]
 
 
-def _embedded(run: Runner, config: PixtralConfig, patches: Patches, params: Params) -> list[Chunk]:
+def _rotation(config: PixtralConfig, patches: Patches) -> Floats:
     """Of a whole head's frequencies, the even ones turn with the row and the odd ones with the column."""
     by_row, by_column = (axial_rotation([(places, config.head_width)], config.theta) for places in patches[1:])
-    rotation, chunks = np.concatenate([by_row[..., ::2], by_column[..., 1::2]], axis=2), []
-    for _, batch, own in cut(len(patches.rows), rotation):
-        x = padded(tower.channels_first(patches.normalized(config, own)))
-        chunks.append(Chunk(run.call(embed, params, x, batch), batch, own))
-    return chunks
+    return np.concatenate([by_row[..., ::2], by_column[..., 1::2]], axis=2)
 
 
 def weights(config: PixtralConfig) -> Iterator[Weight]:

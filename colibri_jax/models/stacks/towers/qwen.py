@@ -20,16 +20,16 @@ from colibri_jax.models.family import MAX_LAYERS, Params
 from colibri_jax.models.header import Fields, GgufHeader, require
 from colibri_jax.models.projections import project
 from colibri_jax.models.rope import axial_rotation, rope_parameters
-from colibri_jax.models.stacks.chunks import Attention, Chunk, cut, gathered, mapped, padded, rows_of
+from colibri_jax.models.stacks.chunks import Attention, Chunk, gathered, mapped
 from colibri_jax.models.stacks.names import Names
 from colibri_jax.models.stacks.stack import Floats, Runner
-from colibri_jax.models.stacks.towers import tower, vit
+from colibri_jax.models.stacks.towers import embedding, tower, vit
+from colibri_jax.models.stacks.towers.embedding import FRAMES
 from colibri_jax.models.stacks.towers.tower import CHANNELS, Marks, Patches, Pixels, TowerConfig, TowerFamily
 from colibri_jax.models.weights import Weight
 from colibri_jax.pictures.tokens import Grid
 
 PREFIXES = "model.visual.", "visual."
-FRAMES = 2  # The patch embedding takes so many frames of a video. A picture fills both.
 # What the published processors and text models have. An mmproj file states none of it. With Qwen3.5's 32 pairs, these
 # sections give the same turns as its own 11, 11 and 10.
 LEAST_PIXELS, MOST_PIXELS, SECTIONS = 256**2, 4096**2, (24, 20, 20)
@@ -78,7 +78,7 @@ def nearest_grid(side: int, least_pixels: int, width: int, height: int, most_tok
 
 def encode(run: Runner, config: QwenTowerConfig, pixels: Pixels) -> Floats:
     patches = Patches.of(config, pixels)
-    chunks = run.layer(0, partial(_embedded, run, config, patches))
+    chunks = _embedded(run, config, patches)
     attention, deep = Attention(run, len(patches.rows), config.width), []
     for number, layer in tower.blocks_of(config):
         attention.through(layer, vit.keys_and_values, vit.block, chunks)
@@ -99,12 +99,8 @@ def embed(
         first, second = project(ops, params, x, batch, "patch_embd", "patch_embd_1")
         x = ops.add_scaled(first, second, 1.0)
     else:
-        frames = x.reshape(len(x), CHANNELS, 1, -1).repeat(FRAMES, axis=2)
-        (x,) = project(ops, params, frames.reshape(len(x), -1), batch, "patch_embd")
-    for corner in range(corners.shape[1]):
-        learned = rows_of(ops, params["position_embd"], corners[:, corner])
-        x = ops.map(lambda x, row, share: x + row * share, x, learned, shares[:, corner, None])
-    return x
+        (x,) = project(ops, params, embedding.in_each_frame(x), batch, "patch_embd")
+    return embedding.with_table(ops, x, params["position_embd"], corners, shares)
 
 
 def merger(ops: Ops, config: QwenTowerConfig, params: Params, x: Activations, batch: Batch) -> Activations:
@@ -114,17 +110,13 @@ def merger(ops: Ops, config: QwenTowerConfig, params: Params, x: Activations, ba
     return project(ops, params, ops.map(gelu, hidden), batch, "down")[0]
 
 
-def _embedded(run: Runner, config: QwenTowerConfig, patches: Patches, params: Params) -> list[Chunk]:
+def _embedded(run: Runner, config: QwenTowerConfig, patches: Patches) -> list[Chunk]:
     half = config.head_width // 2
     rotation = axial_rotation([(patches.rows, half), (patches.columns, half)], config.theta)
     (rows, row_shares), (columns, column_shares) = (_neighbours(config, each) for each in patches[1:])
     corners = (rows[:, :, None] * config.table_side + columns[:, None]).reshape(-1, 4)
     shares = (row_shares[:, :, None] * column_shares[:, None]).reshape(-1, 4)
-    chunks = []
-    for _, batch, own in cut(len(corners), rotation):
-        x = padded(tower.channels_first(patches.normalized(config, own)))
-        chunks.append(Chunk(run.call(embed, params, x, batch, padded(corners[own]), padded(shares[own])), batch, own))
-    return chunks
+    return embedding.embedded(run, config, embed, patches, rotation, corners, shares)
 
 
 def _neighbours(config: QwenTowerConfig, places: NDArray[np.int32]) -> tuple[NDArray[np.int32], Floats]:

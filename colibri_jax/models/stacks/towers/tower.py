@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
+from jaxtyping import Array
 from numpy.typing import NDArray
 
 from colibri_jax.errors import ModelError
 from colibri_jax.models.family import MAX_LAYERS
 from colibri_jax.models.header import Fields, require
-from colibri_jax.models.stacks.chunks import held_rows, padded_rows
+from colibri_jax.models.stacks.chunks import Attention, Chunk, KeysAndValues, gathered, held_rows, mapped, padded_rows
 from colibri_jax.models.stacks.stack import CHUNK_ROWS, Floats, Runner, StackConfig, StackFamily, Work
 from colibri_jax.models.transformer import MAX_HEAD_WIDTH
 from colibri_jax.pictures.tokens import Grid, Placed
@@ -64,6 +66,11 @@ class TowerConfig(StackConfig):
     def widest_in_projector(self) -> int:
         """Of the values between a token's merged patches and its vector, where they may be wider than both."""
         return 0
+
+    def require_pairs_for_two_axes(self) -> None:
+        """For a tower that turns half of each head by the row, and half by the column."""
+        if self.head_width % 4:
+            raise ModelError(f"The vision tower has heads of {self.head_width} values, and needs a multiple of 4.")
 
     def rows_of(self, grid: Grid) -> tuple[int, int]:
         """How many rows go through a block, and how many of them each one attends to."""
@@ -140,17 +147,43 @@ def averaged(config: TowerConfig, x: Floats) -> Floats:
     return x.reshape(-1, config.merge**2, x.shape[1]).mean(axis=1)
 
 
+def through_blocks(
+    run: Runner,
+    config: TowerConfig,
+    keys_and_values: Callable[..., KeysAndValues],
+    block: Callable[..., Array],
+    chunks: list[Chunk],
+) -> Floats:
+    """Every row, after the last block. The keys and values go first, to make room for the result."""
+    attention = Attention(run, chunks[-1].rows.stop, config.width)
+    for _, layer in blocks_of(config):
+        attention.through(layer, keys_and_values, block, chunks)
+    del attention
+    return gathered(chunks)
+
+
+def merged(config: TowerConfig, x: Floats) -> Floats:
+    """The patches of each token, one after another."""
+    return x.reshape(-1, config.merge**2 * config.width)
+
+
+def projected(run: Runner, config: TowerConfig, projector: Callable[..., Array], x: Floats) -> Floats:
+    """The last layer, on a row for each token. Gives the one plane."""
+    vectors = np.empty((len(x), config.output_width), np.float32)
+    return run.layer(config.layers - 1, partial(mapped, run, projector, x=x, out=vectors))[None]
+
+
 def work(config: TowerConfig, grid: Grid) -> Work:
     (patches, attended_patches), width = config.rows_of(grid), config.width
-    merged, patch_values = width * config.merge**2, 2 * CHANNELS * config.patch**2
+    merged_width, patch_values = width * config.merge**2, 2 * CHANNELS * config.patch**2
     in_block = 8 * width + 4 * config.hidden_width
-    in_ends = 3 * max(merged, patch_values) + 2 * config.widest_in_projector + config.output_width
+    in_ends = 3 * max(merged_width, patch_values) + 2 * config.widest_in_projector + config.output_width
     pixel_floats = patches * config.patch**2 * 3  # As Pillow has them, as an array, and as patches.
     return Work(
         call_floats=CHUNK_ROWS * max(in_block, in_ends),
         held_floats=(config.planes * padded_rows(patches) + 2 * held_rows(patches)) * width,
         host_floats=patches * (width + 4 * config.head_width) + pixel_floats + CHUNK_ROWS * in_ends,
-        widest_input=max(merged, patch_values, config.hidden_width, config.widest_in_projector),
+        widest_input=max(merged_width, patch_values, config.hidden_width, config.widest_in_projector),
         heads=config.heads,
         head_width=config.head_width,
         keys=held_rows(patches),
