@@ -224,7 +224,9 @@ class Doctor:
     def limits(self) -> Iterator[Finding]:
         machine = self._machine or probe_machine(whole_process=True)
         yield ok(f"{format_size(machine.available_bytes)} of memory is available, going by {machine.origin}")
-        if self.located:
+        if self.located and not self._machine:
+            yield warn("There is no plan to check until the back end works.")
+        elif self.located:
             self.plan = plan = plan_for(self.located.outline, machine, self.settings)
             yield (fail if plan.verdict == "too-small" else ok)(f"{plan.verdict}: {plan.reason}")
             yield from map(warn, plan.warnings)

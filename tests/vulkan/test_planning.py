@@ -147,6 +147,12 @@ def test_doctor_lists_the_devices():
     assert "vulkan:0, " in colibri("doctor")[0]
 
 
+@pytest.mark.parametrize("device", ["vulkan", "gpu"])
+def test_doctor_does_not_plan_for_the_cpu_in_place_of_a_device_that_failed(moe, device):
+    report = colibri("doctor", moe, "--device", device, "--gpu-memory", "900G", status=1)[0]
+    assert report.count("FAIL") == 1 and "no plan to check" in report and "no effect" not in report
+
+
 def test_any_plan_keeps_within_both_budgets_and_the_devices_limits(lavapipe, moe):
     outlines = locate_recipe(recipes()["qwen3-30b-a3b"], Settings()).outline, locate(moe).outline
     tested = vulkan.tested(lavapipe, FASTEST)
