@@ -1,4 +1,4 @@
-// What the C functions for GPUs share. Each gives null, or the words for a failure of the driver.
+// What the C functions for ctypes share.
 #pragma once
 
 #include <stdexcept>
@@ -8,6 +8,7 @@
 
 namespace colibri {
 
+// Gives null, or the words for a failure.
 template <typename Work>
 const char* guarded(const Work& work) {
   thread_local std::string message;

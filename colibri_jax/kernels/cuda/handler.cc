@@ -1,7 +1,6 @@
 // The one handler of all operations on a GPU. library.py has the signatures of what is exported.
+#include "../exports.h"
 #include "launcher.h"
-
-#define COLIBRI_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace colibri::cuda {
 namespace {

@@ -1,8 +1,7 @@
 // The tier and the walk as C functions, for ctypes. library.py has their signatures.
+#include "../../kernels/exports.h"
 #include "tier.h"
 #include "walk.h"
-
-#define COLIBRI_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace colibri {
 

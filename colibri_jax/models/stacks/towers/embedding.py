@@ -15,6 +15,7 @@ from colibri_jax.models.stacks.stack import Floats, Runner
 from colibri_jax.models.stacks.towers.tower import CHANNELS, Patches, TowerConfig, channels_first
 
 FRAMES = 2  # Some patch embeddings take so many frames of a video. A picture fills both.
+Taps = tuple[NDArray[np.int32], Floats]  # For each patch, some entries of a table and their shares.
 
 
 class Filter(NamedTuple):
@@ -32,15 +33,20 @@ def _cubic(distance: Floats) -> Floats:
 LINEAR, CUBIC = Filter(1, lambda distance: 1 - distance), Filter(2, _cubic)
 
 
-def table_taps(patches: Patches, side: int, kind: Filter) -> tuple[NDArray[np.int32], Floats]:
-    """For each patch, some entries of a square table and their shares. The table's edges lie on the picture's."""
+def table_taps(patches: Patches, side: int, kind: Filter) -> Taps:
+    """In a square table whose edges lie on the picture's."""
 
-    def along(places: NDArray[np.int32]) -> tuple[NDArray[np.int32], Floats]:
+    def along(places: NDArray[np.int32]) -> Taps:
         centres = ((places + 0.5) * side / (places.max() + 1) - 0.5)[:, None]
         entries = np.floor(centres) + np.arange(1 - kind.reach, 1 + kind.reach)
         return entries.clip(0, side - 1).astype(np.int32), kind.share(np.abs(centres - entries).astype(np.float32))
 
-    (rows, row_shares), (columns, column_shares) = along(patches.rows), along(patches.columns)
+    return crossed(along(patches.rows), along(patches.columns), side)
+
+
+def crossed(by_row: Taps, by_column: Taps, side: int) -> Taps:
+    """The taps in a square table, from those along each of its axes."""
+    (rows, row_shares), (columns, column_shares) = by_row, by_column
     entries, shares = rows[:, :, None] * side + columns[:, None], row_shares[:, :, None] * column_shares[:, None]
     return entries.reshape(len(rows), -1), shares.reshape(len(rows), -1)
 

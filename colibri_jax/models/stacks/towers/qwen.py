@@ -113,13 +113,12 @@ def merger(ops: Ops, config: QwenTowerConfig, params: Params, x: Activations, ba
 def _embedded(run: Runner, config: QwenTowerConfig, patches: Patches) -> list[Chunk]:
     half = config.head_width // 2
     rotation = axial_rotation([(patches.rows, half), (patches.columns, half)], config.theta)
-    (rows, row_shares), (columns, column_shares) = (_neighbours(config, each) for each in patches[1:])
-    corners = (rows[:, :, None] * config.table_side + columns[:, None]).reshape(-1, 4)
-    shares = (row_shares[:, :, None] * column_shares[:, None]).reshape(-1, 4)
+    by_row, by_column = _neighbours(config, patches.rows), _neighbours(config, patches.columns)
+    corners, shares = embedding.crossed(by_row, by_column, config.table_side)
     return embedding.embedded(run, config, embed, patches, rotation, corners, shares)
 
 
-def _neighbours(config: QwenTowerConfig, places: NDArray[np.int32]) -> tuple[NDArray[np.int32], Floats]:
+def _neighbours(config: QwenTowerConfig, places: NDArray[np.int32]) -> embedding.Taps:
     """Along one axis: the two entries of the table that each patch lies between, and their shares."""
     last = config.table_side - 1
     below, share = np.divmod(places.astype(np.float32) * np.float32(last) / np.float32(max(places.max(), 1)), 1)
